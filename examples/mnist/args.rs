@@ -1,0 +1,121 @@
+//! The command line.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use burn::tensor::Device;
+use burn_compress::Compression;
+use clap::builder::RangedU64ValueParser;
+use clap::{Parser, ValueEnum};
+
+/// Trains an MNIST classifier on several workers that exchange compressed gradients.
+#[derive(Debug, Parser)]
+pub struct Args {
+    /// A folder with the four IDX files, gzipped or not. Without it, a small sample is used.
+    #[arg(long, value_name = "DIR")]
+    pub data: Option<PathBuf>,
+
+    /// Fetch and verify the full data set, into --data or else into data/mnist.
+    #[arg(long)]
+    pub download: bool,
+
+    /// Download from this base URL, in place of the public mirrors.
+    #[arg(long, value_name = "URL", requires = "download")]
+    pub mirror: Option<String>,
+
+    /// Worker threads.
+    #[arg(long, default_value_t = 4, value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    pub workers: usize,
+
+    /// Passes over the training set.
+    #[arg(long, default_value_t = 5, value_parser = RangedU64ValueParser::<usize>::new().range(1..=100_000))]
+    pub epochs: usize,
+
+    /// Fixes the initial weights and the order of the samples.
+    #[arg(long, default_value_t = 1)]
+    pub seed: u64,
+
+    /// The backend. All but flex need the Cargo feature of the same name.
+    #[arg(long, value_enum, default_value_t = Backend::Flex)]
+    pub device: Backend,
+
+    /// none, bf16, 1bit, 2bit, 4bit or 8bit.
+    #[arg(long, default_value_t = Compression::one_bit())]
+    pub compression: Compression,
+
+    /// Also write the results to this file.
+    #[arg(long, value_name = "FILE")]
+    pub json: Option<PathBuf>,
+}
+
+impl Args {
+    /// A mistyped path should fail now, not after the training.
+    pub fn check_json_path(&self) -> Result<()> {
+        let Some(path) = &self.json else {
+            return Ok(());
+        };
+        let folder = path.parent().filter(|folder| *folder != Path::new(""));
+        ensure!(
+            folder.is_none_or(Path::is_dir),
+            "cannot write {}: its folder does not exist",
+            path.display()
+        );
+        ensure!(
+            !path.is_dir(),
+            "cannot write {}: it is a folder",
+            path.display()
+        );
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Backend {
+    Flex,
+    Ndarray,
+    Wgpu,
+    Cuda,
+}
+
+impl Backend {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    /// The devices for the workers to share out.
+    pub fn devices(self) -> Result<Vec<Device>> {
+        #[allow(unreachable_patterns, reason = "reachable unless every feature is on")]
+        let devices: Option<Vec<Device>> = match self {
+            #[cfg(feature = "flex")]
+            Self::Flex => Some(vec![Device::flex()]),
+            #[cfg(feature = "ndarray")]
+            #[allow(deprecated)]
+            Self::Ndarray => Some(vec![Device::ndarray()]),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => Some(wgpu_devices()),
+            #[cfg(feature = "cuda")]
+            Self::Cuda => Some(Device::enumerate(burn::tensor::DeviceType::Cuda).into_vec()),
+            _ => None,
+        };
+        let name = self.name();
+        match devices {
+            None => bail!("--device {name} needs a build with `--features {name}`"),
+            Some(devices) if devices.is_empty() => bail!("no {name} device was found"),
+            Some(devices) => Ok(devices),
+        }
+    }
+}
+
+/// The discrete GPUs, or else the best adapter. Unlike adapters would round differently.
+#[cfg(feature = "wgpu")]
+fn wgpu_devices() -> Vec<Device> {
+    use burn::tensor::{DeviceKind, DeviceType};
+
+    let all = Device::enumerate(DeviceType::Wgpu);
+    let discrete = (0..).map(|index| Device::wgpu(DeviceKind::DiscreteGpu(index)));
+    let discrete: Vec<_> = discrete.take_while(|device| all.contains(device)).collect();
+    match discrete.is_empty() && !all.is_empty() {
+        true => vec![Device::wgpu(DeviceKind::DefaultDevice)],
+        false => discrete,
+    }
+}

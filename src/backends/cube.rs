@@ -1,0 +1,51 @@
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+
+use crate::kernels::cube::{bf16, quantize, scan, unquantize};
+use crate::layout::{Columns, Precision, RecordFormat, Statistic, WriteMode};
+use crate::ops::CompressionOps;
+
+impl CompressionOps for CubeBackend {
+    fn quantize_columns(
+        input: CubeTensor,
+        scale: f64,
+        residual: CubeTensor,
+        columns: Columns,
+        format: RecordFormat,
+        statistic: Statistic,
+    ) -> (CubeTensor, CubeTensor) {
+        quantize::quantize((input, scale), residual, &columns, format, statistic)
+    }
+
+    fn unquantize_columns(
+        records: CubeTensor,
+        values: CubeTensor,
+        columns: Columns,
+        format: RecordFormat,
+        mode: WriteMode,
+    ) -> CubeTensor {
+        unquantize::unquantize(records, values, &columns, format, mode)
+    }
+
+    fn narrow_to_bf16(
+        input: CubeTensor,
+        scale: f64,
+        residual: CubeTensor,
+        precision: Precision,
+    ) -> (CubeTensor, CubeTensor) {
+        bf16::narrow((input, scale), residual, precision)
+    }
+
+    fn widen_from_bf16(
+        words: CubeTensor,
+        values: CubeTensor,
+        _: Precision,
+        mode: WriteMode,
+    ) -> CubeTensor {
+        bf16::widen(words, values, mode)
+    }
+
+    fn scan_bits(values: CubeTensor, precision: Precision) -> CubeTensor {
+        scan::scan(values, precision)
+    }
+}

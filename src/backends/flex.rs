@@ -1,0 +1,36 @@
+use std::borrow::Cow;
+
+use burn::backend::Flex;
+use burn::backend::flex::FlexTensor;
+use burn::tensor::{Element, TensorData};
+use bytemuck::Pod;
+
+use super::host::HostBackend;
+
+impl HostBackend for Flex {
+    type Tensor = FlexTensor;
+
+    fn from_vec<E: Element + Pod>(values: Vec<E>) -> FlexTensor {
+        let len = values.len();
+        FlexTensor::from_data(TensorData::new(values, [len]))
+    }
+
+    fn read<E: Element + Pod>(tensor: &FlexTensor) -> Cow<'_, [E]> {
+        match tensor.as_slice() {
+            Some(values) => Cow::Borrowed(values),
+            None => Cow::Owned(tensor.to_contiguous().storage().to_vec()),
+        }
+    }
+
+    fn modify<E: Element + Pod>(tensor: &mut FlexTensor) -> &mut [E] {
+        // Left shared, a view would make `storage_mut` copy the whole buffer behind it.
+        if !tensor.is_unique() || !tensor.is_contiguous() {
+            *tensor = tensor.to_contiguous();
+        }
+        let (start, len) = (
+            tensor.layout().start_offset(),
+            tensor.layout().num_elements(),
+        );
+        &mut tensor.storage_mut()[start..][..len]
+    }
+}

@@ -1,0 +1,60 @@
+//! Refuses, with the remedy, what would otherwise panic inside Burn's dispatch.
+
+use burn::backend::DispatchDevice;
+use burn::tensor::Device;
+
+use crate::layout::Precision;
+use crate::{Error, Result};
+
+/// CubeCL kernels index with 32 bits, and a record can be three times its column's size.
+#[cfg(feature = "_cube")]
+const MAX_CUBE_LEN: usize = 1 << 30;
+
+/// Checks that this build has kernels for `len` values on `device`.
+#[cfg_attr(not(feature = "_cube"), allow(unused_variables))]
+pub(crate) fn check_support(device: &Device, precision: Precision, len: usize) -> Result<()> {
+    let device = device.clone().without_autodiff();
+    match device.as_dispatch() {
+        #[cfg(feature = "flex")]
+        DispatchDevice::Flex(_) => Ok(()),
+        #[cfg(feature = "ndarray")]
+        DispatchDevice::NdArray(_) => Ok(()),
+        #[cfg(feature = "_cube")]
+        DispatchDevice::Cube(_) => check_cube(&device, precision, len),
+        other => Err(missing_backend(other)),
+    }
+}
+
+#[cfg(feature = "_cube")]
+fn check_cube(device: &Device, precision: Precision, len: usize) -> Result<()> {
+    if len > MAX_CUBE_LEN {
+        let reason = format!("it has {len} values, and the GPU kernels take at most 2^30");
+        return Err(Error::Unsupported(reason));
+    }
+    let needed = [precision.float(), precision.word()];
+    match needed.iter().find(|&&dtype| !device.supports_dtype(dtype)) {
+        Some(dtype) => Err(Error::Unsupported(format!(
+            "{device:?} has no {}",
+            dtype.name()
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// The variant of a backend that we were built without cannot be named, only printed.
+fn missing_backend(device: &DispatchDevice) -> Error {
+    const FEATURES: [(&str, &str); 7] = [
+        ("Flex", "flex"),
+        ("NdArray", "ndarray"),
+        ("Cube(Wgpu", "wgpu"),
+        ("Cube(Metal", "metal"),
+        ("Cube(Cuda", "cuda"),
+        ("Cube(Hip", "rocm"),
+        ("Cube(Cpu", "cpu"),
+    ];
+    let device = format!("{device:?}");
+    match FEATURES.iter().find(|(name, _)| device.starts_with(name)) {
+        Some(&(_, feature)) => Error::FeatureDisabled { feature, device },
+        None => Error::Unsupported(format!("burn-compress has no kernels for {device}")),
+    }
+}

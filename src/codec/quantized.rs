@@ -1,0 +1,62 @@
+use burn::tensor::{Tensor, TensorData};
+
+use super::Codec;
+use crate::layout::{Columns, Precision, RecordFormat, Statistic, WriteMode};
+use crate::ops::flat;
+use crate::{Quantization, Result};
+
+/// One CNTK record for each column.
+pub(super) struct Quantized {
+    format: RecordFormat,
+    statistic: Statistic,
+}
+
+impl Quantized {
+    pub fn new(quantization: Quantization, precision: Precision) -> Self {
+        let format = RecordFormat {
+            bits: quantization.bits(),
+            precision,
+        };
+        Self {
+            format,
+            statistic: quantization.statistic(),
+        }
+    }
+}
+
+impl Codec for Quantized {
+    fn column_bytes(&self, len: usize) -> usize {
+        self.format.record_words(len) * self.format.precision.bytes()
+    }
+
+    fn encode(
+        &self,
+        input: (Tensor<1>, f64),
+        residual: &mut Option<Tensor<1>>,
+        columns: &Columns,
+    ) -> Result<TensorData> {
+        let before = residual.take().unwrap_or_else(|| input.0.zeros_like());
+        let (records, after) = flat::quantize(input, before, columns, self.format, self.statistic);
+        *residual = Some(after);
+        Ok(records.try_into_data()?)
+    }
+
+    fn validate(&self, payload: &[u8], columns: &Columns) -> Result<(), String> {
+        self.format.validate(payload, columns)
+    }
+
+    fn decode(
+        &self,
+        payload: &[u8],
+        values: Tensor<1>,
+        columns: &Columns,
+        mode: WriteMode,
+    ) -> Tensor<1> {
+        let records = flat::upload(
+            payload.to_vec(),
+            self.format.precision.word(),
+            &values.device(),
+        );
+        flat::unquantize(records, values, columns, self.format, mode)
+    }
+}

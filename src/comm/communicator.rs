@@ -1,0 +1,39 @@
+use std::time::Duration;
+
+use crate::CommError;
+
+/// One rank's end of a transport. Implement it to train over your own, and hand it to
+/// [`Worker::new`](crate::Worker::new).
+///
+/// Dropping it must fail the other ranks' exchanges, if the transport can tell them.
+pub trait Communicator: Send {
+    /// This rank, below [`size`](Self::size). It never changes.
+    fn rank(&self) -> usize;
+
+    /// The number of ranks. It never changes.
+    fn size(&self) -> usize;
+
+    /// This rank's position among the ranks on its machine.
+    fn local_rank(&self) -> usize {
+        self.rank()
+    }
+
+    /// Sends `outgoing[r]` to every other rank `r`, and replaces `incoming[r]` with what `r` sent.
+    ///
+    /// Both slices have one entry per rank, and this rank's own entries are to be ignored.
+    /// Messages have any length, zero included. The n-th call on one rank pairs with the n-th
+    /// call on every other. The caller passes the same `incoming` buffers again, for reuse.
+    ///
+    /// # Errors
+    ///
+    /// If a rank is lost, or has sent nothing within `timeout`.
+    fn exchange(
+        &mut self,
+        outgoing: &[&[u8]],
+        incoming: &mut [Vec<u8>],
+        timeout: Duration,
+    ) -> Result<(), CommError>;
+
+    /// Gives up for good, so that the other ranks fail with `reason` and do not wait for this one.
+    fn abort(&mut self, reason: &str);
+}

@@ -1,0 +1,210 @@
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Batches, Communicator, odd_one_out};
+use crate::{Error, Result};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// One rank of a data-parallel job, with what a training loop needs beside the optimizer.
+///
+/// [`barrier`](Self::barrier), [`mean`](Self::mean) and the optimizer's exchanges are
+/// *collective*: every rank makes the same calls in the same order. A rank that strays is named
+/// in an error on all of them. Clones share one connection.
+#[derive(Clone)]
+pub struct Worker {
+    rank: usize,
+    size: usize,
+    local_rank: usize,
+    link: Arc<Mutex<Link>>,
+}
+
+struct Link {
+    communicator: Box<dyn Communicator>,
+    timeout: Duration,
+    traffic: Traffic,
+}
+
+/// Running totals for one rank.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Traffic {
+    pub bytes_sent: u64,
+    pub time: Duration,
+}
+
+/// The collective call that a message opens. New calls go at the end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Call {
+    Barrier,
+    Mean,
+    Init,
+    Broadcast,
+    Step,
+}
+
+impl Worker {
+    /// A worker on any transport. [`run_threads`](crate::run_threads) makes them for threads.
+    pub fn new(communicator: impl Communicator + 'static) -> Result<Self> {
+        let (rank, size) = (communicator.rank(), communicator.size());
+        if rank >= size {
+            let reason = format!("its rank {rank} is not below its size {size}");
+            return Err(Error::setting("communicator", reason));
+        }
+        Ok(Self {
+            rank,
+            size,
+            local_rank: communicator.local_rank(),
+            link: Arc::new(Mutex::new(Link {
+                communicator: Box::new(communicator),
+                timeout: DEFAULT_TIMEOUT,
+                traffic: Traffic::default(),
+            })),
+        })
+    }
+
+    /// This worker's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of workers.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// This worker's device among those of its machine, such as
+    /// `Device::enumerate(DeviceType::Cuda)`. Workers share only if there are too few.
+    pub fn pick_device<D: Clone>(&self, devices: &[D]) -> Result<D> {
+        match devices.len() {
+            0 => Err(Error::setting("device list", "it is empty")),
+            count => Ok(devices[self.local_rank % count].clone()),
+        }
+    }
+
+    /// Sets how long this worker waits for the others in one exchange. It starts at ten minutes.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.link().timeout = timeout;
+    }
+
+    /// This worker's batches for one pass over `samples` samples, as lists of indices.
+    ///
+    /// Every sample goes to exactly one worker, and all workers get the same number of batches.
+    /// The last ones share what is left, so they can be short or empty.
+    ///
+    /// ```
+    /// let shards = burn_compress::run_threads(2, |worker| {
+    ///     Ok(worker.batches(7, 3)?.collect::<Vec<_>>())
+    /// })?;
+    /// assert_eq!(shards[0], [vec![0, 1, 2], vec![6]]);
+    /// assert_eq!(shards[1], [vec![3, 4, 5], vec![]]);
+    /// # Ok::<(), burn_compress::Error>(())
+    /// ```
+    pub fn batches(&self, samples: usize, batch_size: usize) -> Result<Batches> {
+        Batches::new(samples, batch_size, self.rank, self.size)
+    }
+
+    /// Waits until every worker has called it.
+    pub fn barrier(&self) -> Result<()> {
+        self.all_gather(Call::Barrier, Ok(())).map(drop)
+    }
+
+    /// The mean over all workers of each metric, weighted by `samples`.
+    ///
+    /// Every worker gets the same bits. One with no samples is left out, even if its metrics are
+    /// NaN. If none has samples the result is NaN.
+    pub fn mean<const N: usize>(&self, metrics: [f64; N], samples: usize) -> Result<[f64; N]> {
+        let shares = self.all_gather(Call::Mean, Ok((metrics.to_vec(), samples as u64)))?;
+        odd_one_out(
+            &shares,
+            |(metrics, _)| metrics.len(),
+            |odd, usual| format!("it averages {odd} metrics, not {usual}"),
+        )?;
+        let (mut sums, mut total) = ([0.0; N], 0.0);
+        for (metrics, samples) in shares.iter().filter(|(_, samples)| *samples > 0) {
+            total += *samples as f64;
+            for (sum, metric) in sums.iter_mut().zip(metrics) {
+                *sum += metric * *samples as f64;
+            }
+        }
+        Ok(sums.map(|sum| sum / total))
+    }
+
+    /// Gives every rank every rank's value.
+    ///
+    /// A rank with an error takes part too. It gets that error back, the others hear of it, and
+    /// all stay in step.
+    pub(crate) fn all_gather<T: Serialize + DeserializeOwned>(
+        &self,
+        call: Call,
+        value: Result<T>,
+    ) -> Result<Vec<T>> {
+        let shared = value.as_ref().map_err(Error::to_string);
+        let message = postcard::to_allocvec(&(call, shared)).expect("plain data serializes");
+        let mut messages = vec![Vec::new(); self.size];
+        let exchanged = self.exchange(&vec![message.as_slice(); self.size], &mut messages);
+        value.and(exchanged)?;
+        messages[self.rank] = message;
+
+        let open = |(rank, message)| {
+            postcard::take_from_bytes::<Call>(message)
+                .map_err(|error| Error::bytes_from(rank, error))
+        };
+        let opened = messages.iter().map(Vec::as_slice).enumerate().map(open);
+        let opened = opened
+            .collect::<Result<Vec<_>>>()
+            .inspect_err(|error| self.abort(error))?;
+        odd_one_out(
+            &opened,
+            |(call, _)| *call,
+            |odd, usual| format!("it called {odd:?}, not {usual:?}").to_lowercase(),
+        )?;
+
+        let read = |(rank, (_, body))| match postcard::from_bytes::<Result<T, String>>(body) {
+            Ok(value) => value.map_err(|cause| Error::rank_failed(rank, cause)),
+            Err(error) => {
+                Err(Error::bytes_from(rank, error)).inspect_err(|error| self.abort(error))
+            }
+        };
+        opened.into_iter().enumerate().map(read).collect()
+    }
+
+    /// [`Communicator::exchange`], counted. Only for ranks that agree on what comes next.
+    pub(crate) fn exchange(&self, outgoing: &[&[u8]], incoming: &mut [Vec<u8>]) -> Result<()> {
+        if self.size == 1 {
+            return Ok(());
+        }
+        let link = &mut *self.link();
+        let start = Instant::now();
+        let exchanged = link.communicator.exchange(outgoing, incoming, link.timeout);
+        link.traffic.time += start.elapsed();
+        exchanged?;
+        let bytes: usize = outgoing.iter().map(|message| message.len()).sum();
+        link.traffic.bytes_sent += (bytes - outgoing[self.rank].len()) as u64;
+        Ok(())
+    }
+
+    /// Leaves for good over an error that the others cannot know of, and would wait through.
+    pub(crate) fn abort(&self, error: &Error) {
+        if !matches!(error, Error::Comm(_)) {
+            self.link().communicator.abort(&error.to_string());
+        }
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic {
+        self.link().traffic
+    }
+
+    fn link(&self) -> MutexGuard<'_, Link> {
+        self.link.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Worker({} of {})", self.rank, self.size)
+    }
+}

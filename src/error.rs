@@ -1,0 +1,157 @@
+//! The crate's error types.
+
+use std::time::Duration;
+
+use burn::tensor::ExecutionError;
+
+/// The result of a fallible call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Any error that can cross threads. `?` converts every error type to it.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What went wrong, and where possible what to do about it.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting or an argument is outside its valid range.
+    #[error("invalid {name}: {reason}")]
+    #[non_exhaustive]
+    InvalidSetting {
+        /// The setting.
+        name: &'static str,
+        /// What was given and what is allowed.
+        reason: String,
+    },
+
+    /// The tensor's backend is supported, but this build leaves it out.
+    #[error("cannot run on {device}: enable the `{feature}` feature of burn-compress")]
+    #[non_exhaustive]
+    FeatureDisabled {
+        /// The Cargo feature to enable.
+        feature: &'static str,
+        /// The tensor's device.
+        device: String,
+    },
+
+    /// No kernel handles this backend, data type or size.
+    #[error("unsupported tensor: {0}")]
+    Unsupported(String),
+
+    /// Stored or received bytes are not what they claim to be.
+    #[error("invalid bytes: {0}")]
+    InvalidBytes(String),
+
+    /// The device failed to run queued work.
+    #[error("the device failed: {0}")]
+    Device(#[from] ExecutionError),
+
+    /// Bytes could not be exchanged with the other ranks.
+    #[error(transparent)]
+    Comm(#[from] CommError),
+
+    /// One rank cannot go on. Its peers get this error, and so does the caller of
+    /// [`run_threads`](crate::run_threads).
+    #[error("rank {rank} failed: {cause}")]
+    #[non_exhaustive]
+    RankFailed {
+        /// The rank that failed.
+        rank: usize,
+        /// Its error. Peers get only the text.
+        cause: BoxError,
+    },
+
+    /// One rank has another model, other settings or other weights, or made another call.
+    #[error("rank {rank} differs from rank {reference}: {difference}")]
+    #[non_exhaustive]
+    RankMismatch {
+        /// The first rank that differs from the majority.
+        rank: usize,
+        /// A rank of the majority.
+        reference: usize,
+        /// What differs.
+        difference: String,
+    },
+
+    /// A parameter, its gradient or its residual cannot be used.
+    #[error("parameter `{path}` {reason}")]
+    #[non_exhaustive]
+    InvalidParameter {
+        /// The parameter's path in the model, such as `layers.0.weight`.
+        path: String,
+        /// What is wrong with it.
+        reason: String,
+    },
+
+    /// Too many steps in a row had NaN or infinite gradients.
+    #[error(
+        "{steps} steps in a row were skipped, the last because the gradient of `{path}` is not \
+         finite on ranks {ranks:?}; lower the learning rate or check the data"
+    )]
+    #[non_exhaustive]
+    Diverged {
+        /// The length of the run of skipped steps.
+        steps: usize,
+        /// The ranks at fault in the last step.
+        ranks: Vec<usize>,
+        /// One parameter at fault in the last step.
+        path: String,
+    },
+
+    /// A step failed after it had begun to update the residuals.
+    #[error(
+        "a failed step left the residuals half updated; call `reset_residuals` or `load_residuals`"
+    )]
+    ResidualsDamaged,
+}
+
+impl Error {
+    pub(crate) fn setting(name: &'static str, reason: impl Into<String>) -> Self {
+        let reason = reason.into();
+        Self::InvalidSetting { name, reason }
+    }
+
+    pub(crate) fn parameter(path: &str, reason: impl Into<String>) -> Self {
+        let (path, reason) = (path.into(), reason.into());
+        Self::InvalidParameter { path, reason }
+    }
+
+    pub(crate) fn rank_failed(rank: usize, cause: impl Into<BoxError>) -> Self {
+        let cause = cause.into();
+        Self::RankFailed { rank, cause }
+    }
+
+    pub(crate) fn bytes_from(rank: usize, reason: impl std::fmt::Display) -> Self {
+        Self::InvalidBytes(format!("in the message from rank {rank}, {reason}"))
+    }
+}
+
+/// Why a [`Communicator`](crate::Communicator) could not complete an exchange.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum CommError {
+    /// A rank will never send its message.
+    #[error("rank {rank} is gone: {reason}")]
+    RankLost {
+        /// The missing rank.
+        rank: usize,
+        /// How it went.
+        reason: String,
+    },
+
+    /// The deadline passed.
+    #[error(
+        "no message from ranks {ranks:?} within {timeout:?}; if they are only slow, raise the \
+         limit with `Worker::set_timeout`"
+    )]
+    Timeout {
+        /// The ranks that stayed silent, as far as they are known.
+        ranks: Vec<usize>,
+        /// How long this rank waited.
+        timeout: Duration,
+    },
+
+    /// The transport itself failed.
+    #[error("the transport failed: {0}")]
+    Transport(String),
+}

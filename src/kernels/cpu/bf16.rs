@@ -1,0 +1,68 @@
+//! Rounds to bf16 with a residual, and widens again.
+//!
+//! The loops have no branches and no carried state, so the compiler vectorises them for the
+//! instruction set that `dispatch!` selects.
+
+use fearless_simd::{Level, dispatch};
+
+use super::tasks::{self, TASK_LEN};
+use super::vector::Real;
+use crate::layout::WriteMode;
+
+/// Rounds `scale * input + residual`, which must be finite, and leaves the error in `residual`.
+/// Returns two values to a word.
+pub(crate) fn narrow<T: Real>(
+    level: Level,
+    (input, scale): (&[T], T),
+    residual: &mut [T],
+) -> Vec<u32> {
+    let mut words = vec![0u32; input.len().div_ceil(2)];
+    let halves = bytemuck::cast_slice_mut::<u32, u16>(&mut words).chunks_mut(TASK_LEN);
+    let parts = input.chunks(TASK_LEN).zip(residual.chunks_mut(TASK_LEN));
+    tasks::run(
+        input.len(),
+        parts.zip(halves),
+        |((input, residual), halves)| {
+            dispatch!(level, _simd => narrow_part(input, scale, residual, halves));
+        },
+    );
+    words
+}
+
+#[inline(always)]
+fn narrow_part<T: Real>(input: &[T], scale: T, residual: &mut [T], halves: &mut [u16]) {
+    for ((&input, residual), half) in input.iter().zip(residual).zip(halves) {
+        let value = input * scale + *residual;
+        let bits = f32::to_bits(value.as_());
+        // To nearest, ties to even.
+        *half = (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16;
+        *residual = value - value_of::<T>(*half);
+    }
+}
+
+pub(crate) fn widen<T: Real>(level: Level, words: &[u32], values: &mut [T], mode: WriteMode) {
+    let len = values.len();
+    let halves = bytemuck::cast_slice::<u32, u16>(words).chunks(TASK_LEN);
+    tasks::run(
+        len,
+        values.chunks_mut(TASK_LEN).zip(halves),
+        |(values, halves)| {
+            dispatch!(level, _simd => widen_part(halves, values, mode));
+        },
+    );
+}
+
+#[inline(always)]
+fn widen_part<T: Real>(halves: &[u16], values: &mut [T], mode: WriteMode) {
+    for (value, &half) in values.iter_mut().zip(halves) {
+        *value = match mode {
+            WriteMode::Overwrite => value_of(half),
+            WriteMode::Add => value_of::<T>(half) + *value,
+        };
+    }
+}
+
+#[inline(always)]
+fn value_of<T: Real>(half: u16) -> T {
+    T::of(f32::from_bits(u32::from(half) << 16).into())
+}

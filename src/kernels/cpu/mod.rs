@@ -1,0 +1,18 @@
+//! CPU kernels on slices: vectorised with run-time detection, and threaded by Rayon.
+//!
+//! Vectors and tasks have fixed sizes, so a result depends on neither the instruction set nor the
+//! thread count. Everything under a `dispatch!` is `#[inline(always)]`, closures too: code that
+//! is not inlined is compiled without the detected instruction set.
+
+pub(crate) mod bf16;
+mod interleave;
+mod levels;
+pub(crate) mod quantize;
+mod range;
+pub(crate) mod scan;
+mod tasks;
+#[cfg(test)]
+mod tests;
+mod vector;
+
+pub(crate) use vector::{Real, Word};

@@ -1,0 +1,46 @@
+//! Cuts work into tasks, and runs them on Rayon's current pool when that pays.
+
+use rayon::prelude::*;
+
+use crate::layout::Columns;
+
+/// Values in a task: tens of microseconds of work.
+pub(super) const TASK_LEN: usize = 1 << 16;
+
+/// Below this many values, waking other threads costs more than it saves.
+const PARALLEL_LEN: usize = 4 * TASK_LEN;
+
+/// Runs `work` on every task and returns the results in order. The tasks hold `len` values.
+pub(super) fn run<Task: Send, Output: Send>(
+    len: usize,
+    tasks: impl Iterator<Item = Task>,
+    work: impl Fn(Task) -> Output + Send + Sync,
+) -> Vec<Output> {
+    if len < PARALLEL_LEN || rayon::current_num_threads() == 1 {
+        return tasks.map(work).collect();
+    }
+    let tasks: Vec<Task> = tasks.collect();
+    tasks.into_par_iter().map(work).collect()
+}
+
+/// Groups whole columns into tasks, each given as its column length and its column count.
+pub(super) fn column_groups(columns: &Columns) -> impl Iterator<Item = (usize, usize)> {
+    columns.runs().iter().flat_map(|run| {
+        let group = (TASK_LEN / run.column_len).max(1);
+        let firsts = (0..run.count).step_by(group);
+        firsts.map(move |first| (run.column_len, group.min(run.count - first)))
+    })
+}
+
+/// Cuts a column whose record has `words` code words into tiles of `tile_words` words.
+/// A tile is one stretch of values per slot.
+pub(super) fn tiles<T>(
+    values: &mut [T],
+    words: usize,
+    tile_words: usize,
+) -> impl Iterator<Item = Vec<&mut [T]>> {
+    let slots = values.chunks_mut(words);
+    let mut slots: Vec<_> = slots.map(|slot| slot.chunks_mut(tile_words)).collect();
+    (0..words.div_ceil(tile_words))
+        .map(move |_| slots.iter_mut().flat_map(Iterator::next).collect())
+}

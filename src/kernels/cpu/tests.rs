@@ -1,0 +1,98 @@
+//! The test suite checks the best instruction set against a plain reference. This checks that
+//! every other one, and every thread count, gives the same bits; otherwise replicas would drift.
+
+use fearless_simd::{Level, prelude::*};
+use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
+
+use super::{Real, Word, bf16, quantize, scan};
+use crate::layout::{Columns, Precision, RecordFormat, Statistic, WriteMode};
+
+fn supported_levels() -> Vec<Level> {
+    let best = Level::new();
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+    let between = [
+        best.as_sse4_2().map(Simd::level),
+        best.as_avx2().map(Simd::level),
+    ];
+    #[cfg(not(any(target_arch = "x86", target_arch = "x86_64")))]
+    let between = [best.as_neon().map(Simd::level)];
+    let ends = [Level::baseline(), best];
+    ends.into_iter()
+        .chain(between.into_iter().flatten())
+        .collect()
+}
+
+/// The bytes of everything that the kernels compute from one seeded input.
+fn outputs<T: Real>(
+    level: Level,
+    columns: &Columns,
+    format: RecordFormat,
+    statistic: Statistic,
+) -> Vec<u8> {
+    let mut rng = ChaCha8Rng::seed_from_u64(1);
+    let mut random = || -> Vec<T> {
+        let values = (0..columns.values()).map(|_| T::of(rng.random_range(-1.0..1.0)));
+        values.collect()
+    };
+    let (input, mut residual, mut sum) = (random(), random(), random());
+    let input = (input.as_slice(), T::of(0.3));
+
+    let records = quantize::quantize(level, input, &mut residual, columns, format, statistic);
+    quantize::unquantize(level, &records, &mut sum, columns, format, WriteMode::Add);
+    let halves = bf16::narrow(level, input, &mut residual);
+    bf16::widen(level, &halves, &mut sum, WriteMode::Add);
+    let scanned = scan::scan(level, &sum);
+
+    let words = [records, scanned].concat();
+    let words = bytemuck::cast_slice::<Word<T>, u8>(&words);
+    [words, bytemuck::cast_slice(&[residual, sum].concat())].concat()
+}
+
+#[test]
+fn every_instruction_set_gives_the_same_bits() {
+    let mut columns = Columns::default();
+    for len in [1, 15, 16, 17, 127, 128, 129, 512, 700, 16_385] {
+        columns.push_blocks(len, len);
+    }
+    for (bits, statistic) in [
+        (1, Statistic::SplitAtZero),
+        (1, Statistic::SplitAtMean),
+        (2, Statistic::Extremes),
+        (16, Statistic::Squares),
+        (32, Statistic::Extremes),
+    ] {
+        let run = |level| {
+            let format = |precision| RecordFormat { bits, precision };
+            let single = outputs::<f32>(level, &columns, format(Precision::F32), statistic);
+            (
+                single,
+                outputs::<f64>(level, &columns, format(Precision::F64), statistic),
+            )
+        };
+        let expected = run(Level::new());
+        for level in supported_levels() {
+            assert!(
+                run(level) == expected,
+                "{level:?}, {bits} bits, {statistic:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn every_thread_count_gives_the_same_bits() {
+    let mut columns = Columns::uniform(1, 270_001);
+    columns.push_blocks(140_000, 512);
+    let format = RecordFormat {
+        bits: 1,
+        precision: Precision::F32,
+    };
+    let run = |threads| {
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .build()
+            .unwrap();
+        pool.install(|| outputs::<f32>(Level::new(), &columns, format, Statistic::SplitAtMean))
+    };
+    assert!(run(1) == run(3));
+}

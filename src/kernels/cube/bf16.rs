@@ -1,0 +1,99 @@
+//! Rounds to bf16 with a residual, and widens again. Done on the bits, since most adapters have
+//! no bf16 type.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::DType;
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+use super::launch::{Grid, allocate, buffer, scalar, writable};
+use super::unquantize::write;
+use crate::layout::{Precision, WriteMode};
+
+/// Rounds `scale * input + residual`, which must be finite. Returns two values to a word, and the
+/// new residual.
+pub(crate) fn narrow(
+    (input, scale): (CubeTensor, f64),
+    residual: CubeTensor,
+    precision: Precision,
+) -> (CubeTensor, CubeTensor) {
+    let input = into_contiguous(input);
+    let residual = writable(residual, WriteMode::Add);
+    let len = input.meta.num_elements().div_ceil(2);
+    let words = allocate(&input, len, DType::U32);
+    let grid = Grid::covering(&input, len);
+    narrow_pairs::launch(
+        &input.client,
+        grid.count,
+        grid.dim,
+        buffer(&input),
+        buffer(&residual),
+        buffer(&words),
+        scalar(scale, precision),
+        dtype_to_storage_type(input.dtype),
+    );
+    (words, residual)
+}
+
+pub(crate) fn widen(words: CubeTensor, values: CubeTensor, mode: WriteMode) -> CubeTensor {
+    let words = into_contiguous(words);
+    let values = writable(values, mode);
+    let grid = Grid::covering(&values, values.meta.num_elements());
+    widen_values::launch(
+        &values.client,
+        grid.count,
+        grid.dim,
+        buffer(&words),
+        buffer(&values),
+        mode,
+        dtype_to_storage_type(values.dtype),
+    );
+    values
+}
+
+#[cube(launch)]
+fn narrow_pairs<F: Float>(
+    input: &[F],
+    residual: &mut [F],
+    words: &mut [u32],
+    scale: InputScalar,
+    #[define(F)] _type: ElemType,
+) {
+    if ABSOLUTE_POS < words.len() {
+        let mut word = 0u32;
+        #[unroll]
+        for slot in 0..2usize {
+            let index = 2 * ABSOLUTE_POS + slot;
+            if index < input.len() {
+                let value = input[index] * scale.get::<F>() + residual[index];
+                let bits = u32::reinterpret(f32::cast_from(value));
+                // To nearest, ties to even.
+                let half = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+                residual[index] = value - value_of::<F>(half);
+                word |= half << (16 * slot as u32);
+            }
+        }
+        words[ABSOLUTE_POS] = word;
+    }
+}
+
+#[cube(launch)]
+fn widen_values<F: Float>(
+    words: &[u32],
+    values: &mut [F],
+    #[comptime] mode: WriteMode,
+    #[define(F)] _type: ElemType,
+) {
+    let index = ABSOLUTE_POS;
+    if index < values.len() {
+        let half = words[index / 2] >> (16 * (index % 2) as u32);
+        write::<F>(values, index, value_of::<F>(half), mode);
+    }
+}
+
+/// The value of the low 16 bits.
+#[cube]
+fn value_of<F: Float>(half: u32) -> F {
+    F::cast_from(f32::reinterpret(half << 16))
+}

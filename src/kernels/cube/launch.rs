@@ -1,0 +1,64 @@
+//! What every launch needs: buffers and a grid.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::{DType, Shape};
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+use crate::layout::{Precision, WriteMode};
+
+/// Units that reach memory together on most GPUs.
+pub(super) const WARP: usize = 32;
+
+/// The cubes for a number of units. The last cubes may reach past that number.
+pub(super) struct Grid {
+    pub count: CubeCount,
+    pub dim: CubeDim,
+}
+
+impl Grid {
+    pub fn covering(like: &CubeTensor, units: usize) -> Self {
+        let dim = CubeDim::new_1d(cube_units(like) as u32);
+        // This spreads over the other axes beyond the 65,535 cubes that one axis may hold.
+        let count = cubecl::calculate_cube_count_elemwise(&like.client, units, dim);
+        Self { count, dim }
+    }
+}
+
+/// Units in a cube: a power of two.
+pub(super) fn cube_units(like: &CubeTensor) -> usize {
+    let hardware = &like.client.properties().hardware;
+    let limit = hardware.max_units_per_cube.min(hardware.max_cube_dim.0);
+    1 << limit.min(256).ilog2()
+}
+
+/// The float type and the word type.
+pub(super) fn element_types(precision: Precision) -> [ElemType; 2] {
+    [precision.float(), precision.word()].map(dtype_to_storage_type)
+}
+
+pub(super) fn scalar(value: f64, precision: Precision) -> InputScalar {
+    InputScalar::new(value, dtype_to_storage_type(precision.float()))
+}
+
+pub(super) fn buffer(tensor: &CubeTensor) -> BufferArg {
+    tensor.clone().into_buffer_arg()
+}
+
+pub(super) fn allocate(like: &CubeTensor, len: usize, dtype: DType) -> CubeTensor {
+    let (client, device) = (like.client.clone(), like.device.clone());
+    empty_device_contiguous_dtype(client, device, Shape::new([len]), dtype)
+}
+
+/// A contiguous tensor that nobody else sees: `tensor` itself if possible. It holds the same
+/// values unless they are about to be overwritten.
+pub(super) fn writable(tensor: CubeTensor, mode: WriteMode) -> CubeTensor {
+    match mode {
+        _ if tensor.can_mut() && tensor.is_contiguous() => tensor,
+        WriteMode::Overwrite => allocate(&tensor, tensor.meta.num_elements(), tensor.dtype),
+        WriteMode::Add if tensor.is_contiguous() => tensor.copy(),
+        WriteMode::Add => into_contiguous(tensor),
+    }
+}

@@ -1,0 +1,16 @@
+//! CubeCL kernels for every GPU runtime.
+//!
+//! They use shared memory and no plane operations, which some adapters lack. Sizes are run-time
+//! arguments, so a new shape compiles nothing. Nothing here reads back to the host.
+
+// A kernel's buffers and sizes cannot be grouped as freely as a function's arguments.
+#![allow(clippy::too_many_arguments)]
+
+pub(crate) mod bf16;
+mod columns;
+mod launch;
+mod levels;
+pub(crate) mod quantize;
+mod range;
+pub(crate) mod scan;
+pub(crate) mod unquantize;

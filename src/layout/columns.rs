@@ -1,0 +1,50 @@
+/// Consecutive columns of one length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Run {
+    pub column_len: usize,
+    pub count: usize,
+}
+
+/// How a flat tensor is cut into columns.
+///
+/// A matrix is one run. A bucket of gradients has several, since each ends in a short column.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Columns {
+    runs: Vec<Run>,
+}
+
+impl Columns {
+    pub fn uniform(count: usize, column_len: usize) -> Self {
+        let mut columns = Self::default();
+        columns.push(count, column_len);
+        columns
+    }
+
+    /// Appends `len` values as columns of `block` values and, if some are left, a shorter one.
+    pub fn push_blocks(&mut self, len: usize, block: usize) {
+        self.push(len / block, block);
+        self.push((len % block).min(1), len % block);
+    }
+
+    fn push(&mut self, count: usize, column_len: usize) {
+        match self.runs.last_mut() {
+            _ if count == 0 => {}
+            Some(last) if last.column_len == column_len => last.count += count,
+            _ => self.runs.push(Run { column_len, count }),
+        }
+    }
+
+    pub fn runs(&self) -> &[Run] {
+        &self.runs
+    }
+
+    /// The sum over all columns of a function of their length.
+    pub fn sum(&self, of_len: impl Fn(usize) -> usize) -> usize {
+        let per_run = |run: &Run| run.count * of_len(run.column_len);
+        self.runs.iter().map(per_run).sum()
+    }
+
+    pub fn values(&self) -> usize {
+        self.sum(|len| len)
+    }
+}

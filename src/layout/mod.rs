@@ -1,0 +1,26 @@
+//! Plain descriptions of quantized data, shared by every layer from the kernels up.
+
+mod columns;
+mod precision;
+mod quantization;
+mod record;
+mod version;
+
+pub(crate) use columns::Columns;
+pub(crate) use precision::Precision;
+pub(crate) use quantization::Statistic;
+pub use quantization::{Quantization, RangeRule, Threshold};
+pub(crate) use record::RecordFormat;
+pub(crate) use version::Version;
+
+/// What decoding does with the values already in its destination.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum WriteMode {
+    Overwrite,
+    Add,
+}
+
+/// Into how many parts a scan cuts `len` values: enough to fill a GPU, few enough to read back.
+pub(crate) fn scan_parts(len: usize) -> usize {
+    len.div_ceil(1 << 15).clamp(1, 256)
+}

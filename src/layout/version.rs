@@ -1,0 +1,22 @@
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// The first field of a stored format. Any other number than `N` fails before the rest is parsed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Version<const N: u32>;
+
+impl<const N: u32> Serialize for Version<N> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u32(N)
+    }
+}
+
+impl<'de, const N: u32> Deserialize<'de> for Version<N> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match u32::deserialize(deserializer)? {
+            found if found == N => Ok(Self),
+            found => Err(de::Error::custom(format_args!(
+                "format version {found} is unknown; this release of burn-compress reads version {N}"
+            ))),
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! Walks a model's float parameters, and moves their gradients in and out of `GradientsParams`.
+
+use std::collections::HashMap;
+
+use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::optim::GradientsParams;
+use burn::tensor::{DType, Device, Shape, Tensor};
+
+use crate::backends::check_support;
+use crate::comm::Description;
+use crate::layout::Precision;
+use crate::ops::flat;
+use crate::{Error, Result};
+
+/// The largest finite f16.
+const F16_MAX: f32 = 65504.0;
+
+#[derive(Clone, Debug)]
+pub(super) struct Parameter {
+    /// The same in every process, unlike the id.
+    pub path: String,
+    pub id: ParamId,
+    pub shape: Shape,
+    pub dtype: DType,
+    pub device: Device,
+}
+
+impl Parameter {
+    pub fn len(&self) -> usize {
+        self.shape.num_elements()
+    }
+
+    /// A quantized weight has no gradient, so its precision is never used.
+    pub fn precision(&self) -> Precision {
+        Precision::of(self.dtype).unwrap_or(Precision::F32)
+    }
+}
+
+/// The model's float parameters. Everything below goes in this order.
+pub(super) fn list(model: &impl Module) -> Vec<Parameter> {
+    #[derive(Default)]
+    struct Lister {
+        path: Vec<String>,
+        parameters: Vec<Parameter>,
+    }
+    impl ModuleVisitor for Lister {
+        fn enter_module(&mut self, name: &str, _: &str) {
+            self.path.push(name.into());
+        }
+
+        fn exit_module(&mut self, _: &str, _: &str) {
+            self.path.pop();
+        }
+
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.parameters.push(Parameter {
+                path: self.path.join("."),
+                id: param.id,
+                shape: param.shape(),
+                dtype: param.dtype(),
+                device: param.device().without_autodiff(),
+            });
+        }
+    }
+    let mut lister = Lister::default();
+    model.visit(&mut lister);
+    lister.parameters
+}
+
+pub(super) fn describe(parameters: &[Parameter]) -> Description {
+    let line = |Parameter {
+                    path, shape, dtype, ..
+                }: &Parameter| {
+        format!("parameter `{path}` {:?} {}", shape.as_slice(), dtype.name())
+    };
+    Description(parameters.iter().map(line).collect())
+}
+
+/// Takes each parameter's gradient out of `gradients`, flattened and on `device`.
+pub(super) fn take_gradients(
+    model: &impl Module,
+    parameters: &[Parameter],
+    mut gradients: GradientsParams,
+    device: &Device,
+) -> Result<Vec<Option<Tensor<1>>>> {
+    struct Taker<'a> {
+        gradients: &'a mut GradientsParams,
+        taken: Vec<Option<(Shape, Tensor<1>)>>,
+    }
+    impl ModuleVisitor for Taker<'_> {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            let gradient = self.gradients.remove::<D>(param.id);
+            // An empty tensor has nothing to send or to update.
+            let gradient = gradient.filter(|_| param.shape().num_elements() > 0);
+            self.taken.push(gradient.map(|gradient| {
+                let len = gradient.shape().num_elements();
+                (gradient.shape(), gradient.without_autodiff().reshape([len]))
+            }));
+        }
+    }
+    let mut taker = Taker {
+        gradients: &mut gradients,
+        taken: Vec::new(),
+    };
+    model.visit(&mut taker);
+    let taken = taker.taken;
+    if !gradients.is_empty() {
+        let reason = format!(
+            "{} of them belong to no parameter of this model",
+            gradients.len()
+        );
+        return Err(Error::setting("gradients", reason));
+    }
+    refuse_ties(parameters, |index| taken[index].is_some())?;
+
+    let prepare = |(parameter, taken): (&Parameter, Option<(Shape, Tensor<1>)>)| {
+        let Some((shape, gradient)) = taken else {
+            return Ok(None);
+        };
+        if shape != parameter.shape {
+            let (shape, expected) = (shape.as_slice(), parameter.shape.as_slice());
+            let reason = format!("has shape {expected:?}, but its gradient has {shape:?}");
+            return Err(Error::parameter(&parameter.path, reason));
+        }
+        let precision = Precision::of(parameter.dtype)?;
+        check_support(device, precision, parameter.len())?;
+        Ok(Some(
+            flat::cast(gradient, precision.float()).to_device(device),
+        ))
+    };
+    parameters.iter().zip(taken).map(prepare).collect()
+}
+
+/// Burn updates only the first use of a cloned `Param`, so such a model silently comes untied.
+fn refuse_ties(parameters: &[Parameter], has_gradient: impl Fn(usize) -> bool) -> Result<()> {
+    let mut first_uses = HashMap::new();
+    for (index, parameter) in parameters.iter().enumerate() {
+        let first = *first_uses.entry(parameter.id).or_insert(index);
+        if first != index && has_gradient(first) {
+            let reason = format!(
+                "is a clone of `{}`, and Burn's optimizers would update only that one; keep one \
+                 field and use it twice",
+                parameters[first].path
+            );
+            return Err(Error::parameter(&parameter.path, reason));
+        }
+    }
+    Ok(())
+}
+
+/// The reverse of `take_gradients`.
+pub(super) fn restore_gradients(
+    model: &impl Module,
+    flat: Vec<Option<Tensor<1>>>,
+) -> GradientsParams {
+    struct Restorer {
+        flat: std::vec::IntoIter<Option<Tensor<1>>>,
+        gradients: GradientsParams,
+    }
+    impl ModuleVisitor for Restorer {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            let Some(mut gradient) = self.flat.next().flatten() else {
+                return;
+            };
+            if param.dtype() == DType::F16 {
+                // With its residual, a mean of finite f16 values can lie beyond them all.
+                gradient = gradient.clamp(-F16_MAX, F16_MAX);
+            }
+            let gradient = flat::cast(gradient, param.dtype()).reshape(param.dims());
+            let gradient = gradient.to_device(&param.device().without_autodiff());
+            self.gradients.register::<D>(param.id, gradient);
+        }
+    }
+    let mut restorer = Restorer {
+        flat: flat.into_iter(),
+        gradients: GradientsParams::new(),
+    };
+    model.visit(&mut restorer);
+    restorer.gradients
+}
+
+/// The weights of the chosen parameters, flattened and on `device`.
+pub(super) fn weights(model: &impl Module, chosen: &[bool], device: &Device) -> Vec<Tensor<1>> {
+    struct Reader<'a> {
+        chosen: std::slice::Iter<'a, bool>,
+        weights: Vec<Tensor<1>>,
+    }
+    impl ModuleVisitor for Reader<'_> {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            if let (Some(true), Ok(precision)) = (self.chosen.next(), Precision::of(param.dtype()))
+            {
+                self.weights.push(flat::flatten(param.val(), precision));
+            }
+        }
+    }
+    let mut reader = Reader {
+        chosen: chosen.iter(),
+        weights: Vec::new(),
+    };
+    model.visit(&mut reader);
+    reader
+        .weights
+        .into_iter()
+        .map(|weights| weights.to_device(device))
+        .collect()
+}

@@ -1,0 +1,350 @@
+//! Turns one rank's gradients into the mean over all ranks, and keeps the state that takes.
+
+use burn::module::Module;
+use burn::optim::GradientsParams;
+use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::tensor::{Device, Tensor};
+
+use super::agreement::{self, Offer, Verdict};
+use super::parameters::{self, Parameter};
+use super::{CompressedOptimizerConfig, Residuals, Skip, Stats, broadcast};
+use crate::comm::{Call, Description, Traffic};
+use crate::ops::scan::scan;
+use crate::reduce::{AllReduce, Residual, Slot, Work};
+use crate::{Error, Result, Worker};
+
+/// The most steps between two comparisons of the replicas.
+const CHECK_INTERVAL: u64 = 256;
+
+pub(super) struct Reducer {
+    config: CompressedOptimizerConfig,
+    worker: Worker,
+    state: State,
+    /// The model that all ranks last showed each other.
+    agreed_model: Description,
+    /// The parameters that the last step updated.
+    updated: Vec<bool>,
+    steps: u64,
+    skipped_steps: u64,
+    non_finite_run: usize,
+    last_skip: Option<Skip>,
+    traffic: Traffic,
+    work: Work,
+}
+
+enum State {
+    /// No residuals, so any model will do.
+    Fresh,
+    Bound(Box<Binding>),
+    Damaged,
+}
+
+/// Residuals, and the model that they belong to.
+struct Binding {
+    model: Description,
+    paths: Vec<String>,
+    all_reduce: AllReduce,
+}
+
+impl Reducer {
+    pub fn new(config: CompressedOptimizerConfig, worker: Worker) -> Self {
+        Self {
+            config,
+            worker,
+            state: State::Fresh,
+            agreed_model: Description::default(),
+            updated: Vec::new(),
+            steps: 0,
+            skipped_steps: 0,
+            non_finite_run: 0,
+            last_skip: None,
+            traffic: Traffic::default(),
+            work: Work::default(),
+        }
+    }
+
+    pub fn receive_weights(&mut self, model: &impl Module) -> Result<broadcast::Weights> {
+        self.counted(|reducer| broadcast::exchange(model, &reducer.worker))
+    }
+
+    /// The mean gradients, or `None` if all ranks skip this step.
+    pub fn reduce(
+        &mut self,
+        model: &impl Module,
+        gradients: GradientsParams,
+        samples: Option<usize>,
+        rates: Option<&ModuleLearningRate>,
+    ) -> Result<Option<GradientsParams>> {
+        // A mean over no samples is often NaN, and must not count.
+        let gradients = if samples == Some(0) {
+            GradientsParams::new()
+        } else {
+            gradients
+        };
+        self.counted(|reducer| reducer.agree_and_sum(model, gradients, samples, rates))
+    }
+
+    fn agree_and_sum(
+        &mut self,
+        model: &impl Module,
+        gradients: GradientsParams,
+        samples: Option<usize>,
+        rates: Option<&ModuleLearningRate>,
+    ) -> Result<Option<GradientsParams>> {
+        let parameters = parameters::list(model);
+        let Some(device) = parameters.first().map(|first| first.device.clone()) else {
+            let error = Error::setting("model", "it has no float parameters");
+            return self
+                .worker
+                .all_gather::<Offer>(Call::Step, Err(error))
+                .map(|_| None);
+        };
+        let description = parameters::describe(&parameters);
+
+        let mut flat = Vec::new();
+        let offer = self.check_state(&description, &device).and_then(|()| {
+            flat = parameters::take_gradients(model, &parameters, gradients, &device)?;
+            Ok(Offer {
+                step: self.steps,
+                model: (description != self.agreed_model).then(|| description.clone()),
+                rates: rates
+                    .map(|rates| distinct_rates(rates, &parameters))
+                    .unwrap_or_default(),
+                checksum: self.checksum_if_due(model, &description, &device)?,
+                samples: samples.map(|samples| samples as u64),
+                has_gradient: agreement::to_bits(flat.iter().map(Option::is_some)),
+                non_finite: self.first_non_finite(&flat, &parameters)?,
+            })
+        });
+        let offers = self.worker.all_gather(Call::Step, offer)?;
+        agreement::check_alike(&offers, &self.agreed_model)?;
+        self.agreed_model = description;
+
+        let verdict = agreement::decide(&offers, self.worker.rank(), &parameters);
+        match verdict.inspect_err(|error| self.worker.abort(error))? {
+            Verdict::Skip(skip) => self.skip(skip).map(|()| None),
+            Verdict::Reduce { active, share } => {
+                if self.worker.size() > 1 {
+                    self.sum(&parameters, &mut flat, &active, share)?;
+                }
+                self.steps += 1;
+                (self.updated, self.non_finite_run, self.last_skip) = (active, 0, None);
+                Ok(Some(parameters::restore_gradients(model, flat)))
+            }
+        }
+    }
+
+    fn check_state(&self, model: &Description, device: &Device) -> Result<()> {
+        let Some(binding) = self.binding()? else {
+            return Ok(());
+        };
+        let change = if binding.model != *model {
+            model.difference(&binding.model)
+        } else if binding.all_reduce.device() != device {
+            format!("it has moved to {device:?}")
+        } else {
+            return Ok(());
+        };
+        let reason = format!(
+            "it is not the one that the residuals belong to, as {change}; use one optimizer for \
+             each model, or call `reset_residuals`"
+        );
+        Err(Error::setting("model", reason))
+    }
+
+    fn checksum_if_due(
+        &self,
+        model: &impl Module,
+        description: &Description,
+        device: &Device,
+    ) -> Result<Option<u64>> {
+        let is_due = self.steps.is_multiple_of(CHECK_INTERVAL)
+            || self.steps < CHECK_INTERVAL && self.steps.is_power_of_two();
+        let is_comparable = self.worker.size() > 1 && *description == self.agreed_model;
+        if !(self.config.replica_check && is_due && is_comparable) {
+            return Ok(None);
+        }
+        let weights = parameters::weights(model, &self.updated, device);
+        let scans = scan(&weights.iter().collect::<Vec<_>>())?;
+        Ok(Some(scans.iter().fold(0, |sum: u64, scan| {
+            sum.rotate_left(7) ^ scan.checksum
+        })))
+    }
+
+    /// A finite value counts too if it would overflow in its codec, and so spoil the residual.
+    fn first_non_finite(
+        &self,
+        flat: &[Option<Tensor<1>>],
+        parameters: &[Parameter],
+    ) -> Result<Option<usize>> {
+        let scans = scan(&flat.iter().flatten().collect::<Vec<_>>())?;
+        let mut scanned = (0..flat.len())
+            .filter(|&index| flat[index].is_some())
+            .zip(scans);
+        Ok(scanned.find_map(|(index, scan)| {
+            let (len, precision) = (parameters[index].len(), parameters[index].precision());
+            let limit = match self.worker.size() {
+                1 => precision.max(),
+                _ => self.config.compression_for(len).largest_input(precision),
+            };
+            (scan.largest.is_nan() || scan.largest > limit).then_some(index)
+        }))
+    }
+
+    fn skip(&mut self, skip: Skip) -> Result<()> {
+        if self.worker.rank() == 0 {
+            log::warn!("skipping a step: {skip}");
+        }
+        self.skipped_steps += 1;
+        self.last_skip = Some(skip.clone());
+        if let Skip::NonFinite { ranks, path } = skip {
+            self.non_finite_run += 1;
+            if self.non_finite_run > self.config.max_skipped_steps {
+                return Err(Error::Diverged {
+                    steps: self.non_finite_run,
+                    ranks,
+                    path,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn sum(
+        &mut self,
+        parameters: &[Parameter],
+        flat: &mut [Option<Tensor<1>>],
+        active: &[bool],
+        share: f64,
+    ) -> Result<()> {
+        // Damaged until proven whole, so that a caught panic leaves it that way too.
+        let mut binding = match std::mem::replace(&mut self.state, State::Damaged) {
+            State::Bound(binding) => binding,
+            _ => self.bind(parameters, vec![Residual::default(); parameters.len()]),
+        };
+        binding
+            .all_reduce
+            .sum(flat, active, share, &mut self.work)?;
+        self.state = State::Bound(binding);
+        Ok(())
+    }
+
+    fn slots(&self, parameters: &[Parameter]) -> Vec<Slot> {
+        let tensors = parameters.iter().map(|parameter| {
+            (
+                parameter.len(),
+                parameter.precision(),
+                self.config.compression_for(parameter.len()),
+            )
+        });
+        Slot::list(tensors, self.config.block_size, self.worker.size())
+    }
+
+    fn bind(&self, parameters: &[Parameter], residuals: Vec<Residual>) -> Box<Binding> {
+        let (slots, device) = (self.slots(parameters), parameters[0].device.clone());
+        Box::new(Binding {
+            model: parameters::describe(parameters),
+            paths: parameters
+                .iter()
+                .map(|parameter| parameter.path.clone())
+                .collect(),
+            all_reduce: AllReduce::new(
+                slots,
+                residuals,
+                self.config.bucket_size,
+                &self.worker,
+                device,
+            ),
+        })
+    }
+
+    fn binding(&self) -> Result<Option<&Binding>> {
+        match &self.state {
+            State::Fresh => Ok(None),
+            State::Bound(binding) => Ok(Some(binding)),
+            State::Damaged => Err(Error::ResidualsDamaged),
+        }
+    }
+
+    pub fn residuals(&self) -> Result<Residuals> {
+        let mut saved = Residuals::new(&self.worker);
+        if let Some(Binding {
+            paths, all_reduce, ..
+        }) = self.binding()?
+        {
+            for ((path, slot), residual) in paths
+                .iter()
+                .zip(all_reduce.slots())
+                .zip(all_reduce.residuals())
+            {
+                saved.add(path, slot, residual)?;
+            }
+        }
+        Ok(saved)
+    }
+
+    pub fn load_residuals(&mut self, model: &impl Module, saved: &Residuals) -> Result<()> {
+        let parameters = parameters::list(model);
+        let residuals = saved.upload(&parameters, &self.slots(&parameters), &self.worker)?;
+        self.state = match parameters.is_empty() {
+            true => State::Fresh,
+            false => State::Bound(self.bind(&parameters, residuals)),
+        };
+        Ok(())
+    }
+
+    pub fn reset_residuals(&mut self) {
+        self.state = State::Fresh;
+    }
+
+    pub fn residual_norm(&self) -> Result<f64> {
+        self.binding()?
+            .map_or(Ok(0.0), |binding| binding.all_reduce.residual_norm())
+    }
+
+    pub fn last_skip(&self) -> Option<&Skip> {
+        self.last_skip.as_ref()
+    }
+
+    pub fn stats(&self) -> Stats {
+        let Work {
+            encode_time,
+            decode_time,
+            payload_bytes,
+            dense_payload_bytes,
+        } = self.work;
+        Stats {
+            steps: self.steps,
+            skipped_steps: self.skipped_steps,
+            bytes_sent: self.traffic.bytes_sent,
+            dense_bytes: (self.traffic.bytes_sent + dense_payload_bytes)
+                .saturating_sub(payload_bytes),
+            encode_time,
+            exchange_time: self.traffic.time,
+            decode_time,
+        }
+    }
+
+    /// Counts the traffic of `work` alone, since the worker carries the caller's too.
+    fn counted<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let before = self.worker.traffic();
+        let result = work(self);
+        let after = self.worker.traffic();
+        self.traffic.bytes_sent += after.bytes_sent - before.bytes_sent;
+        self.traffic.time += after.time - before.time;
+        result
+    }
+}
+
+fn distinct_rates(rates: &ModuleLearningRate, parameters: &[Parameter]) -> Vec<u64> {
+    let mut distinct = Vec::new();
+    for parameter in parameters {
+        let rate = rates
+            .lr_from_param(parameter.id, Some(&parameter.path))
+            .to_bits();
+        if !distinct.contains(&rate) {
+            distinct.push(rate);
+        }
+    }
+    distinct
+}

@@ -1,0 +1,67 @@
+//! What the optimizer tells its caller.
+
+use std::fmt;
+use std::time::Duration;
+
+/// One rank's totals since its optimizer was made.
+///
+/// On a GPU the clocks run on the host: `encode_time` includes waiting for queued kernels, and
+/// `decode_time` covers only queueing them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Steps whose gradients were averaged.
+    pub steps: u64,
+    /// Steps that all ranks skipped.
+    pub skipped_steps: u64,
+    /// Every byte sent to other ranks by broadcasts and steps, bookkeeping included.
+    pub bytes_sent: u64,
+    /// What `bytes_sent` would be with [`Compression::none`](crate::Compression::none).
+    pub dense_bytes: u64,
+    /// Time spent compressing.
+    pub encode_time: Duration,
+    /// Time spent sending, receiving and waiting for other ranks.
+    pub exchange_time: Duration,
+    /// Time spent decompressing and summing.
+    pub decode_time: Duration,
+}
+
+impl Stats {
+    /// `dense_bytes / bytes_sent`, or 1 if nothing was sent.
+    pub fn compression_ratio(&self) -> f64 {
+        match self.bytes_sent {
+            0 => 1.0,
+            sent => self.dense_bytes as f64 / sent as f64,
+        }
+    }
+}
+
+/// Why all ranks skipped a step. Weights, residuals and the inner optimizer are untouched.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Skip {
+    /// A gradient held NaN, infinity, or a value so large that its codec would overflow.
+    #[non_exhaustive]
+    NonFinite {
+        /// The ranks with such a gradient.
+        ranks: Vec<usize>,
+        /// The first such parameter on the first of those ranks.
+        path: String,
+    },
+    /// Every rank gave a sample count of zero.
+    NoSamples,
+}
+
+impl fmt::Display for Skip {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NonFinite { ranks, path } => {
+                write!(
+                    f,
+                    "gradients are not finite on ranks {ranks:?}, first in `{path}`"
+                )
+            }
+            Self::NoSamples => f.write_str("no rank has any samples"),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+use std::fmt;
+use std::sync::{Mutex, PoisonError};
+
+use crate::Error;
+
+/// An [`Error`] from a call that took the model, with the model as it was before the call.
+///
+/// `?` converts it to an [`Error`] or to a boxed error. Use [`into_model`](Self::into_model) to
+/// save the model first.
+pub struct StepError<M>(Box<Parts<M>>);
+
+struct Parts<M> {
+    error: Error,
+    /// Never locked. It makes the error `Sync`, which a module need not be.
+    model: Mutex<M>,
+}
+
+impl<M> StepError<M> {
+    pub(super) fn new(error: Error, model: M) -> Self {
+        Self(Box::new(Parts {
+            error,
+            model: Mutex::new(model),
+        }))
+    }
+
+    /// What went wrong.
+    pub fn error(&self) -> &Error {
+        &self.0.error
+    }
+
+    /// The unchanged model.
+    pub fn into_model(self) -> M {
+        self.0
+            .model
+            .into_inner()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<M> From<StepError<M>> for Error {
+    fn from(failed: StepError<M>) -> Self {
+        failed.0.error
+    }
+}
+
+impl<M> fmt::Debug for StepError<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self.error(), f)
+    }
+}
+
+impl<M> fmt::Display for StepError<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self.error(), f)
+    }
+}
+
+impl<M> std::error::Error for StepError<M> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.error())
+    }
+}

@@ -1,0 +1,67 @@
+//! One tensor's place in the all-reduce.
+
+use std::ops::Range;
+
+use burn::tensor::Tensor;
+
+use crate::Compression;
+use crate::layout::Precision;
+
+/// A flat tensor, cut into blocks that the ranks own in consecutive stripes.
+///
+/// Who owns a value does not depend on how tensors are bucketed, or on which have gradients. So
+/// neither changes the result, and no residual ever has to move between ranks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slot {
+    pub len: usize,
+    pub precision: Precision,
+    pub compression: Compression,
+    pub block: usize,
+    ranks: usize,
+    /// The owner of the first stripe.
+    first_owner: usize,
+}
+
+impl Slot {
+    /// Leftover blocks go round the ranks from tensor to tensor, so small tensors spread evenly.
+    pub fn list(
+        tensors: impl Iterator<Item = (usize, Precision, Compression)>,
+        block: usize,
+        ranks: usize,
+    ) -> Vec<Self> {
+        let mut next_owner = 0;
+        let slot = |(len, precision, compression): (usize, _, _)| {
+            let first_owner = next_owner;
+            next_owner = (next_owner + len.div_ceil(block)) % ranks;
+            Self {
+                len,
+                precision,
+                compression,
+                block,
+                ranks,
+                first_owner,
+            }
+        };
+        tensors.map(slot).collect()
+    }
+
+    /// The values that `rank` owns. There may be none.
+    pub fn stripe(&self, rank: usize) -> Range<usize> {
+        let blocks = self.len.div_ceil(self.block);
+        let edge = |position: usize| {
+            let block = position * (blocks / self.ranks) + position.min(blocks % self.ranks);
+            (block * self.block).min(self.len)
+        };
+        let position = (rank + self.ranks - self.first_owner) % self.ranks;
+        edge(position)..edge(position + 1)
+    }
+}
+
+/// What one rank has not yet passed on, as a share of the mean. `None` is zero.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Residual {
+    /// Of its own gradients, for the whole tensor.
+    pub sender: Option<Tensor<1>>,
+    /// Of the sums, for its stripe.
+    pub owner: Option<Tensor<1>>,
+}

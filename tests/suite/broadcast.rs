@@ -1,0 +1,116 @@
+//! Every kind of parameter must arrive whole, and only rank 0 may draw from Burn's generator.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use burn::module::{Param, ParamId, RunningState};
+use burn::nn::{Linear, LinearConfig, LinearLayout};
+use burn::optim::GradientsParams;
+use burn::prelude::*;
+use burn_compress::run_threads;
+
+use crate::support::{Bag, sgd, small_config, values};
+
+on_every_backend!(
+    every_kind_of_parameter_arrives,
+    only_rank_0_draws_its_weights,
+    large_models_take_several_messages
+);
+
+#[derive(Module, Debug)]
+struct Mixed {
+    by_column: Linear,
+    frozen: Linear,
+    running: RunningState<Tensor<1>>,
+    counts: Param<Tensor<1, Int>>,
+    mask: Param<Tensor<1, Bool>>,
+}
+
+fn every_kind_of_parameter_arrives(device: &Device) {
+    let results = run_threads(3, |worker| {
+        let (device, rank) = (device.clone().autodiff(), worker.rank());
+        let model = Mixed {
+            by_column: LinearConfig::new(3, 5)
+                .with_layout(LinearLayout::Col)
+                .init(&device),
+            frozen: LinearConfig::new(5, 5).init(&device).no_grad(),
+            running: RunningState::new(Tensor::full([2], rank as f32 + 0.5, &device)),
+            counts: Param::initialized(ParamId::new(), Tensor::full([2], rank as i32 + 7, &device)),
+            mask: Param::initialized(
+                ParamId::new(),
+                Tensor::from_data([rank == 0, rank != 0], &device),
+            ),
+        };
+        let id = model.by_column.weight.id;
+        let model = sgd(&small_config("1bit"), &worker).broadcast(model)?;
+
+        assert_eq!(model.by_column.weight.id, id);
+        assert_eq!(
+            model.by_column.weight.transform_for_save().dims(),
+            [5, 3],
+            "the file layout is kept"
+        );
+        assert_eq!(values::<f32, 1>(model.running.value()), [0.5, 0.5]);
+        assert_eq!(model.counts.val().try_into_vec_as::<i64>()?, [7, 7]);
+        assert_eq!(model.mask.val().int().try_into_vec_as::<i64>()?, [1, 0]);
+        let output = model
+            .frozen
+            .forward(model.by_column.forward(Tensor::<2>::ones([1, 3], &device)));
+        assert_eq!(
+            GradientsParams::from_grads(output.sum().backward(), &model).len(),
+            2,
+            "frozen stays frozen"
+        );
+        Ok([model.by_column.weight.val(), model.frozen.weight.val()].map(values::<f32, 2>))
+    });
+    let results = results.unwrap();
+    assert!(results.iter().all(|weights| *weights == results[0]));
+}
+
+fn only_rank_0_draws_its_weights(device: &Device) {
+    let draws = Arc::new(AtomicUsize::new(0));
+    let results = run_threads(4, |worker| {
+        let (draws, rank) = (draws.clone(), worker.rank());
+        let draw = move |device: &Device, requires_grad| {
+            draws.fetch_add(1, Ordering::Relaxed);
+            Tensor::<1>::full([3], rank as f32 + 2.0, device).set_require_grad(requires_grad)
+        };
+        let lazy = Param::uninitialized(
+            ParamId::new(),
+            draw,
+            device.clone().autodiff(),
+            true,
+            Shape::new([3]),
+        );
+        Ok(sgd(&small_config("1bit"), &worker)
+            .broadcast(Bag {
+                tensors: vec![lazy],
+            })?
+            .weights())
+    });
+    assert_eq!(results.unwrap(), vec![vec![vec![2.0; 3]]; 4]);
+    assert_eq!(draws.load(Ordering::Relaxed), 1);
+}
+
+fn large_models_take_several_messages(device: &Device) {
+    const LENS: [usize; 3] = [3, 1 << 22, 5];
+    run_threads(2, |worker| {
+        let param = |len: usize| {
+            Param::from_data(
+                TensorData::new(vec![(len + worker.rank()) as f32; len], [len]),
+                device,
+            )
+        };
+        let model = sgd(&small_config("1bit"), &worker).broadcast(Bag {
+            tensors: LENS.map(param).into(),
+        })?;
+        for (param, len) in model.tensors.iter().zip(LENS) {
+            assert_eq!(
+                values::<f32, 1>(param.val().narrow(0, len - 2, 2)),
+                [len as f32; 2]
+            );
+        }
+        Ok(())
+    })
+    .unwrap();
+}

@@ -1,0 +1,274 @@
+//! A rank that fails or differs must be named on all the others, and must never hang them.
+
+use std::sync::Mutex;
+
+use burn::optim::{AdamConfig, GradientsParams};
+use burn::prelude::*;
+use burn_compress::{
+    BoxError, CommError, CompressedOptimizer, Error, StepError, Worker, run_threads,
+};
+
+use crate::support::{Bag, assert_mentions, run_tapped, sgd, small_config};
+
+on_every_backend!(
+    a_rank_that_goes_is_named_and_the_model_comes_back,
+    another_model_is_named,
+    another_call_is_named_and_training_can_go_on,
+    drifting_replicas_are_named,
+    bad_gradients_are_named_on_every_rank,
+    a_failure_in_mid_step_blocks_until_reset_or_restore,
+    damaged_messages_are_named,
+);
+
+/// One compressed bucket, so a step is three exchanges: agree, stripes, sums.
+const LENS: [usize; 1] = [200];
+
+fn step(
+    optim: &mut CompressedOptimizer,
+    model: Bag,
+    worker: &Worker,
+) -> Result<Bag, StepError<Bag>> {
+    let gradients = model.random_gradients(worker.rank(), 0);
+    optim.step(0.1, model, gradients)
+}
+
+fn each_rank<T: Send>(ranks: usize, work: impl Fn(Worker) -> T + Sync) -> Vec<T> {
+    run_threads(ranks, |worker| Ok(work(worker))).unwrap()
+}
+
+fn a_rank_that_goes_is_named_and_the_model_comes_back(device: &Device) {
+    type Exit = fn() -> Result<(), BoxError>;
+    let exits: [(Exit, &str); 3] = [
+        (|| panic!("out of cheese"), "panicked: out of cheese"),
+        (|| Err("no such file".into()), "no such file"),
+        (|| Ok(()), "finished"),
+    ];
+    for (exit, reason) in exits {
+        let heard = Mutex::new(Vec::new());
+        let result = run_threads(4, |worker| {
+            let mut optim = sgd(&small_config("1bit"), &worker);
+            let model = step(&mut optim, Bag::new(&LENS, device), &worker)?;
+            if worker.rank() == 2 {
+                return exit();
+            }
+            let before = (model.weights(), optim.residuals()?);
+            let failed = step(&mut optim, model, &worker).unwrap_err();
+            let message = failed.to_string();
+            let is_whole = (failed.into_model().weights(), optim.residuals()?) == before;
+            heard.lock().unwrap().push((message.clone(), is_whole));
+            Err(message.into())
+        });
+        assert_mentions(result.unwrap_err(), &["rank 2", reason]);
+        let heard = heard.into_inner().unwrap();
+        assert_eq!(heard.len(), 3);
+        for (message, is_whole) in heard {
+            assert_mentions(message, &["rank 2 is gone", reason]);
+            assert!(is_whole);
+        }
+    }
+}
+
+#[test]
+fn other_settings_are_named() {
+    let usual = small_config("1bit");
+    for (odd, parts) in [
+        (
+            small_config("2bit"),
+            [
+                "rank 0 differs from rank 1",
+                "compression 2bit in place of compression 1bit",
+            ],
+        ),
+        (
+            usual.clone().with_dense_below(3),
+            ["rank 0 differs", "dense_below 3"],
+        ),
+        (
+            usual.clone().with_block_size(0),
+            ["block size", "0 is not from 1 to 65536"],
+        ),
+    ] {
+        each_rank(3, |worker| {
+            let config = if worker.rank() == 0 { &odd } else { &usual };
+            assert_mentions(
+                config.init(AdamConfig::new().init(), &worker).unwrap_err(),
+                &parts,
+            );
+        });
+    }
+}
+
+fn another_model_is_named(device: &Device) {
+    for (odd, difference) in [
+        ([5, 21].as_slice(), "`tensors.1` [21]"),
+        (&[5], "lacks"),
+        (&[5, 20, 1], "also has"),
+    ] {
+        each_rank(3, |worker| {
+            let mut optim = sgd(&small_config("1bit"), &worker);
+            let model = Bag::new(if worker.rank() == 1 { odd } else { &[5, 20] }, device);
+            let failed = optim.broadcast(model).unwrap_err();
+            assert_mentions(&failed, &["rank 1 differs", difference]);
+            assert_mentions(
+                step(&mut optim, failed.into_model(), &worker).unwrap_err(),
+                &["rank 1 differs", difference],
+            );
+        });
+    }
+}
+
+fn another_call_is_named_and_training_can_go_on(device: &Device) {
+    each_rank(3, |worker| {
+        let (mut optim, model) = (sgd(&small_config("1bit"), &worker), Bag::new(&LENS, device));
+        let (is_odd, gradients) = (worker.rank() == 2, || model.random_gradients(0, 0));
+        let error = if is_odd {
+            worker.barrier().unwrap_err()
+        } else {
+            optim.reduce(&model, gradients()).unwrap_err()
+        };
+        assert_mentions(error, &["rank 2 differs", "called barrier, not step"]);
+
+        let reduced = if is_odd {
+            optim.reduce_weighted(&model, gradients(), 5)
+        } else {
+            optim.reduce(&model, gradients())
+        };
+        assert_mentions(reduced.unwrap_err(), &["rank 2 differs", "sample count"]);
+
+        let failed = optim
+            .step(if is_odd { 0.2 } else { 0.1 }, model.clone(), gradients())
+            .unwrap_err();
+        assert_mentions(failed, &["rank 2 differs", "[0.2], not [0.1]"]);
+        step(&mut optim, model, &worker).unwrap();
+    });
+}
+
+fn drifting_replicas_are_named(device: &Device) {
+    for replica_check in [true, false] {
+        each_rank(3, |worker| {
+            let mut optim = sgd(
+                &small_config("1bit").with_replica_check(replica_check),
+                &worker,
+            );
+            if worker.rank() == 1 {
+                *optim.inner_mut() = AdamConfig::new().init();
+            }
+            let model = step(&mut optim, Bag::new(&LENS, device), &worker).unwrap();
+            match step(&mut optim, model, &worker) {
+                Err(failed) if replica_check => {
+                    assert_mentions(failed, &["rank 1 differs", "same inner optimizer"])
+                }
+                second => assert!(second.is_ok() && !replica_check),
+            }
+        });
+    }
+}
+
+fn bad_gradients_are_named_on_every_rank(device: &Device) {
+    each_rank(2, |worker| {
+        let (mut optim, model) = (sgd(&small_config("1bit"), &worker), Bag::new(&LENS, device));
+        let tied = Bag {
+            tensors: vec![model.tensors[0].clone(); 2],
+        };
+        for (odd_model, gradients, cause) in [
+            (
+                &model,
+                model.gradients(&[Some(vec![1.0f32; 7])]),
+                "`tensors.0` has shape [200], but its gradient has [7]",
+            ),
+            (
+                &model,
+                Bag::new(&LENS, device).random_gradients(0, 0),
+                "belong to no parameter",
+            ),
+            (
+                &tied,
+                model.random_gradients(0, 0),
+                "`tensors.1` is a clone of `tensors.0`",
+            ),
+            (
+                &Bag::new(&[], device),
+                GradientsParams::new(),
+                "no float parameters",
+            ),
+        ] {
+            match worker.rank() {
+                0 => assert_mentions(
+                    optim.reduce(&model, GradientsParams::new()).unwrap_err(),
+                    &["rank 1 failed", cause],
+                ),
+                _ => assert_mentions(optim.reduce(odd_model, gradients).unwrap_err(), &[cause]),
+            }
+        }
+    });
+}
+
+fn a_failure_in_mid_step_blocks_until_reset_or_restore(device: &Device) {
+    let run = |failing_exchange: usize, restores: bool| {
+        let tap = move |_, exchange, _: &mut [Vec<u8>]| match exchange == failing_exchange {
+            true => Err(CommError::Transport("cable cut".into())),
+            false => Ok(()),
+        };
+        run_tapped(2, tap, |worker| {
+            let mut optim = sgd(&small_config("1bit"), &worker);
+            let model = step(&mut optim, Bag::new(&LENS, device), &worker).unwrap();
+            let (weights, saved) = (model.weights(), optim.residuals().unwrap());
+            let failed = match step(&mut optim, model, &worker) {
+                Ok(model) => return model.weights(),
+                Err(failed) => failed,
+            };
+            assert_mentions(&failed, &["cable cut"]);
+            let refused = step(&mut optim, failed.into_model(), &worker).unwrap_err();
+            assert!(matches!(refused.error(), Error::ResidualsDamaged));
+            assert!(matches!(optim.residuals(), Err(Error::ResidualsDamaged)));
+
+            let model = refused.into_model();
+            assert_eq!(model.weights(), weights);
+            match restores {
+                true => optim.load_residuals(&model, &saved).unwrap(),
+                false => optim.reset_residuals(),
+            }
+            step(&mut optim, model, &worker).unwrap().weights()
+        })
+    };
+    // After `init` and one step, 5 and 6 are the second step's stripes and sums.
+    let unbroken = run(usize::MAX, false);
+    assert_eq!(run(5, true), unbroken);
+    assert_eq!(run(6, true), unbroken);
+    let reset = run(6, false);
+    assert!(reset[0] == reset[1] && reset != unbroken);
+}
+
+fn damaged_messages_are_named(device: &Device) {
+    type Damage = fn(&mut Vec<u8>);
+    let damages: [(usize, Damage); 5] = [
+        (1, Vec::clear),
+        (1, |message| message.truncate(3)),
+        (2, |message| message.push(0)),
+        (2, |message| {
+            message[..4].copy_from_slice(&f32::NAN.to_le_bytes())
+        }),
+        (3, |message| message.truncate(4)),
+    ];
+    for (damaged_exchange, damage) in damages {
+        let tap = move |rank, exchange, outgoing: &mut [Vec<u8>]| {
+            if (rank, exchange) == (1, damaged_exchange) {
+                damage(&mut outgoing[2]);
+            }
+            Ok(())
+        };
+        let results = run_tapped(3, tap, |worker| {
+            let mut optim = sgd(&small_config("1bit"), &worker);
+            let first = step(&mut optim, Bag::new(&LENS, device), &worker);
+            let message = first
+                .and_then(|model| step(&mut optim, model, &worker))
+                .unwrap_err()
+                .to_string();
+            // Returning the worker keeps its end open, so only an abort can free the others.
+            (message, worker)
+        });
+        for (message, _) in results {
+            assert_mentions(message, &["message from rank 1"]);
+        }
+    }
+}

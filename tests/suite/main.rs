@@ -1,0 +1,36 @@
+//! One suite for every enabled backend, in one binary because each binary links all of Burn.
+
+#![cfg(any(feature = "flex", feature = "ndarray", feature = "_cube"))]
+
+/// Runs each `fn(&Device)` as a test on every enabled backend. A missing adapter fails.
+macro_rules! on_every_backend {
+    ($($test:ident),+ $(,)?) => {
+        on_every_backend!(@ "flex", flex, Device::flex(), $($test)+);
+        on_every_backend!(@ "ndarray", ndarray, Device::ndarray(), $($test)+);
+        on_every_backend!(@ "wgpu", wgpu, Device::wgpu(Default::default()), $($test)+);
+        on_every_backend!(@ "cuda", cuda, Device::cuda(0), $($test)+);
+        on_every_backend!(@ "rocm", rocm, Device::rocm(0), $($test)+);
+        on_every_backend!(@ "cpu", cpu, Device::cpu(), $($test)+);
+    };
+    (@ $feature:literal, $name:ident, $device:expr, $($test:ident)+) => {
+        #[cfg(feature = $feature)]
+        #[allow(deprecated)]
+        mod $name {
+            use burn::tensor::Device;
+            $(#[test] fn $test() { super::$test(&$device) })+
+        }
+    };
+}
+
+mod all_reduce;
+mod broadcast;
+mod cntk;
+mod faults;
+mod matrix;
+mod quantize;
+mod reference;
+mod residuals;
+mod skipping;
+mod support;
+mod training;
+mod workers;

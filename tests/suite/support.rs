@@ -1,0 +1,256 @@
+//! What the tests share.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use burn::module::{Param, ParamId};
+use burn::optim::{GradientsParams, SgdConfig};
+use burn::prelude::*;
+use burn::tensor::{DType, Element};
+use burn_compress::{
+    CommError, Communicator, CompressedOptimizer, CompressedOptimizerConfig, Compression,
+    ThreadCommunicator, Worker,
+};
+use proptest::prelude::Strategy;
+use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
+use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
+
+pub const CODECS: [&str; 6] = ["none", "bf16", "1bit", "2bit", "4bit", "8bit"];
+
+pub trait Real: num_traits::Float + Element + bytemuck::Pod {
+    const BITS: u32 = 8 * size_of::<Self>() as u32;
+
+    fn of(value: f64) -> Self {
+        <Self as num_traits::NumCast>::from(value).unwrap()
+    }
+
+    fn wide(self) -> f64 {
+        num_traits::ToPrimitive::to_f64(&self).unwrap()
+    }
+}
+impl Real for f32 {}
+impl Real for f64 {}
+
+/// Calls a generic test with f32, and with f64 if the device has it.
+macro_rules! for_each_float {
+    ($test:ident($device:expr $(, $argument:expr)*)) => {{
+        $test::<f32>($device $(, $argument)*);
+        if $device.supports_dtype(burn::tensor::DType::F64) {
+            $test::<f64>($device $(, $argument)*);
+        }
+    }};
+}
+pub(crate) use for_each_float;
+
+/// Whether the device rounds each operation as IEEE 754 says. A GPU may fuse and flush.
+pub fn is_exact(device: &Device) -> bool {
+    !format!("{device:?}").contains("Cube")
+}
+
+pub fn fixture(name: &str) -> PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), "tests", "fixtures", name]
+        .iter()
+        .collect()
+}
+
+/// Runs `test` on the same `cases` values every time.
+pub fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value)) {
+    let config = Config {
+        cases,
+        failure_persistence: None,
+        max_shrink_iters: 32,
+        ..Config::default()
+    };
+    let mut runner =
+        TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
+    let result = runner.run(&strategy, |value| {
+        test(value);
+        Ok(())
+    });
+    result.unwrap();
+}
+
+/// Skewed and off centre, so that the two thresholds and the two range rules all disagree.
+pub fn random<T: Real>(len: usize, seed: u64) -> Vec<T> {
+    let mut rng = ChaCha8Rng::seed_from_u64(seed);
+    (0..len)
+        .map(|_| T::of(rng.random_range(-1.0..1.3f64).powi(3)))
+        .collect()
+}
+
+pub fn tensor<T: Real, const D: usize>(
+    values: &[T],
+    dims: [usize; D],
+    device: &Device,
+) -> Tensor<D> {
+    Tensor::from_data(TensorData::new(values.to_vec(), dims), (device, T::dtype()))
+}
+
+pub fn values<T: Real, const D: usize>(tensor: Tensor<D>) -> Vec<T> {
+    tensor.try_into_vec_as().unwrap()
+}
+
+#[track_caller]
+pub fn assert_close<T: Real>(actual: &[T], expected: &[T], tolerance: f64) {
+    assert_eq!(actual.len(), expected.len());
+    for (index, (a, e)) in actual.iter().zip(expected).enumerate() {
+        let (a, e) = (a.wide(), e.wide());
+        assert!(
+            (a - e).abs() <= tolerance,
+            "at {index}: {a:e} is not within {tolerance:e} of {e:e}"
+        );
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(error: impl ToString, parts: &[&str]) {
+    let message = error.to_string();
+    assert!(
+        parts.iter().all(|part| message.contains(part)),
+        "expected {parts:?} in: {message}"
+    );
+}
+
+/// A model that is only its tensors, so that tests choose the gradients.
+#[derive(Module, Debug)]
+pub struct Bag {
+    pub tensors: Vec<Param<Tensor<1>>>,
+}
+
+impl Bag {
+    pub fn new(lens: &[usize], device: &Device) -> Self {
+        Self::of_type(lens, DType::F32, device)
+    }
+
+    pub fn of_type(lens: &[usize], dtype: DType, device: &Device) -> Self {
+        let device = device.clone().autodiff();
+        let param = |&len| {
+            Param::initialized(
+                ParamId::new(),
+                Tensor::ones([len], (&device, dtype)).require_grad(),
+            )
+        };
+        Self {
+            tensors: lens.iter().map(param).collect(),
+        }
+    }
+
+    pub fn gradients<T: Real>(&self, gradients: &[Option<Vec<T>>]) -> GradientsParams {
+        let mut params = GradientsParams::new();
+        for (param, gradient) in self.tensors.iter().zip(gradients) {
+            if let Some(gradient) = gradient {
+                let gradient = tensor(
+                    gradient,
+                    [gradient.len()],
+                    &param.device().without_autodiff(),
+                );
+                params.register(param.id, gradient.cast(param.dtype()));
+            }
+        }
+        params
+    }
+
+    /// A gradient for every tensor, different for each rank and step.
+    pub fn random_values<T: Real>(&self, rank: usize, step: usize) -> Vec<Option<Vec<T>>> {
+        let seed = |index: usize| (1_000_000 * step + 1000 * rank + index) as u64;
+        let tensors = self.tensors.iter().enumerate();
+        tensors
+            .map(|(index, param)| Some(random(param.dims()[0], seed(index))))
+            .collect()
+    }
+
+    pub fn random_gradients(&self, rank: usize, step: usize) -> GradientsParams {
+        self.gradients(&self.random_values::<f32>(rank, step))
+    }
+
+    pub fn read<T: Real>(&self, gradients: &GradientsParams) -> Vec<Option<Vec<T>>> {
+        self.tensors
+            .iter()
+            .map(|param| gradients.get::<1>(param.id).map(values))
+            .collect()
+    }
+
+    pub fn weights(&self) -> Vec<Vec<f32>> {
+        self.tensors
+            .iter()
+            .map(|param| values(param.val()))
+            .collect()
+    }
+}
+
+/// Small blocks, so that small tensors have many.
+pub fn small_config(codec: &str) -> CompressedOptimizerConfig {
+    let compression: Compression = codec.parse().unwrap();
+    CompressedOptimizerConfig::new(compression)
+        .with_block_size(32)
+        .with_dense_below(10)
+}
+
+pub fn sgd(config: &CompressedOptimizerConfig, worker: &Worker) -> CompressedOptimizer {
+    config.init(SgdConfig::new().init(), worker).unwrap()
+}
+
+/// Threads whose messages pass through `tap(rank, exchange number, outgoing)`. Unlike
+/// `run_threads`, it returns every rank's result, whatever that is.
+pub fn run_tapped<T: Send>(
+    ranks: usize,
+    tap: impl Fn(usize, usize, &mut [Vec<u8>]) -> Result<(), CommError> + Clone + Send + 'static,
+    work: impl Fn(Worker) -> T + Sync,
+) -> Vec<T> {
+    struct Tapped<F> {
+        inner: ThreadCommunicator,
+        tap: F,
+        exchanges: usize,
+    }
+    impl<F: Fn(usize, usize, &mut [Vec<u8>]) -> Result<(), CommError> + Send> Communicator
+        for Tapped<F>
+    {
+        fn rank(&self) -> usize {
+            self.inner.rank()
+        }
+
+        fn size(&self) -> usize {
+            self.inner.size()
+        }
+
+        fn exchange(
+            &mut self,
+            outgoing: &[&[u8]],
+            incoming: &mut [Vec<u8>],
+            timeout: Duration,
+        ) -> Result<(), CommError> {
+            let mut outgoing: Vec<_> = outgoing.iter().map(|message| message.to_vec()).collect();
+            self.exchanges += 1;
+            (self.tap)(self.rank(), self.exchanges - 1, &mut outgoing)?;
+            self.inner.exchange(
+                &outgoing.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+                incoming,
+                timeout,
+            )
+        }
+
+        fn abort(&mut self, reason: &str) {
+            self.inner.abort(reason);
+        }
+    }
+    std::thread::scope(|scope| {
+        let spawn = |inner| {
+            let worker = Worker::new(Tapped {
+                inner,
+                tap: tap.clone(),
+                exchanges: 0,
+            })
+            .unwrap();
+            scope.spawn(|| work(worker))
+        };
+        let threads: Vec<_> = ThreadCommunicator::group(ranks)
+            .unwrap()
+            .into_iter()
+            .map(spawn)
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
+    })
+}
