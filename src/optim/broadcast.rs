@@ -5,9 +5,11 @@
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, Parameter};
 use burn::tensor::kind::Basic;
-use burn::tensor::{Bool, DType, Int, Shape, Tensor, TensorData};
+use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
+use serde::{Deserialize, Serialize};
 
-use crate::comm::{Call, Description, odd_one_out};
+use super::outline::Outline;
+use crate::comm::Call;
 use crate::{Error, Result, Worker};
 
 /// Tensors share a message up to this size.
@@ -16,18 +18,19 @@ const MESSAGE_BYTES: usize = 1 << 24;
 /// Rank 0's tensors in the model's order, or none on rank 0 itself.
 pub(super) struct Weights(std::vec::IntoIter<TensorData>);
 
+/// One of rank 0's tensors, without its bytes.
+#[derive(Serialize, Deserialize)]
+struct Header {
+    dtype: DType,
+    shape: Vec<usize>,
+    bytes: usize,
+}
+
 /// Fetches the weights without touching `model`, so that a failure leaves it whole.
 pub(super) fn exchange(model: &impl Module, worker: &Worker) -> Result<Weights> {
-    let mut outline = Outline::default();
-    model.visit(&mut outline);
     // This also holds rank 0 back until every rank is done seeding and building.
-    let outlines =
-        worker.all_gather(Call::Broadcast, Ok((outline.lines.clone(), outline.dtypes)))?;
-    odd_one_out(
-        &outlines,
-        |(lines, _)| lines,
-        |odd, usual| odd.difference(usual),
-    )?;
+    let outlines = worker.all_gather(Call::Broadcast, Ok(Outline::of(model)))?;
+    Outline::check_alike(&outlines)?;
 
     // Reading fixes the order in which the weights are drawn, so a lone worker does it too.
     let mut reader = Reader(Vec::new());
@@ -35,63 +38,44 @@ pub(super) fn exchange(model: &impl Module, worker: &Worker) -> Result<Weights> 
         model.visit(&mut reader);
     }
     let mut own = Vec::new();
-    let sizes = reader.0.into_iter().map(|data| {
-        let data = data?;
-        let size = (data.dtype(), data.as_bytes().len());
-        own.push(data);
-        Ok(size)
+    let headers = reader.0.into_iter().map(|data| {
+        let data = own.push_mut(data?);
+        let (dtype, shape) = (data.dtype(), data.shape().to_vec());
+        Ok(Header {
+            dtype,
+            shape,
+            bytes: data.as_bytes().len(),
+        })
     });
-    let sizes: Vec<(DType, usize)> = worker
-        .all_gather(Call::Broadcast, sizes.collect())?
+    let headers: Vec<Header> = worker
+        .all_gather(Call::Broadcast, headers.collect())?
         .swap_remove(0);
-    check_dtypes(&outlines, &sizes)?;
+    let tensors = headers
+        .iter()
+        .map(|header| (header.dtype, header.shape.as_slice()));
+    Outline::check_drawn(&outlines, tensors.collect())?;
 
-    let received =
-        transfer(worker, own, &sizes, outline.shapes).inspect_err(|error| worker.abort(error))?;
+    let received = transfer(worker, own, headers).inspect_err(|error| worker.abort(error))?;
     Ok(Weights(received.into_iter()))
-}
-
-/// A weight that is not yet drawn has no type, and takes rank 0's.
-fn check_dtypes(
-    outlines: &[(Description, Vec<Option<DType>>)],
-    sizes: &[(DType, usize)],
-) -> Result<()> {
-    for (rank, (lines, dtypes)) in outlines.iter().enumerate() {
-        for ((line, dtype), (usual, _)) in lines.0.iter().zip(dtypes).zip(sizes) {
-            if let Some(dtype) = dtype.filter(|dtype| dtype != usual) {
-                let difference = format!("its {line} is {}, not {}", dtype.name(), usual.name());
-                return Err(Error::RankMismatch {
-                    rank,
-                    reference: 0,
-                    difference,
-                });
-            }
-        }
-    }
-    Ok(())
 }
 
 fn transfer(
     worker: &Worker,
     own: Vec<TensorData>,
-    sizes: &[(DType, usize)],
-    shapes: Vec<Shape>,
+    headers: Vec<Header>,
 ) -> Result<Vec<TensorData>> {
-    if sizes.len() != shapes.len() {
-        return Err(Error::bytes_from(0, "the weights do not fit the model"));
-    }
-    let (mut own, mut tensors) = (own.into_iter(), sizes.iter().zip(shapes).peekable());
+    let (mut own, mut headers) = (own.into_iter(), headers.into_iter().peekable());
     let (mut received, mut incoming) = (Vec::new(), vec![Vec::new(); worker.size()]);
-    while tensors.peek().is_some() {
+    while headers.peek().is_some() {
         let (mut batch, mut bytes) = (Vec::new(), 0usize);
-        while let Some(tensor @ (&(_, len), _)) = tensors.next_if(|_| bytes < MESSAGE_BYTES) {
-            bytes = bytes.saturating_add(len);
-            batch.push(tensor);
+        while let Some(header) = headers.next_if(|_| bytes < MESSAGE_BYTES) {
+            bytes = bytes.saturating_add(header.bytes);
+            batch.push(header);
         }
         let mut message = Vec::new();
-        own.by_ref()
-            .take(batch.len())
-            .for_each(|data| message.extend_from_slice(data.as_bytes()));
+        for data in own.by_ref().take(batch.len()) {
+            message.extend_from_slice(data.as_bytes());
+        }
         worker.exchange(&vec![message.as_slice(); worker.size()], &mut incoming)?;
         if worker.rank() == 0 {
             continue;
@@ -104,61 +88,18 @@ fn transfer(
                 format!("there are {} bytes, not {bytes}", rest.len()),
             ));
         }
-        for (&(dtype, len), shape) in batch {
-            let bytes = rest.split_off(..len).unwrap_or_default().to_vec();
+        for Header {
+            dtype,
+            shape,
+            bytes,
+        } in batch
+        {
+            let bytes = rest.split_off(..bytes).unwrap_or_default().to_vec();
             let data = TensorData::try_from_bytes_vec(bytes, shape, dtype);
             received.push(data.map_err(|error| Error::bytes_from(0, error))?);
         }
     }
     Ok(received)
-}
-
-/// What can be known of a model without drawing its weights.
-#[derive(Default)]
-struct Outline {
-    path: Vec<String>,
-    lines: Description,
-    shapes: Vec<Shape>,
-    dtypes: Vec<Option<DType>>,
-}
-
-impl Outline {
-    fn add<const D: usize, K: Basic>(&mut self, kind: &str, param: &Param<Tensor<D, K>>)
-    where
-        Tensor<D, K>: Parameter,
-    {
-        let shape = param.lazy_shape();
-        self.lines.0.push(format!(
-            "{kind} `{}` {:?}",
-            self.path.join("."),
-            shape.as_slice()
-        ));
-        self.shapes.push(shape);
-        self.dtypes
-            .push(param.is_initialized().then(|| param.dtype()));
-    }
-}
-
-impl ModuleVisitor for Outline {
-    fn enter_module(&mut self, name: &str, _: &str) {
-        self.path.push(name.into());
-    }
-
-    fn exit_module(&mut self, _: &str, _: &str) {
-        self.path.pop();
-    }
-
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.add("parameter", param);
-    }
-
-    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        self.add("integer parameter", param);
-    }
-
-    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        self.add("boolean parameter", param);
-    }
 }
 
 struct Reader(Vec<Result<TensorData>>);

@@ -4,6 +4,7 @@ mod agreement;
 mod broadcast;
 mod config;
 mod optimizer;
+mod outline;
 mod parameters;
 mod reducer;
 mod report;

@@ -41,6 +41,10 @@ fn every_kind_of_parameter_arrives(device: &Device) {
                 Tensor::from_data([rank == 0, rank != 0], &device),
             ),
         };
+        // Until it is drawn, this layout reports its shape transposed. Rank 2 has drawn it.
+        if rank == 2 {
+            model.by_column.weight.val();
+        }
         let id = model.by_column.weight.id;
         let model = sgd(&small_config("1bit"), &worker).broadcast(model)?;
 

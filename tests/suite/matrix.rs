@@ -251,34 +251,27 @@ fn arbitrary_bytes_never_panic(device: &Device) {
 }
 
 fn bounds_crossed_by_rounding_still_load(device: &Device) {
-    // Columns that are constant but for their last digit, where sums round against the mean.
-    let (count, len) = (64, 1000);
-    let value = |index: usize| {
-        f32::from_bits((0.1 * (1 + index / len) as f32).to_bits() + (index % 3) as u32)
-    };
-    let input = tensor(
-        &(0..count * len).map(value).collect::<Vec<_>>(),
-        [count, len],
-        device,
+    // Columns that are constant but for their last digit, summed in CNTK's order.
+    let (count, len, rule) = (
+        64,
+        1000,
+        Rule {
+            bits: 1,
+            is_default: false,
+        },
     );
-    let rule = Rule {
-        bits: 1,
-        is_default: false,
+    let value = |column: usize, row: usize| {
+        f32::from_bits((0.1 * (1 + column) as f32).to_bits() + (row % 3) as u32)
     };
-    let (matrix, _) = quantize(input.clone(), input.zeros_like(), rule.quantization()).unwrap();
-    assert!(
-        matrix
-            .bounds()
-            .unwrap()
-            .iter()
-            .any(|(lower, upper)| lower > upper)
-    );
-    QuantizedMatrix::from_bytes(
-        &matrix.to_bytes().unwrap(),
-        [count, len],
-        1,
-        DType::F32,
-        device,
-    )
-    .unwrap();
+    let column = |column| (0..len).map(|row| value(column, row)).collect::<Vec<_>>();
+    let bounds: Vec<_> = (0..count)
+        .map(|index| rule.bounds(&column(index)))
+        .collect();
+    assert!(bounds.iter().any(|(lower, upper)| lower > upper));
+
+    let bytes: Vec<u8> = bounds
+        .iter()
+        .flat_map(|&bounds| rule.pack(bounds, &vec![0; len]))
+        .collect();
+    QuantizedMatrix::from_bytes(&bytes, [count, len], 1, DType::F32, device).unwrap();
 }

@@ -11,9 +11,9 @@ const MIN_RANGE: f32 = RecordFormat::MIN_RANGE;
 pub(super) struct Codes {
     pub bits: usize,
     pub is_verbatim: bool,
-    /// Below full width a code has at most 32 bits.
+    /// These two are meaningless at 64 bits.
     pub top: u32,
-    pub cells: u32,
+    cells: u32,
 }
 
 impl From<RecordFormat> for Codes {
@@ -24,6 +24,16 @@ impl From<RecordFormat> for Codes {
             top: format.top_code() as u32,
             cells: format.cells() as u32,
         }
+    }
+}
+
+#[cube]
+pub(super) fn cells<F: Float>(#[comptime] codes: Codes) -> F {
+    if comptime!(codes.bits == 64) {
+        // Not every adapter that runs the other widths can take a 64-bit constant.
+        F::new(comptime!(u64::MAX as f32))
+    } else {
+        F::cast_from(comptime!(codes.cells))
     }
 }
 
@@ -45,7 +55,7 @@ pub(super) fn read_levels<F: Float, W: Int>(
     let lower = F::reinterpret(records[record]);
     let upper = F::reinterpret(records[record + 1]);
     let range = upper - lower;
-    let cells = F::cast_from(comptime!(codes.cells));
+    let cells = cells::<F>(codes);
     let is_flat = range < F::new(MIN_RANGE);
     Levels::<F> {
         lower,

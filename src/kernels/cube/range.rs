@@ -8,7 +8,7 @@ use cubecl::prelude::*;
 
 use super::columns::{ColumnTable, column_at};
 use super::launch::{Grid, WARP, allocate, buffer, cube_units, element_types, scalar};
-use super::levels::Codes;
+use super::levels::{Codes, cells};
 use crate::layout::{RecordFormat, Statistic};
 
 const CHUNK_LEN: usize = 4096;
@@ -270,7 +270,7 @@ fn bounds<F: Float>(
         let reach = F::new(4.0f32) * (summary[0] / len).sqrt();
         (F::new(0.0f32) - reach, reach)
     } else {
-        let cell = (summary[1] - summary[0]) / F::cast_from(comptime!(codes.cells));
+        let cell = (summary[1] - summary[0]) / cells::<F>(codes);
         let shift = half * cell + summary[2];
         (summary[0] - shift, summary[1] - shift)
     }

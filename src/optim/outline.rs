@@ -1,0 +1,109 @@
+//! Compares the ranks' models without drawing their lazy weights.
+
+use burn::module::{Module, ModuleVisitor, Param, Parameter};
+use burn::tensor::kind::Basic;
+use burn::tensor::{Bool, DType, Int, Tensor};
+use serde::{Deserialize, Serialize};
+
+use crate::comm::{Description, odd_one_out};
+use crate::{Error, Result};
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Outline {
+    entries: Vec<Entry>,
+    #[serde(skip)]
+    path: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    name: String,
+    /// Before the weights are drawn it may be transposed, as for a column-major `Linear`.
+    shape: Vec<usize>,
+    /// Known only once the weights are drawn.
+    dtype: Option<DType>,
+}
+
+impl Outline {
+    pub fn of(model: &impl Module) -> Self {
+        let mut outline = Self::default();
+        model.visit(&mut outline);
+        outline
+    }
+
+    /// Checks every rank's names and shapes against the majority's.
+    pub fn check_alike(outlines: &[Self]) -> Result<()> {
+        let is_drawn =
+            |outline: &Self, index: usize| Some(outline.entries.get(index)?.dtype.is_some());
+        let line = |(index, entry): (usize, &Entry)| {
+            let mut shape = entry.shape.clone();
+            let other_state = Some(entry.dtype.is_none());
+            if outlines
+                .iter()
+                .any(|other| is_drawn(other, index) == other_state)
+            {
+                shape.sort_unstable();
+            }
+            format!("{} {shape:?}", entry.name)
+        };
+        let describe =
+            |outline: &Self| Description(outline.entries.iter().enumerate().map(line).collect());
+        odd_one_out(outlines, describe, Description::difference)
+    }
+
+    /// Checks the weights that any rank has drawn against the types and shapes of rank 0's.
+    pub fn check_drawn(outlines: &[Self], tensors: Vec<(DType, &[usize])>) -> Result<()> {
+        if tensors.len() != outlines[0].entries.len() {
+            return Err(Error::bytes_from(0, "the weights do not fit the model"));
+        }
+        let show = |(dtype, shape): (DType, &[usize])| format!("{shape:?} {}", dtype.name());
+        for (rank, outline) in outlines.iter().enumerate() {
+            for (entry, &usual) in outline.entries.iter().zip(&tensors) {
+                let drawn = entry.dtype.map(|dtype| (dtype, entry.shape.as_slice()));
+                if let Some(odd) = drawn.filter(|&drawn| drawn != usual) {
+                    let difference =
+                        format!("its {} is {}, not {}", entry.name, show(odd), show(usual));
+                    return Err(Error::RankMismatch {
+                        rank,
+                        reference: 0,
+                        difference,
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add<const D: usize, K: Basic>(&mut self, kind: &str, param: &Param<Tensor<D, K>>)
+    where
+        Tensor<D, K>: Parameter,
+    {
+        self.entries.push(Entry {
+            name: format!("{kind} `{}`", self.path.join(".")),
+            shape: param.lazy_shape().to_vec(),
+            dtype: param.is_initialized().then(|| param.dtype()),
+        });
+    }
+}
+
+impl ModuleVisitor for Outline {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        self.path.push(name.into());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.add("parameter", param);
+    }
+
+    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        self.add("integer parameter", param);
+    }
+
+    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
+        self.add("boolean parameter", param);
+    }
+}
