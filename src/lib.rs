@@ -1,5 +1,5 @@
 //! Gradient compression for Burn.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 #![warn(missing_docs)]
 
 #[cfg(target_endian = "big")]

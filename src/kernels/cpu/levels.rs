@@ -2,8 +2,18 @@
 
 use fearless_simd::prelude::*;
 
-use super::vector::{Floats, Real, Word, Words, load_partial, low_bits, store_partial};
+use super::prefetch::prefetch;
+use super::vector::{Floats, Real, Word, Words, load_partial, low_bits, mask_words, store_partial};
 use crate::layout::{RecordFormat, Statistic, WriteMode};
+
+/// Where the codes go.
+pub(super) enum Codes<'a, T: Real> {
+    /// One to a word, with a spare vector at the end.
+    Loose(&'a mut [Word<T>]),
+    /// Straight into a record, which saves a pass. Only if the words are whole vectors, and the
+    /// values fill every slot that they reach.
+    Packed { words: &'a mut [Word<T>], bits: u32 },
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Levels<T> {
@@ -45,14 +55,13 @@ impl<T: Real> Levels<T> {
     }
 
     /// Writes each value's code, and leaves in `values` what the code fails to carry.
-    /// `codes` needs a spare vector at its end.
     #[inline(always)]
     pub fn encode<S: Simd>(
         &self,
         simd: S,
         statistic: Statistic,
         values: &mut [T],
-        codes: &mut [Word<T>],
+        codes: Codes<T>,
     ) {
         let zeros = Floats::<T, S>::splat(simd, T::zero());
         if self.format.is_verbatim() {
@@ -69,7 +78,7 @@ impl<T: Real> Levels<T> {
                 _ => T::of(0.5) * (self.upper + self.lower),
             };
             let (low, high) = self.one_bit_values(simd);
-            let ones = Floats::<T, S>::from_bits(Words::<T, S>::splat(simd, low_bits::<T>(1)));
+
             encode_each::<S, T>(
                 simd,
                 values,
@@ -78,7 +87,7 @@ impl<T: Real> Levels<T> {
                 |v| {
                     let is_high = v.simd_ge(threshold);
                     (
-                        is_high.select(ones, zeros).to_bits(),
+                        mask_words::<S, T>(is_high) & low_bits::<T>(1),
                         v - is_high.select(high, low),
                     )
                 },
@@ -154,16 +163,39 @@ impl<T: Real> Levels<T> {
 fn encode_each<S: Simd, T: Real>(
     simd: S,
     values: &mut [T],
-    codes: &mut [Word<T>],
+    codes: Codes<T>,
     encode: impl Fn(Floats<T, S>) -> (Words<T, S>, Floats<T, S>),
 ) {
-    let lanes = Floats::<T, S>::LEN;
-    let whole = values.len() / lanes * lanes;
+    let (len, lanes) = (values.len(), Floats::<T, S>::LEN);
+    let codes = match codes {
+        Codes::Loose(codes) => codes,
+        Codes::Packed { words, bits } => {
+            // At full width there is one slot, and a shift by the whole word would overflow.
+            let (count, shift) = (words.len(), bits % (8 * size_of::<T>() as u32));
+            let mut ahead = values.as_ptr_range().end;
+            for (index, words) in words.chunks_exact_mut(lanes).enumerate() {
+                let mut word = Words::<T, S>::splat(simd, Default::default());
+                for slot in values.chunks_exact_mut(count).rev() {
+                    let values = &mut slot[index * lanes..][..lanes];
+                    // In address order, which memory serves faster than the order of this loop.
+                    prefetch(ahead);
+                    ahead = ahead.wrapping_add(lanes);
+                    let (code, left_over) = encode(Floats::<T, S>::from_slice(simd, values));
+                    left_over.store_slice(values);
+                    word = (word << shift) | code;
+                }
+                word.store_slice(words);
+            }
+            return;
+        }
+    };
+    let whole = len / lanes * lanes;
     let (body, tail) = values.split_at_mut(whole);
     for (values, codes) in body
         .chunks_exact_mut(lanes)
         .zip(codes.chunks_exact_mut(lanes))
     {
+        prefetch(values.as_ptr().wrapping_add(len));
         let (code, left_over) = encode(Floats::<T, S>::from_slice(simd, values));
         code.store_slice(codes);
         left_over.store_slice(values);

@@ -7,6 +7,7 @@
 pub(crate) mod bf16;
 mod interleave;
 mod levels;
+mod prefetch;
 pub(crate) mod quantize;
 mod range;
 pub(crate) mod scan;

@@ -6,10 +6,10 @@
 use fearless_simd::{Level, dispatch, prelude::*};
 
 use super::interleave::{pack, unpack};
-use super::levels::Levels;
+use super::levels::{Codes, Levels};
 use super::range::{Input, bounds, merge, summarize};
 use super::tasks::{self, column_groups, tiles};
-use super::vector::{MAX_LANES, Real, Word};
+use super::vector::{Floats, MAX_LANES, Real, Word};
 use crate::layout::{Columns, RecordFormat, Statistic, WriteMode};
 
 /// Values in a tile. With their codes they fit any L2 cache.
@@ -77,9 +77,22 @@ fn quantize_short<'a, S: Simd, T: Real>(
             },
         );
         let packed = write_bounds(record, bounds);
-        Levels::new(format, bounds).encode(simd, statistic, values, &mut codes);
-        codes[len..slots * words].fill(Default::default());
-        pack::<S, T>(simd, &codes, format.bits, slots, packed);
+        let levels = Levels::new(format, bounds);
+        if words.is_multiple_of(Floats::<T, S>::LEN) && len == slots * words {
+            levels.encode(
+                simd,
+                statistic,
+                values,
+                Codes::Packed {
+                    words: packed,
+                    bits: format.bits,
+                },
+            );
+        } else {
+            levels.encode(simd, statistic, values, Codes::Loose(&mut codes));
+            codes[len..slots * words].fill(Default::default());
+            pack::<S, T>(simd, &codes, format.bits, slots, packed);
+        }
     }
 }
 
@@ -110,7 +123,7 @@ fn quantize_long<T: Real>(
         dispatch!(level, simd => {
             for (slot, values) in tile.into_iter().enumerate() {
                 let codes = &mut codes[slot * words..];
-                levels.encode(simd, statistic, values, codes);
+                levels.encode(simd, statistic, values, Codes::Loose(codes));
                 codes[values.len()..words].fill(Default::default());
             }
             pack::<_, T>(simd, &codes, format.bits, slots, packed);

@@ -2,7 +2,8 @@
 
 use fearless_simd::prelude::*;
 
-use super::vector::{Floats, Real, load_partial, store_partial};
+use super::prefetch::prefetch;
+use super::vector::{Floats, Real, load_partial, mask_words, store_partial};
 use crate::layout::{RecordFormat, Statistic};
 
 /// The numbers that a [`Statistic`] names. Counts are floats, exact within one tile.
@@ -33,12 +34,14 @@ pub(super) fn summarize<S: Simd, T: Real>(
     threshold: T,
 ) -> Summary<T> {
     let zero = T::zero();
+    let is_one_bit = !matches!(statistic, Statistic::Extremes | Statistic::Squares);
     match statistic {
         Statistic::Sum => {
             let [sum] = fold(
                 simd,
                 input,
                 values,
+                is_one_bit,
                 [zero],
                 #[inline(always)]
                 |[sum], v| [sum + v],
@@ -50,6 +53,7 @@ pub(super) fn summarize<S: Simd, T: Real>(
                 simd,
                 input,
                 values,
+                is_one_bit,
                 [zero],
                 #[inline(always)]
                 |[sum], v| [sum + v * v],
@@ -57,22 +61,20 @@ pub(super) fn summarize<S: Simd, T: Real>(
             [sum.reduce_sum(), zero, zero, zero]
         }
         Statistic::SplitAtZero | Statistic::SplitAtMean => {
-            let (zeros, ones) = (
-                Floats::<T, S>::splat(simd, zero),
-                Floats::<T, S>::splat(simd, T::one()),
-            );
+            let ones = Floats::<T, S>::splat(simd, T::one());
             let [low, high, lows] = fold(
                 simd,
                 input,
                 values,
+                is_one_bit,
                 [zero; 3],
                 #[inline(always)]
                 |[low, high, lows], v| {
-                    let is_low = v.simd_lt(threshold);
+                    let is_low = mask_words::<S, T>(v.simd_lt(threshold));
                     [
-                        low + is_low.select(v, zeros),
-                        high + is_low.select(zeros, v),
-                        lows + is_low.select(ones, zeros),
+                        low + Floats::<T, S>::from_bits(is_low & v.to_bits()),
+                        high + Floats::<T, S>::from_bits(!is_low & v.to_bits()),
+                        lows + Floats::<T, S>::from_bits(is_low & ones.to_bits()),
                     ]
                 },
             );
@@ -86,6 +88,7 @@ pub(super) fn summarize<S: Simd, T: Real>(
                 simd,
                 input,
                 values,
+                is_one_bit,
                 start,
                 #[inline(always)]
                 |[min, max, poison], v| [min.min(v), max.max(v), poison + v * zero],
@@ -105,6 +108,7 @@ fn fold<S: Simd, T: Real, const N: usize>(
     simd: S,
     input: Option<Input<T>>,
     values: &mut [T],
+    fetches_residual: bool,
     start: [T; N],
     step: impl Fn([Floats<T, S>; N], Floats<T, S>) -> [Floats<T, S>; N],
 ) -> [Floats<T, S>; N] {
@@ -118,6 +122,10 @@ fn fold<S: Simd, T: Real, const N: usize>(
     let (body, tail) = values.split_at_mut(whole);
     if let Some(Input { values, scale }) = input {
         for (sums, added) in body.chunks_exact_mut(lanes).zip(values.chunks_exact(lanes)) {
+            prefetch(added.as_ptr().wrapping_add(values.len()));
+            if fetches_residual {
+                prefetch(sums.as_ptr().wrapping_add(values.len()));
+            }
             let added = Floats::<T, S>::from_slice(simd, added) * scale;
             let sum = added + Floats::<T, S>::from_slice(simd, sums);
             sum.store_slice(sums);

@@ -2,19 +2,24 @@
 
 use burn::tensor::Element;
 use bytemuck::Pod;
-use fearless_simd::{SimdFloatElement, f32x16, f64x8, prelude::*, u32x4, u64x2};
+use fearless_simd::{SimdFloatElement, f32x16, f64x8, prelude::*, u8x64, u32x4, u64x2};
 use num_traits::{AsPrimitive, Float, PrimInt, WrappingAdd};
 
 /// f32 or f64.
 pub(crate) trait Real:
-    SimdFloatElement<Bits: PrimInt + WrappingAdd + Pod + Element>
+    SimdFloatElement<Bits: PrimInt + WrappingAdd + Pod + Element, Mask: SimdIntElement>
     + Float
     + Pod
     + Element
     + AsPrimitive<f32>
 {
     /// 512 bits on every CPU. Narrower CPUs use several registers, which hides add latency.
-    type Vector<S: Simd>: SimdFloat<S, Element = Self>;
+    type Vector<S: Simd>: SimdFloat<
+            S,
+            Element = Self,
+            ByteVector = u8x64<S>,
+            Mask: SimdMask<S, Ints: SimdInt<S, ByteVector = u8x64<S>>>,
+        >;
 
     /// 128 bits of words.
     type FewWords<S: Simd>: SimdInt<S, Element = Word<Self>>;
@@ -61,6 +66,14 @@ pub(super) const MAX_LANES: usize = 16;
 #[inline(always)]
 pub(super) fn low_bits<T: Real>(bits: u32) -> Word<T> {
     !Word::<T>::default() >> (8 * size_of::<T>() - bits as usize)
+}
+
+/// All ones in the lanes where `mask` is set. An `and` with it is cheaper than a select.
+#[inline(always)]
+pub(super) fn mask_words<S: Simd, T: Real>(
+    mask: <Floats<T, S> as SimdBase<S>>::Mask,
+) -> Words<T, S> {
+    mask.to_vector().bitcast()
 }
 
 /// Loads fewer elements than a vector holds. The other lanes are zero.
