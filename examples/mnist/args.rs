@@ -28,7 +28,7 @@ pub struct Args {
     pub workers: usize,
 
     /// Passes over the training set.
-    #[arg(long, default_value_t = 5, value_parser = RangedU64ValueParser::<usize>::new().range(1..=100_000))]
+    #[arg(long, default_value_t = 10, value_parser = RangedU64ValueParser::<usize>::new().range(1..=100_000))]
     pub epochs: usize,
 
     /// Fixes the initial weights and the order of the samples.

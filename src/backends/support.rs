@@ -58,3 +58,34 @@ fn missing_backend(device: &DispatchDevice) -> Error {
         None => Error::Unsupported(format!("burn-compress has no kernels for {device}")),
     }
 }
+
+#[cfg(all(test, any(feature = "flex", feature = "ndarray", feature = "_cube")))]
+mod tests {
+    use super::*;
+
+    /// Burn's `Debug` output is no promise, so this pins what `missing_backend` relies on.
+    #[test]
+    #[allow(deprecated)]
+    fn each_backend_is_recognised_by_its_printed_name() {
+        for (device, expected) in [
+            #[cfg(feature = "flex")]
+            (Device::flex(), "flex"),
+            #[cfg(feature = "ndarray")]
+            (Device::ndarray(), "ndarray"),
+            #[cfg(feature = "wgpu")]
+            (Device::wgpu(Default::default()), "wgpu"),
+            #[cfg(feature = "cuda")]
+            (Device::cuda(0), "cuda"),
+            #[cfg(feature = "rocm")]
+            (Device::rocm(0), "rocm"),
+            #[cfg(feature = "cpu")]
+            (Device::cpu(), "cpu"),
+        ] {
+            let error = missing_backend(device.as_dispatch());
+            assert!(
+                matches!(error, Error::FeatureDisabled { feature, .. } if feature == expected),
+                "{error}"
+            );
+        }
+    }
+}
