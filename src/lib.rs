@@ -1,6 +1,36 @@
-//! Gradient compression for Burn.
+//! Data-parallel training for [Burn](https://burn.dev) with compressed gradients.
+//!
+//! # Training
+//!
+//! [`run_threads`] starts one [`Worker`] per rank. Each wraps its optimizer in a
+//! [`CompressedOptimizer`], which averages gradients over all ranks under a [`Compression`], and
+//! carries what the codec drops into later steps. Start at [`CompressedOptimizer`].
+//!
+//! Ranks talk through a [`Communicator`]. The crate has one for threads.
+//!
+//! # Tensor ops
+//!
+//! [`quantize`] turns a tensor and a residual into a [`QuantizedMatrix`] in CNTK's format, and
+//! [`unquantize`] decodes it. A [`Quantizer`] keeps the residual for you.
+//!
+//! # Features
+//!
+//! Enable the feature of each backend that you use, under the name that Burn gives it.
+//!
+//! | Features | Kernels |
+//! |---|---|
+//! | `flex` (default), `ndarray` | SIMD, chosen at run time, on Rayon's current pool |
+//! | `wgpu`, `webgpu`, `vulkan`, `metal`, `cuda`, `rocm`, `cpu` | CubeCL; these turn on Burn's fusion |
+//!
+//! A tensor on a backend whose feature is off gives [`Error::FeatureDisabled`].
+
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
+// With no backend, nothing calls what only the kernels need.
+#![cfg_attr(
+    not(any(feature = "flex", feature = "ndarray", feature = "_cube")),
+    allow(unused)
+)]
 
 #[cfg(target_endian = "big")]
 compile_error!("burn-compress stores little-endian words and needs a little-endian target");
@@ -23,3 +53,9 @@ pub use ops::{QuantizedMatrix, Quantizer, quantize, unquantize, unquantize_add, 
 pub use optim::{
     CompressedOptimizer, CompressedOptimizerConfig, Residuals, Skip, Stats, StepError,
 };
+
+/// Compiles and runs the manual's code with the doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/optimizer.md")]
+struct Manual;
