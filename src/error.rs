@@ -35,12 +35,20 @@ pub enum Error {
     },
 
     /// No kernel handles this backend, data type or size.
-    #[error("unsupported tensor: {0}")]
-    Unsupported(String),
+    #[error("unsupported tensor: {reason}")]
+    #[non_exhaustive]
+    Unsupported {
+        /// What is missing.
+        reason: String,
+    },
 
     /// Stored or received bytes are not what they claim to be.
-    #[error("invalid bytes: {0}")]
-    InvalidBytes(String),
+    #[error("invalid bytes: {reason}")]
+    #[non_exhaustive]
+    InvalidBytes {
+        /// What is wrong with them.
+        reason: String,
+    },
 
     /// The device failed to run queued work.
     #[error("the device failed: {0}")]
@@ -55,9 +63,9 @@ pub enum Error {
     #[error("rank {rank} failed: {cause}")]
     #[non_exhaustive]
     RankFailed {
-        /// The rank that failed.
+        /// The rank at fault.
         rank: usize,
-        /// Its error. Peers get only the text.
+        /// The error. Peers get only its text.
         cause: BoxError,
     },
 
@@ -116,13 +124,21 @@ impl Error {
         Self::InvalidParameter { path, reason }
     }
 
+    pub(crate) fn unsupported(reason: String) -> Self {
+        Self::Unsupported { reason }
+    }
+
+    pub(crate) fn bytes(reason: String) -> Self {
+        Self::InvalidBytes { reason }
+    }
+
     pub(crate) fn rank_failed(rank: usize, cause: impl Into<BoxError>) -> Self {
         let cause = cause.into();
         Self::RankFailed { rank, cause }
     }
 
     pub(crate) fn bytes_from(rank: usize, reason: impl std::fmt::Display) -> Self {
-        Self::InvalidBytes(format!("in the message from rank {rank}, {reason}"))
+        Self::bytes(format!("in the message from rank {rank}, {reason}"))
     }
 }
 
@@ -152,6 +168,18 @@ pub enum CommError {
     },
 
     /// The transport itself failed.
-    #[error("the transport failed: {0}")]
-    Transport(String),
+    #[error("the transport failed: {reason}")]
+    #[non_exhaustive]
+    Transport {
+        /// What it reported.
+        reason: String,
+    },
+}
+
+impl CommError {
+    /// A failure of the transport itself.
+    pub fn transport(reason: impl ToString) -> Self {
+        let reason = reason.to_string();
+        Self::Transport { reason }
+    }
 }

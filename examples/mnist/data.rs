@@ -91,9 +91,10 @@ impl Mnist {
 fn find(folder: &Path, name: &str) -> Result<PathBuf> {
     ensure!(folder.is_dir(), "{} is not a folder", folder.display());
     let dotted = name.replace("-idx", ".idx");
+    // The first is the one that --download has verified.
     let spellings = [
-        name.into(),
         format!("{name}.gz"),
+        name.into(),
         format!("{dotted}.gz"),
         dotted,
     ];

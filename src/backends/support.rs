@@ -6,9 +6,9 @@ use burn::tensor::Device;
 use crate::layout::Precision;
 use crate::{Error, Result};
 
-/// CubeCL kernels index with 32 bits, and a record can be three times its column's size.
+/// CubeCL kernels index with 32 bits, and their scratch can have four entries per value.
 #[cfg(feature = "_cube")]
-const MAX_CUBE_LEN: usize = 1 << 30;
+const CUBE_LEN_LIMIT: usize = 1 << 30;
 
 /// Checks that this build has kernels for `len` values on `device`.
 #[cfg_attr(not(feature = "_cube"), allow(unused_variables))]
@@ -27,13 +27,13 @@ pub(crate) fn check_support(device: &Device, precision: Precision, len: usize) -
 
 #[cfg(feature = "_cube")]
 fn check_cube(device: &Device, precision: Precision, len: usize) -> Result<()> {
-    if len > MAX_CUBE_LEN {
-        let reason = format!("it has {len} values, and the GPU kernels take at most 2^30");
-        return Err(Error::Unsupported(reason));
+    if len >= CUBE_LEN_LIMIT {
+        let reason = format!("it has {len} values, and the GPU kernels take fewer than 2^30");
+        return Err(Error::unsupported(reason));
     }
     let needed = [precision.float(), precision.word()];
     match needed.iter().find(|&&dtype| !device.supports_dtype(dtype)) {
-        Some(dtype) => Err(Error::Unsupported(format!(
+        Some(dtype) => Err(Error::unsupported(format!(
             "{device:?} has no {}",
             dtype.name()
         ))),
@@ -55,7 +55,7 @@ fn missing_backend(device: &DispatchDevice) -> Error {
     let device = format!("{device:?}");
     match FEATURES.iter().find(|(name, _)| device.starts_with(name)) {
         Some(&(_, feature)) => Error::FeatureDisabled { feature, device },
-        None => Error::Unsupported(format!("burn-compress has no kernels for {device}")),
+        None => Error::unsupported(format!("burn-compress has no kernels for {device}")),
     }
 }
 

@@ -26,7 +26,9 @@ pub trait Communicator: Send {
     ///
     /// # Errors
     ///
-    /// If a rank is lost, or has sent nothing within `timeout`.
+    /// If a rank is lost, or has sent nothing within `timeout`. An error must not leave calls
+    /// paired wrongly: unless the same call failed on every rank, the transport acts as if
+    /// [`abort`](Self::abort) had been called.
     fn exchange(
         &mut self,
         outgoing: &[&[u8]],
@@ -34,6 +36,7 @@ pub trait Communicator: Send {
         timeout: Duration,
     ) -> Result<(), CommError>;
 
-    /// Gives up for good, so that the other ranks fail with `reason` and do not wait for this one.
+    /// Gives up for good. Later exchanges fail here, and the other ranks fail with `reason` and do
+    /// not wait for this one.
     fn abort(&mut self, reason: &str);
 }

@@ -18,7 +18,7 @@ const STACK_BYTES: usize = 8 << 20;
 /// # Errors
 ///
 /// If a worker returns an error or panics, the others' next exchange with it fails, and this
-/// function returns [`Error::RankFailed`] for the worker that failed first.
+/// function returns [`Error::RankFailed`] with the first cause and the rank at fault.
 ///
 /// # Example
 ///
@@ -69,22 +69,27 @@ where
     let mut ranks = hub.departed();
     ranks.extend(0..workers);
     // A worker that only passes on another's failure is not the cause, even if it left first.
-    ranks.sort_by_key(|&rank| results[rank].as_ref().is_err_and(|error| is_echo(&**error)));
+    ranks.sort_by_key(|&rank| results[rank].as_ref().err().and_then(culprit).is_some());
     if let Some(rank) = ranks.into_iter().find(|&rank| results[rank].is_err())
         && let Err(cause) = results.swap_remove(rank)
     {
-        return Err(Error::rank_failed(rank, cause));
+        return Err(Error::rank_failed(culprit(&cause).unwrap_or(rank), cause));
     }
     Ok(results.into_iter().flatten().collect())
 }
 
-fn is_echo(error: &(dyn std::error::Error + 'static)) -> bool {
+/// The rank that a worker's error lays the fault on, if it names one.
+fn culprit(error: &BoxError) -> Option<usize> {
+    let error: &(dyn std::error::Error + 'static) = &**error;
     let mut chain = std::iter::successors(Some(error), |error| error.source());
-    chain.any(|error| {
-        matches!(
-            error.downcast_ref(),
-            Some(Error::RankFailed { .. } | Error::Comm(CommError::RankLost { .. }))
-        )
+    chain.find_map(|error| match error.downcast_ref()? {
+        Error::RankFailed { rank, .. }
+        | Error::RankMismatch { rank, .. }
+        | Error::Comm(CommError::RankLost { rank, .. }) => Some(*rank),
+        Error::Diverged { ranks, .. } | Error::Comm(CommError::Timeout { ranks, .. }) => {
+            ranks.first().copied()
+        }
+        _ => None,
     })
 }
 

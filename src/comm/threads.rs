@@ -176,8 +176,8 @@ impl Communicator for ThreadCommunicator {
             return Err(failure.clone());
         }
         if outgoing.len() != self.size() || incoming.len() != self.size() {
-            return Err(CommError::Transport(
-                "an exchange takes one buffer per rank".into(),
+            return Err(CommError::transport(
+                "an exchange takes one buffer per rank",
             ));
         }
         self.send(outgoing);

@@ -27,6 +27,8 @@ struct Link {
     communicator: Box<dyn Communicator>,
     timeout: Duration,
     traffic: Traffic,
+    /// The ids handed out so far.
+    ids: u32,
 }
 
 /// Running totals for one rank.
@@ -42,6 +44,7 @@ pub(crate) enum Call {
     Barrier,
     Mean,
     Init,
+    Build,
     Broadcast,
     Step,
 }
@@ -62,6 +65,7 @@ impl Worker {
                 communicator: Box::new(communicator),
                 timeout: DEFAULT_TIMEOUT,
                 traffic: Traffic::default(),
+                ids: 0,
             })),
         })
     }
@@ -192,6 +196,13 @@ impl Worker {
         if !matches!(error, Error::Comm(_)) {
             self.link().communicator.abort(&error.to_string());
         }
+    }
+
+    /// A number for something that all ranks have just made together, so it is the same on each.
+    pub(crate) fn new_id(&self) -> u32 {
+        let mut link = self.link();
+        link.ids += 1;
+        link.ids
     }
 
     pub(crate) fn traffic(&self) -> Traffic {

@@ -16,7 +16,7 @@ impl Precision {
         match dtype {
             DType::F64 => Ok(Self::F64),
             DType::F32 | DType::Flex32 | DType::F16 | DType::BF16 => Ok(Self::F32),
-            other => Err(Error::Unsupported(format!(
+            other => Err(Error::unsupported(format!(
                 "its type is {}, not f64, f32, f16 or bf16",
                 other.name()
             ))),

@@ -79,15 +79,15 @@ impl QuantizedMatrix {
         let [count, len] = dims;
         let described = format!("{count} columns of {len} {bits}-bit {} codes", dtype.name());
         let expected = format.checked_bytes(count, len);
-        let expected = expected
-            .ok_or_else(|| Error::InvalidBytes(format!("{described} cannot fit in memory")))?;
+        let expected =
+            expected.ok_or_else(|| Error::bytes(format!("{described} cannot fit in memory")))?;
         if bytes.len() != expected {
             let reason = format!("{described} take {expected} bytes, not {}", bytes.len());
-            return Err(Error::InvalidBytes(reason));
+            return Err(Error::bytes(reason));
         }
         format
             .validate(bytes, &Columns::uniform(count, len))
-            .map_err(Error::InvalidBytes)?;
+            .map_err(Error::bytes)?;
 
         let device = device.clone().without_autodiff();
         check_support(&device, format.precision, count * len)?;
@@ -97,7 +97,7 @@ impl QuantizedMatrix {
         } else if bytes.iter().all(|&byte| byte == 0) {
             Ok(Self::empty(dims, format, device))
         } else {
-            Err(Error::InvalidBytes(
+            Err(Error::bytes(
                 "an empty column has bounds that are not zero".into(),
             ))
         }

@@ -10,6 +10,8 @@ use crate::{Error, Result};
 /// What one rank brings to a step.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Offer {
+    /// Tells apart the optimizers that share a worker.
+    pub optimizer: u32,
     pub step: u64,
     /// Sent only if it is not the one that the ranks last agreed on.
     pub model: Option<Description>,
@@ -45,6 +47,11 @@ pub(super) fn to_bits(flags: impl ExactSizeIterator<Item = bool>) -> Vec<u8> {
 
 /// Checks that all ranks are taking the same step with the same model.
 pub(super) fn check_alike(offers: &[Offer], agreed_model: &Description) -> Result<()> {
+    odd_one_out(
+        offers,
+        |offer| offer.optimizer,
+        |odd, usual| format!("it is stepping optimizer {odd}, not {usual}, in order of creation"),
+    )?;
     odd_one_out(
         offers,
         |offer| offer.model.as_ref().unwrap_or(agreed_model),

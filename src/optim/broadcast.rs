@@ -15,7 +15,7 @@ use crate::{Error, Result, Worker};
 /// Tensors share a message up to this size.
 const MESSAGE_BYTES: usize = 1 << 24;
 
-/// Rank 0's tensors in the model's order, or none on rank 0 itself.
+/// Rank 0's tensors in the model's order, or none for a lone worker.
 pub(super) struct Weights(std::vec::IntoIter<TensorData>);
 
 /// One of rank 0's tensors, without its bytes.
@@ -26,10 +26,35 @@ struct Header {
     bytes: usize,
 }
 
+/// Lets rank 0 build its model and draw its weights while the other ranks wait.
+pub(super) fn build_in_turn<M: Module>(build: impl FnOnce() -> M, worker: &Worker) -> Result<M> {
+    struct Drawer;
+    impl ModuleVisitor for Drawer {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            param.val();
+        }
+    }
+    let meet = || worker.all_gather(Call::Build, Ok(()));
+
+    // Until they get here, the other ranks may still be seeding.
+    meet()?;
+    if worker.rank() > 0 {
+        return meet().map(|_| build());
+    }
+    let model = build();
+    model.visit(&mut Drawer);
+    meet().map(|_| model)
+}
+
 /// Fetches the weights without touching `model`, so that a failure leaves it whole.
 pub(super) fn exchange(model: &impl Module, worker: &Worker) -> Result<Weights> {
+    let outline = Outline::of(model);
+    if outline.is_drawn() {
+        // Applies pending batch-norm updates, which would otherwise replace the new statistics.
+        model.valid();
+    }
     // This also holds rank 0 back until every rank is done seeding and building.
-    let outlines = worker.all_gather(Call::Broadcast, Ok(Outline::of(model)))?;
+    let outlines = worker.all_gather(Call::Broadcast, Ok(outline))?;
     Outline::check_alike(&outlines)?;
 
     // Reading fixes the order in which the weights are drawn, so a lone worker does it too.
@@ -55,6 +80,9 @@ pub(super) fn exchange(model: &impl Module, worker: &Worker) -> Result<Weights> 
         .map(|header| (header.dtype, header.shape.as_slice()));
     Outline::check_drawn(&outlines, tensors.collect())?;
 
+    if worker.size() == 1 {
+        return Ok(Weights(Vec::new().into_iter()));
+    }
     let received = transfer(worker, own, headers).inspect_err(|error| worker.abort(error))?;
     Ok(Weights(received.into_iter()))
 }
@@ -77,11 +105,12 @@ fn transfer(
             message.extend_from_slice(data.as_bytes());
         }
         worker.exchange(&vec![message.as_slice(); worker.size()], &mut incoming)?;
-        if worker.rank() == 0 {
-            continue;
-        }
-
-        let mut rest = incoming[0].as_slice();
+        // Rank 0 reads its own message too. Equal weights in another memory layout could sum differently.
+        let mut rest: &[u8] = if worker.rank() == 0 {
+            &message
+        } else {
+            &incoming[0]
+        };
         if rest.len() != bytes {
             return Err(Error::bytes_from(
                 0,

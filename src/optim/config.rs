@@ -10,7 +10,7 @@ const MAX_BUCKET_SIZE: usize = 1 << 28;
 /// Settings for a [`CompressedOptimizer`]. They must be the same on every rank.
 ///
 /// Only the [`Compression`] needs choosing. Sizes count values, not bytes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct CompressedOptimizerConfig {
     compression: Compression,
     dense_below: usize,
@@ -53,7 +53,7 @@ impl CompressedOptimizerConfig {
     }
 
     /// Small tensors travel together in buckets of up to this many values, from 1 to 2^28. The
-    /// default is 2^20. It changes speed and memory, never the result.
+    /// default is 2^20. It changes speed and memory, and on a GPU the last bits of sums.
     #[must_use]
     pub fn with_bucket_size(self, bucket_size: usize) -> Self {
         Self {

@@ -63,6 +63,33 @@ impl CompressedOptimizer {
         }
     }
 
+    /// Builds the model on rank 0 first, then on the others, and [broadcasts](Self::broadcast) it.
+    ///
+    /// Use it if building draws random numbers at once, as `Tensor::random` and LoRA do and
+    /// Burn's layers do not. Threads would race for those, and the seed would not fix the run.
+    ///
+    /// ```
+    /// use burn::{module::Param, optim::SgdConfig, prelude::*, tensor::Distribution};
+    /// use burn_compress::{CompressedOptimizerConfig, Compression, run_threads};
+    ///
+    /// let start = |workers| run_threads(workers, |worker| {
+    ///     let device = Device::flex().autodiff();
+    ///     device.seed(7);
+    ///     let mut optim = CompressedOptimizerConfig::new(Compression::one_bit())
+    ///         .init(SgdConfig::new().init(), &worker)?;
+    ///     let token = optim.broadcast_with(|| {
+    ///         Param::from_tensor(Tensor::<1>::random([8], Distribution::Default, &device))
+    ///     })?;
+    ///     Ok(token.val().into_data())
+    /// });
+    /// assert_eq!(start(8)?[7], start(1)?[0]);
+    /// # Ok::<(), burn_compress::Error>(())
+    /// ```
+    pub fn broadcast_with<M: Module>(&mut self, build: impl FnOnce() -> M) -> Result<M> {
+        let model = self.reducer.build_in_turn(build)?;
+        Ok(self.broadcast(model)?)
+    }
+
     /// Averages `grads` over all ranks, and steps the inner optimizer on the mean.
     ///
     /// A parameter with no gradient on this rank counts as zero here. One with none on any rank

@@ -31,6 +31,10 @@ impl Outline {
         outline
     }
 
+    pub fn is_drawn(&self) -> bool {
+        self.entries.iter().all(|entry| entry.dtype.is_some())
+    }
+
     /// Checks every rank's names and shapes against the majority's.
     pub fn check_alike(outlines: &[Self]) -> Result<()> {
         let is_drawn =

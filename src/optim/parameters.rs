@@ -187,7 +187,9 @@ pub(super) fn weights(model: &impl Module, chosen: &[bool], device: &Device) -> 
     }
     impl ModuleVisitor for Reader<'_> {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            if let (Some(true), Ok(precision)) = (self.chosen.next(), Precision::of(param.dtype()))
+            if self.chosen.next() == Some(&true)
+                && param.shape().num_elements() > 0
+                && let Ok(precision) = Precision::of(param.dtype())
             {
                 self.weights.push(flat::flatten(param.val(), precision));
             }

@@ -19,6 +19,7 @@ const CHECK_INTERVAL: u64 = 256;
 pub(super) struct Reducer {
     config: CompressedOptimizerConfig,
     worker: Worker,
+    id: u32,
     state: State,
     /// The model that all ranks last showed each other.
     agreed_model: Description,
@@ -50,6 +51,7 @@ impl Reducer {
     pub fn new(config: CompressedOptimizerConfig, worker: Worker) -> Self {
         Self {
             config,
+            id: worker.new_id(),
             worker,
             state: State::Fresh,
             agreed_model: Description::default(),
@@ -65,6 +67,10 @@ impl Reducer {
 
     pub fn receive_weights(&mut self, model: &impl Module) -> Result<broadcast::Weights> {
         self.counted(|reducer| broadcast::exchange(model, &reducer.worker))
+    }
+
+    pub fn build_in_turn<M: Module>(&mut self, build: impl FnOnce() -> M) -> Result<M> {
+        self.counted(|reducer| broadcast::build_in_turn(build, &reducer.worker))
     }
 
     /// The mean gradients, or `None` if all ranks skip this step.
@@ -105,6 +111,7 @@ impl Reducer {
         let offer = self.check_state(&description, &device).and_then(|()| {
             flat = parameters::take_gradients(model, &parameters, gradients, &device)?;
             Ok(Offer {
+                optimizer: self.id,
                 step: self.steps,
                 model: (description != self.agreed_model).then(|| description.clone()),
                 rates: rates

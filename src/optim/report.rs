@@ -7,7 +7,7 @@ use std::time::Duration;
 ///
 /// On a GPU the clocks run on the host: `encode_time` includes waiting for queued kernels, and
 /// `decode_time` covers only queueing them.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Stats {
     /// Steps whose gradients were averaged.

@@ -5,7 +5,7 @@ use crate::Error;
 
 /// An [`Error`] from a call that took the model, with the model as it was before the call.
 ///
-/// `?` converts it to an [`Error`] or to a boxed error. Use [`into_model`](Self::into_model) to
+/// `?` converts it to an [`Error`] or to a boxed error. Use [`into_parts`](Self::into_parts) to
 /// save the model first.
 pub struct StepError<M>(Box<Parts<M>>);
 
@@ -30,10 +30,16 @@ impl<M> StepError<M> {
 
     /// The unchanged model.
     pub fn into_model(self) -> M {
-        self.0
-            .model
-            .into_inner()
-            .unwrap_or_else(PoisonError::into_inner)
+        self.into_parts().1
+    }
+
+    /// The error and the unchanged model.
+    pub fn into_parts(self) -> (Error, M) {
+        let Parts { error, model } = *self.0;
+        (
+            error,
+            model.into_inner().unwrap_or_else(PoisonError::into_inner),
+        )
     }
 }
 

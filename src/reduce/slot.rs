@@ -10,7 +10,7 @@ use crate::layout::Precision;
 /// A flat tensor, cut into blocks that the ranks own in consecutive stripes.
 ///
 /// Who owns a value does not depend on how tensors are bucketed, or on which have gradients. So
-/// neither changes the result, and no residual ever has to move between ranks.
+/// no residual ever has to move between ranks.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Slot {
     pub len: usize,

@@ -126,13 +126,21 @@ fn every_codec_matches_the_serial_reference(device: &Device) {
                 actual.as_ref().map(Vec::len),
                 expected.as_ref().map(Vec::len)
             );
+            let is_dense = codec == "none"
+                || ranks == 1
+                || actual.as_ref().is_some_and(|mean| mean.len() < 10);
             for (a, e) in actual
                 .into_iter()
                 .flatten()
                 .zip(expected.into_iter().flatten())
             {
                 values += 1;
-                misses += usize::from((a - e).abs() > T::of(64.0) * T::epsilon() || a.is_nan());
+                let is_close = (a - e).abs() <= T::of(64.0) * T::epsilon();
+                assert!(
+                    is_close || (!is_dense && a.is_finite()),
+                    "{a:?} is not {e:?}"
+                );
+                misses += usize::from(!is_close);
             }
         }
         // A GPU's rounding can tip a value into the next cell, which then shifts its block.
@@ -257,7 +265,7 @@ fn stats_count_the_bytes_that_cross(device: &Device) {
         let sent: u64 = results.iter().map(|(stats, _)| stats.bytes_sent).sum();
         // The only other traffic is the comparison of settings in `init`.
         assert!((1..12 * 200).contains(&(bytes.load(Ordering::Relaxed) - sent)));
-        results[1]
+        results[1].clone()
     };
     let ((dense, dense_norm), (one_bit, norm)) =
         (run(Compression::none()), run(Compression::one_bit()));

@@ -14,6 +14,7 @@ use crate::support::{Bag, sgd, small_config, values};
 on_every_backend!(
     every_kind_of_parameter_arrives,
     only_rank_0_draws_its_weights,
+    a_pending_statistic_does_not_undo_it,
     large_models_take_several_messages
 );
 
@@ -94,6 +95,16 @@ fn only_rank_0_draws_its_weights(device: &Device) {
     });
     assert_eq!(results.unwrap(), vec![vec![vec![2.0; 3]]; 4]);
     assert_eq!(draws.load(Ordering::Relaxed), 1);
+}
+
+fn a_pending_statistic_does_not_undo_it(device: &Device) {
+    let results = run_threads(2, |worker| {
+        let running = RunningState::new(Tensor::<1>::zeros([1], device));
+        running.update(Tensor::full([1], worker.rank() as f32 + 1.0, device));
+        let running = sgd(&small_config("1bit"), &worker).broadcast(running)?;
+        Ok(values::<f32, 1>(running.value_sync()))
+    });
+    assert_eq!(results.unwrap(), [[1.0], [1.0]]);
 }
 
 fn large_models_take_several_messages(device: &Device) {

@@ -13,6 +13,7 @@ use crate::support::{Bag, assert_mentions, run_tapped, sgd, small_config};
 on_every_backend!(
     a_rank_that_goes_is_named_and_the_model_comes_back,
     another_model_is_named,
+    another_optimizer_is_named,
     another_call_is_named_and_training_can_go_on,
     drifting_replicas_are_named,
     bad_gradients_are_named_on_every_rank,
@@ -53,12 +54,12 @@ fn a_rank_that_goes_is_named_and_the_model_comes_back(device: &Device) {
             }
             let before = (model.weights(), optim.residuals()?);
             let failed = step(&mut optim, model, &worker).unwrap_err();
-            let message = failed.to_string();
-            let is_whole = (failed.into_model().weights(), optim.residuals()?) == before;
-            heard.lock().unwrap().push((message.clone(), is_whole));
-            Err(message.into())
+            let (error, model) = failed.into_parts();
+            let is_whole = (model.weights(), optim.residuals()?) == before;
+            heard.lock().unwrap().push((error.to_string(), is_whole));
+            Err(error.into())
         });
-        assert_mentions(result.unwrap_err(), &["rank 2", reason]);
+        assert_mentions(result.unwrap_err(), &["rank 2 failed", reason]);
         let heard = heard.into_inner().unwrap();
         assert_eq!(heard.len(), 3);
         for (message, is_whole) in heard {
@@ -143,6 +144,20 @@ fn another_call_is_named_and_training_can_go_on(device: &Device) {
     });
 }
 
+fn another_optimizer_is_named(device: &Device) {
+    let result = run_threads(3, |worker| {
+        let mut twins = [(); 2].map(|()| sgd(&small_config("1bit"), &worker));
+        let optim = &mut twins[usize::from(worker.rank() == 2)];
+        Ok(step(optim, Bag::new(&LENS, device), &worker)?)
+    });
+    let error = result.unwrap_err();
+    assert!(
+        matches!(error, Error::RankFailed { rank: 2, .. }),
+        "{error}"
+    );
+    assert_mentions(error, &["optimizer 2, not 1"]);
+}
+
 fn drifting_replicas_are_named(device: &Device) {
     for replica_check in [true, false] {
         each_rank(3, |worker| {
@@ -206,7 +221,7 @@ fn bad_gradients_are_named_on_every_rank(device: &Device) {
 fn a_failure_in_mid_step_blocks_until_reset_or_restore(device: &Device) {
     let run = |failing_exchange: usize, restores: bool| {
         let tap = move |_, exchange, _: &mut [Vec<u8>]| match exchange == failing_exchange {
-            true => Err(CommError::Transport("cable cut".into())),
+            true => Err(CommError::transport("cable cut")),
             false => Ok(()),
         };
         run_tapped(2, tap, |worker| {

@@ -243,7 +243,7 @@ fn arbitrary_bytes_never_panic(device: &Device) {
                 }
                 Err(error) => assert!(matches!(
                     error,
-                    Error::InvalidBytes(_) | Error::InvalidSetting { .. }
+                    Error::InvalidBytes { .. } | Error::InvalidSetting { .. }
                 )),
             }
         },

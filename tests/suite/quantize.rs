@@ -155,7 +155,8 @@ mod huge_grid {
         let column: Vec<f32> = (0..32)
             .map(|row| if row % 2 == 0 { 1.0 } else { -3.0 })
             .collect();
-        let input = tensor(&column, [1, 32], device).expand([count, 32]);
+        let scales: Vec<f32> = (0..count).map(|index| (1 + index % 251) as f32).collect();
+        let input = tensor(&column, [1, 32], device) * tensor(&scales, [count, 1], device);
         let (matrix, residual) = quantize(input.clone(), input.clone(), width(1)).unwrap();
         let error = unquantize(&matrix) - input * 2.0;
         assert_eq!(
