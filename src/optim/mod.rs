@@ -3,6 +3,7 @@
 mod agreement;
 mod broadcast;
 mod config;
+mod feedback;
 mod optimizer;
 mod outline;
 mod parameters;

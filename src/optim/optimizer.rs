@@ -183,7 +183,7 @@ impl CompressedOptimizer {
     ///
     /// It should level off. If it keeps growing, the codec is too coarse for the model.
     pub fn residual_norm(&self) -> Result<f64> {
-        self.reducer.residual_norm()
+        self.reducer.feedback.norm()
     }
 
     /// Copies this rank's residuals out, which does not alter training.
@@ -192,7 +192,7 @@ impl CompressedOptimizer {
     ///
     /// If a failed step left them half updated.
     pub fn residuals(&self) -> Result<Residuals> {
-        self.reducer.residuals()
+        self.reducer.feedback.save()
     }
 
     /// Replaces this rank's residuals with saved ones.
@@ -201,12 +201,12 @@ impl CompressedOptimizer {
     ///
     /// If they are from another rank, worker count, model or block size. Nothing changes then.
     pub fn load_residuals<M: Module>(&mut self, model: &M, residuals: &Residuals) -> Result<()> {
-        self.reducer.load_residuals(model, residuals)
+        self.reducer.feedback.load(model, residuals)
     }
 
     /// Discards this rank's residuals. The next step may bring another model.
     pub fn reset_residuals(&mut self) {
-        self.reducer.reset_residuals();
+        self.reducer.feedback.reset();
     }
 }
 

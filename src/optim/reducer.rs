@@ -1,4 +1,4 @@
-//! Turns one rank's gradients into the mean over all ranks, and keeps the state that takes.
+//! Turns one rank's gradients into the mean over all ranks: agree, then sum or skip.
 
 use burn::module::Module;
 use burn::optim::GradientsParams;
@@ -6,11 +6,12 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::{Device, Tensor};
 
 use super::agreement::{self, Offer, Verdict};
+use super::feedback::Feedback;
 use super::parameters::{self, Parameter};
-use super::{CompressedOptimizerConfig, Residuals, Skip, Stats, broadcast};
+use super::{CompressedOptimizerConfig, Skip, Stats, broadcast};
 use crate::comm::{Call, Description, Traffic};
 use crate::ops::scan::scan;
-use crate::reduce::{AllReduce, Residual, Slot, Work};
+use crate::reduce::Work;
 use crate::{Error, Result, Worker};
 
 /// The most steps between two comparisons of the replicas.
@@ -20,7 +21,7 @@ pub(super) struct Reducer {
     config: CompressedOptimizerConfig,
     worker: Worker,
     id: u32,
-    state: State,
+    pub feedback: Feedback,
     /// The model that all ranks last showed each other.
     agreed_model: Description,
     /// The parameters that the last step updated.
@@ -33,27 +34,13 @@ pub(super) struct Reducer {
     work: Work,
 }
 
-enum State {
-    /// No residuals, so any model will do.
-    Fresh,
-    Bound(Box<Binding>),
-    Damaged,
-}
-
-/// Residuals, and the model that they belong to.
-struct Binding {
-    model: Description,
-    paths: Vec<String>,
-    all_reduce: AllReduce,
-}
-
 impl Reducer {
     pub fn new(config: CompressedOptimizerConfig, worker: Worker) -> Self {
         Self {
-            config,
             id: worker.new_id(),
+            feedback: Feedback::new(config.clone(), worker.clone()),
+            config,
             worker,
-            state: State::Fresh,
             agreed_model: Description::default(),
             updated: Vec::new(),
             steps: 0,
@@ -108,7 +95,7 @@ impl Reducer {
         let description = parameters::describe(&parameters);
 
         let mut flat = Vec::new();
-        let offer = self.check_state(&description, &device).and_then(|()| {
+        let offer = self.feedback.check(&description, &device).and_then(|()| {
             flat = parameters::take_gradients(model, &parameters, gradients, &device)?;
             Ok(Offer {
                 optimizer: self.id,
@@ -132,31 +119,14 @@ impl Reducer {
             Verdict::Skip(skip) => self.skip(skip).map(|()| None),
             Verdict::Reduce { active, share } => {
                 if self.worker.size() > 1 {
-                    self.sum(&parameters, &mut flat, &active, share)?;
+                    self.feedback
+                        .sum(&parameters, &mut flat, &active, share, &mut self.work)?;
                 }
                 self.steps += 1;
                 (self.updated, self.non_finite_run, self.last_skip) = (active, 0, None);
                 Ok(Some(parameters::restore_gradients(model, flat)))
             }
         }
-    }
-
-    fn check_state(&self, model: &Description, device: &Device) -> Result<()> {
-        let Some(binding) = self.binding()? else {
-            return Ok(());
-        };
-        let change = if binding.model != *model {
-            model.difference(&binding.model)
-        } else if binding.all_reduce.device() != device {
-            format!("it has moved to {device:?}")
-        } else {
-            return Ok(());
-        };
-        let reason = format!(
-            "it is not the one that the residuals belong to, as {change}; use one optimizer for \
-             each model, or call `reset_residuals`"
-        );
-        Err(Error::setting("model", reason))
     }
 
     fn checksum_if_due(
@@ -215,98 +185,6 @@ impl Reducer {
             }
         }
         Ok(())
-    }
-
-    fn sum(
-        &mut self,
-        parameters: &[Parameter],
-        flat: &mut [Option<Tensor<1>>],
-        active: &[bool],
-        share: f64,
-    ) -> Result<()> {
-        // Damaged until proven whole, so that a caught panic leaves it that way too.
-        let mut binding = match std::mem::replace(&mut self.state, State::Damaged) {
-            State::Bound(binding) => binding,
-            _ => self.bind(parameters, vec![Residual::default(); parameters.len()]),
-        };
-        binding
-            .all_reduce
-            .sum(flat, active, share, &mut self.work)?;
-        self.state = State::Bound(binding);
-        Ok(())
-    }
-
-    fn slots(&self, parameters: &[Parameter]) -> Vec<Slot> {
-        let tensors = parameters.iter().map(|parameter| {
-            (
-                parameter.len(),
-                parameter.precision(),
-                self.config.compression_for(parameter.len()),
-            )
-        });
-        Slot::list(tensors, self.config.block_size, self.worker.size())
-    }
-
-    fn bind(&self, parameters: &[Parameter], residuals: Vec<Residual>) -> Box<Binding> {
-        let (slots, device) = (self.slots(parameters), parameters[0].device.clone());
-        Box::new(Binding {
-            model: parameters::describe(parameters),
-            paths: parameters
-                .iter()
-                .map(|parameter| parameter.path.clone())
-                .collect(),
-            all_reduce: AllReduce::new(
-                slots,
-                residuals,
-                self.config.bucket_size,
-                &self.worker,
-                device,
-            ),
-        })
-    }
-
-    fn binding(&self) -> Result<Option<&Binding>> {
-        match &self.state {
-            State::Fresh => Ok(None),
-            State::Bound(binding) => Ok(Some(binding)),
-            State::Damaged => Err(Error::ResidualsDamaged),
-        }
-    }
-
-    pub fn residuals(&self) -> Result<Residuals> {
-        let mut saved = Residuals::new(&self.worker);
-        if let Some(Binding {
-            paths, all_reduce, ..
-        }) = self.binding()?
-        {
-            for ((path, slot), residual) in paths
-                .iter()
-                .zip(all_reduce.slots())
-                .zip(all_reduce.residuals())
-            {
-                saved.add(path, slot, residual)?;
-            }
-        }
-        Ok(saved)
-    }
-
-    pub fn load_residuals(&mut self, model: &impl Module, saved: &Residuals) -> Result<()> {
-        let parameters = parameters::list(model);
-        let residuals = saved.upload(&parameters, &self.slots(&parameters), &self.worker)?;
-        self.state = match parameters.is_empty() {
-            true => State::Fresh,
-            false => State::Bound(self.bind(&parameters, residuals)),
-        };
-        Ok(())
-    }
-
-    pub fn reset_residuals(&mut self) {
-        self.state = State::Fresh;
-    }
-
-    pub fn residual_norm(&self) -> Result<f64> {
-        self.binding()?
-            .map_or(Ok(0.0), |binding| binding.all_reduce.residual_norm())
     }
 
     pub fn last_skip(&self) -> Option<&Skip> {
