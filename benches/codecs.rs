@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use burn::prelude::*;
 use burn::tensor::Distribution;
-use burn_compress::{Quantization, quantize, unquantize_add};
+use burn_compress::{Quantization, TopK, ValueFormat, quantize, top_k, unquantize_add};
 
 const SHAPE: [usize; 2] = [2048, 2048];
 const ROUNDS: usize = 25;
@@ -82,11 +82,25 @@ fn unquantize_add_case(bits: u32) -> Case {
     })
 }
 
+fn top_k_case(name: &str, selection: TopK) -> Case {
+    let (gradient, selection) = (random(), selection.with_values(ValueFormat::Bf16));
+    Case::new(name.into(), random(), move |residual| {
+        let (sparse, residual) = top_k(gradient.clone(), residual, selection).unwrap();
+        black_box(sparse);
+        residual
+    })
+}
+
 fn measure() {
     Device::flex().seed(1);
     let mut cases = vec![plain_pass()];
     cases.extend([1, 2, 4, 8].map(quantize_case));
     cases.extend([1, 4].map(unquantize_add_case));
+    cases.push(top_k_case("topk_block", TopK::per_block(5)));
+    cases.push(top_k_case(
+        "topk_global",
+        TopK::global(SHAPE[0] * SHAPE[1] / 100),
+    ));
     for _ in 0..ROUNDS {
         cases.iter_mut().for_each(Case::take_turn);
     }

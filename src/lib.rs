@@ -11,7 +11,8 @@
 //! # Tensor ops
 //!
 //! [`quantize`] turns a tensor and a residual into a [`QuantizedMatrix`] in CNTK's format, and
-//! [`unquantize`] decodes it. A [`Quantizer`] keeps the residual for you.
+//! [`unquantize`] decodes it. A [`Quantizer`] keeps the residual for you. [`top_k`], [`scatter`] and
+//! [`Sparsifier`] do the same with a [`SparseTensor`] of the largest magnitudes.
 //!
 //! # Features
 //!
@@ -48,8 +49,11 @@ mod reduce;
 pub use codec::Compression;
 pub use comm::{Batches, Communicator, ThreadCommunicator, Worker, run_threads};
 pub use error::{BoxError, CommError, Error, Result};
-pub use layout::{Quantization, RangeRule, Threshold};
-pub use ops::{QuantizedMatrix, Quantizer, quantize, unquantize, unquantize_add, unquantize_into};
+pub use layout::{Quantization, RangeRule, Threshold, TopK, ValueFormat};
+pub use ops::{
+    QuantizedMatrix, Quantizer, SparseTensor, Sparsifier, quantize, scatter, scatter_add,
+    scatter_into, top_k, unquantize, unquantize_add, unquantize_into,
+};
 pub use optim::{
     CompressedOptimizer, CompressedOptimizerConfig, Residuals, Skip, Stats, StepError,
 };

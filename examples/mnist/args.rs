@@ -3,10 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
+use burn::optim::momentum::MomentumConfig;
+use burn::optim::{AdamConfig, ModuleOptimizer, SgdConfig};
 use burn::tensor::Device;
-use burn_compress::Compression;
+use burn_compress::{CompressedOptimizerConfig, Compression};
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
+
+const MOMENTUM: f64 = 0.9;
 
 /// Trains an MNIST classifier on several workers that exchange compressed gradients.
 #[derive(Debug, Parser)]
@@ -39,9 +43,25 @@ pub struct Args {
     #[arg(long, value_enum, default_value_t = Backend::Flex)]
     pub device: Backend,
 
-    /// none, bf16, 1bit, 2bit, 4bit or 8bit.
+    /// none, bf16, 1bit, 2bit, 4bit, 8bit or topk.
     #[arg(long, default_value_t = Compression::one_bit())]
     pub compression: Compression,
+
+    /// The share of values that topk sends, in (0, 1]. [default: 0.01]
+    #[arg(long, allow_negative_numbers = true)]
+    pub density: Option<f64>,
+
+    /// How many times more values topk keeps of the sums. [default: 4]
+    #[arg(long, value_name = "TIMES")]
+    pub gather_quota: Option<usize>,
+
+    /// Steps over which topk's density falls from up to a quarter.
+    #[arg(long, value_name = "STEPS", default_value_t = 0)]
+    pub density_warmup: u64,
+
+    /// The inner optimizer.
+    #[arg(long, value_enum, default_value_t = Optimizer::Adam)]
+    pub optimizer: Optimizer,
 
     /// Also write the results to this file.
     #[arg(long, value_name = "FILE")]
@@ -49,6 +69,30 @@ pub struct Args {
 }
 
 impl Args {
+    /// Parses the command line, and folds --density into the compression.
+    pub fn read() -> Result<Self> {
+        let mut args = Self::parse();
+        if let Some(density) = args.density {
+            ensure!(
+                args.compression.to_string().starts_with("topk"),
+                "--density needs --compression topk"
+            );
+            args.compression = Compression::top_k(density)?;
+        }
+        Ok(args)
+    }
+
+    /// Applies the optional settings.
+    pub fn tune(&self, mut config: CompressedOptimizerConfig) -> CompressedOptimizerConfig {
+        if let Some(quota) = self.gather_quota {
+            config = config.with_gather_quota(quota);
+        }
+        if self.optimizer == Optimizer::SgdEarly {
+            config = config.with_momentum(MOMENTUM);
+        }
+        config.with_density_warmup(self.density_warmup)
+    }
+
     /// A mistyped path should fail now, not after the training.
     pub fn check_json_path(&self) -> Result<()> {
         let Some(path) = &self.json else {
@@ -66,6 +110,35 @@ impl Args {
             path.display()
         );
         Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Optimizer {
+    Adam,
+    /// SGD with momentum on the mean gradient.
+    Sgd,
+    /// SGD with momentum on each worker, before compression.
+    SgdEarly,
+}
+
+impl Optimizer {
+    pub fn init(self) -> ModuleOptimizer {
+        let momentum = MomentumConfig::new()
+            .with_momentum(MOMENTUM)
+            .with_dampening(0.0);
+        match self {
+            Self::Adam => AdamConfig::new().init(),
+            Self::Sgd => SgdConfig::new().with_momentum(Some(momentum)).init(),
+            Self::SgdEarly => SgdConfig::new().init(),
+        }
+    }
+
+    pub fn peak_rate(self) -> f64 {
+        match self {
+            Self::Adam => 2e-3,
+            Self::Sgd | Self::SgdEarly => 0.05,
+        }
     }
 }
 

@@ -16,10 +16,9 @@ mod report;
 
 use std::process::ExitCode;
 
-use burn::optim::{AdamConfig, GradientsParams};
+use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn_compress::{BoxError, CompressedOptimizerConfig, Worker, run_threads};
-use clap::Parser;
 
 use crate::args::Args;
 use crate::data::{Digits, Mnist};
@@ -28,7 +27,6 @@ use crate::report::{Outcome, Progress};
 
 /// Samples per worker and step.
 const BATCH_SIZE: usize = 32;
-const PEAK_LEARNING_RATE: f64 = 2e-3;
 
 /// What each worker runs.
 fn train(
@@ -40,9 +38,9 @@ fn train(
     let device = worker.pick_device(devices)?.autodiff();
     device.seed(args.seed);
 
-    // 1. Wrap any Burn optimizer.
-    let mut optim =
-        CompressedOptimizerConfig::new(args.compression).init(AdamConfig::new().init(), &worker)?;
+    // 1. Wrap any Burn optimizer, such as `AdamConfig::new().init()`.
+    let config = args.tune(CompressedOptimizerConfig::new(args.compression));
+    let mut optim = config.init(args.optimizer.init(), &worker)?;
     // 2. Start every worker from the same weights.
     let mut model = optim.broadcast(Mlp::new(&device))?;
 
@@ -58,7 +56,7 @@ fn train(
                 grads = GradientsParams::from_grads(loss.backward(), &model);
             }
             // 3. Step on the mean of all workers' gradients.
-            let rate = PEAK_LEARNING_RATE * progress.fraction_left();
+            let rate = args.optimizer.peak_rate() * progress.fraction_left();
             model = optim.step_weighted(rate, model, grads, indices.len())?;
             progress.step_done(optim.last_skip());
         }
@@ -98,7 +96,7 @@ fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 fn main() -> ExitCode {
-    match run(&Args::parse()) {
+    match Args::read().and_then(|args| run(&args)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");

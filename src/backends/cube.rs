@@ -1,8 +1,8 @@
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 
-use crate::kernels::cube::{bf16, quantize, scan, unquantize};
-use crate::layout::{Columns, Precision, RecordFormat, Statistic, WriteMode};
+use crate::kernels::cube::{bf16, quantize, scan, top_k, unquantize};
+use crate::layout::{Columns, Precision, RecordFormat, SparseFormat, Statistic, WriteMode};
 use crate::ops::CompressionOps;
 
 impl CompressionOps for CubeBackend {
@@ -25,6 +25,26 @@ impl CompressionOps for CubeBackend {
         mode: WriteMode,
     ) -> CubeTensor {
         unquantize::unquantize(records, values, &columns, format, mode)
+    }
+
+    fn select_columns(
+        input: CubeTensor,
+        scale: f64,
+        residual: CubeTensor,
+        columns: Columns,
+        format: SparseFormat,
+    ) -> (CubeTensor, CubeTensor) {
+        top_k::top_k((input, scale), residual, &columns, format)
+    }
+
+    fn scatter_columns(
+        records: CubeTensor,
+        values: CubeTensor,
+        columns: Columns,
+        format: SparseFormat,
+        mode: WriteMode,
+    ) -> CubeTensor {
+        top_k::scatter(records, values, &columns, format, mode)
     }
 
     fn narrow_to_bf16(

@@ -7,8 +7,8 @@ use burn::tensor::Element;
 use bytemuck::Pod;
 use fearless_simd::Level;
 
-use crate::kernels::cpu::{Real, Word, bf16, quantize, scan};
-use crate::layout::{Columns, Precision, RecordFormat, Statistic, WriteMode};
+use crate::kernels::cpu::{Real, Word, bf16, quantize, scan, top_k};
+use crate::layout::{Columns, Precision, RecordFormat, SparseFormat, Statistic, WriteMode};
 use crate::ops::CompressionOps;
 
 /// A backend whose flat tensors can be seen as slices. `E` is always the tensor's own type.
@@ -78,6 +78,34 @@ impl<B: HostBackend> CompressionOps for B {
             let records = B::read::<Word<T>>(&records);
             let values = destination::<B, T>(&mut values, mode);
             quantize::unquantize(Level::new(), &records, values, &columns, format, mode);
+        });
+        values
+    }
+
+    fn select_columns(
+        input: B::Tensor,
+        scale: f64,
+        mut residual: B::Tensor,
+        columns: Columns,
+        format: SparseFormat,
+    ) -> (B::Tensor, B::Tensor) {
+        let records = with_float!(format.precision, T => {
+            let (input, residual) = (B::read::<T>(&input), B::modify(&mut residual));
+            top_k::top_k(Level::new(), (&input, T::of(scale)), residual, &columns, format)
+        });
+        (B::from_vec(records), residual)
+    }
+
+    fn scatter_columns(
+        records: B::Tensor,
+        mut values: B::Tensor,
+        columns: Columns,
+        format: SparseFormat,
+        mode: WriteMode,
+    ) -> B::Tensor {
+        with_float!(format.precision, T => {
+            let values = destination::<B, T>(&mut values, mode);
+            top_k::scatter(&B::read(&records), values, &columns, format, mode);
         });
         values
     }

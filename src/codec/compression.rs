@@ -5,12 +5,14 @@ use super::Codec;
 use super::bf16::Bf16;
 use super::dense::Dense;
 use super::quantized::Quantized;
-use crate::layout::Precision;
+use super::sparse::Sparse;
+use crate::layout::{Columns, Precision, Quota, SparseFormat, ValueFormat};
 use crate::{Error, Quantization, Result};
 
 /// How gradients travel between ranks. What a codec drops is kept and sent in later steps.
 ///
-/// It parses from, and prints as, `none`, `bf16`, `1bit`, `2bit`, `4bit` or `8bit`.
+/// It parses from, and prints as, `none`, `bf16`, `1bit`, `2bit`, `4bit`, `8bit` or
+/// `topk:DENSITY`. A bare `topk` has density 0.01.
 ///
 /// ```
 /// use burn_compress::Compression;
@@ -27,6 +29,12 @@ enum Kind {
     Dense,
     Bf16,
     Quantized(Quantization),
+    /// `times` is above 1 only for the sums.
+    TopK {
+        density: f64,
+        times: usize,
+        values: ValueFormat,
+    },
 }
 
 impl Compression {
@@ -57,11 +65,74 @@ impl Compression {
         }
     }
 
+    /// Sends the largest magnitudes in each block, as bf16 with their indices.
+    ///
+    /// `density` is the share of values sent, above 0 and at most 1. It is rounded to a whole
+    /// number of values per block, and at least one. A tensor goes dense if that is no larger.
+    pub fn top_k(density: f64) -> Result<Self> {
+        if density > 0.0 && density <= 1.0 {
+            return Ok(Self(Kind::TopK {
+                density,
+                times: 1,
+                values: ValueFormat::Bf16,
+            }));
+        }
+        Err(Error::setting(
+            "density",
+            format!("{density} is not in (0, 1]"),
+        ))
+    }
+
+    /// The density when `progress`, from 0 to 1, of the warm-up has passed. It halves in equal
+    /// stages from at most a quarter, since each change plans the buckets again.
+    pub(crate) fn warming_up(mut self, progress: f64) -> Self {
+        if let Kind::TopK { density, .. } = &mut self.0 {
+            let halvings = (0.25 / *density).log2().floor().max(0.0);
+            *density *= (halvings * (1.0 - progress.min(1.0))).ceil().exp2();
+        }
+        self
+    }
+
+    /// This codec for one stage of one tensor, with top-K's values and `times` its quota.
+    pub(crate) fn fitted(
+        self,
+        columns: &Columns,
+        precision: Precision,
+        values: ValueFormat,
+        times: usize,
+    ) -> Self {
+        let Kind::TopK { density, .. } = self.0 else {
+            return self;
+        };
+        let sparse = Self(Kind::TopK {
+            density,
+            times,
+            values,
+        });
+        let codec = sparse.codec(precision);
+        match columns.sum(|len| codec.column_bytes(len)) < columns.values() * precision.bytes() {
+            true => sparse,
+            false => Self::none(),
+        }
+    }
+
     pub(crate) fn codec(self, precision: Precision) -> Box<dyn Codec> {
         match self.0 {
             Kind::Dense => Box::new(Dense(precision)),
             Kind::Bf16 => Box::new(Bf16(precision)),
             Kind::Quantized(quantization) => Box::new(Quantized::new(quantization, precision)),
+            Kind::TopK {
+                density,
+                times,
+                values,
+            } => {
+                let quota = Quota::Density { density, times };
+                Box::new(Sparse(SparseFormat {
+                    quota,
+                    values,
+                    precision,
+                }))
+            }
         }
     }
 
@@ -73,6 +144,7 @@ impl Compression {
             Kind::Dense => precision.max(),
             Kind::Bf16 => Precision::F32.max() / 2.0,
             Kind::Quantized(_) => precision.max() / HEADROOM,
+            Kind::TopK { .. } => Precision::F32.max() / HEADROOM,
         }
     }
 }
@@ -81,7 +153,11 @@ impl FromStr for Compression {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
+        if let Some(Ok(density)) = name.strip_prefix("topk:").map(str::parse) {
+            return Self::top_k(density);
+        }
         match name {
+            "topk" => Self::top_k(0.01),
             "none" => Ok(Self::none()),
             "bf16" => Ok(Self::bf16()),
             "1bit" => Self::bits(1),
@@ -90,7 +166,9 @@ impl FromStr for Compression {
             "8bit" => Self::bits(8),
             _ => Err(Error::setting(
                 "compression",
-                format!("`{name}` is not one of none, bf16, 1bit, 2bit, 4bit and 8bit"),
+                format!(
+                    "`{name}` is not one of none, bf16, 1bit, 2bit, 4bit, 8bit and topk[:DENSITY]"
+                ),
             )),
         }
     }
@@ -101,6 +179,7 @@ impl fmt::Display for Compression {
         match self.0 {
             Kind::Dense => f.pad("none"),
             Kind::Bf16 => f.pad("bf16"),
+            Kind::TopK { density, .. } => f.pad(&format!("topk:{density}")),
             Kind::Quantized(quantization) => f.pad(&format!("{}bit", quantization.bits())),
         }
     }

@@ -4,6 +4,7 @@ mod bf16;
 mod compression;
 mod dense;
 mod quantized;
+mod sparse;
 
 use burn::tensor::{Tensor, TensorData};
 pub use compression::Compression;

@@ -20,6 +20,12 @@ impl Columns {
         columns
     }
 
+    pub fn blocks(len: usize, block: usize) -> Self {
+        let mut columns = Self::default();
+        columns.push_blocks(len, block);
+        columns
+    }
+
     /// Appends `len` values as columns of `block` values and, if some are left, a shorter one.
     pub fn push_blocks(&mut self, len: usize, block: usize) {
         self.push(len / block, block);
@@ -36,6 +42,13 @@ impl Columns {
 
     pub fn runs(&self) -> &[Run] {
         &self.runs
+    }
+
+    /// Each column's length.
+    pub fn lens(&self) -> impl Iterator<Item = usize> {
+        self.runs
+            .iter()
+            .flat_map(|run| std::iter::repeat_n(run.column_len, run.count))
     }
 
     /// The sum over all columns of a function of their length.

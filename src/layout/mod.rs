@@ -1,9 +1,11 @@
-//! Plain descriptions of quantized data, shared by every layer from the kernels up.
+//! Plain descriptions of compressed data, shared by every layer from the kernels up.
 
 mod columns;
 mod precision;
 mod quantization;
 mod record;
+mod sparse;
+mod top_k;
 mod version;
 
 pub(crate) use columns::Columns;
@@ -11,6 +13,8 @@ pub(crate) use precision::Precision;
 pub(crate) use quantization::Statistic;
 pub use quantization::{Quantization, RangeRule, Threshold};
 pub(crate) use record::RecordFormat;
+pub(crate) use sparse::{Quota, SparseFormat};
+pub use top_k::{TopK, ValueFormat};
 pub(crate) use version::Version;
 
 /// What decoding does with the values already in its destination.

@@ -81,9 +81,7 @@ impl RecordFormat {
         if self.is_verbatim() {
             return Ok(());
         }
-        let runs = columns.runs().iter();
-        let lens = runs.flat_map(|run| std::iter::repeat_n(run.column_len, run.count));
-        for (column, len) in lens.enumerate() {
+        for (column, len) in columns.lens().enumerate() {
             let (record, rest) = bytes.split_at(self.record_words(len) * self.precision.bytes());
             bytes = rest;
             self.validate_bounds(record, len)

@@ -8,7 +8,7 @@ use burn::backend::{Backend, backend_extension};
 #[cfg(feature = "_cube")]
 use burn::tensor::{DType, Shape};
 
-use crate::layout::{Columns, Precision, RecordFormat, Statistic, WriteMode};
+use crate::layout::{Columns, Precision, RecordFormat, SparseFormat, Statistic, WriteMode};
 
 /// What a backend must provide.
 ///
@@ -40,6 +40,26 @@ pub(crate) trait CompressionOps: Backend {
         values: FloatTensor<Self>,
         columns: Columns,
         format: RecordFormat,
+        mode: WriteMode,
+    ) -> FloatTensor<Self>;
+
+    /// Selects at least one value of each column of `scale * input + residual`. Returns the
+    /// records and the new residual.
+    #[fusion(meta = |_, _, residual, columns, format| (flat(format.words(columns), DType::U32), residual.clone()))]
+    fn select_columns(
+        input: FloatTensor<Self>,
+        scale: f64,
+        residual: FloatTensor<Self>,
+        columns: Columns,
+        format: SparseFormat,
+    ) -> (IntTensor<Self>, FloatTensor<Self>);
+
+    #[fusion(dtype = values, shape = values)]
+    fn scatter_columns(
+        records: IntTensor<Self>,
+        values: FloatTensor<Self>,
+        columns: Columns,
+        format: SparseFormat,
         mode: WriteMode,
     ) -> FloatTensor<Self>;
 

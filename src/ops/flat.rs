@@ -5,7 +5,7 @@ use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use super::CompressionOps;
-use crate::layout::{Columns, Precision, RecordFormat, Statistic, WriteMode};
+use crate::layout::{Columns, Precision, RecordFormat, SparseFormat, Statistic, WriteMode};
 
 /// A tensor as the ops take it: flat, at working precision and free of autodiff.
 pub(crate) fn flatten<const D: usize>(tensor: Tensor<D>, precision: Precision) -> Tensor<1> {
@@ -84,4 +84,36 @@ pub(crate) fn widen_from_bf16(
 ) -> Tensor<1> {
     let (words, values) = (words.into_dispatch(), values.into_dispatch());
     Tensor::from_dispatch(Dispatch::widen_from_bf16(words, values, precision, mode))
+}
+
+pub(crate) fn top_k(
+    (input, scale): (Tensor<1>, f64),
+    residual: Tensor<1>,
+    columns: &Columns,
+    format: SparseFormat,
+) -> (Tensor<1, Int>, Tensor<1>) {
+    let (input, residual) = (input.into_dispatch(), residual.into_dispatch());
+    let (records, residual) =
+        Dispatch::select_columns(input, scale, residual, columns.clone(), format);
+    (
+        Tensor::from_dispatch(records),
+        Tensor::from_dispatch(residual),
+    )
+}
+
+pub(crate) fn scatter(
+    records: Tensor<1, Int>,
+    values: Tensor<1>,
+    columns: &Columns,
+    format: SparseFormat,
+    mode: WriteMode,
+) -> Tensor<1> {
+    let (records, values) = (records.into_dispatch(), values.into_dispatch());
+    Tensor::from_dispatch(Dispatch::scatter_columns(
+        records,
+        values,
+        columns.clone(),
+        format,
+        mode,
+    ))
 }

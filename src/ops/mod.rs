@@ -1,5 +1,6 @@
 //! Tensor operations: the backend extension, and the public functions that check arguments.
 
+mod arguments;
 mod display;
 mod extension;
 pub(crate) mod flat;
@@ -7,9 +8,15 @@ mod matrix;
 mod quantize;
 mod quantizer;
 pub(crate) mod scan;
+mod sparse;
+mod sparsifier;
 mod stored;
+mod top_k;
 
 pub(crate) use extension::CompressionOps;
 pub use matrix::QuantizedMatrix;
 pub use quantize::{quantize, unquantize, unquantize_add, unquantize_into};
 pub use quantizer::Quantizer;
+pub use sparse::SparseTensor;
+pub use sparsifier::Sparsifier;
+pub use top_k::{scatter, scatter_add, scatter_into, top_k};

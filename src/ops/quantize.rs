@@ -2,9 +2,9 @@
 
 use burn::tensor::Tensor;
 
+use super::arguments::{check_residual, check_tensor, write_into};
 use super::{QuantizedMatrix, flat};
-use crate::backends::check_support;
-use crate::layout::{Columns, Precision, RecordFormat, WriteMode};
+use crate::layout::{Columns, RecordFormat, WriteMode};
 use crate::{Quantization, Result};
 
 /// Quantizes `input + residual`, and returns the codes with the new residual.
@@ -45,7 +45,7 @@ pub fn quantize<const D: usize>(
     quantization: Quantization,
 ) -> Result<(QuantizedMatrix, Tensor<D>)> {
     let format = check_input(&input, quantization)?;
-    check_residual(&input, &residual);
+    check_residual("quantize", &input, &residual);
     Ok(quantize_checked(input, residual, quantization, format))
 }
 
@@ -53,21 +53,7 @@ pub(super) fn check_input<const D: usize>(
     input: &Tensor<D>,
     quantization: Quantization,
 ) -> Result<RecordFormat> {
-    let precision = Precision::of(input.dtype())?;
-    check_support(&input.device(), precision, input.shape().num_elements())?;
-    RecordFormat::new(quantization.bits(), precision)
-}
-
-#[track_caller]
-pub(super) fn check_residual<const D: usize>(input: &Tensor<D>, residual: &Tensor<D>) {
-    assert!(
-        input.dims() == residual.dims() && input.device() == residual.device(),
-        "quantize: the input is {:?} on {:?}, but the residual is {:?} on {:?}",
-        input.dims(),
-        input.device(),
-        residual.dims(),
-        residual.device(),
-    );
+    RecordFormat::new(quantization.bits(), check_tensor(input)?)
 }
 
 pub(super) fn quantize_checked<const D: usize>(
@@ -156,14 +142,10 @@ fn write<const D: usize>(
     let Some(records) = matrix.records() else {
         return destination.without_autodiff();
     };
-    let (shape, dtype, format) = (destination.shape(), destination.dtype(), matrix.format());
-    if dtype.size() > matrix.dtype().size() && mode == WriteMode::Add {
-        // Adding at the matrix's precision would round the destination.
-        return destination.without_autodiff() + unquantize(matrix).cast(dtype).reshape(shape);
-    }
-    let values = flat::flatten(destination, format.precision);
-    let values = flat::unquantize(records, values, &matrix.columns(), format, mode);
-    flat::cast(values, dtype).reshape(shape)
+    let format = matrix.format();
+    write_into(destination, format.precision, mode, |values, mode| {
+        flat::unquantize(records, values, &matrix.columns(), format, mode)
+    })
 }
 
 /// The number of columns and their length.

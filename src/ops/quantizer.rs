@@ -1,6 +1,7 @@
 use burn::tensor::Tensor;
 
-use super::quantize::{check_input, check_residual, quantize_checked};
+use super::arguments::take_residual;
+use super::quantize::{check_input, quantize_checked};
 use crate::{Quantization, QuantizedMatrix, Result};
 
 /// Quantizes a series of tensors of one shape, and carries what each loses into the next.
@@ -39,13 +40,7 @@ impl<const D: usize> Quantizer<D> {
     /// the arguments leaves the residual as it was.
     pub fn quantize(&mut self, input: Tensor<D>) -> Result<QuantizedMatrix> {
         let format = check_input(&input, self.quantization)?;
-        if let Some(residual) = &self.residual {
-            check_residual(&input, residual);
-        }
-        let residual = self.residual.take().unwrap_or_else(|| {
-            let device = input.device().without_autodiff();
-            Tensor::zeros(input.shape(), (&device, format.precision.float()))
-        });
+        let residual = take_residual("quantize", &mut self.residual, &input);
         let (matrix, residual) = quantize_checked(input, residual, self.quantization, format);
         self.residual = Some(residual);
         Ok(matrix)

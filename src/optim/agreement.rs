@@ -13,6 +13,8 @@ pub(super) struct Offer {
     /// Tells apart the optimizers that share a worker.
     pub optimizer: u32,
     pub step: u64,
+    /// It can change from step to step.
+    pub compression: String,
     /// Sent only if it is not the one that the ranks last agreed on.
     pub model: Option<Description>,
     /// The bits of each distinct learning rate, where the caller gave them.
@@ -61,6 +63,11 @@ pub(super) fn check_alike(offers: &[Offer], agreed_model: &Description) -> Resul
         offers,
         |offer| offer.step,
         |odd, usual| format!("it has taken {odd} steps, not {usual}"),
+    )?;
+    odd_one_out(
+        offers,
+        |offer| &offer.compression,
+        |odd, usual| format!("its compression is now {odd}, not {usual}"),
     )?;
     odd_one_out(
         offers,

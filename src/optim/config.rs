@@ -2,7 +2,8 @@ use burn::optim::ModuleOptimizer;
 
 use super::reducer::Reducer;
 use crate::comm::{Call, Description, odd_one_out};
-use crate::{CompressedOptimizer, Compression, Error, Result, Worker};
+use crate::layout::{Columns, Precision};
+use crate::{CompressedOptimizer, Compression, Error, Result, ValueFormat, Worker};
 
 const MAX_BLOCK_SIZE: usize = 1 << 16;
 const MAX_BUCKET_SIZE: usize = 1 << 28;
@@ -12,8 +13,12 @@ const MAX_BUCKET_SIZE: usize = 1 << 28;
 /// Only the [`Compression`] needs choosing. Sizes count values, not bytes.
 #[derive(Clone, Debug)]
 pub struct CompressedOptimizerConfig {
-    compression: Compression,
+    pub(super) compression: Compression,
     dense_below: usize,
+    top_k_values: ValueFormat,
+    gather_quota: usize,
+    density_warmup: u64,
+    pub(super) momentum: f64,
     pub(super) block_size: usize,
     pub(super) bucket_size: usize,
     pub(super) max_skipped_steps: usize,
@@ -26,6 +31,10 @@ impl CompressedOptimizerConfig {
         Self {
             compression,
             dense_below: 1024,
+            top_k_values: ValueFormat::Bf16,
+            gather_quota: 4,
+            density_warmup: 0,
+            momentum: 0.0,
             block_size: 512,
             bucket_size: 1 << 20,
             max_skipped_steps: 10,
@@ -43,7 +52,7 @@ impl CompressedOptimizerConfig {
         }
     }
 
-    /// How many values share one pair of bounds, from 1 to 65,536. The default is 512.
+    /// How many values share one pair of bounds or one top-K selection, from 1 to 65,536. The default is 512.
     ///
     /// Smaller blocks follow the gradient more closely and send more: the bounds add 12.5% to
     /// 1-bit codes at 512, and 50% at 128.
@@ -60,6 +69,45 @@ impl CompressedOptimizerConfig {
             bucket_size,
             ..self
         }
+    }
+
+    /// How top-K sends its values. The default is bf16.
+    #[must_use]
+    pub fn with_top_k_values(self, top_k_values: ValueFormat) -> Self {
+        Self {
+            top_k_values,
+            ..self
+        }
+    }
+
+    /// How many times more values top-K keeps of the sums than each rank sends, at least 1. The
+    /// default is 4, and no more than the worker count is used.
+    ///
+    /// Ranks pick different values, so a sum has more than any one of them. A lower quota sends
+    /// less and delays more.
+    #[must_use]
+    pub fn with_gather_quota(self, gather_quota: usize) -> Self {
+        Self {
+            gather_quota,
+            ..self
+        }
+    }
+
+    /// Starts top-K at a density of up to a quarter, and halves that down to the set one over
+    /// this many steps. The default is 0.
+    #[must_use]
+    pub fn with_density_warmup(self, density_warmup: u64) -> Self {
+        Self {
+            density_warmup,
+            ..self
+        }
+    }
+
+    /// Applies SGD's momentum on each rank before compression, as Deep Gradient Compression
+    /// does. It is from 0, the default, to below 1. Wrap an SGD that has no momentum of its own.
+    #[must_use]
+    pub fn with_momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
     }
 
     /// How many steps in a row may be skipped for NaN or infinite gradients. The next one is
@@ -105,17 +153,41 @@ impl CompressedOptimizerConfig {
         Ok(CompressedOptimizer::new(optimizer.into(), reducer))
     }
 
-    pub(super) fn compression_for(&self, len: usize) -> Compression {
-        match len < self.dense_below {
-            true => Compression::none(),
-            false => self.compression,
+    /// The compression after `steps` steps.
+    pub(super) fn compression_at(&self, steps: u64) -> Compression {
+        match self.density_warmup {
+            0 => self.compression,
+            warmup => self.compression.warming_up(steps as f64 / warmup as f64),
         }
     }
 
+    /// A tensor's codecs for its stripes and for their sums.
+    pub(super) fn stages(
+        &self,
+        compression: Compression,
+        len: usize,
+        precision: Precision,
+        ranks: usize,
+    ) -> [Compression; 2] {
+        if len < self.dense_below || ranks == 1 {
+            return [Compression::none(); 2];
+        }
+        let columns = Columns::blocks(len, self.block_size);
+        [1, self.gather_quota.min(ranks)]
+            .map(|times| compression.fitted(&columns, precision, self.top_k_values, times))
+    }
+
     fn validate(&self) -> Result<()> {
+        if !(0.0..1.0).contains(&self.momentum) {
+            return Err(Error::setting(
+                "momentum",
+                format!("{} is not in [0, 1)", self.momentum),
+            ));
+        }
         for (name, size, limit) in [
             ("block size", self.block_size, MAX_BLOCK_SIZE),
             ("bucket size", self.bucket_size, MAX_BUCKET_SIZE),
+            ("gather quota", self.gather_quota, MAX_BLOCK_SIZE),
         ] {
             if !(1..=limit).contains(&size) {
                 return Err(Error::setting(
@@ -132,6 +204,10 @@ impl CompressedOptimizerConfig {
         let Self {
             compression,
             dense_below,
+            top_k_values,
+            gather_quota,
+            density_warmup,
+            momentum,
             block_size,
             bucket_size,
             max_skipped_steps,
@@ -141,6 +217,10 @@ impl CompressedOptimizerConfig {
             format!("burn-compress {}", env!("CARGO_PKG_VERSION")),
             format!("compression {compression}"),
             format!("dense_below {dense_below}"),
+            format!("top_k_values {top_k_values:?}"),
+            format!("gather_quota {gather_quota}"),
+            format!("density_warmup {density_warmup}"),
+            format!("momentum {momentum}"),
             format!("block_size {block_size}"),
             format!("bucket_size {bucket_size}"),
             format!("max_skipped_steps {max_skipped_steps}"),

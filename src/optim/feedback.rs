@@ -7,12 +7,14 @@ use super::parameters::{self, Parameter};
 use super::{CompressedOptimizerConfig, Residuals};
 use crate::comm::Description;
 use crate::reduce::{AllReduce, Residual, Slot, Work};
-use crate::{Error, Result, Worker};
+use crate::{Compression, Error, Result, Worker};
 
 pub(super) struct Feedback {
     config: CompressedOptimizerConfig,
     worker: Worker,
     state: State,
+    /// Steps summed so far, those before a restore included. The warm-up follows it.
+    steps: u64,
 }
 
 enum State {
@@ -26,6 +28,8 @@ enum State {
 struct Binding {
     model: Description,
     paths: Vec<String>,
+    /// What the slots were made for.
+    compression: Compression,
     all_reduce: AllReduce,
 }
 
@@ -35,7 +39,35 @@ impl Feedback {
             config,
             worker,
             state: State::Fresh,
+            steps: 0,
         }
+    }
+
+    /// The compression of the next step.
+    pub fn compression(&self) -> Compression {
+        self.config.compression_at(self.steps)
+    }
+
+    pub fn set_compression(&mut self, compression: Compression) {
+        self.config.compression = compression;
+    }
+
+    /// The largest gradient that the next step can take for `parameter` without overflow.
+    pub fn largest_input(&self, parameter: &Parameter) -> f64 {
+        let limits = self
+            .stages(parameter)
+            .map(|stage| stage.largest_input(parameter.precision()));
+        // A velocity grows to this multiple of a steady gradient.
+        limits[0].min(limits[1]) * (1.0 - self.config.momentum)
+    }
+
+    fn stages(&self, parameter: &Parameter) -> [Compression; 2] {
+        self.config.stages(
+            self.compression(),
+            parameter.len(),
+            parameter.precision(),
+            self.worker.size(),
+        )
     }
 
     /// Refuses a step that these residuals cannot serve.
@@ -66,12 +98,21 @@ impl Feedback {
         share: f64,
         work: &mut Work,
     ) -> Result<()> {
+        let momentum = self.config.momentum;
+        if self.worker.size() == 1 && momentum == 0.0 {
+            self.steps += 1;
+            return Ok(());
+        }
         // Damaged until proven whole, so that a caught panic leaves it that way too.
         let mut binding = match std::mem::replace(&mut self.state, State::Damaged) {
-            State::Bound(binding) => binding,
+            State::Bound(binding) if binding.compression == self.compression() => binding,
+            State::Bound(binding) => self.bind(parameters, binding.all_reduce.residuals()),
             _ => self.bind(parameters, vec![Residual::default(); parameters.len()]),
         };
-        binding.all_reduce.sum(flat, active, share, work)?;
+        binding
+            .all_reduce
+            .sum(flat, active, (share, momentum), work)?;
+        self.steps += 1;
         self.state = State::Bound(binding);
         Ok(())
     }
@@ -81,7 +122,7 @@ impl Feedback {
             (
                 parameter.len(),
                 parameter.precision(),
-                self.config.compression_for(parameter.len()),
+                self.stages(parameter),
             )
         });
         Slot::list(tensors, self.config.block_size, self.worker.size())
@@ -91,6 +132,7 @@ impl Feedback {
         let (slots, device) = (self.slots(parameters), parameters[0].device.clone());
         Box::new(Binding {
             model: parameters::describe(parameters),
+            compression: self.compression(),
             paths: parameters
                 .iter()
                 .map(|parameter| parameter.path.clone())
@@ -114,7 +156,7 @@ impl Feedback {
     }
 
     pub fn save(&self) -> Result<Residuals> {
-        let mut saved = Residuals::new(&self.worker);
+        let mut saved = Residuals::new(&self.worker, self.steps);
         if let Some(Binding {
             paths, all_reduce, ..
         }) = self.binding()?
@@ -133,6 +175,7 @@ impl Feedback {
     pub fn load(&mut self, model: &impl Module, saved: &Residuals) -> Result<()> {
         let parameters = parameters::list(model);
         let residuals = saved.upload(&parameters, &self.slots(&parameters), &self.worker)?;
+        self.steps = saved.steps;
         self.state = match parameters.is_empty() {
             true => State::Fresh,
             false => State::Bound(self.bind(&parameters, residuals)),

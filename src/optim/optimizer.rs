@@ -5,7 +5,7 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::{GradientsParams, ModuleOptimizer};
 
 use super::reducer::Reducer;
-use crate::{Residuals, Result, Skip, Stats, StepError};
+use crate::{Compression, Residuals, Result, Skip, Stats, StepError};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
 ///
@@ -157,6 +157,17 @@ impl CompressedOptimizer {
         samples: usize,
     ) -> Result<Option<GradientsParams>> {
         self.reducer.reduce(model, grads, Some(samples), None)
+    }
+
+    /// Changes the compression from the next step on, as for a density schedule of your own.
+    /// Every rank must do so before the same step. The residuals carry over, so nothing is lost.
+    pub fn set_compression(&mut self, compression: Compression) {
+        self.reducer.feedback.set_compression(compression);
+    }
+
+    /// The compression of the next step, with any warm-up applied.
+    pub fn compression(&self) -> Compression {
+        self.reducer.feedback.compression()
     }
 
     /// The wrapped optimizer. Its state is the same on every rank.

@@ -100,6 +100,7 @@ impl Reducer {
             Ok(Offer {
                 optimizer: self.id,
                 step: self.steps,
+                compression: self.feedback.compression().to_string(),
                 model: (description != self.agreed_model).then(|| description.clone()),
                 rates: rates
                     .map(|rates| distinct_rates(rates, &parameters))
@@ -118,10 +119,8 @@ impl Reducer {
         match verdict.inspect_err(|error| self.worker.abort(error))? {
             Verdict::Skip(skip) => self.skip(skip).map(|()| None),
             Verdict::Reduce { active, share } => {
-                if self.worker.size() > 1 {
-                    self.feedback
-                        .sum(&parameters, &mut flat, &active, share, &mut self.work)?;
-                }
+                self.feedback
+                    .sum(&parameters, &mut flat, &active, share, &mut self.work)?;
                 self.steps += 1;
                 (self.updated, self.non_finite_run, self.last_skip) = (active, 0, None);
                 Ok(Some(parameters::restore_gradients(model, flat)))
@@ -159,11 +158,7 @@ impl Reducer {
             .filter(|&index| flat[index].is_some())
             .zip(scans);
         Ok(scanned.find_map(|(index, scan)| {
-            let (len, precision) = (parameters[index].len(), parameters[index].precision());
-            let limit = match self.worker.size() {
-                1 => precision.max(),
-                _ => self.config.compression_for(len).largest_input(precision),
-            };
+            let limit = self.feedback.largest_input(&parameters[index]);
             (scan.largest.is_nan() || scan.largest > limit).then_some(index)
         }))
     }

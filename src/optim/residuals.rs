@@ -21,6 +21,8 @@ pub struct Residuals {
     version: Version<1>,
     rank: usize,
     ranks: usize,
+    /// How far a warm-up has come.
+    pub(super) steps: u64,
     parameters: Vec<Entry>,
 }
 
@@ -36,14 +38,17 @@ struct Entry {
     owner_start: usize,
     #[serde(with = "serde_bytes")]
     owner: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    velocity: Vec<u8>,
 }
 
 impl Residuals {
-    pub(super) fn new(worker: &Worker) -> Self {
+    pub(super) fn new(worker: &Worker, steps: u64) -> Self {
         Self {
             version: Version,
             rank: worker.rank(),
             ranks: worker.size(),
+            steps,
             parameters: Vec::new(),
         }
     }
@@ -53,13 +58,17 @@ impl Residuals {
             Some(tensor) => tensor.try_into_data().map(|data| data.as_bytes().to_vec()),
             None => Ok(Vec::new()),
         };
-        if residual.sender.is_some() || residual.owner.is_some() {
+        if [&residual.sender, &residual.owner, &residual.velocity]
+            .iter()
+            .any(|part| part.is_some())
+        {
             self.parameters.push(Entry {
                 path: path.into(),
                 dtype: slot.precision,
                 sender: read(residual.sender)?,
                 owner_start: slot.stripe(self.rank).start,
                 owner: read(residual.owner)?,
+                velocity: read(residual.velocity)?,
             });
         }
         Ok(())
@@ -98,6 +107,7 @@ impl Residuals {
             residuals[index] = Residual {
                 sender: upload(&entry.sender),
                 owner: upload(&entry.owner),
+                velocity: upload(&entry.velocity),
             };
         }
         Ok(residuals)
@@ -107,7 +117,8 @@ impl Residuals {
 impl Entry {
     fn check(&self, slot: &Slot, rank: usize) -> Result<(), &'static str> {
         let (size, stripe) = (self.dtype.bytes(), slot.stripe(rank));
-        if self.dtype != slot.precision || ![0, slot.len * size].contains(&self.sender.len()) {
+        let is_whole = |bytes: &[u8]| [0, slot.len * size].contains(&bytes.len());
+        if self.dtype != slot.precision || !is_whole(&self.sender) || !is_whole(&self.velocity) {
             return Err("has another size or float type than its saved residual");
         }
         if !self.owner.is_empty()
@@ -117,10 +128,9 @@ impl Entry {
                 "was striped differently when its residual was saved; use the same model and block size",
             );
         }
-        let mut values = self
-            .sender
-            .chunks_exact(size)
-            .chain(self.owner.chunks_exact(size));
+        let mut values = [&self.sender, &self.owner, &self.velocity]
+            .into_iter()
+            .flat_map(|bytes| bytes.chunks_exact(size));
         if !values.all(|bytes| self.dtype.value_of(self.dtype.read_word(bytes)).is_finite()) {
             return Err("has a saved residual that is not finite");
         }

@@ -51,12 +51,14 @@ impl AllReduce {
     /// Replaces each active tensor with the sum over all ranks of `scale` times it, where a
     /// missing one is zero. All ranks must pass the same `active`, with no empty slot in it.
     ///
+    /// With `momentum`, each rank sends its decayed running sum in place of the tensor.
+    ///
     /// After an error the residuals are half updated.
     pub fn sum(
         &mut self,
         tensors: &mut [Option<Tensor<1>>],
         active: &[bool],
-        scale: f64,
+        (scale, momentum): (f64, f64),
         work: &mut Work,
     ) -> Result<()> {
         if self.active != active {
@@ -64,7 +66,11 @@ impl AllReduce {
         }
         for bucket in &mut self.buckets {
             let values = bucket.gather(tensors, &self.device);
-            let sum = self.rounds.sum(bucket, (values, scale), work);
+            let input = match momentum > 0.0 {
+                true => (bucket.accelerate((values, scale), momentum), 1.0),
+                false => (values, scale),
+            };
+            let sum = self.rounds.sum(bucket, input, work);
             bucket.scatter(sum.inspect_err(|error| self.worker.abort(error))?, tensors);
         }
         Ok(())

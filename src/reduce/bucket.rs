@@ -4,17 +4,18 @@ use std::ops::Range;
 
 use burn::tensor::{DType, Device, Tensor};
 
+use super::stage::Stage;
 use super::{Residual, Slot};
-use crate::codec::Codec;
 use crate::layout::Columns;
 
 pub(super) struct Bucket {
     members: Vec<Member>,
-    pub codec: Box<dyn Codec>,
+    /// Stripes go to their owners, and then their sums to everyone.
+    pub to_owners: Stage,
+    pub to_all: Stage,
     pub dtype: DType,
     pub columns: Columns,
-    /// One per rank.
-    pub stripes: Vec<Stripe>,
+
     /// The members' residuals, joined.
     pub residual: Residual,
     /// Last step's sum of this rank's stripe, to be overwritten.
@@ -31,20 +32,6 @@ struct Member {
     owned: Range<usize>,
 }
 
-/// What one rank owns of a bucket: a piece of each member.
-#[derive(Clone, Default)]
-pub(super) struct Stripe {
-    pub columns: Columns,
-    /// Where the pieces lie in the bucket's payload.
-    pub pieces: Vec<Range<usize>>,
-}
-
-impl Stripe {
-    pub fn bytes(&self) -> usize {
-        self.pieces.iter().map(Range::len).sum()
-    }
-}
-
 impl Bucket {
     /// A bucket of the slots at `indices`, which share a codec. It takes over their residuals.
     pub fn new(
@@ -59,17 +46,22 @@ impl Bucket {
             precision,
             ..
         } = slots[indices[0]];
+        let [to_owners, to_all] = compression.map(|compression| {
+            let members = indices.iter().map(|&index| &slots[index]);
+            Stage::new(compression.codec(precision), members, ranks)
+        });
         let mut bucket = Self {
             members: Vec::new(),
-            codec: compression.codec(precision),
+            to_owners,
+            to_all,
             dtype: precision.float(),
             columns: Columns::default(),
-            stripes: vec![Stripe::default(); ranks],
+
             residual: Residual::default(),
             sum: None,
             staging: None,
         };
-        let (mut values, mut owned, mut payload) = (0, 0, 0);
+        let (mut values, mut owned) = (0, 0);
         for &index in indices {
             let slot = &slots[index];
             let member = Member {
@@ -79,7 +71,7 @@ impl Bucket {
             };
             (values, owned) = (member.values.end, member.owned.end);
             bucket.members.push(member);
-            payload += bucket.add_columns(slot, payload);
+            bucket.columns.push_blocks(slot.len, slot.block);
         }
 
         let members = || bucket.members.iter();
@@ -89,28 +81,15 @@ impl Bucket {
         let owners =
             members().map(|member| (residuals[member.slot].owner.take(), member.owned.len()));
         let owner = join(owners.collect(), bucket.dtype, device);
-        bucket.residual = Residual { sender, owner };
-        bucket
-    }
-
-    /// Adds a member whose payload starts at byte `start`, and returns that payload's size.
-    fn add_columns(&mut self, slot: &Slot, start: usize) -> usize {
-        let bytes_before = |value: usize| {
-            let mut columns = Columns::default();
-            columns.push_blocks(value, slot.block);
-            columns.sum(|len| self.codec.column_bytes(len))
+        let velocities =
+            members().map(|member| (residuals[member.slot].velocity.take(), member.values.len()));
+        let velocity = join(velocities.collect(), bucket.dtype, device);
+        bucket.residual = Residual {
+            sender,
+            owner,
+            velocity,
         };
-        self.columns.push_blocks(slot.len, slot.block);
-        for (rank, stripe) in self.stripes.iter_mut().enumerate() {
-            let values = slot.stripe(rank);
-            if !values.is_empty() {
-                stripe.columns.push_blocks(values.len(), slot.block);
-                stripe
-                    .pieces
-                    .push(start + bytes_before(values.start)..start + bytes_before(values.end));
-            }
-        }
-        bytes_before(slot.len)
+        bucket
     }
 
     /// Takes the members' tensors as one, with zeros for those that are missing.
@@ -134,6 +113,15 @@ impl Bucket {
         self.members.iter().fold(staging, place)
     }
 
+    /// Adds `scale * gradients` to the decayed velocity, and returns that.
+    pub fn accelerate(&mut self, (gradients, scale): (Tensor<1>, f64), momentum: f64) -> Tensor<1> {
+        let velocity = match self.residual.velocity.take() {
+            Some(velocity) => velocity * momentum + gradients * scale,
+            None => gradients * scale,
+        };
+        self.residual.velocity.insert(velocity).clone()
+    }
+
     /// The reverse of `gather`.
     pub fn scatter(&mut self, joined: Tensor<1>, tensors: &mut [Option<Tensor<1>>]) {
         for member in &self.members {
@@ -144,11 +132,16 @@ impl Bucket {
 
     /// Gives each member's slot its part of the bucket's residuals.
     pub fn split_residuals(&self, residuals: &mut [Residual]) {
-        let Residual { sender, owner } = &self.residual;
+        let Residual {
+            sender,
+            owner,
+            velocity,
+        } = &self.residual;
         for member in &self.members {
             residuals[member.slot] = Residual {
                 sender: sender.as_ref().and_then(|all| part(all, &member.values)),
                 owner: owner.as_ref().and_then(|all| part(all, &member.owned)),
+                velocity: velocity.as_ref().and_then(|all| part(all, &member.values)),
             };
         }
     }

@@ -4,6 +4,7 @@ mod all_reduce;
 mod bucket;
 mod round;
 mod slot;
+mod stage;
 
 pub(crate) use all_reduce::AllReduce;
 pub(crate) use round::Work;

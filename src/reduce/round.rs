@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use burn::tensor::Tensor;
 
-use super::bucket::{Bucket, Stripe};
+use super::bucket::Bucket;
+use super::stage::{Stage, Stripe};
 use crate::layout::WriteMode;
 use crate::{Error, Result, Worker};
 
@@ -60,11 +61,9 @@ impl Rounds {
         std::mem::swap(&mut self.incoming[rank], &mut self.outgoing[rank]);
 
         let sent = |size: &dyn Fn(&Stripe) -> usize| {
-            let (all, own) = (
-                bucket.stripes.iter().map(size).sum::<usize>(),
-                size(&bucket.stripes[rank]),
-            );
-            (all - own + own * (self.worker.size() - 1)) as u64
+            let stripes = &bucket.to_owners.stripes;
+            let to_owners = stripes.iter().map(size).sum::<usize>() - size(&stripes[rank]);
+            (to_owners + size(&bucket.to_all.stripes[rank]) * (stripes.len() - 1)) as u64
         };
         work.payload_bytes += sent(&Stripe::bytes);
         work.dense_payload_bytes += sent(&|stripe| stripe.columns.values() * bucket.dtype.size());
@@ -74,10 +73,12 @@ impl Rounds {
     }
 
     fn encode_stripes(&mut self, bucket: &mut Bucket, input: (Tensor<1>, f64)) -> Result<()> {
-        let payload = bucket
-            .codec
-            .encode(input, &mut bucket.residual.sender, &bucket.columns)?;
-        for (message, stripe) in self.outgoing.iter_mut().zip(&bucket.stripes) {
+        let payload =
+            bucket
+                .to_owners
+                .codec
+                .encode(input, &mut bucket.residual.sender, &bucket.columns)?;
+        for (message, stripe) in self.outgoing.iter_mut().zip(&bucket.to_owners.stripes) {
             message.clear();
             for piece in &stripe.pieces {
                 message.extend_from_slice(&payload.as_bytes()[piece.clone()]);
@@ -88,9 +89,9 @@ impl Rounds {
 
     /// Adds in rank order, not order of arrival, so that runs repeat.
     fn add_stripes(&self, bucket: &mut Bucket, like: &Tensor<1>) -> Result<()> {
-        let stripe = &bucket.stripes[self.worker.rank()];
+        let stripe = &bucket.to_owners.stripes[self.worker.rank()];
         for sender in 0..self.worker.size() {
-            self.validate(bucket, sender, stripe)?;
+            self.validate(&bucket.to_owners, sender, stripe)?;
         }
         let len = stripe.columns.values();
         if len == 0 {
@@ -106,7 +107,10 @@ impl Rounds {
             } else {
                 WriteMode::Add
             };
-            sum = bucket.codec.decode(payload, sum, &stripe.columns, mode);
+            sum = bucket
+                .to_owners
+                .codec
+                .decode(payload, sum, &stripe.columns, mode);
         }
         bucket.sum = Some(sum);
         Ok(())
@@ -114,13 +118,14 @@ impl Rounds {
 
     fn encode_sum(&mut self, bucket: &mut Bucket) -> Result<()> {
         let rank = self.worker.rank();
-        let (stripe, message) = (&bucket.stripes[rank], &mut self.outgoing[rank]);
+        let (stripe, message) = (&bucket.to_all.stripes[rank], &mut self.outgoing[rank]);
         message.clear();
         if let Some(sum) = bucket.sum.clone() {
-            let payload =
-                bucket
-                    .codec
-                    .encode((sum, 1.0), &mut bucket.residual.owner, &stripe.columns)?;
+            let payload = bucket.to_all.codec.encode(
+                (sum, 1.0),
+                &mut bucket.residual.owner,
+                &stripe.columns,
+            )?;
             message.extend_from_slice(&payload.as_bytes()[..stripe.bytes()]);
         }
         Ok(())
@@ -128,9 +133,9 @@ impl Rounds {
 
     fn decode_sums(&mut self, bucket: &Bucket, values: Tensor<1>) -> Result<Tensor<1>> {
         self.assembled
-            .resize(bucket.stripes.iter().map(Stripe::bytes).sum(), 0);
-        for (owner, stripe) in bucket.stripes.iter().enumerate() {
-            self.validate(bucket, owner, stripe)?;
+            .resize(bucket.to_all.stripes.iter().map(Stripe::bytes).sum(), 0);
+        for (owner, stripe) in bucket.to_all.stripes.iter().enumerate() {
+            self.validate(&bucket.to_all, owner, stripe)?;
             let mut message = self.incoming[owner].as_slice();
             for piece in &stripe.pieces {
                 let (bytes, rest) = message.split_at(piece.len());
@@ -138,7 +143,7 @@ impl Rounds {
                 message = rest;
             }
         }
-        Ok(bucket.codec.decode(
+        Ok(bucket.to_all.codec.decode(
             &self.assembled,
             values,
             &bucket.columns,
@@ -146,13 +151,13 @@ impl Rounds {
         ))
     }
 
-    fn validate(&self, bucket: &Bucket, sender: usize, stripe: &Stripe) -> Result<()> {
+    fn validate(&self, stage: &Stage, sender: usize, stripe: &Stripe) -> Result<()> {
         let (payload, expected) = (&self.incoming[sender], stripe.bytes());
         if payload.len() != expected {
             let reason = format!("there are {} bytes, not {expected}", payload.len());
             return Err(Error::bytes_from(sender, reason));
         }
-        let validated = bucket.codec.validate(payload, &stripe.columns);
+        let validated = stage.codec.validate(payload, &stripe.columns);
         validated.map_err(|reason| Error::bytes_from(sender, reason))
     }
 }

@@ -15,7 +15,8 @@ use crate::layout::Precision;
 pub(crate) struct Slot {
     pub len: usize,
     pub precision: Precision,
-    pub compression: Compression,
+    /// For the stripes, and for their sums.
+    pub compression: [Compression; 2],
     pub block: usize,
     ranks: usize,
     /// The owner of the first stripe.
@@ -25,7 +26,7 @@ pub(crate) struct Slot {
 impl Slot {
     /// Leftover blocks go round the ranks from tensor to tensor, so small tensors spread evenly.
     pub fn list(
-        tensors: impl Iterator<Item = (usize, Precision, Compression)>,
+        tensors: impl Iterator<Item = (usize, Precision, [Compression; 2])>,
         block: usize,
         ranks: usize,
     ) -> Vec<Self> {
@@ -64,4 +65,6 @@ pub(crate) struct Residual {
     pub sender: Option<Tensor<1>>,
     /// Of the sums, for its stripe.
     pub owner: Option<Tensor<1>>,
+    /// Its running sum of gradients, if momentum is applied before compression.
+    pub velocity: Option<Tensor<1>>,
 }

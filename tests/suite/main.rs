@@ -31,6 +31,8 @@ mod quantize;
 mod reference;
 mod residuals;
 mod skipping;
+mod sparse_training;
 mod support;
+mod top_k;
 mod training;
 mod workers;

@@ -1,4 +1,4 @@
-//! Plain scalar quantization and a serial all-reduce. They share no code with the crate.
+//! Plain scalar quantization, a sort for top-K, and a serial all-reduce. They share no code with the crate.
 
 use burn_compress::{Quantization, RangeRule, Threshold};
 
@@ -146,6 +146,16 @@ fn word(bytes: &[u8]) -> u64 {
         .fold(0, |word, &byte| word << 8 | u64::from(byte))
 }
 
+/// The indices of the `k` largest magnitudes, rising. The sort is stable, so ties keep their order.
+pub fn largest<T: Real>(values: &[T], k: usize) -> Vec<usize> {
+    let magnitudes: Vec<f64> = values.iter().map(|value| value.wide().abs()).collect();
+    let mut indices: Vec<usize> = (0..values.len()).collect();
+    indices.sort_by(|&a, &b| magnitudes[b].total_cmp(&magnitudes[a]));
+    indices.truncate(k);
+    indices.sort_unstable();
+    indices
+}
+
 /// One tensor's all-reduce, computed in one place. Blocks are independent, so stripes do not show.
 pub struct SerialAllReduce<T> {
     codec: &'static str,
@@ -183,31 +193,48 @@ impl<T: Real> SerialAllReduce<T> {
                     .map_or(T::zero(), |gradient| gradient[index] * share)
             };
             let scaled: Vec<T> = (0..sum.len()).map(scaled).collect();
-            for (sum, sent) in sum
-                .iter_mut()
-                .zip(send(self.codec, self.block, &scaled, residual))
+            for (sum, sent) in
+                sum.iter_mut()
+                    .zip(send(self.codec, (self.block, 1), &scaled, residual))
             {
                 *sum = *sum + sent;
             }
         }
-        Some(send(self.codec, self.block, &sum, &mut self.owners))
+        let quota = self.senders.len().min(4);
+        Some(send(
+            self.codec,
+            (self.block, quota),
+            &sum,
+            &mut self.owners,
+        ))
     }
 }
 
 /// What arrives of `values + residual`. The rest stays in `residual`.
-fn send<T: Real>(codec: &str, block: usize, values: &[T], residual: &mut [T]) -> Vec<T> {
+fn send<T: Real>(
+    codec: &str,
+    (block, quota): (usize, usize),
+    values: &[T],
+    residual: &mut [T],
+) -> Vec<T> {
     let wanted: Vec<T> = values
         .iter()
         .zip(&*residual)
         .map(|(&a, &b)| a + b)
         .collect();
+    let to_bf16 = |value: &T| T::of(half::bf16::from_f32(value.wide() as f32).into());
     let through_codec = |column: &[T]| -> Vec<T> {
         match codec {
             "none" => column.to_vec(),
-            "bf16" => column
-                .iter()
-                .map(|value| T::of(half::bf16::from_f32(value.wide() as f32).into()))
-                .collect(),
+            "bf16" => column.iter().map(to_bf16).collect(),
+            "topk:0.1" => {
+                let k = (0.1 * column.len() as f64).round().max(1.0) as usize;
+                let mut sent = vec![T::zero(); column.len()];
+                for index in largest(column, quota * k) {
+                    sent[index] = to_bf16(&column[index]);
+                }
+                sent
+            }
             _ => {
                 let rule = Rule {
                     bits: codec[..1].parse().unwrap(),

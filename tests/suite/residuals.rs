@@ -15,7 +15,7 @@ on_every_backend!(
 const LENS: [usize; 3] = [4, 100, 45];
 
 fn a_restored_run_equals_an_unbroken_one(device: &Device) {
-    for codec in ["1bit", "bf16"] {
+    for codec in ["1bit", "bf16", "topk:0.1"] {
         let run = |restarts: bool| {
             run_threads(3, |worker| {
                 let (mut optim, mut means) = (sgd(&small_config(codec), &worker), Vec::new());

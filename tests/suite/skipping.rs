@@ -128,6 +128,7 @@ fn the_largest_accepted_values_stay_finite(device: &Device) {
     for (codec, largest) in [
         ("1bit", 5e30f32),
         ("2bit", 5e30),
+        ("topk", 5e30),
         ("bf16", 1.7e38),
         ("none", 3.4e38),
     ] {

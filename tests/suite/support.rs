@@ -15,7 +15,7 @@ use proptest::prelude::Strategy;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
-pub const CODECS: [&str; 6] = ["none", "bf16", "1bit", "2bit", "4bit", "8bit"];
+pub const CODECS: [&str; 7] = ["none", "bf16", "1bit", "2bit", "4bit", "8bit", "topk:0.1"];
 
 pub trait Real: num_traits::Float + Element + bytemuck::Pod {
     const BITS: u32 = 8 * size_of::<Self>() as u32;

@@ -137,7 +137,10 @@ fn bad_arguments_are_named() {
         &["device list"],
     );
     assert_mentions(Compression::bits(3).unwrap_err(), &["1, 2, 4 and 8"]);
-    assert_mentions("3bit".parse::<Compression>().unwrap_err(), &CODECS);
+    assert_mentions(
+        "3bit".parse::<Compression>().unwrap_err(),
+        &["none, bf16, 1bit", "topk"],
+    );
     for codec in CODECS {
         assert_eq!(codec.parse::<Compression>().unwrap().to_string(), codec);
     }

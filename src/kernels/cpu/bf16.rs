@@ -33,11 +33,16 @@ pub(crate) fn narrow<T: Real>(
 fn narrow_part<T: Real>(input: &[T], scale: T, residual: &mut [T], halves: &mut [u16]) {
     for ((&input, residual), half) in input.iter().zip(residual).zip(halves) {
         let value = input * scale + *residual;
-        let bits = f32::to_bits(value.as_());
-        // To nearest, ties to even.
-        *half = (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16;
+        *half = round_to_bf16(value.as_());
         *residual = value - value_of::<T>(*half);
     }
+}
+
+/// To nearest, ties to even. Not for NaN.
+#[inline(always)]
+pub(super) fn round_to_bf16(value: f32) -> u16 {
+    let bits = value.to_bits();
+    (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16
 }
 
 pub(crate) fn widen<T: Real>(level: Level, words: &[u32], values: &mut [T], mode: WriteMode) {

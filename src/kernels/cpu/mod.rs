@@ -11,9 +11,11 @@ mod prefetch;
 pub(crate) mod quantize;
 mod range;
 pub(crate) mod scan;
+mod select;
 mod tasks;
 #[cfg(test)]
 mod tests;
+pub(crate) mod top_k;
 mod vector;
 
 pub(crate) use vector::{Real, Word};

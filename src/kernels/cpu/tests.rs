@@ -4,8 +4,10 @@
 use fearless_simd::{Level, prelude::*};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
-use super::{Real, Word, bf16, quantize, scan};
-use crate::layout::{Columns, Precision, RecordFormat, Statistic, WriteMode};
+use super::{Real, Word, bf16, quantize, scan, top_k};
+use crate::layout::{
+    Columns, Precision, Quota, RecordFormat, SparseFormat, Statistic, ValueFormat, WriteMode,
+};
 
 fn supported_levels() -> Vec<Level> {
     let best = Level::new();
@@ -41,6 +43,20 @@ fn outputs<T: Real>(
     quantize::unquantize(level, &records, &mut sum, columns, format, WriteMode::Add);
     let halves = bf16::narrow(level, input, &mut residual);
     bf16::widen(level, &halves, &mut sum, WriteMode::Add);
+    let (quota, precision) = (
+        Quota::Density {
+            density: 0.02,
+            times: 1,
+        },
+        format.precision,
+    );
+    let format = SparseFormat {
+        quota,
+        values: ValueFormat::Int8,
+        precision,
+    };
+    let selected = top_k::top_k(level, input, &mut residual, columns, format);
+    top_k::scatter(&selected, &mut sum, columns, format, WriteMode::Add);
     let scanned = scan::scan(level, &sum);
 
     let words = [records, scanned].concat();

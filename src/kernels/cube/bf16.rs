@@ -67,9 +67,7 @@ fn narrow_pairs<F: Float>(
             let index = 2 * ABSOLUTE_POS + slot;
             if index < input.len() {
                 let value = input[index] * scale.get::<F>() + residual[index];
-                let bits = u32::reinterpret(f32::cast_from(value));
-                // To nearest, ties to even.
-                let half = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+                let half = round_to_bf16(f32::cast_from(value));
                 residual[index] = value - value_of::<F>(half);
                 word |= half << (16 * slot as u32);
             }
@@ -90,6 +88,13 @@ fn widen_values<F: Float>(
         let half = words[index / 2] >> (16 * (index % 2) as u32);
         write::<F>(values, index, value_of::<F>(half), mode);
     }
+}
+
+/// To nearest, ties to even. Not for NaN.
+#[cube]
+pub(super) fn round_to_bf16(value: f32) -> u32 {
+    let bits = u32::reinterpret(value);
+    (bits + 0x7fff + ((bits >> 16) & 1)) >> 16
 }
 
 /// The value of the low 16 bits.

@@ -4,15 +4,15 @@ use burn::tensor::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use crate::layout::{Columns, RecordFormat};
+use crate::layout::{Columns, RecordFormat, SparseFormat};
 
-// The fields of a table entry.
-const FIRST_COLUMN: usize = 0;
-const FIRST_VALUE: usize = 1;
-const FIRST_WORD: usize = 2;
-const COLUMN_LEN: usize = 3;
-const CODE_WORDS: usize = 4;
-const FIELDS: usize = 5;
+/// What an index counts. A table entry holds, for each of these, the run's first index and then
+/// how many a column has.
+pub(super) const COLUMNS: usize = 0;
+pub(super) const VALUES: usize = 2;
+pub(super) const WORDS: usize = 4;
+pub(super) const ITEMS: usize = 6;
+const FIELDS: usize = 8;
 
 pub(super) const BOUNDS: usize = RecordFormat::BOUNDS;
 
@@ -23,18 +23,32 @@ pub(super) struct ColumnTable {
 }
 
 impl ColumnTable {
-    pub fn upload(like: &CubeTensor, columns: &Columns, format: RecordFormat) -> Self {
+    pub fn quantized(like: &CubeTensor, columns: &Columns, format: RecordFormat) -> Self {
+        Self::upload(like, columns, |len| {
+            [format.record_words(len), format.code_words(len)]
+        })
+    }
+
+    pub fn sparse(like: &CubeTensor, columns: &Columns, format: SparseFormat) -> Self {
+        Self::upload(like, columns, |len| {
+            [format.record_words(len), format.entries(len)]
+        })
+    }
+
+    fn upload(
+        like: &CubeTensor,
+        columns: &Columns,
+        words_and_items: impl Fn(usize) -> [usize; 2],
+    ) -> Self {
         let mut table = Vec::with_capacity(FIELDS * columns.runs().len());
-        let (mut count, mut value, mut word, mut longest) = (0, 0, 0, 0);
+        let (mut firsts, mut longest) = ([0; 4], 0);
         for run in columns.runs() {
-            let len = run.column_len;
-            table.extend(
-                [count, value, word, len, format.code_words(len)].map(|field| field as u32),
-            );
-            count += run.count;
-            value += run.count * len;
-            word += run.count * format.record_words(len);
-            longest = longest.max(len);
+            let [words, items] = words_and_items(run.column_len);
+            for (first, size) in firsts.iter_mut().zip([1, run.column_len, words, items]) {
+                table.extend([*first as u32, size as u32]);
+                *first += run.count * size;
+            }
+            longest = longest.max(run.column_len);
         }
         let (client, device) = (like.client.clone(), like.device.clone());
         let handle = client.create_from_slice(bytemuck::cast_slice(&table));
@@ -42,7 +56,7 @@ impl ColumnTable {
         let runs = CubeTensor::new_contiguous(client, device, shape, handle, DType::U32);
         Self {
             runs,
-            count,
+            count: firsts[0],
             longest,
         }
     }
@@ -50,51 +64,48 @@ impl ColumnTable {
 
 #[derive(CubeType)]
 pub(super) struct Column {
+    pub index: usize,
     /// The index of its first value.
     pub start: usize,
     pub len: usize,
     /// The index of its record's first word.
     pub record: usize,
-    pub code_words: usize,
+    pub first_item: usize,
+    /// The code words of a quantized record, or the entries of a sparse one.
+    pub items: usize,
 }
 
 #[cube]
 pub(super) fn column_at(runs: &[u32], index: usize) -> Column {
-    let run = find_run(runs, index, FIRST_COLUMN);
-    column_in_run(runs, run, index - runs[run + FIRST_COLUMN] as usize)
+    column_of(runs, index, COLUMNS)
 }
 
+/// The column that holds number `index` of what `counted` names.
 #[cube]
-pub(super) fn column_of_value(runs: &[u32], index: usize) -> Column {
-    let run = find_run(runs, index, FIRST_VALUE);
-    let offset = index - runs[run + FIRST_VALUE] as usize;
-    column_in_run(runs, run, offset / runs[run + COLUMN_LEN] as usize)
-}
-
-#[cube]
-fn column_in_run(runs: &[u32], run: usize, index: usize) -> Column {
-    let len = runs[run + COLUMN_LEN] as usize;
-    let code_words = runs[run + CODE_WORDS] as usize;
-    Column {
-        start: runs[run + FIRST_VALUE] as usize + index * len,
-        len,
-        record: runs[run + FIRST_WORD] as usize + index * (BOUNDS + code_words),
-        code_words,
-    }
-}
-
-/// Where in the table the last entry starts whose `field` is at most `key`.
-#[cube]
-fn find_run(runs: &[u32], key: usize, #[comptime] field: usize) -> usize {
+pub(super) fn column_of(runs: &[u32], index: usize, #[comptime] counted: usize) -> Column {
     let mut low = 0usize;
     let mut high = runs.len() / FIELDS;
     while high - low > 1 {
         let middle = (low + high) / 2;
-        if runs[middle * FIELDS + field] as usize <= key {
+        if runs[middle * FIELDS + counted] as usize <= index {
             low = middle;
         } else {
             high = middle;
         }
     }
-    low * FIELDS
+    let run = low * FIELDS;
+    let column = (index - runs[run + counted] as usize) / runs[run + counted + 1] as usize;
+    Column {
+        index: first(runs, run + COLUMNS, column),
+        start: first(runs, run + VALUES, column),
+        len: runs[run + VALUES + 1] as usize,
+        record: first(runs, run + WORDS, column),
+        first_item: first(runs, run + ITEMS, column),
+        items: runs[run + ITEMS + 1] as usize,
+    }
+}
+
+#[cube]
+fn first(runs: &[u32], field: usize, column: usize) -> usize {
+    runs[field] as usize + column * runs[field + 1] as usize
 }

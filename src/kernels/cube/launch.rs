@@ -20,9 +20,14 @@ pub(super) struct Grid {
 
 impl Grid {
     pub fn covering(like: &CubeTensor, units: usize) -> Self {
-        let dim = CubeDim::new_1d(cube_units(like) as u32);
+        let per_cube = cube_units(like);
+        Self::of_cubes(like, units.div_ceil(per_cube), per_cube)
+    }
+
+    pub fn of_cubes(like: &CubeTensor, cubes: usize, units: usize) -> Self {
+        let dim = CubeDim::new_1d(units as u32);
         // This spreads over the other axes beyond the 65,535 cubes that one axis may hold.
-        let count = cubecl::calculate_cube_count_elemwise(&like.client, units, dim);
+        let count = cubecl::calculate_cube_count_elemwise(&like.client, cubes * units, dim);
         Self { count, dim }
     }
 }
@@ -50,6 +55,30 @@ pub(super) fn buffer(tensor: &CubeTensor) -> BufferArg {
 pub(super) fn allocate(like: &CubeTensor, len: usize, dtype: DType) -> CubeTensor {
     let (client, device) = (like.client.clone(), like.device.clone());
     empty_device_contiguous_dtype(client, device, Shape::new([len]), dtype)
+}
+
+pub(super) fn zeros(like: &CubeTensor, len: usize, dtype: DType) -> CubeTensor {
+    let tensor = allocate(like, len, dtype);
+    fill_with_zeros(&tensor);
+    tensor
+}
+
+pub(super) fn fill_with_zeros(tensor: &CubeTensor) {
+    let Grid { count, dim } = Grid::covering(tensor, tensor.meta.num_elements());
+    clear::launch(
+        &tensor.client,
+        count,
+        dim,
+        buffer(tensor),
+        dtype_to_storage_type(tensor.dtype),
+    );
+}
+
+#[cube(launch)]
+fn clear<N: Numeric>(values: &mut [N], #[define(N)] _type: ElemType) {
+    if ABSOLUTE_POS < values.len() {
+        values[ABSOLUTE_POS] = N::from_int(0);
+    }
 }
 
 /// A contiguous tensor that nobody else sees: `tensor` itself if possible. It holds the same

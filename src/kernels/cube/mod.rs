@@ -5,6 +5,8 @@
 
 // A kernel's buffers and sizes cannot be grouped as freely as a function's arguments.
 #![allow(clippy::too_many_arguments)]
+// Nor does a kernel have iterator adapters.
+#![allow(clippy::needless_range_loop)]
 
 pub(crate) mod bf16;
 mod columns;
@@ -13,4 +15,6 @@ mod levels;
 pub(crate) mod quantize;
 mod range;
 pub(crate) mod scan;
+mod select;
+pub(crate) mod top_k;
 pub(crate) mod unquantize;

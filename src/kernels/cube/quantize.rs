@@ -21,7 +21,7 @@ pub(crate) fn quantize(
     let input = into_contiguous(input);
     let residual = writable(residual, WriteMode::Add);
     let records = allocate(&input, format.words(columns), format.precision.word());
-    let table = ColumnTable::upload(&input, columns, format);
+    let table = ColumnTable::quantized(&input, columns, format);
     write_bounds(
         (&input, scale),
         &residual,
@@ -91,14 +91,14 @@ fn encode<F: Float, W: Int>(
     let word = team % teams_per_column * team_words + unit % team_words;
     let sharer = unit % team_size / team_words;
     let column = column_at(runs, team / teams_per_column);
-    let is_live = team / teams_per_column < columns && word < column.code_words;
+    let is_live = team / teams_per_column < columns && word < column.items;
 
     let mut packed = W::new(0);
     if is_live {
         let levels = read_levels::<F, W>(&*records, column.record, codes);
         let mut slot = sharer;
-        while slot * column.code_words + word < column.len {
-            let index = column.start + slot * column.code_words + word;
+        while slot * column.items + word < column.len {
+            let index = column.start + slot * column.items + word;
             let value = input[index] * scale.get::<F>() + residual[index];
             let code = code_of::<F, W>(&levels, value, codes, splits_at_zero);
             if comptime!(codes.is_verbatim) {

@@ -4,7 +4,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::columns::{BOUNDS, ColumnTable, column_of_value};
+use super::columns::{BOUNDS, ColumnTable, VALUES, column_of};
 use super::launch::{Grid, buffer, element_types, writable};
 use super::levels::{Codes, read_levels, value_of};
 use crate::layout::{Columns, RecordFormat, WriteMode};
@@ -19,7 +19,7 @@ pub(crate) fn unquantize(
 ) -> CubeTensor {
     let records = into_contiguous(records);
     let values = writable(values, mode);
-    let table = ColumnTable::upload(&values, columns, format);
+    let table = ColumnTable::quantized(&values, columns, format);
     let grid = Grid::covering(&values, columns.values());
     decode::launch(
         &values.client,
@@ -46,11 +46,11 @@ fn decode<F: Float, W: Int>(
 ) {
     let index = ABSOLUTE_POS;
     if index < values.len() {
-        let column = column_of_value(runs, index);
+        let column = column_of(runs, index, VALUES);
         let offset = index - column.start;
-        let mut code = records[column.record + BOUNDS + offset % column.code_words];
+        let mut code = records[column.record + BOUNDS + offset % column.items];
         if comptime!(!codes.is_verbatim) {
-            let shift = offset / column.code_words * comptime!(codes.bits);
+            let shift = offset / column.items * comptime!(codes.bits);
             code = (code >> W::cast_from(shift)) & W::cast_from(comptime!(codes.top));
         }
         let levels = read_levels::<F, W>(records, column.record, codes);

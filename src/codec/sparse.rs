@@ -1,0 +1,42 @@
+use burn::tensor::{DType, Tensor, TensorData};
+
+use super::Codec;
+use crate::Result;
+use crate::layout::{Columns, SparseFormat, WriteMode};
+use crate::ops::flat;
+
+/// Each column's largest magnitudes, with their indices.
+pub(super) struct Sparse(pub SparseFormat);
+
+impl Codec for Sparse {
+    fn column_bytes(&self, len: usize) -> usize {
+        4 * self.0.record_words(len)
+    }
+
+    fn encode(
+        &self,
+        input: (Tensor<1>, f64),
+        residual: &mut Option<Tensor<1>>,
+        columns: &Columns,
+    ) -> Result<TensorData> {
+        let before = residual.take().unwrap_or_else(|| input.0.zeros_like());
+        let (records, after) = flat::top_k(input, before, columns, self.0);
+        *residual = Some(after);
+        Ok(records.try_into_data()?)
+    }
+
+    fn validate(&self, payload: &[u8], columns: &Columns) -> Result<(), String> {
+        self.0.validate(payload, columns)
+    }
+
+    fn decode(
+        &self,
+        payload: &[u8],
+        values: Tensor<1>,
+        columns: &Columns,
+        mode: WriteMode,
+    ) -> Tensor<1> {
+        let records = flat::upload(payload.to_vec(), DType::U32, &values.device());
+        flat::scatter(records, values, columns, self.0, mode)
+    }
+}
