@@ -88,7 +88,7 @@ impl Args {
             config = config.with_gather_quota(quota);
         }
         if self.optimizer == Optimizer::SgdEarly {
-            config = config.with_momentum(MOMENTUM);
+            config = config.with_local_momentum(MOMENTUM);
         }
         config.with_density_warmup(self.density_warmup)
     }

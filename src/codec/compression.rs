@@ -68,7 +68,8 @@ impl Compression {
     /// Sends the largest magnitudes in each block, as bf16 with their indices.
     ///
     /// `density` is the share of values sent, above 0 and at most 1. It is rounded to a whole
-    /// number of values per block, and at least one. A tensor goes dense if that is no larger.
+    /// number of values per block, and at least one. A tensor goes whole, as bf16, if that is
+    /// no larger.
     pub fn top_k(density: f64) -> Result<Self> {
         if density > 0.0 && density <= 1.0 {
             return Ok(Self(Kind::TopK {
@@ -109,10 +110,18 @@ impl Compression {
             times,
             values,
         });
-        let codec = sparse.codec(precision);
-        match columns.sum(|len| codec.column_bytes(len)) < columns.values() * precision.bytes() {
-            true => sparse,
-            false => Self::none(),
+        let dense = match values {
+            ValueFormat::F32 => Self::none(),
+            ValueFormat::Bf16 | ValueFormat::Int8 => Self::bf16(),
+        };
+        let bytes = |compression: Self| {
+            let codec = compression.codec(precision);
+            columns.sum(|len| codec.column_bytes(len))
+        };
+        if bytes(sparse) < bytes(dense) {
+            sparse
+        } else {
+            dense
         }
     }
 

@@ -24,6 +24,14 @@ impl ValueFormat {
         }
     }
 
+    /// Finite values beyond this are sent as this, and the rest stays in the residual.
+    pub(crate) fn largest(self) -> f32 {
+        match self {
+            Self::F32 => f32::MAX,
+            Self::Bf16 | Self::Int8 => f32::from_bits(0x7f7f_0000),
+        }
+    }
+
     /// Words before a record's entries.
     pub(crate) fn header_words(self) -> usize {
         usize::from(self == Self::Int8)

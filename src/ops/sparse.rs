@@ -116,6 +116,9 @@ impl SparseTensor {
     }
 
     /// The number of values in the tensor that it stands for.
+    ///
+    /// A few stored bytes can claim any length. Check it before you [`scatter`](crate::scatter)
+    /// what you do not trust, since that allocates them all.
     pub fn len(&self) -> usize {
         self.len
     }

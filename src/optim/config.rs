@@ -14,10 +14,10 @@ const MAX_BUCKET_SIZE: usize = 1 << 28;
 #[derive(Clone, Debug)]
 pub struct CompressedOptimizerConfig {
     pub(super) compression: Compression,
-    dense_below: usize,
+    pub(super) dense_below: usize,
     top_k_values: ValueFormat,
     gather_quota: usize,
-    density_warmup: u64,
+    pub(super) density_warmup: u64,
     pub(super) momentum: f64,
     pub(super) block_size: usize,
     pub(super) bucket_size: usize,
@@ -104,9 +104,11 @@ impl CompressedOptimizerConfig {
     }
 
     /// Applies SGD's momentum on each rank before compression, as Deep Gradient Compression
-    /// does. It is from 0, the default, to below 1. Wrap an SGD that has no momentum of its own.
+    /// does, but without its masking of what was sent. It is from 0, the default, to below 1.
+    ///
+    /// Wrap an SGD that has no momentum of its own. It then gets, and clips, the mean velocity.
     #[must_use]
-    pub fn with_momentum(self, momentum: f64) -> Self {
+    pub fn with_local_momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
     }
 

@@ -50,6 +50,7 @@ impl Feedback {
 
     pub fn set_compression(&mut self, compression: Compression) {
         self.config.compression = compression;
+        self.config.density_warmup = 0;
     }
 
     /// The largest gradient that the next step can take for `parameter` without overflow.
@@ -125,7 +126,11 @@ impl Feedback {
                 self.stages(parameter),
             )
         });
-        Slot::list(tensors, self.config.block_size, self.worker.size())
+        Slot::list(
+            tensors,
+            (self.config.block_size, self.config.dense_below),
+            self.worker.size(),
+        )
     }
 
     fn bind(&self, parameters: &[Parameter], residuals: Vec<Residual>) -> Box<Binding> {

@@ -161,6 +161,7 @@ impl CompressedOptimizer {
 
     /// Changes the compression from the next step on, as for a density schedule of your own.
     /// Every rank must do so before the same step. The residuals carry over, so nothing is lost.
+    /// It ends any warm-up.
     pub fn set_compression(&mut self, compression: Compression) {
         self.reducer.feedback.set_compression(compression);
     }
@@ -215,7 +216,8 @@ impl CompressedOptimizer {
         self.reducer.feedback.load(model, residuals)
     }
 
-    /// Discards this rank's residuals. The next step may bring another model.
+    /// Discards this rank's residuals and local momentum. A warm-up goes on where it was. The next
+    /// step may bring another model.
     pub fn reset_residuals(&mut self) {
         self.reducer.feedback.reset();
     }

@@ -11,7 +11,8 @@ use crate::ops::flat;
 use crate::reduce::{Residual, Slot};
 use crate::{Error, Result, Worker};
 
-/// A copy in host memory of what one rank has not yet sent, keyed by parameter path.
+/// A copy in host memory of what one rank has not yet sent, keyed by parameter path. It also
+/// holds the rank's local momentum, and how far a warm-up has come.
 ///
 /// Take it with [`CompressedOptimizer::residuals`](crate::CompressedOptimizer::residuals), and
 /// store it in any serde format. Each rank's is different.

@@ -24,16 +24,23 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
-    /// Leftover blocks go round the ranks from tensor to tensor, so small tensors spread evenly.
+    /// `tensors` gives each one's length, precision and codecs.
+    ///
+    /// Leftover blocks go round the ranks from tensor to tensor, so the load is even. A tensor
+    /// under `dense_below` is never compressed and needs no blocks. It is cut evenly, or one
+    /// owner would send all of it to every rank.
     pub fn list(
         tensors: impl Iterator<Item = (usize, Precision, [Compression; 2])>,
-        block: usize,
+        (block, dense_below): (usize, usize),
         ranks: usize,
     ) -> Vec<Self> {
-        let mut next_owner = 0;
+        let mut next_owners = [0, 0];
         let slot = |(len, precision, compression): (usize, _, _)| {
-            let first_owner = next_owner;
-            next_owner = (next_owner + len.div_ceil(block)) % ranks;
+            let is_small = len < dense_below;
+            let block = if is_small { 1 } else { block };
+            let next_owner = &mut next_owners[usize::from(is_small)];
+            let first_owner = *next_owner;
+            *next_owner = (first_owner + len.div_ceil(block)) % ranks;
             Self {
                 len,
                 precision,

@@ -22,10 +22,14 @@ fn config(density: f64) -> CompressedOptimizerConfig {
 }
 
 fn traffic_is_bounded_at_any_rank_count(device: &Device) {
-    // An entry is 9 bits of index and 16 of value: 5 take 16 bytes, and the quota's 20 take 64.
+    // An entry is 9 bits of index and 16 of value, so 5 take 16 bytes and each 5 more 16 more.
     const BLOCKS: usize = 101;
-    let (payload, quota, overhead_per_peer) = (16 * BLOCKS, 64 * BLOCKS, 64 + 100);
-    for ranks in [2, 4, 8, 16] {
+    const BIAS: usize = 256;
+    let payload = 16 * BLOCKS + 4 * BIAS;
+    for (ranks, times) in [(2, 4), (4, 4), (8, 4), (16, 4), (16, 2)] {
+        let quota = 16 * times * BLOCKS + 4 * BIAS;
+        // One more block and value than the even share, and the first step's agreement.
+        let overhead_per_peer = 16 * times + 4 + 128;
         let sent = Arc::new(Mutex::new(vec![0; ranks]));
         let counter = sent.clone();
         // Exchange 0 is `init`.
@@ -40,8 +44,8 @@ fn traffic_is_bounded_at_any_rank_count(device: &Device) {
         };
         run_tapped(ranks, tap, |worker| {
             let (mut optim, model) = (
-                sgd(&config(0.01), &worker),
-                Bag::new(&[512 * BLOCKS], device),
+                sgd(&config(0.01).with_gather_quota(times), &worker),
+                Bag::new(&[512 * BLOCKS, BIAS], device),
             );
             optim
                 .reduce(&model, model.random_gradients(worker.rank(), 0))
@@ -58,12 +62,9 @@ fn traffic_is_bounded_at_any_rank_count(device: &Device) {
 }
 
 fn dense_is_sent_where_sparse_is_no_smaller(device: &Device) {
-    let ratio = |density| {
+    let ratio = |density, format| {
         let results = run_threads(2, |worker| {
-            let mut optim = sgd(
-                &config(density).with_top_k_values(ValueFormat::F32),
-                &worker,
-            );
+            let mut optim = sgd(&config(density).with_top_k_values(format), &worker);
             let model = Bag::new(&[4096], device);
             optim.reduce(&model, model.random_gradients(worker.rank(), 0))?;
             Ok(optim.stats().compression_ratio())
@@ -71,8 +72,17 @@ fn dense_is_sent_where_sparse_is_no_smaller(device: &Device) {
         results.unwrap()[0]
     };
     // An entry takes 41 bits. At half density the stripes are sparse, and their sums dense.
-    assert_eq!([ratio(1.0), ratio(0.8)], [1.0; 2]);
-    assert_close(&[ratio(0.5)], &[2.0 / (1.0 + 0.5 * 41.0 / 32.0)], 0.01);
+    assert_eq!(
+        [1.0, 0.8].map(|density| ratio(density, ValueFormat::F32)),
+        [1.0; 2]
+    );
+    assert_close(
+        &[ratio(0.5, ValueFormat::F32)],
+        &[2.0 / (1.0 + 0.5 * 41.0 / 32.0)],
+        0.01,
+    );
+    // With narrower values, dense bf16 is the one to beat.
+    assert_close(&[ratio(0.7, ValueFormat::Bf16)], &[2.0], 0.02);
 }
 
 fn changing_the_density_loses_nothing(device: &Device) {
@@ -109,7 +119,7 @@ fn changing_the_density_loses_nothing(device: &Device) {
 
 fn a_warm_up_halves_the_density_and_resumes(device: &Device) {
     let run = |restart_at: usize| {
-        let config = config(0.03).with_density_warmup(6).with_momentum(0.5);
+        let config = config(0.03).with_density_warmup(6).with_local_momentum(0.5);
         let results = run_threads(2, |worker| {
             let (mut optim, mut model, mut names) =
                 (sgd(&config, &worker), Bag::new(&[1500], device), Vec::new());
@@ -139,11 +149,16 @@ fn early_momentum_equals_sgd_momentum_when_dense(device: &Device) {
             let inner = SgdConfig::new()
                 .with_momentum((!is_early).then_some(late))
                 .init();
-            let config = small_config("none").with_momentum(if is_early { 0.9 } else { 0.0 });
-            let (mut optim, mut model) =
-                (config.init(inner, &worker)?, Bag::new(&[5, 100], device));
+            let config = small_config("none").with_local_momentum(if is_early { 0.9 } else { 0.0 });
+            let (mut optim, mut model) = (
+                config.init(inner, &worker)?,
+                Bag::new(&[5, 100, 40], device),
+            );
             for step in 0..4 {
-                let gradients = model.random_gradients(worker.rank(), step);
+                // A gap plans the buckets again, and the velocities must survive that.
+                let mut gradients = model.random_values::<f32>(worker.rank(), step);
+                gradients[1].take_if(|_| step == 2);
+                let gradients = model.gradients(&gradients);
                 model = optim.step(0.1, model, gradients)?;
             }
             Ok(model.weights().concat())
@@ -164,7 +179,7 @@ fn bad_settings_are_refused_with_the_valid_range() {
         );
     }
     for (config, range) in [
-        (config(0.1).with_momentum(1.0), "[0, 1)"),
+        (config(0.1).with_local_momentum(1.0), "[0, 1)"),
         (config(0.1).with_gather_quota(0), "from 1"),
     ] {
         let result = run_threads(1, |worker| {

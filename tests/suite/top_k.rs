@@ -21,6 +21,7 @@ on_every_backend!(
     views_halves_and_shared_tensors_work,
     empty_tensors_work,
     nan_and_infinity_come_first,
+    a_value_too_large_to_send_waits_in_the_residual,
     bytes_and_serde_round_trip,
     bad_bytes_are_refused_with_the_cause,
     arbitrary_bytes_never_panic,
@@ -123,7 +124,7 @@ fn compare<T: Real>(
                 ),
             }
             assert!(
-                (sent + left - sum).abs() <= 1e-6 * top,
+                (sent + left - sum).abs() <= 4.0 * T::epsilon().wide() * top,
                 "{sent} + {left} is not {sum}"
             );
         }
@@ -138,7 +139,7 @@ fn compare<T: Real>(
     assert_close(
         &values(scatter_add(&sparse, ones())),
         &added,
-        1e-6 * len as f64,
+        1e-6 * sums.iter().map(|sum| sum.wide().abs()).fold(1.0, f64::max),
     );
 }
 
@@ -276,6 +277,31 @@ fn nan_and_infinity_come_first(device: &Device) {
         assert_eq!(sparse.indices().unwrap(), expected);
         assert!(values::<f32, 1>(scatter(&sparse))[3].is_nan());
     }
+}
+
+fn a_value_too_large_to_send_waits_in_the_residual(device: &Device) {
+    fn run<T: Real>(device: &Device) {
+        let huge = [-T::max_value(), T::of(f32::MAX.into())];
+        for format in FORMATS {
+            let input = tensor(&huge, [2], device);
+            let (sparse, residual) = top_k(
+                input.clone(),
+                input.zeros_like(),
+                TopK::global(2).with_values(format),
+            )
+            .unwrap();
+            let (sent, left) = (values::<T, 1>(scatter(&sparse)), values::<T, 1>(residual));
+            for index in 0..2 {
+                assert!(sent[index].abs() > T::of(3e38));
+                assert_close(
+                    &[(sent[index] / huge[index]) + (left[index] / huge[index])],
+                    &[T::one()],
+                    1e-6,
+                );
+            }
+        }
+    }
+    for_each_float!(run(device));
 }
 
 fn bytes_and_serde_round_trip(device: &Device) {

@@ -99,13 +99,20 @@ fn write_record<T: Real>(
     record: &mut [u32],
     format: SparseFormat,
 ) {
+    let limit = T::of(format.values.largest().into());
+    let narrow = |value: T| -> f32 {
+        match value.is_finite() {
+            true => value.max(-limit).min(limit).as_(),
+            false => value.as_(),
+        }
+    };
     let mut largest = 0.0;
     if format.values == ValueFormat::Int8 {
         let key = chosen
             .iter()
             .map(|&index| key_of(values[index as usize]))
             .max();
-        largest = bytemuck::cast::<_, T>(key.unwrap_or_default()).as_();
+        largest = narrow(bytemuck::cast(key.unwrap_or_default()));
         record[0] = f32::to_bits(largest);
     }
     let stream = &mut record[format.values.header_words()..];
@@ -121,7 +128,7 @@ fn write_record<T: Real>(
     let index_bits = SparseFormat::index_bits(values.len());
     for &index in chosen {
         let value = &mut values[index as usize];
-        let single: f32 = value.as_();
+        let single = narrow(*value);
         let code = match format.values {
             ValueFormat::F32 => single.to_bits(),
             ValueFormat::Bf16 if single.is_nan() => f32::NAN.to_bits() >> 16,

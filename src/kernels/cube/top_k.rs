@@ -56,6 +56,7 @@ pub(crate) fn top_k(
             runs(),
             buffer(&chosen),
             buffer(&largest),
+            format.values,
             float,
         );
     }
@@ -139,11 +140,12 @@ fn find_largest<F: Float>(
     runs: &[u32],
     chosen: &[u32],
     largest: &mut [Atomic<u32>],
+    #[comptime] format: ValueFormat,
     #[define(F)] _type: ElemType,
 ) {
     if ABSOLUTE_POS < chosen.len() {
         let column = column_of(runs, ABSOLUTE_POS, ITEMS);
-        let value = f32::cast_from(values[column.start + chosen[ABSOLUTE_POS] as usize]);
+        let value = narrow::<F>(values[column.start + chosen[ABSOLUTE_POS] as usize], format);
         largest[column.index].fetch_max(u32::reinterpret(value) & 0x7fff_ffff);
     }
 }
@@ -162,7 +164,7 @@ fn take_values<F: Float>(
     if ABSOLUTE_POS < chosen.len() {
         let column = column_of(runs, ABSOLUTE_POS, ITEMS);
         let index = column.start + chosen[ABSOLUTE_POS] as usize;
-        let single = f32::cast_from(values[index]);
+        let single = narrow::<F>(values[index], format);
         let mut code = u32::reinterpret(single);
         let mut scale = 0.0f32;
         if comptime!(format == ValueFormat::Bf16) {
@@ -237,6 +239,18 @@ fn add_entries<F: Float>(
         let value = value_of(code, f32::reinterpret(records[column.record]), format);
         values[column.start + index as usize] += F::cast_from(value);
     }
+}
+
+/// The nearest f32 that `format` can carry, unless `value` is not finite.
+#[cube]
+fn narrow<F: Float>(value: F, #[comptime] format: ValueFormat) -> f32 {
+    let limit = F::new(comptime!(format.largest()));
+    let is_too_large = value.abs() > limit && value.abs() <= F::max_value();
+    f32::cast_from(select(
+        is_too_large,
+        select(value > limit, limit, -limit),
+        value,
+    ))
 }
 
 #[cube]
