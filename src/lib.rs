@@ -11,8 +11,8 @@
 //! # Tensor ops
 //!
 //! [`quantize`] turns a tensor and a residual into a [`QuantizedMatrix`] in CNTK's format, and
-//! [`unquantize`] decodes it. A [`Quantizer`] keeps the residual for you. [`top_k`], [`scatter`] and
-//! [`Sparsifier`] do the same with a [`SparseTensor`] of the largest magnitudes.
+//! [`unquantize`] decodes it. A [`Quantizer`] keeps the residual for you. [`top_k`], [`scatter`]
+//! and [`Sparsifier`] do the same with a [`SparseTensor`] of the largest magnitudes.
 //!
 //! # Features
 //!

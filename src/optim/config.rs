@@ -52,7 +52,8 @@ impl CompressedOptimizerConfig {
         }
     }
 
-    /// How many values share one pair of bounds or one top-K selection, from 1 to 65,536. The default is 512.
+    /// How many values share one pair of bounds or one top-K selection, from 1 to 65,536. The
+    /// default is 512.
     ///
     /// Smaller blocks follow the gradient more closely and send more: the bounds add 12.5% to
     /// 1-bit codes at 512, and 50% at 128.

@@ -1,6 +1,7 @@
 //! Without these, our bytes could drift from what CNTK reads and writes.
 //!
-//! `tests/fixtures/cntk/README.md` has the rules of comparison. `CNTK_VECTORS=DIR` names another set.
+//! `tests/fixtures/cntk/README.md` has the rules of comparison. `CNTK_VECTORS=DIR` names
+//! another set.
 
 use burn::tensor::Device;
 use burn_compress::{QuantizedMatrix, quantize, unquantize, unquantize_add};

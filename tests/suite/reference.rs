@@ -1,4 +1,5 @@
-//! Plain scalar quantization, a sort for top-K, and a serial all-reduce. They share no code with the crate.
+//! Plain scalar quantization, a sort for top-K, and a serial all-reduce. They share no code with
+//! the crate.
 
 use burn_compress::{Quantization, RangeRule, Threshold};
 

@@ -8,7 +8,7 @@ use fearless_simd::{Level, dispatch, prelude::*};
 use super::interleave::{pack, unpack};
 use super::levels::{Codes, Levels};
 use super::range::{Input, bounds, merge, summarize};
-use super::tasks::{self, column_groups, tiles};
+use super::tasks::{self, decoding_groups, encoding_groups, tiles};
 use super::vector::{Floats, MAX_LANES, Real, Word};
 use crate::layout::{Columns, RecordFormat, Statistic, WriteMode};
 
@@ -19,20 +19,16 @@ const TILE_LEN: usize = 1 << 14;
 pub(crate) fn quantize<T: Real>(
     level: Level,
     (input, scale): (&[T], T),
-    mut residual: &mut [T],
+    residual: &mut [T],
     columns: &Columns,
     format: RecordFormat,
     statistic: Statistic,
 ) -> Vec<Word<T>> {
     let mut records = vec![Word::<T>::default(); format.words(columns)];
-    let (mut inputs_left, mut records_left) = (input, records.as_mut_slice());
-    let groups = column_groups(columns).map_while(|(len, count)| {
-        let values = inputs_left.split_off(..count * len)?;
-        let residual = residual.split_off_mut(..count * len)?;
-        let records = records_left.split_off_mut(..count * format.record_words(len))?;
-        Some((len, Input { values, scale }, residual, records))
-    });
-    tasks::run(input.len(), groups, |(len, input, residual, records)| {
+    let words = |len| format.record_words(len);
+    let groups = encoding_groups(columns, words, input, residual, &mut records);
+    tasks::run(input.len(), groups, |(len, values, residual, records)| {
+        let input = Input { values, scale };
         let records = records.chunks_exact_mut(format.record_words(len));
         let group = residual.chunks_exact_mut(len).zip(records).enumerate();
         let group =
@@ -134,16 +130,13 @@ fn quantize_long<T: Real>(
 /// Decodes `records` over, or onto, `values`.
 pub(crate) fn unquantize<T: Real>(
     level: Level,
-    mut records: &[Word<T>],
-    mut values: &mut [T],
+    records: &[Word<T>],
+    values: &mut [T],
     columns: &Columns,
     format: RecordFormat,
     mode: WriteMode,
 ) {
-    let groups = column_groups(columns).map_while(|(len, count)| {
-        let records = records.split_off(..count * format.record_words(len))?;
-        Some((len, records, values.split_off_mut(..count * len)?))
-    });
+    let groups = decoding_groups(columns, |len| format.record_words(len), records, values);
     tasks::run(columns.values(), groups, |(len, records, values)| {
         let records = records.chunks_exact(format.record_words(len));
         let group = records.zip(values.chunks_exact_mut(len));

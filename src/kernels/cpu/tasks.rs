@@ -24,11 +24,44 @@ pub(super) fn run<Task: Send, Output: Send>(
 }
 
 /// Groups whole columns into tasks, each given as its column length and its column count.
-pub(super) fn column_groups(columns: &Columns) -> impl Iterator<Item = (usize, usize)> {
+fn column_groups(columns: &Columns) -> impl Iterator<Item = (usize, usize)> {
     columns.runs().iter().flat_map(|run| {
         let group = (TASK_LEN / run.column_len).max(1);
         let firsts = (0..run.count).step_by(group);
         firsts.map(move |first| (run.column_len, group.min(run.count - first)))
+    })
+}
+
+/// Each task's column length, and its part of the input, the residual and the records.
+pub(super) fn encoding_groups<'a, T, W>(
+    columns: &Columns,
+    record_words: impl Fn(usize) -> usize,
+    mut input: &'a [T],
+    mut residual: &'a mut [T],
+    mut records: &'a mut [W],
+) -> impl Iterator<Item = (usize, &'a [T], &'a mut [T], &'a mut [W])> {
+    column_groups(columns).map_while(move |(len, count)| {
+        let input = input.split_off(..count * len)?;
+        let residual = residual.split_off_mut(..count * len)?;
+        Some((
+            len,
+            input,
+            residual,
+            records.split_off_mut(..count * record_words(len))?,
+        ))
+    })
+}
+
+/// Each task's column length, and its part of the records and the values.
+pub(super) fn decoding_groups<'a, T, W>(
+    columns: &Columns,
+    record_words: impl Fn(usize) -> usize,
+    mut records: &'a [W],
+    mut values: &'a mut [T],
+) -> impl Iterator<Item = (usize, &'a [W], &'a mut [T])> {
+    column_groups(columns).map_while(move |(len, count)| {
+        let records = records.split_off(..count * record_words(len))?;
+        Some((len, records, values.split_off_mut(..count * len)?))
     })
 }
 

@@ -5,7 +5,7 @@ use fearless_simd::{Level, dispatch, prelude::*};
 use super::bf16::round_to_bf16;
 use super::range::Input;
 use super::select::{add_and_group, gather, keep_largest, key_of, kth_largest};
-use super::tasks::{self, TASK_LEN, column_groups};
+use super::tasks::{self, TASK_LEN, decoding_groups, encoding_groups};
 use super::vector::Real;
 use crate::layout::{Columns, SparseFormat, ValueFormat, WriteMode};
 
@@ -13,19 +13,15 @@ use crate::layout::{Columns, SparseFormat, ValueFormat, WriteMode};
 pub(crate) fn top_k<T: Real>(
     level: Level,
     (input, scale): (&[T], T),
-    mut residual: &mut [T],
+    residual: &mut [T],
     columns: &Columns,
     format: SparseFormat,
 ) -> Vec<u32> {
     let mut records = vec![0; format.words(columns)];
-    let (mut inputs_left, mut records_left) = (input, records.as_mut_slice());
-    let groups = column_groups(columns).map_while(|(len, count)| {
-        let values = inputs_left.split_off(..count * len)?;
-        let residual = residual.split_off_mut(..count * len)?;
-        let records = records_left.split_off_mut(..count * format.record_words(len))?;
-        Some((len, Input { values, scale }, residual, records))
-    });
-    tasks::run(input.len(), groups, |(len, input, residual, records)| {
+    let words = |len| format.record_words(len);
+    let groups = encoding_groups(columns, words, input, residual, &mut records);
+    tasks::run(input.len(), groups, |(len, values, residual, records)| {
+        let input = Input { values, scale };
         if len <= TASK_LEN {
             dispatch!(level, simd => select_short(simd, input, residual, records, len, format));
         } else {
@@ -145,16 +141,13 @@ fn write_record<T: Real>(
 
 /// Scatters `records` over, or onto, `values`. The work follows the entries, but for the zeroing.
 pub(crate) fn scatter<T: Real>(
-    mut records: &[u32],
-    mut values: &mut [T],
+    records: &[u32],
+    values: &mut [T],
     columns: &Columns,
     format: SparseFormat,
     mode: WriteMode,
 ) {
-    let groups = column_groups(columns).map_while(|(len, count)| {
-        let records = records.split_off(..count * format.record_words(len))?;
-        Some((len, records, values.split_off_mut(..count * len)?))
-    });
+    let groups = decoding_groups(columns, |len| format.record_words(len), records, values);
     let work = match mode {
         WriteMode::Overwrite => columns.values(),
         WriteMode::Add => 8 * format.words(columns),
