@@ -67,7 +67,7 @@ mod tests {
     #[test]
     #[allow(deprecated)]
     fn each_backend_is_recognised_by_its_printed_name() {
-        for (device, expected) in [
+        let devices = [
             #[cfg(feature = "flex")]
             (Device::flex(), "flex"),
             #[cfg(feature = "ndarray")]
@@ -80,7 +80,8 @@ mod tests {
             (Device::rocm(0), "rocm"),
             #[cfg(feature = "cpu")]
             (Device::cpu(), "cpu"),
-        ] {
+        ];
+        for (device, expected) in devices {
             let error = missing_backend(device.as_dispatch());
             assert!(
                 matches!(error, Error::FeatureDisabled { feature, .. } if feature == expected),
