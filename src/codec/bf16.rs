@@ -1,6 +1,6 @@
 use burn::tensor::{DType, Tensor, TensorData};
 
-use super::Codec;
+use super::{Codec, encode_with};
 use crate::Result;
 use crate::layout::{Columns, Precision, WriteMode};
 use crate::ops::flat;
@@ -19,10 +19,9 @@ impl Codec for Bf16 {
         residual: &mut Option<Tensor<1>>,
         _: &Columns,
     ) -> Result<TensorData> {
-        let before = residual.take().unwrap_or_else(|| input.0.zeros_like());
-        let (words, after) = flat::narrow_to_bf16(input, before, self.0);
-        *residual = Some(after);
-        Ok(words.try_into_data()?)
+        encode_with(input, residual, |input, before| {
+            flat::narrow_to_bf16(input, before, self.0)
+        })
     }
 
     fn decode(&self, payload: &[u8], values: Tensor<1>, _: &Columns, mode: WriteMode) -> Tensor<1> {

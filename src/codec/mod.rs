@@ -6,7 +6,7 @@ mod dense;
 mod quantized;
 mod sparse;
 
-use burn::tensor::{Tensor, TensorData};
+use burn::tensor::{Int, Tensor, TensorData};
 pub use compression::Compression;
 
 use crate::Result;
@@ -41,4 +41,16 @@ pub(crate) trait Codec: Send {
         columns: &Columns,
         mode: WriteMode,
     ) -> Tensor<1>;
+}
+
+/// [`Codec::encode`] for a kernel that returns its payload and the new residual.
+fn encode_with(
+    input: (Tensor<1>, f64),
+    residual: &mut Option<Tensor<1>>,
+    kernel: impl FnOnce((Tensor<1>, f64), Tensor<1>) -> (Tensor<1, Int>, Tensor<1>),
+) -> Result<TensorData> {
+    let before = residual.take().unwrap_or_else(|| input.0.zeros_like());
+    let (payload, after) = kernel(input, before);
+    *residual = Some(after);
+    Ok(payload.try_into_data()?)
 }

@@ -1,6 +1,6 @@
 use burn::tensor::{Tensor, TensorData};
 
-use super::Codec;
+use super::{Codec, encode_with};
 use crate::layout::{Columns, Precision, RecordFormat, Statistic, WriteMode};
 use crate::ops::flat;
 use crate::{Quantization, Result};
@@ -35,10 +35,9 @@ impl Codec for Quantized {
         residual: &mut Option<Tensor<1>>,
         columns: &Columns,
     ) -> Result<TensorData> {
-        let before = residual.take().unwrap_or_else(|| input.0.zeros_like());
-        let (records, after) = flat::quantize(input, before, columns, self.format, self.statistic);
-        *residual = Some(after);
-        Ok(records.try_into_data()?)
+        encode_with(input, residual, |input, before| {
+            flat::quantize(input, before, columns, self.format, self.statistic)
+        })
     }
 
     fn validate(&self, payload: &[u8], columns: &Columns) -> Result<(), String> {

@@ -1,6 +1,6 @@
 use burn::tensor::{DType, Tensor, TensorData};
 
-use super::Codec;
+use super::{Codec, encode_with};
 use crate::Result;
 use crate::layout::{Columns, SparseFormat, WriteMode};
 use crate::ops::flat;
@@ -19,10 +19,9 @@ impl Codec for Sparse {
         residual: &mut Option<Tensor<1>>,
         columns: &Columns,
     ) -> Result<TensorData> {
-        let before = residual.take().unwrap_or_else(|| input.0.zeros_like());
-        let (records, after) = flat::top_k(input, before, columns, self.0);
-        *residual = Some(after);
-        Ok(records.try_into_data()?)
+        encode_with(input, residual, |input, before| {
+            flat::top_k(input, before, columns, self.0)
+        })
     }
 
     fn validate(&self, payload: &[u8], columns: &Columns) -> Result<(), String> {

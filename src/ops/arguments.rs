@@ -3,16 +3,7 @@
 use burn::tensor::Tensor;
 
 use super::flat;
-use crate::Result;
-use crate::backends::check_support;
 use crate::layout::{Precision, WriteMode};
-
-/// The precision that `input` is computed in, if this build can.
-pub(super) fn check_tensor<const D: usize>(input: &Tensor<D>) -> Result<Precision> {
-    let precision = Precision::of(input.dtype())?;
-    check_support(&input.device(), precision, input.shape().num_elements())?;
-    Ok(precision)
-}
 
 #[track_caller]
 pub(super) fn check_residual<const D: usize>(

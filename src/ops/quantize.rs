@@ -2,9 +2,10 @@
 
 use burn::tensor::Tensor;
 
-use super::arguments::{check_residual, check_tensor, write_into};
+use super::arguments::{check_residual, write_into};
 use super::{QuantizedMatrix, flat};
-use crate::layout::{Columns, RecordFormat, WriteMode};
+use crate::backends::check_support;
+use crate::layout::{Columns, Precision, RecordFormat, WriteMode};
 use crate::{Quantization, Result};
 
 /// Quantizes `input + residual`, and returns the codes with the new residual.
@@ -53,7 +54,9 @@ pub(super) fn check_input<const D: usize>(
     input: &Tensor<D>,
     quantization: Quantization,
 ) -> Result<RecordFormat> {
-    RecordFormat::new(quantization.bits(), check_tensor(input)?)
+    let precision = Precision::of(input.dtype())?;
+    check_support(&input.device(), precision, input.shape().num_elements())?;
+    RecordFormat::new(quantization.bits(), precision)
 }
 
 pub(super) fn quantize_checked<const D: usize>(

@@ -2,9 +2,9 @@
 
 use burn::tensor::Tensor;
 
-use super::arguments::{check_residual, check_tensor, write_into};
+use super::arguments::{check_residual, write_into};
 use super::{SparseTensor, flat};
-use crate::layout::WriteMode;
+use crate::layout::{Precision, WriteMode};
 use crate::{Result, TopK};
 
 /// Selects the largest magnitudes of `input + residual`, and returns them with the new residual.
@@ -55,7 +55,7 @@ pub(super) fn check_input<const D: usize>(
     SparseTensor::unfilled(
         input.shape().num_elements(),
         selection,
-        check_tensor(input)?,
+        Precision::of(input.dtype())?,
         &input.device(),
     )
 }
