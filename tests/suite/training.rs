@@ -6,7 +6,7 @@ use burn::optim::{AdamConfig, GradientsParams};
 use burn::prelude::*;
 use burn_compress::{CompressedOptimizerConfig, run_threads};
 
-use crate::support::{CODECS, assert_close, random, sgd, small_config, tensor, values};
+use crate::support::{CODECS, assert_close, is_exact, random, sgd, small_config, tensor, values};
 
 on_every_backend!(
     every_codec_learns_with_identical_replicas,
@@ -142,7 +142,9 @@ fn weighted_dense_equals_one_large_batch(device: &Device) {
         burn::optim::SgdConfig::new()
             .init()
             .step(0.5, model.clone(), gradients(&model, 0..11));
-    assert_close(&results.unwrap()[1], &weights(&expected), 1e-5);
+    // Tensor cores multiply f32 with 10 bits of fraction.
+    let tolerance = if is_exact(device) { 1e-5 } else { 5e-4 };
+    assert_close(&results.unwrap()[1], &weights(&expected), tolerance);
 }
 
 fn gradients_can_be_clipped_between_reduce_and_step(device: &Device) {

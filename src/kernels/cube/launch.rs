@@ -48,8 +48,16 @@ pub(super) fn scalar(value: f64, precision: Precision) -> InputScalar {
     InputScalar::new(value, dtype_to_storage_type(precision.float()))
 }
 
+/// Exactly the values of a contiguous tensor. A kernel's `len()` counts the whole allocation,
+/// which CUDA and ROCm pad.
 pub(super) fn buffer(tensor: &CubeTensor) -> BufferArg {
-    tensor.clone().into_buffer_arg()
+    let mut tensor = tensor.clone();
+    let bytes = (tensor.meta.num_elements() * tensor.dtype.size()) as u64;
+    let padding = tensor.handle.size_in_used() - bytes;
+    if padding > 0 {
+        tensor.handle = tensor.handle.offset_end(padding);
+    }
+    tensor.into_buffer_arg()
 }
 
 pub(super) fn allocate(like: &CubeTensor, len: usize, dtype: DType) -> CubeTensor {
@@ -89,5 +97,38 @@ pub(super) fn writable(tensor: CubeTensor, mode: WriteMode) -> CubeTensor {
         WriteMode::Overwrite => allocate(&tensor, tensor.meta.num_elements(), tensor.dtype),
         WriteMode::Add if tensor.is_contiguous() => tensor.copy(),
         WriteMode::Add => into_contiguous(tensor),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use burn::backend::DispatchDevice;
+    use burn::tensor::Device;
+
+    use super::*;
+
+    /// Software Vulkan pads nothing, so the suite cannot show this there.
+    #[test]
+    fn a_kernel_does_not_see_the_padding_of_an_allocation() {
+        let default = Device::default();
+        let DispatchDevice::Cube(device) = default.as_dispatch() else {
+            panic!("Burn prefers a GPU, but chose {default:?}");
+        };
+        let client = device.client();
+        let handle = client.create_from_slice(bytemuck::cast_slice(&[7u32; 8]));
+        let (shape, dtype) = (Shape::new([5]), DType::U32);
+        let tensor = CubeTensor::new_contiguous(
+            client.clone(),
+            device.clone(),
+            shape,
+            handle.clone(),
+            dtype,
+        );
+        fill_with_zeros(&tensor);
+        let bytes = client.read_one(handle).unwrap();
+        assert_eq!(
+            bytemuck::cast_slice::<u8, u32>(&bytes),
+            [0, 0, 0, 0, 0, 7, 7, 7]
+        );
     }
 }
