@@ -9,7 +9,7 @@ use crate::layout::{Columns, RecordFormat, SparseFormat};
 /// What an index counts. A table entry holds, for each of these, the run's first index and then
 /// how many a column has.
 pub(super) const COLUMNS: usize = 0;
-pub(super) const VALUES: usize = 2;
+const VALUES: usize = 2;
 pub(super) const WORDS: usize = 4;
 pub(super) const ITEMS: usize = 6;
 const FIELDS: usize = 8;

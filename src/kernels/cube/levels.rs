@@ -53,7 +53,11 @@ pub(super) fn read_levels<F: Float, W: Int>(
     #[comptime] codes: Codes,
 ) -> Levels<F> {
     let lower = F::reinterpret(records[record]);
-    let upper = F::reinterpret(records[record + 1]);
+    levels_between::<F>(lower, F::reinterpret(records[record + 1]), codes)
+}
+
+#[cube]
+pub(super) fn levels_between<F: Float>(lower: F, upper: F, #[comptime] codes: Codes) -> Levels<F> {
     let range = upper - lower;
     let cells = cells::<F>(codes);
     let is_flat = range < F::new(MIN_RANGE);

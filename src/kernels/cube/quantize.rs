@@ -4,10 +4,11 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::columns::{BOUNDS, ColumnTable, column_at};
+use super::columns::{BOUNDS, ColumnTable};
 use super::launch::{Grid, WARP, allocate, buffer, cube_units, element_types, scalar, writable};
-use super::levels::{Codes, code_of, read_levels, value_of};
-use super::range::write_bounds;
+use super::levels::{Codes, Levels, code_of, levels_between, read_levels, value_of};
+use super::range::{CHUNK_LEN, team_bounds, team_for, write_bounds};
+use super::words::{Seat, Teams, take_seat};
 use crate::layout::{Columns, RecordFormat, Statistic, WriteMode};
 
 /// Quantizes `scale * input + residual`. Returns the records and the new residual.
@@ -22,32 +23,25 @@ pub(crate) fn quantize(
     let residual = writable(residual, WriteMode::Add);
     let records = allocate(&input, format.words(columns), format.precision.word());
     let table = ColumnTable::quantized(&input, columns, format);
-    write_bounds(
-        (&input, scale),
-        &residual,
-        &records,
-        &table,
-        format,
-        statistic,
-    );
-
-    // A unit per word reads neighbouring values only if a column has a warp's worth of words.
-    // With fewer, several units share a word and take its slots in turn.
     let units = cube_units(&input);
-    let warp = WARP.min(units);
-    let words = format.code_words(table.longest);
-    let team_words = words.next_power_of_two().min(warp);
-    let sharers = table
-        .longest
-        .div_ceil(words)
-        .next_power_of_two()
-        .min(warp / team_words);
-    let teams_per_column = words.div_ceil(team_words);
 
-    let grid = Grid::covering(
-        &input,
-        table.count * teams_per_column * team_words * sharers,
-    );
+    // One team does all for a short column, so its second pass reads from the cache.
+    let is_short = table.longest <= CHUNK_LEN;
+    let (teams, teams_per_column) = if is_short {
+        (Teams::of(&table, format, team_for(table.longest, units)), 1)
+    } else {
+        write_bounds(
+            (&input, scale),
+            &residual,
+            &records,
+            &table,
+            format,
+            statistic,
+        );
+        let teams = Teams::of(&table, format, WARP.min(units));
+        (teams, teams.per_column)
+    };
+    let grid = Grid::covering(&input, table.count * teams_per_column * teams.units());
     encode::launch(
         &input.client,
         grid.count,
@@ -57,12 +51,10 @@ pub(crate) fn quantize(
         buffer(&residual),
         buffer(&records),
         scalar(scale, format.precision),
-        table.count,
-        teams_per_column,
-        team_words,
-        sharers,
+        teams.argument(),
+        is_short,
         Codes::from(format),
-        statistic == Statistic::SplitAtZero,
+        statistic,
         units,
         element_types(format.precision),
     );
@@ -76,48 +68,89 @@ fn encode<F: Float, W: Int>(
     residual: &mut [F],
     records: &mut [W],
     scale: InputScalar,
-    columns: usize,
-    teams_per_column: usize,
-    team_words: usize,
-    sharers: usize,
+    teams: Teams,
+    #[comptime] is_short: bool,
     #[comptime] codes: Codes,
-    #[comptime] splits_at_zero: bool,
+    #[comptime] statistic: Statistic,
     #[comptime] units: usize,
     #[define(F, W)] _types: [ElemType; 2],
 ) {
-    let unit = UNIT_POS as usize;
-    let team_size = team_words * sharers;
-    let team = CUBE_POS * (units / team_size) + unit / team_size;
-    let word = team % teams_per_column * team_words + unit % team_words;
-    let sharer = unit % team_size / team_words;
-    let column = column_at(runs, team / teams_per_column);
-    let is_live = team / teams_per_column < columns && word < column.items;
+    let scale = scale.get::<F>();
+    if is_short {
+        let mut seat = take_seat(runs, &teams, 1, units);
+        let (start, team) = (seat.column.start, teams.words * teams.sharers);
+        let len = select(seat.has_column, seat.column.len, 0);
+        let (lower, upper) = team_bounds::<F, W>(
+            input, &*residual, scale, start, len, team, statistic, codes, units,
+        );
+        if seat.has_column && seat.word == 0 && seat.sharer == 0 {
+            records[seat.column.record] = W::reinterpret(lower);
+            records[seat.column.record + 1] = W::reinterpret(upper);
+        }
+        let levels = levels_between::<F>(lower, upper, codes);
+        for _ in 0..teams.per_column {
+            encode_word::<F, W>(
+                input, residual, records, scale, &levels, &seat, &teams, codes, statistic, units,
+            );
+            seat.word += teams.words;
+        }
+    } else {
+        let seat = take_seat(runs, &teams, teams.per_column, units);
+        let levels = read_levels::<F, W>(
+            &*records,
+            select(seat.has_column, seat.column.record, 0),
+            codes,
+        );
+        encode_word::<F, W>(
+            input, residual, records, scale, &levels, &seat, &teams, codes, statistic, units,
+        );
+    }
+}
 
+/// Every unit of the cube must call it. Words are shared only if one team covers a column, so
+/// repeated calls never meet in shared memory.
+#[cube]
+fn encode_word<F: Float, W: Int>(
+    input: &[F],
+    residual: &mut [F],
+    records: &mut [W],
+    scale: F,
+    levels: &Levels<F>,
+    seat: &Seat,
+    teams: &Teams,
+    #[comptime] codes: Codes,
+    #[comptime] statistic: Statistic,
+    #[comptime] units: usize,
+) {
+    let column = &seat.column;
+    let is_live = seat.has_column && seat.word < column.items;
     let mut packed = W::new(0);
     if is_live {
-        let levels = read_levels::<F, W>(&*records, column.record, codes);
-        let mut slot = sharer;
-        while slot * column.items + word < column.len {
-            let index = column.start + slot * column.items + word;
-            let value = input[index] * scale.get::<F>() + residual[index];
-            let code = code_of::<F, W>(&levels, value, codes, splits_at_zero);
+        let mut slot = seat.sharer;
+        while slot * column.items + seat.word < column.len {
+            let index = column.start + slot * column.items + seat.word;
+            let value = input[index] * scale + residual[index];
+            let splits_at_zero = comptime!(statistic == Statistic::SplitAtZero);
+            let code = code_of::<F, W>(levels, value, codes, splits_at_zero);
             if comptime!(codes.is_verbatim) {
                 residual[index] = F::new(0.0f32);
             } else {
-                residual[index] = value - value_of::<F, W>(&levels, code, codes);
+                residual[index] = value - value_of::<F, W>(levels, code, codes);
             }
             packed |= code << W::cast_from(slot * comptime!(codes.bits));
-            slot += sharers;
+            slot += teams.sharers;
         }
     }
 
     let mut shared = Shared::<[W]>::new_slice(units);
-    shared[unit] = packed;
-    sync_cube();
-    if is_live && sharer == 0 {
-        for other in 1..sharers {
-            packed |= shared[unit + other * team_words];
+    if teams.sharers > 1 {
+        shared[UNIT_POS as usize] = packed;
+        sync_cube();
+    }
+    if is_live && seat.sharer == 0 {
+        for other in 1..teams.sharers {
+            packed |= shared[UNIT_POS as usize + other * teams.words];
         }
-        records[column.record + BOUNDS + word] = packed;
+        records[column.record + BOUNDS + seat.word] = packed;
     }
 }

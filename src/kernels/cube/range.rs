@@ -1,7 +1,7 @@
-//! Finds every column's bounds, in two parallel reductions.
+//! Finds every column's bounds.
 //!
-//! A team of units summarises each chunk of a column, and then a team merges each column's
-//! summaries. Many cubes thus share a huge column, and many short columns share a cube.
+//! A short column is reduced by one team of units, and many teams share a cube. For a long one, a
+//! team summarises each chunk, and in a second launch a team merges those summaries.
 
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
@@ -11,11 +11,19 @@ use super::launch::{Grid, WARP, allocate, buffer, cube_units, element_types, sca
 use super::levels::{Codes, cells};
 use crate::layout::{RecordFormat, Statistic};
 
-const CHUNK_LEN: usize = 4096;
+pub(super) const CHUNK_LEN: usize = 4096;
 /// Values that a unit takes before a team grows beyond a warp, to outweigh the merge.
 const VALUES_PER_UNIT: usize = 8;
+/// Values that a unit asks for at once, to hide the latency of memory.
+const LOADS: usize = 4;
 /// The numbers that a [`Statistic`] names.
 const SUMMARY: usize = 4;
+
+/// The units that reduce `len` values together: a power of two.
+pub(super) fn team_for(len: usize, units: usize) -> usize {
+    let len = len.next_power_of_two();
+    (len / VALUES_PER_UNIT).max(len.min(WARP)).min(units)
+}
 
 /// Writes the bounds of `scale * input + residual` into `records`.
 pub(super) fn write_bounds(
@@ -27,16 +35,12 @@ pub(super) fn write_bounds(
     statistic: Statistic,
 ) {
     let units = cube_units(input);
-    let team_for = |len: usize| {
-        let len = len.next_power_of_two();
-        (len / VALUES_PER_UNIT).max(len.min(WARP)).min(units)
-    };
     let chunks = table.longest.div_ceil(CHUNK_LEN);
     let summaries = allocate(input, table.count * chunks * SUMMARY, input.dtype);
 
     let mean_first = (statistic == Statistic::SplitAtMean).then_some(Statistic::Sum);
     for statistic in mean_first.into_iter().chain([statistic]) {
-        let team = team_for(table.longest.min(CHUNK_LEN));
+        let team = team_for(CHUNK_LEN, units);
         let grid = Grid::covering(input, table.count * chunks * team);
         summarize_chunks::launch(
             &input.client,
@@ -54,7 +58,7 @@ pub(super) fn write_bounds(
             units,
             element_types(format.precision),
         );
-        let team = team_for(chunks);
+        let team = team_for(chunks, units);
         let grid = Grid::covering(input, table.count * team);
         finish_columns::launch(
             &input.client,
@@ -101,12 +105,18 @@ fn summarize_chunks<F: Float, W: Int>(
         }
         let first = task % chunks * CHUNK_LEN;
         let end = column.start + min(first + CHUNK_LEN, column.len);
-        let mut index = column.start + first + member;
-        while index < end {
-            let value = input[index] * scale.get::<F>() + residual[index];
-            add_value::<F, W>(&mut summary, value, threshold, statistic);
-            index += team;
-        }
+        let (start, scale) = (column.start + first + member, scale.get::<F>());
+        add_values::<F, W>(
+            &mut summary,
+            input,
+            residual,
+            scale,
+            start,
+            end,
+            team,
+            threshold,
+            statistic,
+        );
     }
 
     merge_team::<F>(&mut summary, team, statistic, units);
@@ -157,6 +167,75 @@ fn finish_columns<F: Float, W: Int>(
             let (lower, upper) = bounds::<F>(&summary, len, mean, statistic, codes);
             records[column.record] = W::reinterpret(lower);
             records[column.record + 1] = W::reinterpret(upper);
+        }
+    }
+}
+
+/// The bounds of the `len` values from `start`, for every member of the team that calls it. Every
+/// unit of the cube must do so.
+#[cube]
+pub(super) fn team_bounds<F: Float, W: Int>(
+    input: &[F],
+    residual: &[F],
+    scale: F,
+    start: usize,
+    len: usize,
+    team: usize,
+    #[comptime] statistic: Statistic,
+    #[comptime] codes: Codes,
+    #[comptime] units: usize,
+) -> (F, F) {
+    let (first, end) = (start + UNIT_POS as usize % team, start + len);
+    let mut mean = F::new(0.0f32);
+    if comptime!(statistic == Statistic::SplitAtMean) {
+        let only_sum = comptime!(Statistic::Sum);
+        let mut sum = empty_summary::<F>(only_sum);
+        add_values::<F, W>(
+            &mut sum, input, residual, scale, first, end, team, mean, only_sum,
+        );
+        merge_team::<F>(&mut sum, team, only_sum, units);
+        mean = sum[0] / F::cast_from(len);
+    }
+    let mut summary = empty_summary::<F>(statistic);
+    add_values::<F, W>(
+        &mut summary,
+        input,
+        residual,
+        scale,
+        first,
+        end,
+        team,
+        mean,
+        statistic,
+    );
+    merge_team::<F>(&mut summary, team, statistic, units);
+    bounds::<F>(&summary, F::cast_from(len), mean, statistic, codes)
+}
+
+#[cube]
+fn add_values<F: Float, W: Int>(
+    summary: &mut Array<F>,
+    input: &[F],
+    residual: &[F],
+    scale: F,
+    start: usize,
+    end: usize,
+    stride: usize,
+    threshold: F,
+    #[comptime] statistic: Statistic,
+) {
+    for first in range_stepped(start, end, LOADS * stride) {
+        let mut values = Array::<F>::new(LOADS);
+        #[unroll]
+        for load in 0..LOADS {
+            let index = min(first + load * stride, end - 1);
+            values[load] = input[index] * scale + residual[index];
+        }
+        #[unroll]
+        for load in 0..LOADS {
+            if first + load * stride < end {
+                add_value::<F, W>(summary, values[load], threshold, statistic);
+            }
         }
     }
 }
@@ -214,7 +293,7 @@ fn merge<F: Float>(a: F, b: F, #[comptime] field: usize, #[comptime] statistic: 
     }
 }
 
-/// Leaves each team's merged summary with its first member. Every unit of the cube must call it.
+/// Leaves each team's merged summary with all its members. Every unit of the cube must call it.
 #[cube]
 fn merge_team<F: Float>(
     summary: &mut Array<F>,
@@ -223,11 +302,10 @@ fn merge_team<F: Float>(
     #[comptime] units: usize,
 ) {
     let mut shared = Shared::<[F]>::new_slice(SUMMARY * units);
-    let unit = UNIT_POS as usize;
+    let (unit, member) = (UNIT_POS as usize, UNIT_POS as usize % team);
     let mut stride = team / 2;
     while stride > 0 {
         // A round writes only places that no earlier round reads, so one barrier is enough.
-        let member = unit % team;
         if member >= stride && member < 2 * stride {
             #[unroll]
             for field in 0..SUMMARY {
@@ -243,6 +321,17 @@ fn merge_team<F: Float>(
             }
         }
         stride /= 2;
+    }
+    if member == 0 {
+        #[unroll]
+        for field in 0..SUMMARY {
+            shared[field * units + unit] = summary[field];
+        }
+    }
+    sync_cube();
+    #[unroll]
+    for field in 0..SUMMARY {
+        summary[field] = shared[field * units + unit - member];
     }
 }
 

@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 use super::bf16::round_to_bf16;
 use super::columns::{Column, ColumnTable, ITEMS, WORDS, column_of};
 use super::launch::{Grid, allocate, buffer, fill_with_zeros, scalar, writable, zeros};
-use super::select::choose;
+use super::{select_long, select_short};
 use crate::layout::{Columns, SparseFormat, ValueFormat, WriteMode};
 
 const INT8_TOP: f32 = SparseFormat::INT8_TOP;
@@ -25,20 +25,24 @@ pub(crate) fn top_k(
     let input = into_contiguous(input);
     let values = writable(residual, WriteMode::Add);
     let (client, float) = (&input.client, dtype_to_storage_type(input.dtype));
-    let Grid { count, dim } = Grid::covering(&input, columns.values());
-    add_input::launch(
-        client,
-        count,
-        dim,
-        buffer(&input),
-        buffer(&values),
-        scalar(scale, format.precision),
-        float,
-    );
-
     let table = ColumnTable::sparse(&input, columns, format);
     let entries = columns.sum(|len| format.entries(len));
-    let chosen = choose(&values, &table, entries, format.precision);
+    let chosen = if select_short::fits(&input, &table) {
+        select_short::add_and_choose((&input, scale), &values, &table, entries, format.precision)
+    } else {
+        let Grid { count, dim } = Grid::covering(&input, columns.values());
+        let scale = scalar(scale, format.precision);
+        add_input::launch(
+            client,
+            count,
+            dim,
+            buffer(&input),
+            buffer(&values),
+            scale,
+            float,
+        );
+        select_long::choose(&values, &table, entries, format.precision)
+    };
 
     let is_scaled = format.values == ValueFormat::Int8;
     let largest = match is_scaled {

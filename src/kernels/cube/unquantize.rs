@@ -1,12 +1,13 @@
-//! Decodes records, one unit to a value, so that writes coalesce at any column length.
+//! Decodes records.
 
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::columns::{BOUNDS, ColumnTable, VALUES, column_of};
-use super::launch::{Grid, buffer, element_types, writable};
+use super::columns::{BOUNDS, ColumnTable};
+use super::launch::{Grid, WARP, buffer, cube_units, element_types, writable};
 use super::levels::{Codes, read_levels, value_of};
+use super::words::{Teams, take_seat};
 use crate::layout::{Columns, RecordFormat, WriteMode};
 
 /// Decodes `records` over, or onto, `values`.
@@ -20,7 +21,9 @@ pub(crate) fn unquantize(
     let records = into_contiguous(records);
     let values = writable(values, mode);
     let table = ColumnTable::quantized(&values, columns, format);
-    let grid = Grid::covering(&values, columns.values());
+    let units = cube_units(&values);
+    let teams = Teams::of(&table, format, WARP.min(units));
+    let grid = Grid::covering(&values, table.count * teams.per_column * teams.units());
     decode::launch(
         &values.client,
         grid.count,
@@ -28,8 +31,10 @@ pub(crate) fn unquantize(
         buffer(&records),
         buffer(&table.runs),
         buffer(&values),
+        teams.argument(),
         Codes::from(format),
         mode,
+        units,
         element_types(format.precision),
     );
     values
@@ -40,21 +45,28 @@ fn decode<F: Float, W: Int>(
     records: &[W],
     runs: &[u32],
     values: &mut [F],
+    teams: Teams,
     #[comptime] codes: Codes,
     #[comptime] mode: WriteMode,
+    #[comptime] units: usize,
     #[define(F, W)] _types: [ElemType; 2],
 ) {
-    let index = ABSOLUTE_POS;
-    if index < values.len() {
-        let column = column_of(runs, index, VALUES);
-        let offset = index - column.start;
-        let mut code = records[column.record + BOUNDS + offset % column.items];
-        if comptime!(!codes.is_verbatim) {
-            let shift = offset / column.items * comptime!(codes.bits);
-            code = (code >> W::cast_from(shift)) & W::cast_from(comptime!(codes.top));
-        }
+    let seat = take_seat(runs, &teams, teams.per_column, units);
+    let column = &seat.column;
+    if seat.has_column && seat.word < column.items {
         let levels = read_levels::<F, W>(records, column.record, codes);
-        write::<F>(values, index, value_of::<F, W>(&levels, code, codes), mode);
+        let word = records[column.record + BOUNDS + seat.word];
+        let mut slot = seat.sharer;
+        while slot * column.items + seat.word < column.len {
+            let mut code = word;
+            if comptime!(!codes.is_verbatim) {
+                let shift = W::cast_from(slot * comptime!(codes.bits));
+                code = (word >> shift) & W::cast_from(comptime!(codes.top));
+            }
+            let index = column.start + slot * column.items + seat.word;
+            write::<F>(values, index, value_of::<F, W>(&levels, code, codes), mode);
+            slot += teams.sharers;
+        }
     }
 }
 

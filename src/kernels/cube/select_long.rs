@@ -1,15 +1,14 @@
-//! Finds every column's k largest magnitudes by radix select, and lists them by rising index.
+//! Finds each long column's k largest magnitudes by radix select, and lists them by rising index.
 //!
 //! A key is a value's bit pattern without its sign. Histograms of one byte of the keys at a time
-//! narrow down the k-th largest. One cube does that for a short column. A long one takes two
-//! launches per byte, with a cube for each chunk.
+//! narrow down the k-th largest. That takes two launches per byte, with a cube for each chunk.
 
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::columns::{Column, ColumnTable, column_at};
-use super::launch::{Grid, WARP, allocate, buffer, cube_units, element_types, zeros};
+use super::launch::{Grid, allocate, buffer, cube_units, element_types, zeros};
 use crate::layout::Precision;
 
 const CHUNK_LEN: usize = 4096;
@@ -24,9 +23,7 @@ pub(super) fn choose(
 ) -> CubeTensor {
     let (client, types) = (&values.client, element_types(precision));
     let chunks = table.longest.div_ceil(CHUNK_LEN);
-    let units = (table.longest.next_power_of_two() / 4)
-        .max(WARP)
-        .min(cube_units(values));
+    let units = cube_units(values);
     let per_column = || Grid::of_cubes(values, table.count, units);
     let per_chunk = || Grid::of_cubes(values, table.count * chunks, units);
 
@@ -37,70 +34,54 @@ pub(super) fn choose(
     let before = allocate(values, 2 * table.count * chunks, DType::U32);
     let runs = || buffer(&table.runs);
 
-    if chunks == 1 {
-        let Grid { count, dim } = per_column();
-        narrow_short::launch(
+    let histograms = zeros(values, table.count * BINS, DType::U32);
+    for byte in (0..precision.bytes()).rev() {
+        let is_first = u32::from(byte + 1 == precision.bytes());
+        let Grid { count, dim } = per_chunk();
+        count_chunks::launch(
             client,
             count,
             dim,
             buffer(values),
             runs(),
+            buffer(&thresholds),
+            buffer(&histograms),
+            chunks,
+            byte,
+            is_first,
+            units,
+            types,
+        );
+        let Grid { count, dim } = per_column();
+        narrow_long::launch(
+            client,
+            count,
+            dim,
+            runs(),
+            buffer(&histograms),
             buffer(&thresholds),
             buffer(&ties),
-            precision.bytes(),
+            byte,
+            is_first,
             units,
-            types,
+            types[1],
         );
-    } else {
-        let histograms = zeros(values, table.count * BINS, DType::U32);
-        for byte in (0..precision.bytes()).rev() {
-            let is_first = u32::from(byte + 1 == precision.bytes());
-            let Grid { count, dim } = per_chunk();
-            count_chunks::launch(
-                client,
-                count,
-                dim,
-                buffer(values),
-                runs(),
-                buffer(&thresholds),
-                buffer(&histograms),
-                chunks,
-                byte,
-                is_first,
-                units,
-                types,
-            );
-            let Grid { count, dim } = per_column();
-            narrow_long::launch(
-                client,
-                count,
-                dim,
-                runs(),
-                buffer(&histograms),
-                buffer(&thresholds),
-                buffer(&ties),
-                byte,
-                is_first,
-                units,
-                types[1],
-            );
-        }
-        let Grid { count, dim } = per_chunk();
-        tally_chunks::launch(
-            client,
-            count,
-            dim,
-            buffer(values),
-            runs(),
-            buffer(&thresholds),
-            buffer(&before),
-            chunks,
-            units,
-            types,
-        );
-        let Grid { count, dim } = per_column();
-        accumulate_tallies::launch(client, count, dim, buffer(&before), chunks, units);
     }
+    let Grid { count, dim } = per_chunk();
+    tally_chunks::launch(
+        client,
+        count,
+        dim,
+        buffer(values),
+        runs(),
+        buffer(&thresholds),
+        buffer(&before),
+        chunks,
+        units,
+        types,
+    );
+    let Grid { count, dim } = per_column();
+    accumulate_tallies::launch(client, count, dim, buffer(&before), chunks, units);
 
     let chosen = allocate(values, entries, DType::U32);
     let Grid { count, dim } = per_chunk();
@@ -119,37 +100,6 @@ pub(super) fn choose(
         types,
     );
     chosen
-}
-
-#[cube(launch)]
-fn narrow_short<F: Float, W: Int>(
-    values: &[F],
-    runs: &[u32],
-    thresholds: &mut [W],
-    ties: &mut [u32],
-    #[comptime] bytes: usize,
-    #[comptime] units: usize,
-    #[define(F, W)] _types: [ElemType; 2],
-) {
-    if CUBE_POS >= ties.len() {
-        terminate!();
-    }
-    let column = column_at(runs, CUBE_POS);
-    let mut histogram = Shared::<[Atomic<u32>]>::new_slice(BINS);
-    let mut scratch = Shared::<[u32]>::new_slice(units + 2);
-    let mut prefix = W::new(0);
-    let mut wanted = column.items as u32;
-    for round in 0..bytes {
-        let byte = bytes - 1 - round;
-        count_digits::<F, W>(values, &column, 0, prefix, byte, &mut histogram, units);
-        let (digit, left) = pick_digit(&histogram, 0, wanted, &mut scratch, units);
-        prefix |= W::cast_from(digit) << W::cast_from(8 * byte);
-        wanted = left;
-    }
-    if UNIT_POS == 0 {
-        thresholds[CUBE_POS] = prefix;
-        ties[CUBE_POS] = wanted;
-    }
 }
 
 #[cube(launch)]
@@ -290,12 +240,8 @@ fn list_chosen<F: Float, W: Int>(
         &mut scratch,
         units,
     );
-    let mut above = earlier >> 16;
-    let mut equal = earlier & 0xffff;
-    if chunks > 1 {
-        above += before[2 * CUBE_POS];
-        equal += before[2 * CUBE_POS + 1];
-    }
+    let mut above = before[2 * CUBE_POS] + (earlier >> 16);
+    let mut equal = before[2 * CUBE_POS + 1] + (earlier & 0xffff);
     for index in first..end {
         let key = key_of::<F, W>(values[index]);
         if key > threshold || (key == threshold && equal < wanted) {
@@ -308,7 +254,7 @@ fn list_chosen<F: Float, W: Int>(
 }
 
 #[cube]
-fn key_of<F: Float, W: Int>(value: F) -> W {
+pub(super) fn key_of<F: Float, W: Int>(value: F) -> W {
     (W::reinterpret(value) << W::new(1)) >> W::new(1)
 }
 
@@ -390,7 +336,7 @@ fn tally<F: Float, W: Int>(values: &[F], first: usize, end: usize, threshold: W)
 
 /// The sum of `own` over the units before this one. Every unit of the cube must call it.
 #[cube]
-fn sum_before(own: u32, scratch: &mut [u32], #[comptime] units: usize) -> u32 {
+pub(super) fn sum_before(own: u32, scratch: &mut [u32], #[comptime] units: usize) -> u32 {
     let unit = UNIT_POS as usize;
     let mut sum = own;
     let mut stride = 1usize;
