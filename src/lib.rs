@@ -42,6 +42,7 @@ mod comm;
 mod error;
 mod kernels;
 mod layout;
+mod nn;
 mod ops;
 mod optim;
 mod reduce;
@@ -50,9 +51,13 @@ pub use codec::Compression;
 pub use comm::{Batches, Communicator, ThreadCommunicator, Worker, run_threads};
 pub use error::{BoxError, CommError, Error, Result};
 pub use layout::{Quantization, RangeRule, Threshold, TopK, ValueFormat};
+pub use nn::{
+    FrozenLinear, LinearPrecision, QuantizedLinear, QuantizedLinearConfig, QuantizedMultiplier,
+};
 pub use ops::{
-    QuantizedMatrix, Quantizer, SparseTensor, Sparsifier, quantize, scatter, scatter_add,
-    scatter_into, top_k, unquantize, unquantize_add, unquantize_into,
+    QuantizedMatrix, Quantizer, SparseTensor, Sparsifier, SymmetricQuantizer, SymmetricTensor,
+    quantize, scatter, scatter_add, scatter_into, top_k, unquantize, unquantize_add,
+    unquantize_into,
 };
 pub use optim::{
     CompressedOptimizer, CompressedOptimizerConfig, Residuals, Skip, Stats, StepError,
@@ -62,4 +67,5 @@ pub use optim::{
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/optimizer.md")]
+#[doc = include_str!("../docs/linear.md")]
 struct Manual;

@@ -6,11 +6,14 @@ use anyhow::{Result, bail, ensure};
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, ModuleOptimizer, SgdConfig};
 use burn::tensor::Device;
-use burn_compress::{CompressedOptimizerConfig, Compression};
+use burn_compress::{CompressedOptimizerConfig, Compression, LinearPrecision};
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
 
+use crate::download;
+
 const MOMENTUM: f64 = 0.9;
+const DOWNLOAD_FOLDER: &str = "data/mnist";
 
 /// Trains an MNIST classifier on several workers that exchange compressed gradients.
 #[derive(Debug, Parser)]
@@ -63,6 +66,10 @@ pub struct Args {
     #[arg(long, value_enum, default_value_t = Optimizer::Adam)]
     pub optimizer: Optimizer,
 
+    /// What the linear layers multiply.
+    #[arg(long, value_enum, default_value_t = Arithmetic::Float)]
+    pub linear: Arithmetic,
+
     /// Also write the results to this file.
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,
@@ -80,6 +87,16 @@ impl Args {
             args.compression = Compression::top_k(density)?;
         }
         Ok(args)
+    }
+
+    /// The folder of the digits, filled first if --download says so.
+    pub fn data_folder(&self) -> Result<Option<PathBuf>> {
+        let mut folder = self.data.clone();
+        if self.download {
+            let folder = folder.get_or_insert_with(|| DOWNLOAD_FOLDER.into());
+            download::fetch_all(folder, self.mirror.as_deref())?;
+        }
+        Ok(folder)
     }
 
     /// Applies the optional settings.
@@ -110,6 +127,24 @@ impl Args {
             path.display()
         );
         Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Arithmetic {
+    Float,
+    Int8,
+    Int16,
+}
+
+impl Arithmetic {
+    /// `None` for Burn's own `Linear`.
+    pub fn precision(self) -> Option<LinearPrecision> {
+        match self {
+            Self::Float => None,
+            Self::Int8 => Some(LinearPrecision::Int8),
+            Self::Int16 => Some(LinearPrecision::Int16),
+        }
     }
 }
 

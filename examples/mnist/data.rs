@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 
-use crate::args::Args;
-use crate::{download, idx};
+use crate::idx;
 
 const SIDE: usize = 28;
 pub const PIXELS: usize = SIDE * SIDE;
@@ -18,7 +17,6 @@ pub const CLASSES: usize = 10;
 const MEAN: f32 = 0.1307;
 const DEVIATION: f32 = 0.3081;
 
-const DOWNLOAD_FOLDER: &str = "data/mnist";
 /// Where the files may be under `--data`: as torchvision and as Burn keep them.
 const SUBFOLDERS: [&str; 5] = ["", "MNIST/raw", "raw", "train", "test"];
 
@@ -53,16 +51,8 @@ pub struct Batch {
 }
 
 impl Mnist {
-    pub fn for_args(args: &Args) -> Result<Self> {
-        let mut folder = args.data.clone();
-        if args.download {
-            let folder = folder.get_or_insert_with(|| DOWNLOAD_FOLDER.into());
-            download::fetch_all(folder, args.mirror.as_deref())?;
-        }
-        Self::load(folder)
-    }
-
-    fn load(folder: Option<PathBuf>) -> Result<Self> {
+    /// Without a folder, it loads the sample.
+    pub fn load(folder: Option<PathBuf>) -> Result<Self> {
         let read = |file: usize, item: &[usize]| -> Result<(String, Vec<u8>)> {
             let Some(folder) = &folder else {
                 return Ok((FILE_NAMES[file].into(), idx::read(SAMPLE[file], item)?));

@@ -42,7 +42,7 @@ fn train(
     let config = args.tune(CompressedOptimizerConfig::new(args.compression));
     let mut optim = config.init(args.optimizer.init(), &worker)?;
     // 2. Start every worker from the same weights.
-    let mut model = optim.broadcast(Mlp::new(&device))?;
+    let mut model = optim.broadcast(Mlp::new(args.linear.precision(), &device))?;
 
     // Each worker gets its own share of the samples, in the same number of batches.
     let batches = worker.batches(mnist.train.len(), BATCH_SIZE)?;
@@ -88,7 +88,7 @@ fn accuracy(
 fn run(args: &Args) -> anyhow::Result<()> {
     let devices = args.device.devices()?;
     args.check_json_path()?;
-    let mnist = Mnist::for_args(args)?;
+    let mnist = Mnist::load(args.data_folder()?)?;
     report::announce(args, &mnist);
 
     let outcomes = run_threads(args.workers, |worker| train(worker, &devices, &mnist, args))?;

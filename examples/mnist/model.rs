@@ -4,22 +4,23 @@ use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
+use burn_compress::{LinearPrecision, QuantizedLinear, QuantizedLinearConfig};
 
 use crate::data::{Batch, CLASSES, PIXELS};
 
 #[derive(Module, Debug)]
 pub struct Mlp {
-    input: Linear,
-    hidden: Linear,
-    output: Linear,
+    input: Layer,
+    hidden: Layer,
+    output: Layer,
 }
 
 impl Mlp {
-    pub fn new(device: &Device) -> Self {
+    pub fn new(precision: Option<LinearPrecision>, device: &Device) -> Self {
         Self {
-            input: LinearConfig::new(PIXELS, 256).init(device),
-            hidden: LinearConfig::new(256, 128).init(device),
-            output: LinearConfig::new(128, CLASSES).init(device),
+            input: Layer::new(PIXELS, 256, precision, device),
+            hidden: Layer::new(256, 128, precision, device),
+            output: Layer::new(128, CLASSES, precision, device),
         }
     }
 
@@ -36,5 +37,36 @@ impl Mlp {
     pub fn count_correct(&self, batch: Batch) -> usize {
         let guesses = self.forward(batch.images).argmax(1).squeeze_dim::<1>(1);
         guesses.equal(batch.labels).int().sum().into_scalar::<i64>() as usize
+    }
+}
+
+/// Only so that a flag can choose. A model would just name the layer that it wants.
+#[derive(Module, Debug)]
+enum Layer {
+    Float(Linear),
+    Quantized(QuantizedLinear),
+}
+
+impl Layer {
+    fn new(
+        d_input: usize,
+        d_output: usize,
+        precision: Option<LinearPrecision>,
+        device: &Device,
+    ) -> Self {
+        match precision {
+            None => Self::Float(LinearConfig::new(d_input, d_output).init(device)),
+            Some(precision) => {
+                let config = QuantizedLinearConfig::new(d_input, d_output);
+                Self::Quantized(config.with_precision(precision).init(device))
+            }
+        }
+    }
+
+    fn forward(&self, input: Tensor<2>) -> Tensor<2> {
+        match self {
+            Self::Float(layer) => layer.forward(input),
+            Self::Quantized(layer) => layer.forward(input),
+        }
     }
 }

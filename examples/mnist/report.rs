@@ -109,7 +109,8 @@ pub fn announce(args: &Args, mnist: &Mnist) {
         ),
     }
     let (workers, device, compression) = (args.workers, args.device.name(), args.compression);
-    println!("Workers: {workers}, on {device}. Compression: {compression}.");
+    let layers = format!("{:?}", args.linear).to_lowercase();
+    println!("Workers: {workers}, on {device}. Compression: {compression}. Layers: {layers}.");
 }
 
 pub fn conclude(args: &Args, outcomes: &[Outcome]) -> Result<()> {

@@ -1,9 +1,11 @@
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 
-use crate::kernels::cube::{bf16, quantize, scan, top_k, unquantize};
-use crate::layout::{Columns, Precision, RecordFormat, SparseFormat, Statistic, WriteMode};
-use crate::ops::CompressionOps;
+use crate::kernels::cube::{bf16, matmul, quantize, scan, symmetric, top_k, unquantize};
+use crate::layout::{
+    Columns, Encoding, Precision, Product, RecordFormat, SparseFormat, Statistic, WriteMode,
+};
+use crate::ops::{CompressionOps, IntegerOps, StraightThrough};
 
 impl CompressionOps for CubeBackend {
     fn quantize_columns(
@@ -69,3 +71,35 @@ impl CompressionOps for CubeBackend {
         scan::scan(values, precision)
     }
 }
+
+impl IntegerOps for CubeBackend {
+    fn encode_rows(
+        matrix: CubeTensor,
+        encoding: Encoding,
+        precision: Precision,
+    ) -> (CubeTensor, CubeTensor) {
+        symmetric::encode_rows(matrix, encoding, precision)
+    }
+
+    fn pack_columns(
+        mut matrix: CubeTensor,
+        encoding: Encoding,
+        precision: Precision,
+    ) -> (CubeTensor, CubeTensor) {
+        matrix.meta.swap(0, 1);
+        symmetric::encode_rows(matrix, encoding, precision)
+    }
+
+    fn multiply_packed(
+        input: CubeTensor,
+        packed: CubeTensor,
+        scales: CubeTensor,
+        bias: CubeTensor,
+        product: Product,
+        precision: Precision,
+    ) -> CubeTensor {
+        matmul::multiply(input, [packed, scales, bias], product, precision)
+    }
+}
+
+impl StraightThrough for CubeBackend {}

@@ -6,13 +6,15 @@ use burn::tensor::{Element, TensorData};
 use bytemuck::Pod;
 
 use super::host::HostBackend;
+use crate::ops::StraightThrough;
+
+impl StraightThrough for Flex {}
 
 impl HostBackend for Flex {
     type Tensor = FlexTensor;
 
-    fn from_vec<E: Element + Pod>(values: Vec<E>) -> FlexTensor {
-        let len = values.len();
-        FlexTensor::from_data(TensorData::new(values, [len]))
+    fn from_data(data: TensorData) -> FlexTensor {
+        FlexTensor::from_data(data)
     }
 
     fn read<E: Element + Pod>(tensor: &FlexTensor) -> Cow<'_, [E]> {

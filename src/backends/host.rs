@@ -1,9 +1,9 @@
-//! The ops for any backend that keeps its tensors in host memory.
+//! The compression ops for any backend that keeps its tensors in host memory.
 
 use std::borrow::Cow;
 
 use burn::backend::{Backend, BackendTypes, TensorMetadata};
-use burn::tensor::Element;
+use burn::tensor::{Element, Shape, TensorData};
 use bytemuck::Pod;
 use fearless_simd::Level;
 
@@ -11,13 +11,22 @@ use crate::kernels::cpu::{Real, Word, bf16, quantize, scan, top_k};
 use crate::layout::{Columns, Precision, RecordFormat, SparseFormat, Statistic, WriteMode};
 use crate::ops::CompressionOps;
 
-/// A backend whose flat tensors can be seen as slices. `E` is always the tensor's own type.
+/// A backend whose tensors can be seen as slices. `E` is always the tensor's own type.
 pub(crate) trait HostBackend:
     Backend + BackendTypes<FloatTensorPrimitive = Self::Tensor, IntTensorPrimitive = Self::Tensor>
 {
     type Tensor: TensorMetadata;
 
-    fn from_vec<E: Element + Pod>(values: Vec<E>) -> Self::Tensor;
+    fn from_data(data: TensorData) -> Self::Tensor;
+
+    fn from_vec<E: Element>(values: Vec<E>) -> Self::Tensor {
+        let shape = Shape::new([values.len()]);
+        Self::shaped(values, shape)
+    }
+
+    fn shaped<E: Element>(values: Vec<E>, shape: Shape) -> Self::Tensor {
+        Self::from_data(TensorData::new(values, shape))
+    }
 
     /// Copies only if the tensor is not contiguous.
     fn read<E: Element + Pod>(tensor: &Self::Tensor) -> Cow<'_, [E]>;
@@ -41,6 +50,8 @@ macro_rules! with_float {
         }
     };
 }
+
+pub(super) use with_float;
 
 /// Like `modify`, but shared values that are about to be overwritten are not copied.
 fn destination<B: HostBackend, T: Real>(tensor: &mut B::Tensor, mode: WriteMode) -> &mut [T] {

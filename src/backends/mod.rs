@@ -1,11 +1,14 @@
 //! Thin glue from the extension trait to the kernels.
 
+mod autodiff;
 #[cfg(feature = "_cube")]
 mod cube;
 #[cfg(feature = "flex")]
 mod flex;
 #[cfg(any(feature = "flex", feature = "ndarray"))]
 mod host;
+#[cfg(any(feature = "flex", feature = "ndarray"))]
+mod host_integer;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod support;

@@ -9,6 +9,9 @@ use burn::tensor::{Element, TensorData};
 use bytemuck::Pod;
 
 use super::host::HostBackend;
+use crate::ops::StraightThrough;
+
+impl StraightThrough for NdArray {}
 
 /// Evaluates `$body` with the storage of any type that the ops use.
 macro_rules! with_storage {
@@ -16,6 +19,7 @@ macro_rules! with_storage {
         match $tensor {
             NdArrayTensor::F32($storage) => $body,
             NdArrayTensor::F64($storage) => $body,
+            NdArrayTensor::I32($storage) => $body,
             NdArrayTensor::U32($storage) => $body,
             NdArrayTensor::U64($storage) => $body,
             _ => unreachable!("the ops pass only f32, f64 and their words"),
@@ -26,9 +30,8 @@ macro_rules! with_storage {
 impl HostBackend for NdArray {
     type Tensor = NdArrayTensor;
 
-    fn from_vec<E: Element + Pod>(values: Vec<E>) -> NdArrayTensor {
-        let len = values.len();
-        NdArrayTensor::from_data(TensorData::new(values, [len]))
+    fn from_data(data: TensorData) -> NdArrayTensor {
+        NdArrayTensor::from_data(data)
     }
 
     fn read<E: Element + Pod>(tensor: &NdArrayTensor) -> Cow<'_, [E]> {

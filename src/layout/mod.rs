@@ -1,6 +1,7 @@
 //! Plain descriptions of compressed data, shared by every layer from the kernels up.
 
 mod columns;
+mod integer;
 mod precision;
 mod quantization;
 mod record;
@@ -9,6 +10,7 @@ mod top_k;
 mod version;
 
 pub(crate) use columns::Columns;
+pub(crate) use integer::{Encoding, Product, Width};
 pub(crate) use precision::Precision;
 pub(crate) use quantization::Statistic;
 pub use quantization::{Quantization, RangeRule, Threshold};

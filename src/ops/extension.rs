@@ -91,6 +91,6 @@ pub(crate) trait CompressionOps: Backend {
 }
 
 #[cfg(feature = "_cube")]
-fn flat(len: usize, dtype: DType) -> TensorSpec {
+pub(super) fn flat(len: usize, dtype: DType) -> TensorSpec {
     TensorSpec::new(Shape::new([len]), dtype)
 }

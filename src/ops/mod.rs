@@ -4,6 +4,7 @@ mod arguments;
 mod display;
 mod extension;
 pub(crate) mod flat;
+mod integer;
 mod matrix;
 mod quantize;
 mod quantizer;
@@ -14,6 +15,8 @@ mod stored;
 mod top_k;
 
 pub(crate) use extension::CompressionOps;
+pub(crate) use integer::{IntegerOps, PackedWeights, StraightThrough, with_linear_gradients};
+pub use integer::{SymmetricQuantizer, SymmetricTensor};
 pub use matrix::QuantizedMatrix;
 pub use quantize::{quantize, unquantize, unquantize_add, unquantize_into};
 pub use quantizer::Quantizer;

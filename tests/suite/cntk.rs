@@ -6,6 +6,7 @@
 use burn::tensor::Device;
 use burn_compress::{QuantizedMatrix, quantize, unquantize, unquantize_add};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use crate::reference::Rule;
 use crate::support::{Real, assert_close, fixture, for_each_float, is_exact, tensor, values};
@@ -15,7 +16,6 @@ on_every_backend!(quantizing_matches_the_vectors, decoding_matches_the_vectors);
 #[derive(Deserialize)]
 struct Case {
     name: String,
-    dtype: String,
     rows: usize,
     cols: usize,
     bits: u32,
@@ -29,23 +29,32 @@ struct Case {
     added_to_input: Option<String>,
 }
 
-fn cases<T: Real>() -> Vec<Case> {
+/// The cases of one file that are of type `T`.
+pub fn read_cases<T: Real, C: DeserializeOwned>(file: &str) -> Vec<C> {
     let folder = std::env::var_os("CNTK_VECTORS").map_or_else(|| fixture("cntk"), Into::into);
-    let path = folder.join("column_quantizer.json");
+    let path = folder.join(file);
     let text = std::fs::read_to_string(&path)
         .unwrap_or_else(|error| panic!("{}: {error}", path.display()));
-    let mut cases: Vec<Case> = serde_json::from_str(&text).unwrap();
+    let cases: Vec<serde_json::Value> = serde_json::from_str(&text).unwrap();
     assert!(!cases.is_empty(), "{} has no cases", path.display());
     assert!(
         cases
             .iter()
-            .all(|case| ["f32", "f64"].contains(&case.dtype.as_str()))
+            .all(|case| case["dtype"] == "f32" || case["dtype"] == "f64")
     );
-    cases.retain(|case| case.dtype == T::dtype().name());
+    let cases = cases
+        .into_iter()
+        .filter(|case| case["dtype"] == T::dtype().name());
     cases
+        .map(|case| serde_json::from_value(case).unwrap())
+        .collect()
 }
 
-fn floats<T: Real>(hex: &str) -> Vec<T> {
+fn cases<T: Real>() -> Vec<Case> {
+    read_cases::<T, _>("column_quantizer.json")
+}
+
+pub fn from_hex<T: bytemuck::Pod>(hex: &str) -> Vec<T> {
     let bytes = hex::decode(hex).unwrap();
     bytes
         .chunks(size_of::<T>())
@@ -74,8 +83,8 @@ impl Case {
     }
 
     fn sums<T: Real>(&self) -> Vec<T> {
-        let residual = floats::<T>(&self.residual_in);
-        floats::<T>(&self.input)
+        let residual = from_hex::<T>(&self.residual_in);
+        from_hex::<T>(&self.input)
             .into_iter()
             .zip(residual)
             .map(|(a, b)| a + b)
@@ -112,7 +121,7 @@ impl Case {
         if is_bitwise {
             assert_eq!(to_hex(actual), expected);
         }
-        let expected = floats::<T>(expected);
+        let expected = from_hex::<T>(expected);
         for column in self.columns::<T>(device) {
             let rows = column.index * self.rows..(column.index + 1) * self.rows;
             assert_close(&actual[rows.clone()], &expected[rows], column.tolerance);
@@ -124,7 +133,7 @@ fn quantizing_matches_the_vectors(device: &Device) {
     fn run<T: Real>(device: &Device) {
         for case in cases::<T>() {
             println!("{}", case.name);
-            let load = |hex| tensor(&floats::<T>(hex), [case.cols, case.rows], device);
+            let load = |hex| tensor(&from_hex::<T>(hex), [case.cols, case.rows], device);
             let quantization = case.rule().quantization();
             let (matrix, residual) =
                 quantize(load(&case.input), load(&case.residual_in), quantization).unwrap();
@@ -183,7 +192,8 @@ fn decoding_matches_the_vectors(device: &Device) {
                 is_exact(device),
             );
             if let Some(expected) = &case.added_to_input {
-                let sum = unquantize_add(&matrix, tensor(&floats::<T>(&case.input), dims, device));
+                let sum =
+                    unquantize_add(&matrix, tensor(&from_hex::<T>(&case.input), dims, device));
                 case.compare::<T>(device, &values(sum), expected, is_exact(device));
             }
         }

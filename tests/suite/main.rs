@@ -25,8 +25,15 @@ macro_rules! on_every_backend {
 mod all_reduce;
 mod broadcast;
 mod cntk;
+mod cntk_symmetric;
 mod faults;
+mod frozen;
+mod integer_reference;
+mod linear;
+mod linear_state;
+mod linear_training;
 mod matrix;
+mod multiplier;
 mod quantize;
 mod reference;
 mod residuals;

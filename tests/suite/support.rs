@@ -254,3 +254,10 @@ pub fn run_tapped<T: Send>(
             .collect()
     })
 }
+
+/// The message with which `call` panics.
+#[track_caller]
+pub fn panic_of<T>(call: impl FnOnce() -> T) -> String {
+    let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(call));
+    *result.err().expect("it panics").downcast().unwrap()
+}

@@ -7,11 +7,14 @@
 pub(crate) mod bf16;
 mod interleave;
 mod levels;
+pub(crate) mod matmul;
+pub(crate) mod panels;
 mod prefetch;
 pub(crate) mod quantize;
 mod range;
 pub(crate) mod scan;
 mod select;
+pub(crate) mod symmetric;
 mod tasks;
 #[cfg(test)]
 mod tests;

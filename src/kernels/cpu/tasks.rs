@@ -10,13 +10,21 @@ pub(super) const TASK_LEN: usize = 1 << 16;
 /// Below this many values, waking other threads costs more than it saves.
 const PARALLEL_LEN: usize = 4 * TASK_LEN;
 
+/// How many tasks keep the threads evenly busy with work that is worth `len` values.
+pub(super) fn wanted(len: usize) -> usize {
+    if len < PARALLEL_LEN || rayon::current_num_threads() == 1 {
+        return 1;
+    }
+    (2 * rayon::current_num_threads()).min(len / TASK_LEN)
+}
+
 /// Runs `work` on every task and returns the results in order. The tasks hold `len` values.
 pub(super) fn run<Task: Send, Output: Send>(
     len: usize,
     tasks: impl Iterator<Item = Task>,
     work: impl Fn(Task) -> Output + Send + Sync,
 ) -> Vec<Output> {
-    if len < PARALLEL_LEN || rayon::current_num_threads() == 1 {
+    if wanted(len) == 1 {
         return tasks.map(work).collect();
     }
     let tasks: Vec<Task> = tasks.collect();
@@ -65,8 +73,7 @@ pub(super) fn decoding_groups<'a, T, W>(
     })
 }
 
-/// Cuts a column whose record has `words` code words into tiles of `tile_words` words.
-/// A tile is one stretch of values per slot.
+/// Cuts slots of `words` values into tiles of `tile_words`. A tile is one stretch of each slot.
 pub(super) fn tiles<T>(
     values: &mut [T],
     words: usize,

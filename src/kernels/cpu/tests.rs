@@ -9,7 +9,7 @@ use crate::layout::{
     Columns, Precision, Quota, RecordFormat, SparseFormat, Statistic, ValueFormat, WriteMode,
 };
 
-fn supported_levels() -> Vec<Level> {
+pub(super) fn supported_levels() -> Vec<Level> {
     let best = Level::new();
     #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
     let between = [

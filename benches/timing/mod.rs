@@ -1,0 +1,109 @@
+//! What the benchmarks share: the device, and a fair way to time several cases.
+//!
+//! The cases take turns in rounds, so a noisy moment hits them all. Each turn starts with
+//! untimed calls, so every case meets the cache as its own work leaves it.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use burn::prelude::*;
+use clap::Parser;
+
+const ROUNDS: usize = 25;
+const WARM_UP_SAMPLES: usize = 2;
+const TIMED_SAMPLES: usize = 5;
+/// A sample repeats a quick call for this long, so that reading the clock does not count.
+const SAMPLE_SECONDS: f64 = 1e-4;
+
+#[derive(Parser)]
+struct Args {
+    /// flex, wgpu or cuda. The last two need the Cargo feature of the same name.
+    #[arg(long, default_value = "flex", value_parser = device_named)]
+    device: Device,
+    /// Threads for the CPU kernels.
+    #[arg(long, default_value_t = 1)]
+    threads: usize,
+    /// Cargo passes this.
+    #[arg(long = "bench", hide = true)]
+    _bench: bool,
+}
+
+fn device_named(name: &str) -> Result<Device, &'static str> {
+    match name {
+        "flex" => Ok(Device::flex()),
+        #[cfg(feature = "wgpu")]
+        "wgpu" => Ok(Device::wgpu(Default::default())),
+        #[cfg(feature = "cuda")]
+        "cuda" => Ok(Device::cuda(0)),
+        _ => Err("this build has no such device"),
+    }
+}
+
+/// Calls `measure` on the device and the threads that the command line names.
+pub fn run(measure: impl FnOnce(&Device) + Send) {
+    let args = Args::parse();
+    args.device.seed(1);
+    println!(
+        "{:?}, {} thread(s), medians of {} samples",
+        args.device,
+        args.threads,
+        ROUNDS * TIMED_SAMPLES
+    );
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(args.threads);
+    let pool = pool.build().expect("the threads start");
+    pool.install(|| measure(&args.device));
+}
+
+pub fn is_gpu(device: &Device) -> bool {
+    *device != Device::flex()
+}
+
+pub struct Case {
+    pub name: String,
+    call: Box<dyn FnMut()>,
+}
+
+impl Case {
+    /// `call` takes the state that the last call returned.
+    pub fn new<S: 'static>(
+        name: impl Into<String>,
+        state: S,
+        mut call: impl FnMut(S) -> S + 'static,
+    ) -> Self {
+        let mut state = Some(state);
+        let call = Box::new(move || state = black_box(state.take().map(&mut call)));
+        let name = name.into();
+        Self { name, call }
+    }
+
+    /// Seconds per call. On a GPU, each call ends by waiting for the device.
+    fn sample(&mut self, calls: usize, device: &Device) -> f64 {
+        let (is_gpu, start) = (is_gpu(device), Instant::now());
+        for _ in 0..calls {
+            (self.call)();
+            if is_gpu {
+                device.sync().expect("the device works");
+            }
+        }
+        start.elapsed().as_secs_f64() / calls as f64
+    }
+}
+
+/// The median seconds of one call of each case.
+pub fn medians(cases: &mut [Case], device: &Device) -> Vec<f64> {
+    let mut samples = vec![Vec::new(); cases.len()];
+    for _ in 0..ROUNDS {
+        for (case, samples) in cases.iter_mut().zip(&mut samples) {
+            let mut calls = 1;
+            for _ in 0..WARM_UP_SAMPLES {
+                calls = (SAMPLE_SECONDS / case.sample(calls, device).max(1e-9)).ceil() as usize;
+            }
+            samples.extend((0..TIMED_SAMPLES).map(|_| case.sample(calls, device)));
+        }
+    }
+    let median = |mut samples: Vec<f64>| {
+        samples.sort_by(f64::total_cmp);
+        samples[samples.len() / 2]
+    };
+    samples.into_iter().map(median).collect()
+}

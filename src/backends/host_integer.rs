@@ -1,0 +1,81 @@
+//! The integer ops for any backend that keeps its tensors in host memory.
+
+use burn::backend::TensorMetadata;
+use fearless_simd::Level;
+
+use super::host::{HostBackend, with_float};
+use crate::kernels::cpu::matmul::{Cpu, Weights, multiply_codes, multiply_floats};
+use crate::kernels::cpu::panels::{self, Panels};
+use crate::kernels::cpu::symmetric;
+use crate::layout::{Encoding, Precision, Product, Width};
+use crate::ops::IntegerOps;
+
+/// A view, which keeps their alignment.
+fn from_panels<B: HostBackend>(panels: Panels) -> B::Tensor {
+    B::int_slice(B::from_vec(panels.words), &[panels.range.into()])
+}
+
+impl<B: HostBackend> IntegerOps for B {
+    fn encode_rows(
+        matrix: B::Tensor,
+        encoding: Encoding,
+        precision: Precision,
+    ) -> (B::Tensor, B::Tensor) {
+        with_float!(precision, T => {
+            let (values, len) = (B::read::<T>(&matrix), matrix.shape()[1]);
+            let (words, scales) = symmetric::encode_rows(Level::new(), &values, len, encoding);
+            (B::from_vec(words), B::from_vec(scales))
+        })
+    }
+
+    fn pack_columns(
+        matrix: B::Tensor,
+        encoding: Encoding,
+        precision: Precision,
+    ) -> (B::Tensor, B::Tensor) {
+        with_float!(precision, T => {
+            let (values, columns) = (B::read::<T>(&matrix), matrix.shape()[1]);
+            let (panels, scales) = symmetric::encode_columns(Level::new(), &values, columns, encoding);
+            (from_panels::<B>(panels), B::from_vec(scales))
+        })
+    }
+
+    fn pack_rows(rows: B::Tensor, row_words: usize, width: Width) -> B::Tensor {
+        from_panels::<B>(Panels::from_rows(&B::read(&rows), row_words, width))
+    }
+
+    fn unpack_rows(packed: B::Tensor, channels: usize, width: Width) -> B::Tensor {
+        B::from_vec(panels::to_rows(&B::read(&packed), channels, width))
+    }
+
+    fn multiply_packed(
+        input: B::Tensor,
+        packed: B::Tensor,
+        scales: B::Tensor,
+        bias: B::Tensor,
+        product: Product,
+        precision: Precision,
+    ) -> B::Tensor {
+        let (cpu, mut shape) = (Cpu::detect(), input.shape());
+        let last = shape.num_dims() - 1;
+        let len = std::mem::replace(&mut shape[last], scales.shape()[0]);
+        let panels = &B::read(&packed);
+        let Some(encoding) = product.input else {
+            let (scales, bias) = (&B::read(&scales), &B::read(&bias));
+            let weights = Weights {
+                panels,
+                scales,
+                bias,
+            };
+            return B::shaped(
+                multiply_floats(cpu.level, &B::read(&input), len, &weights),
+                shape,
+            );
+        };
+        with_float!(precision, T => {
+            let weights = Weights { panels, scales: &B::read(&scales), bias: &B::read(&bias) };
+            let (words, scales) = symmetric::encode_rows(cpu.level, &B::read::<T>(&input), len, encoding);
+            B::shaped(multiply_codes(cpu, (&words, &scales), &weights, product), shape)
+        })
+    }
+}

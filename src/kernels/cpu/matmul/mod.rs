@@ -1,0 +1,168 @@
+//! Multiplies rows with packed weights, and applies the scales and the bias.
+//!
+//! Integer sums are exact, so every kernel gives the same bits.
+
+mod block;
+mod floats;
+mod portable;
+#[cfg(test)]
+mod tests;
+mod tile;
+mod winograd;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::borrow::Cow;
+
+use fearless_simd::{Level, dispatch};
+use num_traits::AsPrimitive;
+
+use self::block::{Block, RowScales, in_blocks};
+use self::portable::{Int8, Int16};
+use self::tile::{Lines, sweep};
+use self::winograd::SplitRows;
+use super::panels::{LANES, Step};
+use super::vector::Real;
+use crate::layout::{Product, Width};
+
+/// From this many rows, widening the weights once pays.
+const MANY_ROWS: usize = 8;
+
+/// The instruction sets to use.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cpu {
+    pub level: Level,
+    #[cfg(target_arch = "x86_64")]
+    bytes: Option<x86::ByteKernel>,
+}
+
+impl Cpu {
+    pub fn detect() -> Self {
+        Self {
+            level: Level::new(),
+            #[cfg(target_arch = "x86_64")]
+            bytes: x86::ByteKernel::supported().next(),
+        }
+    }
+}
+
+pub(crate) struct Weights<'a, T> {
+    pub panels: &'a [i32],
+    pub scales: &'a [T],
+    pub bias: &'a [T],
+}
+
+impl<T> Weights<'_, T> {
+    fn panels(&self) -> Lines<'_, Step> {
+        let steps = self.panels.as_chunks().0;
+        Lines::new(steps, steps.len() / self.scales.len().div_ceil(LANES))
+    }
+}
+
+/// Multiplies rows of codes, each with its scale. No code of theirs is the type's minimum.
+pub(crate) fn multiply_codes<T: Real>(
+    cpu: Cpu,
+    (words, scales): (&[i32], &[T]),
+    weights: &Weights<T>,
+    product: Product,
+) -> Vec<T>
+where
+    i32: AsPrimitive<T>,
+    i64: AsPrimitive<T>,
+{
+    let rows = Lines::new(words, words.len() / scales.len());
+    in_blocks(rows.count, weights, |block| {
+        let row_scales = RowScales {
+            scales: &scales[block.rows.clone()],
+            are_first: product.is_input_scale_first,
+        };
+        let rows = rows.select(block.rows.clone());
+        multiply_block(cpu, block, rows, (weights, row_scales), product.width());
+    })
+}
+
+fn multiply_block<T: Real>(
+    cpu: Cpu,
+    block: Block<T>,
+    rows: Lines<i32>,
+    scales: (&Weights<T>, RowScales<T>),
+    width: Width,
+) where
+    i32: AsPrimitive<T>,
+    i64: AsPrimitive<T>,
+{
+    let level = cpu.level;
+    let fits_i32 = width == Width::I8 && rows.len <= Width::I32_ROW_WORDS;
+    #[cfg(target_arch = "x86_64")]
+    if let Some(kernel) = cpu.bytes.filter(|_| fits_i32) {
+        let start = |row| dispatch!(level, _simd => x86::start_of(rows.line(row)));
+        match kernel {
+            x86::ByteKernel::Vnni(vnni) => {
+                let add = |panels: Lines<Step>, sums: &mut _| vnni.add_products(rows, panels, sums);
+                return block.fill(level, scales, start, add);
+            }
+            x86::ByteKernel::Avx2(avx2) => {
+                let safe = avx2.spill(rows);
+                if rows.count < MANY_ROWS || !safe.is_crowded() {
+                    let add = |panels: Lines<Step>, sums: &mut _| safe.add_products(panels, sums);
+                    return block.fill(level, scales, start, add);
+                }
+            }
+        }
+    }
+    if fits_i32 && rows.count >= MANY_ROWS {
+        let rows = dispatch!(level, _simd => SplitRows::new(rows));
+        let add = |panels: Lines<Step>, sums: &mut _| add_winograd(level, &rows, panels, sums);
+        return block.fill(level, scales, |row| rows.starts[row], add);
+    }
+    let add = |panels: Lines<Step>, sums: &mut _| add_portable(level, width, rows, panels, sums);
+    block.fill(level, scales, |_| 0, add);
+}
+
+// These two are apart from the float type, so that they are compiled once.
+fn add_winograd(level: Level, rows: &SplitRows, panels: Lines<Step>, sums: &mut [[i32; LANES]]) {
+    dispatch!(level, simd => rows.add_products(simd, panels, sums));
+}
+
+fn add_portable(
+    level: Level,
+    width: Width,
+    rows: Lines<i32>,
+    panels: Lines<Step>,
+    sums: &mut [[i64; LANES]],
+) {
+    match width {
+        Width::I8 => dispatch!(level, simd => sweep::<_, 2, 1, 4>(Int8(simd), rows, panels, sums)),
+        Width::I16 => {
+            dispatch!(level, simd => sweep::<_, 3, 1, 2>(Int16(simd), rows, panels, sums))
+        }
+    }
+}
+
+/// Multiplies rows of `len` floats with int8 weights.
+pub(crate) fn multiply_floats(
+    level: Level,
+    values: &[f32],
+    len: usize,
+    weights: &Weights<f32>,
+) -> Vec<f32> {
+    let padded_len = Width::I8.per_word() * weights.panels().len;
+    in_blocks(values.len() / len, weights, |block| {
+        let mut rows = Cow::from(&values[block.rows.start * len..block.rows.end * len]);
+        if len < padded_len {
+            let mut padded = vec![0.0; block.rows.len() * padded_len];
+            for (padded, row) in padded.chunks_mut(padded_len).zip(rows.chunks(len)) {
+                padded[..len].copy_from_slice(row);
+            }
+            rows = padded.into();
+        }
+        let row_scales = RowScales {
+            scales: &vec![1.0; block.rows.len()],
+            are_first: false,
+        };
+        let add = |panels: Lines<Step>, sums: &mut _| {
+            dispatch!(level, simd => floats::add_products(simd, &rows, panels, sums));
+        };
+        block.fill(level, (weights, row_scales), |_| 0.0, add);
+    })
+}

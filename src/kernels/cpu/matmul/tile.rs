@@ -1,0 +1,167 @@
+//! The register tile that every matmul kernel shares. A kernel only says how to take one step.
+
+use std::hint::black_box;
+use std::ops::Range;
+
+use crate::kernels::cpu::panels::LANES;
+use crate::kernels::cpu::prefetch::prefetch;
+
+/// How many steps ahead the few-rows kernel asks for its weights.
+const AHEAD: usize = 32;
+
+/// One row's sums for the channels of one panel.
+pub(super) type Sums<S> = [S; LANES];
+
+/// Multiplies one word of a row with one step of a panel.
+pub(super) trait Dot: Copy {
+    type Word;
+    type Step;
+    type Sum;
+    /// A step in registers, ready for several rows.
+    type Weights: Copy;
+    /// [`Sums`] in registers.
+    type Running: Copy;
+
+    /// The most steps between `start` and `finish`.
+    const SPAN: usize = usize::MAX;
+
+    fn start(self, sums: &Sums<Self::Sum>) -> Self::Running;
+    fn load(self, step: &Self::Step) -> Self::Weights;
+    /// By reference, the word is broadcast straight from memory.
+    fn add(self, sums: Self::Running, word: &Self::Word, weights: Self::Weights) -> Self::Running;
+    fn finish(self, running: Self::Running, sums: &mut Sums<Self::Sum>);
+}
+
+/// Equally long lines in one slice: the rows of an input, or panels.
+pub(crate) struct Lines<'a, E> {
+    elements: &'a [E],
+    stride: usize,
+    pub count: usize,
+    pub len: usize,
+}
+
+impl<E> Copy for Lines<'_, E> {}
+impl<E> Clone for Lines<'_, E> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<'a, E> Lines<'a, E> {
+    #[inline(always)]
+    pub fn new(elements: &'a [E], len: usize) -> Self {
+        Self {
+            elements,
+            stride: len,
+            count: elements.len() / len,
+            len,
+        }
+    }
+
+    #[inline(always)]
+    pub fn line(self, index: usize) -> &'a [E] {
+        &self.elements[index * self.stride..][..self.len]
+    }
+
+    #[inline(always)]
+    pub fn select(self, lines: Range<usize>) -> Self {
+        Self {
+            elements: &self.elements[lines.start * self.stride..],
+            count: lines.len(),
+            ..self
+        }
+    }
+
+    /// At most `len` elements of every line, from `start`.
+    #[inline(always)]
+    pub fn window(self, start: usize, len: usize) -> Self {
+        Self {
+            elements: &self.elements[start..],
+            len: len.min(self.len - start),
+            ..self
+        }
+    }
+}
+
+/// Adds every row's products with every panel to `sums[panel * rows.count + row]`.
+///
+/// Rows go in tiles of `ROWS` by `PANELS`. Those left over go singly against `FEW_PANELS`, which
+/// is the few-rows kernel: it reads several streams of weights at once to keep memory busy.
+#[inline(always)]
+pub(super) fn sweep<D: Dot, const ROWS: usize, const PANELS: usize, const FEW_PANELS: usize>(
+    dot: D,
+    rows: Lines<D::Word>,
+    panels: Lines<D::Step>,
+    sums: &mut [Sums<D::Sum>],
+) {
+    let tiled = rows.count / ROWS * ROWS;
+    for start in (0..rows.len).step_by(D::SPAN) {
+        let (rows, panels) = (rows.window(start, D::SPAN), panels.window(start, D::SPAN));
+        sweep_rows::<D, ROWS, PANELS>(dot, rows, 0..tiled, panels, sums);
+        sweep_rows::<D, 1, FEW_PANELS>(dot, rows, tiled..rows.count, panels, sums);
+    }
+}
+
+#[inline(always)]
+fn sweep_rows<D: Dot, const ROWS: usize, const PANELS: usize>(
+    dot: D,
+    rows: Lines<D::Word>,
+    range: Range<usize>,
+    panels: Lines<D::Step>,
+    sums: &mut [Sums<D::Sum>],
+) {
+    let mut panel = 0;
+    while panel < panels.count {
+        let is_whole = PANELS == 1 || panel + PANELS <= panels.count;
+        for row in range.clone().step_by(ROWS) {
+            match is_whole {
+                true => tile::<D, ROWS, PANELS>(dot, (rows, row), (panels, panel), sums),
+                false => tile::<D, ROWS, 1>(dot, (rows, row), (panels, panel), sums),
+            }
+        }
+        panel += if is_whole { PANELS } else { 1 };
+    }
+}
+
+// Indexed loops with constant bounds unroll, which keeps the arrays in registers.
+#[allow(clippy::needless_range_loop)]
+#[inline(always)]
+fn tile<D: Dot, const ROWS: usize, const PANELS: usize>(
+    dot: D,
+    (all_rows, first_row): (Lines<D::Word>, usize),
+    (all_panels, first_panel): (Lines<D::Step>, usize),
+    sums: &mut [Sums<D::Sum>],
+) {
+    let len = all_rows.len;
+    let (mut rows, mut panels) = ([&[][..]; ROWS], [&[][..]; PANELS]);
+    for row in 0..ROWS {
+        // Or the compiler works out each row's address from the last one's, at every step.
+        rows[row] = &black_box(all_rows.line(first_row + row))[..len];
+    }
+    for panel in 0..PANELS {
+        panels[panel] = &all_panels.line(first_panel + panel)[..len];
+    }
+    let sums = &mut sums[first_panel * all_rows.count + first_row..];
+    let mut running = [[dot.start(&sums[0]); PANELS]; ROWS];
+    for row in 0..ROWS {
+        for panel in 0..PANELS {
+            running[row][panel] = dot.start(&sums[panel * all_rows.count + row]);
+        }
+    }
+    for step in 0..len {
+        for panel in 0..PANELS {
+            if ROWS == 1 {
+                prefetch(panels[panel].as_ptr().wrapping_add(step + AHEAD));
+            }
+            let weights = dot.load(&panels[panel][step]);
+            for row in 0..ROWS {
+                running[row][panel] = dot.add(running[row][panel], &rows[row][step], weights);
+            }
+        }
+    }
+    for row in 0..ROWS {
+        for panel in 0..PANELS {
+            dot.finish(running[row][panel], &mut sums[panel * all_rows.count + row]);
+        }
+    }
+}

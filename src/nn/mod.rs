@@ -1,0 +1,22 @@
+//! Layers that multiply integers.
+
+mod config;
+mod frozen;
+mod linear;
+mod multiplier;
+
+pub use config::{LinearPrecision, QuantizedLinearConfig};
+pub use frozen::FrozenLinear;
+pub use linear::QuantizedLinear;
+pub use multiplier::QuantizedMultiplier;
+
+use crate::Result;
+
+/// `forward` and `Module` cannot return errors, so the layers panic where Burn's would.
+#[track_caller]
+fn or_panic<T>(layer: &str, result: Result<T>) -> T {
+    match result {
+        Ok(value) => value,
+        Err(error) => panic!("{layer}: {error}"),
+    }
+}

@@ -1,0 +1,228 @@
+use burn::backend::Dispatch;
+use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
+
+use super::IntegerOps;
+use super::symmetric::codes_of;
+use crate::backends::check_support;
+use crate::layout::{Encoding, Precision, Product, Width};
+use crate::ops::flat::{cast, upload};
+use crate::{Error, Result};
+
+/// The right-hand side of a product, in the form that its device's kernels read. It is not empty.
+#[derive(Clone, Debug)]
+pub(crate) struct PackedWeights {
+    packed: Tensor<1, Int>,
+    /// Of the matrix that was packed: inputs, then output channels.
+    dims: [usize; 2],
+    width: Width,
+    precision: Precision,
+    scales: Tensor<1>,
+    /// Zeros unless one was given.
+    bias: Tensor<1>,
+}
+
+impl PackedWeights {
+    pub fn encode(matrix: Tensor<2>, encoding: Encoding, precision: Precision) -> Result<Self> {
+        let (dims, width) = (matrix.dims(), encoding.width());
+        check_weights(&matrix.device(), precision, dims)?;
+        let matrix = cast(matrix.without_autodiff(), precision.float()).into_dispatch();
+        let (packed, scales) = Dispatch::pack_columns(matrix, encoding, precision);
+        let (packed, scales) = (Tensor::from_dispatch(packed), Tensor::from_dispatch(scales));
+        Ok(Self::unbiased(packed, scales, dims, width, precision))
+    }
+
+    /// Weights that are all zero.
+    pub fn zeros(dims: [usize; 2], width: Width, device: &Device) -> Result<Self> {
+        let (device, precision) = (device.clone().without_autodiff(), Precision::F32);
+        check_weights(&device, precision, dims)?;
+        let row_words = width.row_words(dims[0]);
+        let rows = Tensor::zeros([dims[1] * row_words], (&device, DType::I32));
+        let scales = Tensor::zeros([dims[1]], (&device, DType::F32));
+        Ok(Self::unbiased(
+            pack(rows, row_words, width),
+            scales,
+            dims,
+            width,
+            precision,
+        ))
+    }
+
+    fn unbiased(
+        packed: Tensor<1, Int>,
+        scales: Tensor<1>,
+        dims: [usize; 2],
+        width: Width,
+        precision: Precision,
+    ) -> Self {
+        Self {
+            packed,
+            dims,
+            width,
+            precision,
+            bias: scales.zeros_like(),
+            scales,
+        }
+    }
+
+    pub fn dims(&self) -> [usize; 2] {
+        self.dims
+    }
+
+    pub fn device(&self) -> Device {
+        self.scales.device()
+    }
+
+    pub fn scales(&self) -> Tensor<1> {
+        self.scales.clone()
+    }
+
+    pub fn bias(&self) -> Tensor<1> {
+        self.bias.clone()
+    }
+
+    #[track_caller]
+    pub fn with_scales(self, scales: Tensor<1>) -> Self {
+        let scales = self.per_channel("scales", scales);
+        Self { scales, ..self }
+    }
+
+    #[track_caller]
+    pub fn with_bias(self, bias: Tensor<1>) -> Self {
+        let bias = self.per_channel("bias", bias);
+        Self { bias, ..self }
+    }
+
+    #[track_caller]
+    fn per_channel(&self, name: &str, values: Tensor<1>) -> Tensor<1> {
+        let ([len], channels) = (values.dims(), self.dims[1]);
+        assert!(
+            len == channels,
+            "{len} values of {name} do not fit {channels} output channels"
+        );
+        let values = values.without_autodiff().dequantize();
+        cast(values, self.precision.float()).to_device(&self.device())
+    }
+
+    fn row_words(&self) -> usize {
+        self.width.row_words(self.dims[0])
+    }
+
+    fn rows(&self) -> Tensor<1, Int> {
+        let packed = self.packed.clone().into_dispatch();
+        Tensor::from_dispatch(Dispatch::unpack_rows(packed, self.dims[1], self.width))
+    }
+
+    /// The codes as i8 or i16, with a row for each channel and no padding. Waits for the device.
+    pub fn codes(&self) -> Result<TensorData> {
+        let ([len, channels], dtype) = (self.dims, self.width.dtype());
+        let words = self.rows().try_into_data()?;
+        let rows = words.as_bytes().chunks(4 * self.row_words());
+        let rows: Vec<_> = rows.map(|row| &row[..len * dtype.size()]).collect();
+        Ok(TensorData::from_bytes_vec(
+            rows.concat(),
+            [channels, len],
+            dtype,
+        ))
+    }
+
+    /// Takes the codes in the form that [`Self::codes`] gives.
+    #[track_caller]
+    pub fn with_codes(self, codes: TensorData) -> Self {
+        let ([len, channels], dtype) = (self.dims, self.width.dtype());
+        assert!(
+            codes.shape().as_slice() == [channels, len] && codes.dtype() == dtype,
+            "the codes must be {:?} {}, but are {:?} {}",
+            [channels, len],
+            dtype.name(),
+            codes.shape().as_slice(),
+            codes.dtype().name(),
+        );
+        let mut bytes = vec![0; channels * 4 * self.row_words()];
+        let rows = codes.as_bytes().chunks(len * dtype.size());
+        for (padded, row) in bytes.chunks_mut(4 * self.row_words()).zip(rows) {
+            padded[..row.len()].copy_from_slice(row);
+        }
+        let packed = pack(
+            upload(bytes, DType::I32, &self.device()),
+            self.row_words(),
+            self.width,
+        );
+        Self { packed, ..self }
+    }
+
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        let device = device.clone().without_autodiff();
+        if device == self.device() {
+            return Ok(self.clone());
+        }
+        check_weights(&device, self.precision, self.dims)?;
+        Ok(Self {
+            packed: pack(self.rows().to_device(&device), self.row_words(), self.width),
+            scales: self.scales().to_device(&device),
+            bias: self.bias().to_device(&device),
+            ..*self
+        })
+    }
+
+    /// The matrix that the codes stand for.
+    pub fn dequantize(&self) -> Tensor<2> {
+        let [len, channels] = self.dims;
+        let codes = codes_of(self.rows(), [channels, len], self.width);
+        (codes.cast(FloatDType::from(self.precision.float())) * self.scales().unsqueeze_dim(1))
+            .transpose()
+    }
+
+    /// Maps the last dimension of `input` to the channels. The result has the input's type, and no
+    /// autodiff.
+    #[track_caller]
+    pub fn multiply<const D: usize>(
+        &self,
+        operation: &str,
+        input: Tensor<D>,
+        product: Product,
+    ) -> Result<Tensor<D>> {
+        let input = input.without_autodiff().dequantize();
+        let (mut dims, dtype, device) = (input.dims(), input.dtype(), input.device());
+        assert!(
+            dims[D - 1] == self.dims[0] && device == self.device(),
+            "{operation}: cannot multiply {dims:?} on {device:?} with {:?} on {:?}",
+            self.dims,
+            self.device(),
+        );
+        let rows = dims[..D - 1].iter().product();
+        if rows == 0 {
+            dims[D - 1] = self.dims[1];
+            return Ok(Tensor::zeros(dims, (&device, dtype)));
+        }
+        let largest = padded_len([self.dims[0], rows]).max(rows.saturating_mul(self.dims[1]));
+        check_support(&device, self.precision, largest)?;
+        let output = Dispatch::multiply_packed(
+            cast(input, self.precision.float()).into_dispatch(),
+            self.packed.clone().into_dispatch(),
+            self.scales().into_dispatch(),
+            self.bias().into_dispatch(),
+            product,
+            self.precision,
+        );
+        Ok(cast(Tensor::from_dispatch(output), dtype))
+    }
+}
+
+fn check_weights(device: &Device, precision: Precision, dims: [usize; 2]) -> Result<()> {
+    if dims.contains(&0) {
+        return Err(Error::setting(
+            "size",
+            format!("weights of {dims:?} are empty"),
+        ));
+    }
+    check_support(device, precision, padded_len(dims))
+}
+
+fn pack(rows: Tensor<1, Int>, row_words: usize, width: Width) -> Tensor<1, Int> {
+    Tensor::from_dispatch(Dispatch::pack_rows(rows.into_dispatch(), row_words, width))
+}
+
+/// The most codes that `lines` lines of `len` values take with their padding.
+fn padded_len([len, lines]: [usize; 2]) -> usize {
+    (Width::I8.per_word() * Width::I8.row_words(len)).saturating_mul(lines)
+}

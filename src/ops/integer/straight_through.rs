@@ -1,0 +1,58 @@
+//! Gives an integer product the gradients of the float one.
+
+// The generated dispatch names NdArray, which Burn has deprecated.
+#![cfg_attr(feature = "ndarray", allow(deprecated))]
+
+use burn::backend::tensor::FloatTensor;
+use burn::backend::{Backend, Dispatch, backend_extension};
+use burn::tensor::Tensor;
+
+use crate::ops::flat::cast;
+
+#[backend_extension(
+    Autodiff,
+    Flex: cfg(feature = "flex"),
+    NdArray: cfg(feature = "ndarray"),
+    Cube: cfg(feature = "_cube"),
+    Fusion: cfg(feature = "_cube"),
+)]
+pub(crate) trait StraightThrough: Backend {
+    #[fusion(default)]
+    fn as_linear(
+        output: FloatTensor<Self>,
+        _input: FloatTensor<Self>,
+        _weight: FloatTensor<Self>,
+        _bias: FloatTensor<Self>,
+    ) -> FloatTensor<Self> {
+        output
+    }
+}
+
+/// Returns `output`, which from now on is differentiated as `input * weight + bias`.
+pub(crate) fn with_linear_gradients<const D: usize>(
+    output: Tensor<D>,
+    input: Tensor<D>,
+    weight: Tensor<2>,
+    bias: Tensor<1>,
+) -> Tensor<D> {
+    let (shape, dtype) = (output.shape(), output.dtype());
+    let [d_input, d_output] = weight.dims();
+    let rows = shape.num_elements() / d_output;
+    let (input, weight, bias) = (
+        input.reshape([rows, d_input]),
+        cast(weight, dtype),
+        cast(bias, dtype),
+    );
+    if rows == 0 {
+        // The gradients are zero, but not every backend can multiply empty matrices to show it.
+        let row = weight.sum_dim(0) + bias.unsqueeze();
+        return (input.narrow(1, 0, 1) * row).reshape(shape);
+    }
+    let output = Dispatch::as_linear(
+        output.reshape([rows, d_output]).into_dispatch(),
+        input.into_dispatch(),
+        weight.into_dispatch(),
+        bias.into_dispatch(),
+    );
+    Tensor::<2>::from_dispatch(output).reshape(shape)
+}
