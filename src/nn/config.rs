@@ -1,4 +1,6 @@
-use burn::config::Config;
+use std::fmt;
+
+use burn::config::{Config, config_to_json};
 use burn::nn::{Initializer, LinearConfig, LinearLayout};
 use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
@@ -38,27 +40,69 @@ impl LinearPrecision {
 }
 
 /// The settings of Burn's [`LinearConfig`], with its defaults, and a precision.
-#[derive(Config, Debug)]
+///
+/// A saved `LinearConfig` loads as one of these.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
 pub struct QuantizedLinearConfig {
     /// The length of an input row.
     pub d_input: usize,
     /// The length of an output row.
     pub d_output: usize,
     /// Whether the layer adds a bias.
-    #[config(default = true)]
     pub bias: bool,
     /// How the weights and the bias are drawn.
-    #[config(default = "LinearConfig::new(0, 0).initializer")]
     pub initializer: Initializer,
     /// How the float weights lie in memory and in records.
-    #[config(default = "LinearLayout::Row")]
     pub layout: LinearLayout,
     /// What the layer multiplies.
-    #[config(default = "LinearPrecision::Int8")]
+    #[serde(default)]
     pub precision: LinearPrecision,
 }
 
+// Not derived, because a derived config cannot load a file that lacks a field.
+impl Config for QuantizedLinearConfig {}
+
+impl fmt::Display for QuantizedLinearConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&config_to_json(self))
+    }
+}
+
 impl QuantizedLinearConfig {
+    /// An int8 layer with a bias.
+    pub fn new(d_input: usize, d_output: usize) -> Self {
+        LinearConfig::new(d_input, d_output).into()
+    }
+
+    /// Sets [`bias`](Self::bias).
+    #[must_use]
+    pub fn with_bias(self, bias: bool) -> Self {
+        Self { bias, ..self }
+    }
+
+    /// Sets [`initializer`](Self::initializer).
+    #[must_use]
+    pub fn with_initializer(self, initializer: Initializer) -> Self {
+        Self {
+            initializer,
+            ..self
+        }
+    }
+
+    /// Sets [`layout`](Self::layout).
+    #[must_use]
+    pub fn with_layout(self, layout: LinearLayout) -> Self {
+        Self { layout, ..self }
+    }
+
+    /// Sets [`precision`](Self::precision).
+    #[must_use]
+    pub fn with_precision(self, precision: LinearPrecision) -> Self {
+        Self { precision, ..self }
+    }
+
     /// A layer with the weights that `Linear` would draw.
     pub fn init(&self, device: &Device) -> QuantizedLinear {
         let linear = LinearConfig::new(self.d_input, self.d_output)
@@ -82,9 +126,13 @@ impl QuantizedLinearConfig {
 
 impl From<LinearConfig> for QuantizedLinearConfig {
     fn from(config: LinearConfig) -> Self {
-        Self::new(config.d_input, config.d_output)
-            .with_bias(config.bias)
-            .with_initializer(config.initializer)
-            .with_layout(config.layout)
+        Self {
+            d_input: config.d_input,
+            d_output: config.d_output,
+            bias: config.bias,
+            initializer: config.initializer,
+            layout: config.layout,
+            precision: LinearPrecision::default(),
+        }
     }
 }

@@ -4,9 +4,10 @@ use burn::module::{
     Content, Devices, DisplaySettings, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper,
     ModuleVisitor, Param, ParamId,
 };
-use burn::tensor::{Device, Int, Shape, Tensor};
+use burn::tensor::{Device, Int, Shape, Tensor, TensorData};
 
 use super::{LinearPrecision, or_panic};
+use crate::Result;
 use crate::layout::Width;
 use crate::ops::{PackedWeights, with_linear_gradients};
 
@@ -79,11 +80,16 @@ impl FrozenLinear {
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let (weights, product) = (&self.weights, self.precision.product());
-        let output = or_panic(NAME, weights.multiply(NAME, input.clone(), product));
-        match input.is_autodiff() {
-            true => with_linear_gradients(output, input, weights.dequantize(), weights.bias()),
-            false => output,
+        if !input.is_autodiff() {
+            return or_panic(NAME, weights.multiply(NAME, input, product));
         }
+        let output = or_panic(NAME, weights.multiply(NAME, input.clone(), product));
+        let weight = match input.is_tracked() {
+            true => weights.dequantize(),
+            // Never read. The call only keeps the output in the input's autodiff mode.
+            false => weights.bias().unsqueeze::<2>().expand(weights.dims()),
+        };
+        with_linear_gradients(output, input, weight, weights.bias())
     }
 
     /// The name of the codes in a record. It carries the format's version, because a missing name
@@ -95,20 +101,35 @@ impl FrozenLinear {
         }
     }
 
-    /// Lazy, so that an optimizer can walk the model at every step without unpacking it.
     fn codes(&self) -> Param<Tensor<2, Int>> {
-        let ([d_input, d_output], weights) = (self.weights.dims(), self.weights.clone());
-        let unpack = move |device: &Device, _| {
-            let codes = or_panic(NAME, weights.codes());
-            let dtype = codes.dtype();
-            Tensor::from_data(codes, (device, dtype))
-        };
-        let (device, shape) = (self.weights.device(), Shape::new([d_output, d_input]));
-        Param::uninitialized(self.codes_id, unpack, device, false, shape)
+        let [d_input, d_output] = self.weights.dims();
+        self.lazy(self.codes_id, [d_output, d_input], PackedWeights::codes)
     }
 
-    fn scales(&self) -> Param<Tensor<1>> {
-        Param::initialized(self.scales_id, self.weights.scales())
+    /// As integers, because adapters and mappers round every float that they meet, and a scale is
+    /// often too small for f16.
+    fn scale_bits(&self) -> Param<Tensor<1, Int>> {
+        self.lazy(
+            self.scales_id,
+            [self.weights.dims()[1]],
+            PackedWeights::scale_bits,
+        )
+    }
+
+    /// Read only on demand, so that an optimizer can walk the model at every step for nothing.
+    fn lazy<const D: usize>(
+        &self,
+        id: ParamId,
+        dims: [usize; D],
+        read: fn(&PackedWeights) -> Result<TensorData>,
+    ) -> Param<Tensor<D, Int>> {
+        let weights = self.weights.clone();
+        let make = move |device: &Device, _| {
+            let data = or_panic(NAME, read(&weights));
+            let dtype = data.dtype();
+            Tensor::from_data(data, (device, dtype))
+        };
+        Param::uninitialized(id, make, self.weights.device(), false, Shape::new(dims))
     }
 
     fn bias(&self) -> Option<Param<Tensor<1>>> {
@@ -118,7 +139,7 @@ impl FrozenLinear {
 
 impl Module for FrozenLinear {
     fn collect_devices(&self, devices: Devices) -> Devices {
-        self.scales().collect_devices(devices)
+        self.codes().collect_devices(devices)
     }
 
     fn fork(self, device: &Device) -> Self {
@@ -142,19 +163,27 @@ impl Module for FrozenLinear {
         self
     }
 
+    /// Burn would count only the floats.
+    fn num_params(&self) -> usize {
+        let [d_input, d_output] = self.weights.dims();
+        (d_input + usize::from(self.bias_id.is_some())) * d_output
+    }
+
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
         visit_field(visitor, self.codes_name(), self.codes());
-        visit_field(visitor, "scales", self.scales());
+        visit_field(visitor, "scale_bits", self.scale_bits());
         visit_field(visitor, "bias", self.bias());
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
         let codes = map_field(mapper, self.codes_name(), self.codes());
-        let scales = map_field(mapper, "scales", self.scales());
+        let scales = map_field(mapper, "scale_bits", self.scale_bits());
         let bias = map_field(mapper, "bias", self.bias());
 
-        let moved = or_panic(NAME, self.weights.to_device(&scales.device()));
-        let mut weights = moved.with_scales(scales.val());
+        let mut weights = or_panic(NAME, self.weights.to_device(&codes.lazy_device()));
+        if scales.is_initialized() {
+            weights = weights.with_scale_bits(scales.val().into_data());
+        }
         if codes.is_initialized() {
             weights = weights.with_codes(codes.val().into_data());
         }

@@ -1,5 +1,5 @@
 use std::fmt;
-use std::ops::Deref;
+
 use std::sync::{Arc, OnceLock};
 
 use burn::module::{
@@ -18,8 +18,7 @@ const NAME: &str = "QuantizedLinear";
 /// Burn's [`Linear`], with a forward pass that multiplies integers.
 ///
 /// It keeps float weights, so it trains with any optimizer: the gradients are those that `Linear`
-/// would give. Its records are `Linear`'s too. It dereferences to that layer, so `weight` and
-/// `bias` can be read as before.
+/// would give. Its records are `Linear`'s too.
 ///
 /// Weights are quantized at the first `forward` after they change. For inference alone,
 /// [`into_frozen`](Self::into_frozen) drops the floats.
@@ -67,6 +66,16 @@ impl QuantizedLinear {
         self.precision
     }
 
+    /// The float weights, of shape `[d_input, d_output]`.
+    pub fn weight(&self) -> &Param<Tensor<2>> {
+        &self.linear.weight
+    }
+
+    /// The bias, if the layer has one.
+    pub fn bias(&self) -> Option<&Param<Tensor<1>>> {
+        self.linear.bias.as_ref()
+    }
+
     /// Maps `[.., d_input]` to `[.., d_output]`, in the input's type.
     ///
     /// A row's result depends on no other row. A row that holds NaN or infinity gives no finite
@@ -75,16 +84,21 @@ impl QuantizedLinear {
     /// # Panics
     ///
     /// If the input's last dimension or its device is not the layer's, if a size of the layer is
-    /// zero, or if this build has no kernels for the device.
+    /// zero, or if this build has no kernels for the device. On a GPU, also if the input, the
+    /// weights or the output have 2^30 values or more.
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let (packed, product) = (self.packed(), self.precision.product());
-        let output = or_panic(NAME, packed.multiply(NAME, input.clone(), product));
-        if !input.is_autodiff() && !self.weight.is_autodiff() {
-            return output;
+        if !input.is_autodiff() && !self.linear.weight.is_autodiff() {
+            return or_panic(NAME, packed.multiply(NAME, input, product));
         }
-        let bias = self.bias.as_ref().map_or_else(|| packed.bias(), Param::val);
-        with_linear_gradients(output, input, self.weight.val(), bias)
+        let output = or_panic(NAME, packed.multiply(NAME, input.clone(), product));
+        let bias = self
+            .linear
+            .bias
+            .as_ref()
+            .map_or_else(|| packed.bias(), Param::val);
+        with_linear_gradients(output, input, self.linear.weight.val(), bias)
     }
 
     /// Drops the float weights. The outputs stay the same.
@@ -94,7 +108,11 @@ impl QuantizedLinear {
     /// If a size of the layer is zero, or this build has no kernels for its device.
     #[track_caller]
     pub fn into_frozen(self) -> FrozenLinear {
-        FrozenLinear::new(self.packed().clone(), self.bias.is_some(), self.precision)
+        FrozenLinear::new(
+            self.packed().clone(),
+            self.linear.bias.is_some(),
+            self.precision,
+        )
     }
 
     #[track_caller]
@@ -104,12 +122,12 @@ impl QuantizedLinear {
         }
         // Not under the lock: while packing waits for Rayon, its thread may run another `forward`.
         let encoding = Encoding::PerLine(self.precision.width());
-        let weight = self.weight.val().without_autodiff().dequantize();
+        let weight = self.linear.weight.val().without_autodiff().dequantize();
         let mut packed = or_panic(
             NAME,
             PackedWeights::encode(weight, encoding, Precision::F32),
         );
-        if let Some(bias) = &self.bias {
+        if let Some(bias) = &self.linear.bias {
             packed = packed.with_bias(bias.val());
         }
         self.packed.get_or_init(|| packed)
@@ -126,14 +144,6 @@ impl From<Linear> for QuantizedLinear {
 impl From<QuantizedLinear> for Linear {
     fn from(layer: QuantizedLinear) -> Self {
         layer.linear
-    }
-}
-
-impl Deref for QuantizedLinear {
-    type Target = Linear;
-
-    fn deref(&self) -> &Linear {
-        &self.linear
     }
 }
 

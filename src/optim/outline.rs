@@ -13,6 +13,8 @@ pub(super) struct Outline {
     entries: Vec<Entry>,
     #[serde(skip)]
     path: Vec<String>,
+    #[serde(skip)]
+    has_lazy_floats: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -31,8 +33,9 @@ impl Outline {
         outline
     }
 
+    /// Whether the float parameters are. A frozen layer's integers are always lazy.
     pub fn is_drawn(&self) -> bool {
-        self.entries.iter().all(|entry| entry.dtype.is_some())
+        !self.has_lazy_floats
     }
 
     /// Checks every rank's names and shapes against the majority's.
@@ -100,6 +103,7 @@ impl ModuleVisitor for Outline {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.has_lazy_floats |= !param.is_initialized();
         self.add("parameter", param);
     }
 

@@ -7,7 +7,7 @@ use burn::module::{Param, ParamId, RunningState};
 use burn::nn::{Linear, LinearConfig, LinearLayout};
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn_compress::run_threads;
+use burn_compress::{QuantizedLinearConfig, run_threads};
 
 use crate::support::{Bag, sgd, small_config, values};
 
@@ -101,7 +101,8 @@ fn a_pending_statistic_does_not_undo_it(device: &Device) {
     let results = run_threads(2, |worker| {
         let running = RunningState::new(Tensor::<1>::zeros([1], device));
         running.update(Tensor::full([1], worker.rank() as f32 + 1.0, device));
-        let running = sgd(&small_config("1bit"), &worker).broadcast(running)?;
+        let frozen = QuantizedLinearConfig::new(2, 2).init_frozen(device);
+        let (running, _) = sgd(&small_config("1bit"), &worker).broadcast((running, frozen))?;
         Ok(values::<f32, 1>(running.value_sync()))
     });
     assert_eq!(results.unwrap(), [[1.0], [1.0]]);

@@ -1,5 +1,6 @@
 //! A frozen layer keeps its outputs through files and moves, at a quarter of the size.
 
+use burn::module::{ModuleMapper, Param};
 use burn::prelude::*;
 use burn::store::{ModuleRecord, ModuleSnapshot, SafetensorsStore};
 use burn::tensor::{Bytes, DType};
@@ -14,6 +15,7 @@ on_every_backend!(
     the_file_is_a_quarter_of_the_size,
     version_1_opens_and_is_what_is_written,
     another_layers_file_is_refused,
+    casts_of_a_models_tensors_leave_the_weights_whole,
 );
 
 #[derive(Module, Debug)]
@@ -81,18 +83,54 @@ fn outputs_survive_a_move(device: &Device) {
     }
 }
 
+fn casts_of_a_models_tensors_leave_the_weights_whole(device: &Device) {
+    /// What saving as f16 does to floats, and a tool that knows no i16 to integers.
+    struct Cast;
+    impl ModuleMapper for Cast {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.map(|tensor| {
+                Tensor::from_data(tensor.to_data().convert_dtype(DType::F16), &tensor.device())
+            })
+        }
+
+        fn map_int<const D: usize>(
+            &mut self,
+            param: Param<Tensor<D, Int>>,
+        ) -> Param<Tensor<D, Int>> {
+            param.map(|tensor| Tensor::from_data(tensor.to_data(), (&tensor.device(), DType::I32)))
+        }
+    }
+    let plain = Plain {
+        dims: [2, 1],
+        weight: vec![1e-4, 3e-4],
+        bias: None,
+    };
+    let frozen = plain
+        .layer(LinearPrecision::Int16, device)
+        .into_frozen()
+        .map(&mut Cast);
+    assert_close(
+        &values(frozen.forward(Tensor::<1>::ones([2], device))),
+        &[4e-4f32],
+        1e-8,
+    );
+}
+
 fn the_file_is_a_quarter_of_the_size(device: &Device) {
     let layer = QuantizedLinearConfig::new(400, 200).init(device);
     let float = bytes(layer.clone()).len() as f64;
     for (precision, share) in [(LinearPrecision::Int8, 0.25), (LinearPrecision::Int16, 0.5)] {
         let frozen = layer.clone().with_precision(precision).into_frozen();
-        assert_mentions(&frozen, &["FrozenLinear {d_input: 400, d_output: 200"]);
+        assert_mentions(
+            &frozen,
+            &["FrozenLinear {d_input: 400, d_output: 200", "params: 80200"],
+        );
         assert_close(&[bytes(frozen).len() as f64 / float], &[share], 0.01);
     }
 }
 
 /// The name, type, shape and values of every tensor in a module's file.
-fn contents(model: &Model) -> Vec<(String, DType, Vec<usize>, Vec<f32>)> {
+fn contents(model: &Model) -> Vec<(String, DType, Vec<usize>, Vec<f64>)> {
     let describe = |tensor: burn::store::burn_pack::Tensor| {
         let (name, dtype, shape, _, bytes) = tensor.into_parts().unwrap();
         let data = TensorData::from_bytes(bytes, shape.clone(), dtype);
@@ -126,6 +164,7 @@ fn version_1_opens_and_is_what_is_written(device: &Device) {
     let made = Model {
         layers: made.into(),
     };
+
     let layers = precisions
         .map(|(precision, _)| blank([3, 2], precision, device))
         .into();
@@ -134,7 +173,7 @@ fn version_1_opens_and_is_what_is_written(device: &Device) {
         .unwrap();
 
     assert_eq!(contents(&loaded), contents(&made));
-    let codes = vec![127.0, 2.0, -3.0, -2.0, 127.0, 1.0];
+    let codes = vec![127f64, 2.0, -3.0, -2.0, 127.0, 1.0];
     assert!(contents(&loaded).contains(&(
         "layers.0.int8_codes_v1".into(),
         DType::I8,

@@ -156,7 +156,7 @@ fn takes_any_rank_and_views(device: &Device) {
     let output = layer.forward(tensor(&input, [6, 16], device));
     let plain = Plain {
         dims: [16, 7],
-        weight: values(layer.weight.val()),
+        weight: values(layer.weight().val()),
         bias: None,
     };
     assert_close(

@@ -23,12 +23,12 @@ on_every_backend!(
 #[track_caller]
 fn assert_fresh(layer: &QuantizedLinear) -> Vec<f32> {
     let plain = Plain {
-        dims: layer.weight.dims(),
-        weight: values(layer.weight.val()),
-        bias: layer.bias.as_ref().map(|bias| values(bias.val())),
+        dims: layer.weight().dims(),
+        weight: values(layer.weight().val()),
+        bias: layer.bias().map(|bias| values(bias.val())),
     };
     let input = random::<f32>(plain.dims[0], 3);
-    let output = layer.forward(tensor(&input, [input.len()], &layer.weight.device()));
+    let output = layer.forward(tensor(&input, [input.len()], &layer.weight().device()));
     assert_close(
         &values(output),
         &plain.forward(&input, layer.precision()),
@@ -179,4 +179,14 @@ fn saved_settings_open() {
         (5, 3, false)
     );
     assert_eq!(config.precision, LinearPrecision::Int8Weights);
+
+    let load = |json: String| QuantizedLinearConfig::load_binary(json.as_bytes());
+    assert_eq!(
+        load(LinearConfig::new(5, 3).to_string()).unwrap().precision,
+        LinearPrecision::Int8
+    );
+    assert_mentions(
+        load(config.to_string().replace("precision", "precison")).unwrap_err(),
+        &["precison"],
+    );
 }

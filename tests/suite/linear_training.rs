@@ -1,8 +1,9 @@
 //! Straight-through gradients, and training with them.
 
-use burn::module::Lora;
+use burn::module::{Lora, Quantizer};
 use burn::optim::{AdamConfig, GradientsParams};
 use burn::prelude::*;
+use burn::tensor::quantization::Calibration;
 use burn_compress::{
     BoxError, CompressedOptimizerConfig, Compression, FrozenLinear, LinearPrecision,
     QuantizedLinear, QuantizedLinearConfig, run_threads,
@@ -16,6 +17,7 @@ on_every_backend!(
     only_what_is_tracked_gets_a_gradient,
     an_empty_batch_has_zero_gradients,
     lora_adapters_are_used_and_trained,
+    takes_weights_that_burn_has_quantized,
     gradients_pass_through_a_frozen_layer,
     trains_under_the_wrapper_beside_a_frozen_layer,
 );
@@ -30,24 +32,26 @@ fn weighted_sum<const D: usize>(output: Tensor<D>) -> Tensor<1> {
 fn gradients_are_those_of_linear(device: &Device) {
     let (plain, input) = (Plain::random([15, 7], 1), random::<f32>(6 * 15, 3));
     let autodiff = device.clone().autodiff();
-    let gradients = |layer: &burn::nn::Linear, forward: &dyn Fn(Tensor<3>) -> Tensor<3>| {
-        let input = tensor(&input, [2, 3, 15], &layer.weight.device()).require_grad();
+    type Forward<'a> = &'a dyn Fn(Tensor<3>) -> Tensor<3>;
+    let gradients = |weight: Tensor<2>, bias: Tensor<1>, forward: Forward| {
+        let input = tensor(&input, [2, 3, 15], &weight.device()).require_grad();
         let grads = weighted_sum(forward(input.clone() * 2.0)).backward();
-        let bias = layer.bias.as_ref().unwrap();
         [
             values::<f32, 3>(input.grad(&grads).unwrap()),
-            values(layer.weight.grad(&grads).unwrap()),
+            values(weight.grad(&grads).unwrap()),
             values(bias.grad(&grads).unwrap()),
         ]
         .concat()
     };
     let float = plain.linear(&autodiff);
-    let expected = gradients(&float, &|input| float.forward(input));
+    let (weight, bias) = (float.weight.val(), float.bias.as_ref().unwrap().val());
+    let expected = gradients(weight, bias, &|input| float.forward(input));
     for training in [autodiff.clone(), autodiff.gradient_checkpointing()] {
         for precision in PRECISIONS {
             let layer = plain.layer(precision, &training);
+            let (weight, bias) = (layer.weight().val(), layer.bias().unwrap().val());
             assert_close(
-                &gradients(&layer, &|input| layer.forward(input)),
+                &gradients(weight, bias, &|input| layer.forward(input)),
                 &expected,
                 0.02,
             );
@@ -67,11 +71,11 @@ fn only_what_is_tracked_gets_a_gradient(device: &Device) {
         .sum()
         .backward();
     assert_eq!(
-        values::<f32, 2>(layer.weight.grad(&grads).unwrap()),
+        values::<f32, 2>(layer.weight().grad(&grads).unwrap()),
         [1.0, 1.0, 2.0, 2.0, 3.0, 3.0]
     );
 
-    let expected = values::<f32, 2>(layer.weight.val().sum_dim(1));
+    let expected = values::<f32, 2>(layer.weight().val().sum_dim(1));
     for fixed in [layer.clone().no_grad(), layer.valid()] {
         let input = Tensor::<1>::ones([3], &autodiff).require_grad();
         let grads = fixed.forward(input.clone()).sum().backward();
@@ -94,11 +98,11 @@ fn an_empty_batch_has_zero_gradients(device: &Device) {
         .sum()
         .backward();
     assert_eq!(
-        values::<f32, 2>(layer.weight.grad(&grads).unwrap()),
+        values::<f32, 2>(layer.weight().grad(&grads).unwrap()),
         [0.0; 6]
     );
     assert_eq!(
-        values::<f32, 1>(layer.bias.as_ref().unwrap().grad(&grads).unwrap()),
+        values::<f32, 1>(layer.bias().unwrap().grad(&grads).unwrap()),
         [0.0; 2]
     );
 }
@@ -119,6 +123,24 @@ fn lora_adapters_are_used_and_trained(device: &Device) {
     assert_close(&values::<f32, 2>(after), &values(expected), 0.02);
 }
 
+fn takes_weights_that_burn_has_quantized(device: &Device) {
+    let plain = Plain::random([8, 4], 1);
+    let mut quantizer = Quantizer::new(Calibration::MinMax, device.settings().quantization.scheme);
+    let layer = plain
+        .layer(LinearPrecision::Int16, device)
+        .quantize_weights(&mut quantizer);
+    let input = Tensor::<1>::ones([8], &device.clone().autodiff()).require_grad();
+    let output = layer.forward(input.clone());
+    let gradient = input.grad(&output.clone().sum().backward()).unwrap();
+    assert_close(
+        &values(output),
+        &plain.forward(&[1.0; 8], LinearPrecision::Int16),
+        0.1,
+    );
+    let row_sums: Vec<f32> = plain.weight.chunks(4).map(|row| row.iter().sum()).collect();
+    assert_close(&values(gradient), &row_sums, 0.05);
+}
+
 fn gradients_pass_through_a_frozen_layer(device: &Device) {
     let (plain, device) = (Plain::random([15, 7], 1), device.clone().autodiff());
     let gradient = |forward: &dyn Fn(Tensor<2>) -> Tensor<2>| {
@@ -133,6 +155,16 @@ fn gradients_pass_through_a_frozen_layer(device: &Device) {
     for precision in PRECISIONS {
         let frozen = plain.layer(precision, &device).into_frozen();
         assert_close(&gradient(&|input| frozen.forward(input)), &expected, 0.04);
+        // Dropout and batch norm behind it read their mode from the output.
+        let checkpointing = device.clone().gradient_checkpointing();
+        let output = frozen.forward(Tensor::<1>::ones([15], &checkpointing));
+        assert!(output.is_autodiff());
+        let scale = Tensor::ones([7], &checkpointing).require_grad();
+        let gradient = scale.grad(&(output.clone() * scale.clone()).sum().backward());
+        assert_eq!(
+            values::<f32, 1>(gradient.unwrap()),
+            values::<f32, 1>(output)
+        );
     }
 }
 

@@ -100,32 +100,32 @@ pub(super) fn writable(tensor: CubeTensor, mode: WriteMode) -> CubeTensor {
     }
 }
 
+/// A tensor on the default device, which is a GPU whenever these kernels are built.
+#[cfg(test)]
+pub(super) fn test_tensor<E: bytemuck::Pod>(
+    values: &[E],
+    shape: Shape,
+    dtype: DType,
+) -> CubeTensor {
+    let default = burn::tensor::Device::default();
+    let burn::backend::DispatchDevice::Cube(device) = default.as_dispatch() else {
+        panic!("Burn prefers a GPU, but chose {default:?}");
+    };
+    let client = device.client();
+    let handle = client.create_from_slice(bytemuck::cast_slice(values));
+    CubeTensor::new_contiguous(client, device.clone(), shape, handle, dtype)
+}
+
 #[cfg(test)]
 mod tests {
-    use burn::backend::DispatchDevice;
-    use burn::tensor::Device;
-
     use super::*;
 
     /// Software Vulkan pads nothing, so the suite cannot show this there.
     #[test]
     fn a_kernel_does_not_see_the_padding_of_an_allocation() {
-        let default = Device::default();
-        let DispatchDevice::Cube(device) = default.as_dispatch() else {
-            panic!("Burn prefers a GPU, but chose {default:?}");
-        };
-        let client = device.client();
-        let handle = client.create_from_slice(bytemuck::cast_slice(&[7u32; 8]));
-        let (shape, dtype) = (Shape::new([5]), DType::U32);
-        let tensor = CubeTensor::new_contiguous(
-            client.clone(),
-            device.clone(),
-            shape,
-            handle.clone(),
-            dtype,
-        );
+        let tensor = test_tensor(&[7u32; 8], Shape::new([5]), DType::U32);
         fill_with_zeros(&tensor);
-        let bytes = client.read_one(handle).unwrap();
+        let bytes = tensor.client.read_one(tensor.handle).unwrap();
         assert_eq!(
             bytemuck::cast_slice::<u8, u32>(&bytes),
             [0, 0, 0, 0, 0, 7, 7, 7]

@@ -72,7 +72,7 @@ impl PackedWeights {
         self.scales.device()
     }
 
-    pub fn scales(&self) -> Tensor<1> {
+    fn scales(&self) -> Tensor<1> {
         self.scales.clone()
     }
 
@@ -81,26 +81,32 @@ impl PackedWeights {
     }
 
     #[track_caller]
-    pub fn with_scales(self, scales: Tensor<1>) -> Self {
-        let scales = self.per_channel("scales", scales);
-        Self { scales, ..self }
-    }
-
-    #[track_caller]
     pub fn with_bias(self, bias: Tensor<1>) -> Self {
-        let bias = self.per_channel("bias", bias);
+        let ([len], channels) = (bias.dims(), self.dims[1]);
+        assert!(
+            len == channels,
+            "a bias of {len} values does not fit {channels} output channels"
+        );
+        let bias = cast(bias.without_autodiff().dequantize(), self.precision.float());
+        let bias = bias.to_device(&self.device());
         Self { bias, ..self }
     }
 
+    /// The bit patterns of f32 scales, as i32. Waits for the device.
+    pub fn scale_bits(&self) -> Result<TensorData> {
+        let bytes = self.scales().try_into_data()?.as_bytes().to_vec();
+        Ok(TensorData::from_bytes_vec(
+            bytes,
+            [self.dims[1]],
+            DType::I32,
+        ))
+    }
+
     #[track_caller]
-    fn per_channel(&self, name: &str, values: Tensor<1>) -> Tensor<1> {
-        let ([len], channels) = (values.dims(), self.dims[1]);
-        assert!(
-            len == channels,
-            "{len} values of {name} do not fit {channels} output channels"
-        );
-        let values = values.without_autodiff().dequantize();
-        cast(values, self.precision.float()).to_device(&self.device())
+    pub fn with_scale_bits(self, bits: TensorData) -> Self {
+        let bits = fitted(bits, &[self.dims[1]], DType::I32);
+        let scales = upload(bits.as_bytes().to_vec(), DType::F32, &self.device());
+        Self { scales, ..self }
     }
 
     fn row_words(&self) -> usize {
@@ -129,14 +135,7 @@ impl PackedWeights {
     #[track_caller]
     pub fn with_codes(self, codes: TensorData) -> Self {
         let ([len, channels], dtype) = (self.dims, self.width.dtype());
-        assert!(
-            codes.shape().as_slice() == [channels, len] && codes.dtype() == dtype,
-            "the codes must be {:?} {}, but are {:?} {}",
-            [channels, len],
-            dtype.name(),
-            codes.shape().as_slice(),
-            codes.dtype().name(),
-        );
+        let codes = fitted(codes, &[channels, len], dtype);
         let mut bytes = vec![0; channels * 4 * self.row_words()];
         let rows = codes.as_bytes().chunks(len * dtype.size());
         for (padded, row) in bytes.chunks_mut(4 * self.row_words()).zip(rows) {
@@ -206,6 +205,17 @@ impl PackedWeights {
         );
         Ok(cast(Tensor::from_dispatch(output), dtype))
     }
+}
+
+/// Burn's loaders check the shape, but keep the file's type. A mapper can change either.
+#[track_caller]
+fn fitted(data: TensorData, shape: &[usize], dtype: DType) -> TensorData {
+    let found = data.shape().as_slice();
+    assert!(
+        found == shape,
+        "{found:?} cannot replace {shape:?} in packed weights"
+    );
+    data.convert_dtype(dtype)
 }
 
 fn check_weights(device: &Device, precision: Precision, dims: [usize; 2]) -> Result<()> {

@@ -39,9 +39,9 @@ pub(crate) fn with_linear_gradients<const D: usize>(
     let [d_input, d_output] = weight.dims();
     let rows = shape.num_elements() / d_output;
     let (input, weight, bias) = (
-        input.reshape([rows, d_input]),
-        cast(weight, dtype),
-        cast(bias, dtype),
+        input.dequantize().reshape([rows, d_input]),
+        cast(weight.dequantize(), dtype),
+        cast(bias.dequantize(), dtype),
     );
     if rows == 0 {
         // The gradients are zero, but not every backend can multiply empty matrices to show it.

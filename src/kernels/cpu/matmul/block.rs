@@ -44,6 +44,16 @@ pub(super) fn in_blocks<T: Real>(
     let block_channels = channels.div_ceil(cuts).next_multiple_of(GROUP * LANES);
 
     let mut output = vec![T::of(0.0); rows * channels];
+    if block_rows >= rows && block_channels >= channels {
+        // A tiny layer would spend a tenth of its time on being cut.
+        let outputs = output.chunks_mut(channels).collect();
+        work(Block {
+            rows: 0..rows,
+            first_channel: 0,
+            outputs,
+        });
+        return output;
+    }
     let bands = output.chunks_mut(block_rows * channels).enumerate();
     let blocks = bands.flat_map(|(band, output)| {
         let cuts = tasks::tiles(output, channels, block_channels).enumerate();
@@ -102,31 +112,41 @@ impl<T: Real> Block<'_, T> {
         rows: RowScales<T>,
         (scales, bias): (&[T], &[T]),
     ) {
-        let (scales, bias) = (padded(scales), padded(bias));
-        let panels = sums.len() / self.outputs.len();
+        let (scales, last_scales) = scales.as_chunks::<LANES>();
+        let (bias, last_bias) = bias.as_chunks::<LANES>();
+        let count = self.outputs.len();
         for (row, output) in self.outputs.iter_mut().enumerate() {
-            let outputs = output[offset..].chunks_mut(LANES).take(panels);
-            for (panel, output) in outputs.enumerate() {
-                let sums = &sums[panel * rows.scales.len() + row];
-                let mut values = bias[panel];
-                for lane in 0..LANES {
-                    let scales = [scales[panel][lane], rows.scales[row]];
-                    values[lane] += scaled(sums[lane].as_(), scales, rows.are_first);
-                }
-                match output.first_chunk_mut() {
-                    Some(whole) => *whole = values,
-                    None => output.copy_from_slice(&values[..output.len()]),
-                }
+            let (output, last_output) = output[offset..].split_at_mut(scales.len() * LANES);
+            let row_scale = (rows.scales[row], rows.are_first);
+            for (panel, output) in output.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+                write_panel(
+                    &sums[panel * count + row],
+                    row_scale,
+                    &scales[panel],
+                    &bias[panel],
+                    output,
+                );
+            }
+            if !last_scales.is_empty() {
+                let sums = &sums[scales.len() * count + row];
+                write_panel(sums, row_scale, last_scales, last_bias, last_output);
             }
         }
     }
 }
 
 #[inline(always)]
-fn padded<T: Real>(values: &[T]) -> [Sums<T>; GROUP] {
-    let mut padded = [[T::of(0.0); LANES]; GROUP];
-    padded.as_flattened_mut()[..values.len()].copy_from_slice(values);
-    padded
+fn write_panel<T: Real, S: AsPrimitive<T>>(
+    sums: &[S],
+    (row_scale, is_row_first): (T, bool),
+    scales: &[T],
+    bias: &[T],
+    output: &mut [T],
+) {
+    for ((output, sum), (&scale, &bias)) in output.iter_mut().zip(sums).zip(scales.iter().zip(bias))
+    {
+        *output = scaled(sum.as_(), [scale, row_scale], is_row_first) + bias;
+    }
 }
 
 #[inline(always)]

@@ -3,10 +3,12 @@
 mod few_rows;
 mod sums;
 mod tensor_cores;
+#[cfg(test)]
+mod tests;
 mod tiled;
 
 use burn::backend::cubecl::dtype_to_storage_type;
-use burn::tensor::Shape;
+
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
@@ -36,6 +38,37 @@ struct Operands {
 }
 
 impl Operands {
+    /// Encodes or pads the input, and makes room for the output.
+    fn new(
+        input: CubeTensor,
+        [weights, scales, bias]: [CubeTensor; 3],
+        product: Product,
+        precision: Precision,
+    ) -> Self {
+        let len = input.meta.shape()[input.meta.num_dims() - 1];
+        let (rows, channels) = (input.meta.num_elements() / len, scales.meta.num_elements());
+        let row_words = product.width().row_words(len);
+        let output = allocate(&input, rows * channels, input.dtype);
+        let scales = into_contiguous(scales);
+        let (input, row_scales) = match product.input {
+            Some(encoding) => encode_rows(input, encoding, precision),
+            None => (padded(input, len, 4 * row_words), scales.clone()),
+        };
+        Self {
+            input,
+            row_scales,
+            weights: into_contiguous(weights),
+            scales,
+            bias: into_contiguous(bias),
+            output,
+            rows,
+            channels,
+            row_words,
+            terms: Terms::of(product, row_words),
+            is_row_first: product.is_input_scale_first,
+        }
+    }
+
     fn chunks(&self) -> usize {
         self.row_words / Width::CHUNK_WORDS
     }
@@ -45,40 +78,17 @@ impl Operands {
     }
 }
 
-/// Maps the last dimension of `input` to the channels.
+/// Maps the last dimension of `input` to the channels. `weights` are the words, scales and bias.
 pub(crate) fn multiply(
     input: CubeTensor,
-    [weights, scales, bias]: [CubeTensor; 3],
+    weights: [CubeTensor; 3],
     product: Product,
     precision: Precision,
 ) -> CubeTensor {
-    let mut shape: Shape = input.meta.shape().clone();
-    let (last, channels) = (shape.num_dims() - 1, scales.meta.num_elements());
-    let len = std::mem::replace(&mut shape[last], channels);
-    let (rows, row_words) = (
-        shape.num_elements() / channels,
-        product.width().row_words(len),
-    );
-    let output = allocate(&input, rows * channels, input.dtype);
-    let scales = into_contiguous(scales);
-    let (input, row_scales) = match product.input {
-        Some(encoding) => encode_rows(input, encoding, precision),
-        None => (padded(input, len, 4 * row_words), scales.clone()),
-    };
-    let operands = Operands {
-        input,
-        row_scales,
-        weights: into_contiguous(weights),
-        scales,
-        bias: into_contiguous(bias),
-        output,
-        rows,
-        channels,
-        row_words,
-        terms: Terms::of(product, row_words),
-        is_row_first: product.is_input_scale_first,
-    };
+    let (mut shape, last) = (input.meta.shape().clone(), input.meta.num_dims() - 1);
+    let operands = Operands::new(input, weights, product, precision);
     launch(&operands);
+    shape[last] = operands.channels;
     let output = operands.output;
     CubeTensor::new_contiguous(
         output.client,

@@ -17,10 +17,14 @@ pub(crate) struct SafeRows {
     avx2: Avx2,
     words: Vec<i32>,
     len: usize,
-    /// A step and a word for it, row by row.
-    spills: Vec<(u32, i32)>,
-    /// Where each row's spills end.
-    ends: Vec<usize>,
+    /// Row by row.
+    spills: Vec<Spill>,
+}
+
+struct Spill {
+    row: u16,
+    step: u16,
+    word: i32,
 }
 
 impl Avx2 {
@@ -38,9 +42,10 @@ impl SafeRows {
     #[target_feature(enable = "avx2")]
     fn new(avx2: Avx2, rows: Lines<i32>) -> Self {
         let mut words = vec![0; rows.count * rows.len];
-        let (mut spills, mut ends) = (Vec::new(), Vec::with_capacity(rows.count));
-        for (row, safe) in words.chunks_mut(rows.len).enumerate() {
-            let row = rows.line(row);
+        assert!(rows.count.max(rows.len) <= u16::MAX.into());
+        let mut spills = Vec::new();
+        for (index, safe) in words.chunks_mut(rows.len).enumerate() {
+            let row = rows.line(index);
             let pairs = bytemuck::cast_slice::<_, i16>(row);
             for (safe, &pair) in bytemuck::cast_slice_mut(safe).iter_mut().zip(pairs) {
                 let sum = (pair << 8 >> 8) + (pair >> 8);
@@ -53,11 +58,14 @@ impl SafeRows {
                 }
                 while changed != 0 {
                     let step = changed.trailing_zeros() as usize;
-                    spills.push(((64 * block + step) as u32, row[step] ^ safe[step]));
+                    spills.push(Spill {
+                        row: index as u16,
+                        step: (64 * block + step) as u16,
+                        word: row[step] ^ safe[step],
+                    });
                     changed &= changed - 1;
                 }
             }
-            ends.push(spills.len());
         }
         let len = rows.len;
         Self {
@@ -65,7 +73,6 @@ impl SafeRows {
             words,
             len,
             spills,
-            ends,
         }
     }
 
@@ -85,17 +92,16 @@ impl SafeRows {
         // Four rows take 8 of the 16 registers, which leaves room for products in flight.
         sweep::<_, 4, 1, 4>(dot, rows, panels, sums);
 
-        let mut start = 0;
-        for (row, &end) in self.ends.iter().enumerate() {
+        for spills in self.spills.chunk_by(|a, b| a.row == b.row) {
+            let row = usize::from(spills[0].row);
             for panel in 0..panels.count {
                 let (steps, sums) = (panels.line(panel), &mut sums[panel * rows.count + row]);
                 let mut running = dot.start(sums);
-                for (step, word) in &self.spills[start..end] {
-                    running = dot.add(running, word, dot.load(&steps[*step as usize]));
+                for Spill { step, word, .. } in spills {
+                    running = dot.add(running, word, dot.load(&steps[usize::from(*step)]));
                 }
                 dot.finish(running, sums);
             }
-            start = end;
         }
     }
 }

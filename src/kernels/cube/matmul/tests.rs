@@ -1,0 +1,71 @@
+//! The test suite reaches only the kernel that a device prefers for a shape, and cannot tell which
+//! it was. This runs each int8 kernel that the device has.
+
+use burn::tensor::{DType, Shape};
+
+use super::{Operands, few_rows, tensor_cores, tiled};
+use crate::kernels::cube::launch::{cube_units, fill_with_zeros, test_tensor};
+use crate::kernels::cube::symmetric::encode_rows;
+use crate::layout::{Encoding, Precision, Product, Width};
+
+/// Each line reaches 127, so its scale is one. The first two are constant at the ends of the range.
+fn extreme_codes(lines: usize, len: usize) -> Vec<i64> {
+    let code = |index: usize| match (index / len, index % len) {
+        (1, _) => -127,
+        (0, _) | (_, 0) => 127,
+        _ => (index * index % 509) as i64 / 2 - 127,
+    };
+    (0..lines * len).map(code).collect()
+}
+
+#[test]
+fn every_kernel_equals_i64() {
+    let matrix = |codes: &[i64], len: usize| {
+        let floats: Vec<_> = codes.iter().map(|&code| code as f32).collect();
+        test_tensor(&floats, Shape::new([codes.len() / len, len]), DType::F32)
+    };
+    let (encoding, precision) = (Encoding::PerLine(Width::I8), Precision::F32);
+    let product = Product {
+        input: Some(encoding),
+        is_input_scale_first: false,
+    };
+
+    for [rows, len, channels] in [[17, 33, 15], [65, 1040, 68]] {
+        let (input, weights) = (extreme_codes(rows, len), extreme_codes(channels, len));
+        let dot = |row: &[i64], channel: &[i64]| {
+            row.iter().zip(channel).map(|(x, w)| x * w).sum::<i64>() as f32
+        };
+        let expected = input
+            .chunks(len)
+            .flat_map(|row| weights.chunks(len).map(move |channel| dot(row, channel)));
+        let expected: Vec<_> = expected.collect();
+
+        let (words, scales) = encode_rows(matrix(&weights, len), encoding, precision);
+        let bias = matrix(&vec![0; channels], channels);
+        let operands = Operands::new(
+            matrix(&input, len),
+            [words, scales, bias],
+            product,
+            precision,
+        );
+        let output = &operands.output;
+        let check = |name: &str, launch: fn(&Operands)| {
+            fill_with_zeros(output);
+            launch(&operands);
+            let bytes = output.client.read_one(output.handle.clone()).unwrap();
+            assert!(
+                bytemuck::cast_slice::<u8, f32>(&bytes) == expected,
+                "{name}, {rows}x{len}x{channels}"
+            );
+        };
+        check("few rows", few_rows::launch);
+        if cube_units(output) >= tiled::UNITS {
+            check("tiled", tiled::launch);
+        }
+        if tensor_cores::are_present(output) {
+            check("tensor cores", |operands| {
+                tensor_cores::launch(operands).unwrap()
+            });
+        }
+    }
+}
