@@ -1,4 +1,5 @@
-//! Data-parallel training for [Burn](https://burn.dev) with compressed gradients.
+//! Data-parallel training for [Burn](https://burn.dev) with compressed gradients, and linear layers
+//! that multiply integers.
 //!
 //! # Training
 //!
@@ -7,6 +8,11 @@
 //! carries what the codec drops into later steps. Start at [`CompressedOptimizer`].
 //!
 //! Ranks talk through a [`Communicator`]. The crate has one for threads.
+//!
+//! # Integer layers
+//!
+//! [`QuantizedLinear`] takes the place of Burn's `Linear`, and [`FrozenLinear`] is its form without
+//! float weights. [`QuantizedMultiplier`] is CNTK's 16-bit product of two matrices.
 //!
 //! # Tensor ops
 //!

@@ -1,7 +1,7 @@
 //! CubeCL kernels for every GPU runtime.
 //!
 //! They use shared memory and no plane operations, which some adapters lack. Sizes are run-time
-//! arguments, so a new shape compiles nothing. Nothing here reads back to the host.
+//! arguments, so a new shape seldom compiles anything. Nothing here reads back to the host.
 
 // A kernel's buffers and sizes cannot be grouped as freely as a function's arguments.
 #![allow(clippy::too_many_arguments)]
