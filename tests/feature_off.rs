@@ -8,7 +8,8 @@ use burn::optim::{GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_compress::{
-    CompressedOptimizerConfig, Compression, Quantization, QuantizedMatrix, quantize, run_threads,
+    CompressedOptimizerConfig, Compression, Quantization, QuantizedLinearConfig, QuantizedMatrix,
+    QuantizedMultiplier, SymmetricQuantizer, quantize, run_threads,
 };
 
 #[test]
@@ -23,6 +24,12 @@ fn every_entry_point_names_the_missing_feature() {
         Ok(optim.step(0.1, model, grads)?)
     });
     for error in [
+        SymmetricQuantizer::default()
+            .quantize(input.clone())
+            .unwrap_err(),
+        QuantizedMultiplier::default()
+            .set_constant_b(input.clone())
+            .unwrap_err(),
         quantize(input.clone(), input, Quantization::new(1).unwrap()).unwrap_err(),
         QuantizedMatrix::from_bytes(&[0; 12], [1, 4], 1, DType::F32, &device).unwrap_err(),
         stepped.unwrap_err(),
@@ -32,4 +39,12 @@ fn every_entry_point_names_the_missing_feature() {
             "{error}"
         );
     }
+}
+
+#[test]
+#[should_panic(expected = "enable the `flex` feature")]
+fn the_layer_names_the_missing_feature() {
+    let device = Device::default();
+    let layer = QuantizedLinearConfig::new(4, 4).init(&device);
+    layer.forward(Tensor::<1>::ones([4], &device));
 }

@@ -116,7 +116,7 @@ impl FrozenLinear {
         )
     }
 
-    /// Read only on demand, so that an optimizer can walk the model at every step for nothing.
+    /// Read only on demand, so that an optimizer can walk the model at every step at no cost.
     fn lazy<const D: usize>(
         &self,
         id: ParamId,
