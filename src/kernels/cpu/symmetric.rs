@@ -7,8 +7,9 @@ use fearless_simd::{Level, dispatch};
 use num_traits::{Float, ToPrimitive};
 
 use super::panels::{LANES, Panels, Step, flipped_bits};
+use super::select::key_of;
 use super::tasks::{self, TASK_LEN};
-use super::vector::{Real, Word, low_bits};
+use super::vector::{Real, Word};
 use crate::layout::{Encoding, Width};
 
 /// The columns of a task: enough of each row for the hardware's prefetcher to follow.
@@ -92,17 +93,12 @@ impl<T: Real> Rule<T> {
     }
 }
 
-/// A magnitude as a bit pattern, which orders NaN above everything.
-#[inline(always)]
-fn magnitude<T: Real>(value: T) -> Word<T> {
-    bytemuck::cast::<_, Word<T>>(value) & low_bits::<T>(8 * size_of::<T>() as u32 - 1)
-}
-
+/// As a bit pattern, which orders NaN above everything.
 #[inline(always)]
 fn largest<T: Real>(values: &[T]) -> Word<T> {
     let mut largest = Word::<T>::default();
     for &value in values {
-        largest = Ord::max(largest, magnitude(value));
+        largest = Ord::max(largest, key_of(value));
     }
     largest
 }
@@ -151,7 +147,7 @@ fn encode_panels<T: Real>(
     if rule.shared.is_none() {
         for row in values.chunks(stride) {
             for (largest, &value) in largest.iter_mut().zip(&row[..columns]) {
-                *largest = Ord::max(*largest, magnitude(value));
+                *largest = Ord::max(*largest, key_of(value));
             }
         }
     }
