@@ -1,5 +1,6 @@
 //! The crate's error types.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use burn::tensor::ExecutionError;
@@ -108,9 +109,39 @@ pub enum Error {
 
     /// A step failed after it had begun to update the residuals.
     #[error(
-        "a failed step left the residuals half updated; call `reset_residuals` or `load_residuals`"
+        "a failed step left the residuals half updated; call `reset_residuals`, `load_residuals` or \
+         `load_checkpoint`"
     )]
     ResidualsDamaged,
+
+    /// An [`AllReduce`](crate::AllReduce) was given NaN, infinity, or a value that would overflow.
+    /// Its residuals are untouched.
+    #[error("tensor {index} is not finite on ranks {ranks:?}")]
+    #[non_exhaustive]
+    NonFinite {
+        /// The ranks with such a tensor.
+        ranks: Vec<usize>,
+        /// The position of the first such tensor on the first of those ranks.
+        index: usize,
+    },
+
+    /// The job cannot start or end in the way it was launched.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Launch {
+        /// What is wrong, and the remedy.
+        reason: String,
+    },
+
+    /// A checkpoint cannot be written, is damaged, or belongs to another model or optimizer.
+    #[error("checkpoint {}: {reason}", path.display())]
+    #[non_exhaustive]
+    Checkpoint {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
 }
 
 impl Error {
@@ -135,6 +166,26 @@ impl Error {
     pub(crate) fn rank_failed(rank: usize, cause: impl Into<BoxError>) -> Self {
         let cause = cause.into();
         Self::RankFailed { rank, cause }
+    }
+
+    pub(crate) fn launch(reason: impl Into<String>) -> Self {
+        let reason = reason.into();
+        Self::Launch { reason }
+    }
+
+    pub(crate) fn checkpoint(path: &Path, reason: impl ToString) -> Self {
+        let (path, reason) = (path.into(), reason.to_string());
+        Self::Checkpoint { path, reason }
+    }
+
+    pub(crate) fn check_len(sender: usize, message: &[u8], expected: usize) -> Result<()> {
+        match message.len() {
+            len if len == expected => Ok(()),
+            len => Err(Self::bytes_from(
+                sender,
+                format!("there are {len} bytes, not {expected}"),
+            )),
+        }
     }
 
     pub(crate) fn bytes_from(rank: usize, reason: impl std::fmt::Display) -> Self {

@@ -7,7 +7,8 @@
 //! [`CompressedOptimizer`], which averages gradients over all ranks under a [`Compression`], and
 //! carries what the codec drops into later steps. Start at [`CompressedOptimizer`].
 //!
-//! Ranks talk through a [`Communicator`]. The crate has one for threads.
+//! [`run_mpi`] runs the same closure as one rank of an MPI job. For any other transport, implement
+//! [`Communicator`]. [`AllReduce`] is the compressed exchange alone, on plain tensors.
 //!
 //! # Integer layers
 //!
@@ -30,6 +31,8 @@
 //! | `wgpu`, `webgpu`, `vulkan`, `metal`, `cuda`, `rocm`, `cpu` | CubeCL; these turn on Burn's fusion |
 //!
 //! A tensor on a backend whose feature is off gives [`Error::FeatureDisabled`].
+//!
+//! The feature `mpi` links the system's MPI, for [`run_mpi`] and `MpiCommunicator`.
 
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
@@ -54,9 +57,14 @@ mod optim;
 mod reduce;
 
 pub use codec::Compression;
-pub use comm::{Batches, Communicator, ThreadCommunicator, Worker, run_threads};
+#[cfg(feature = "mpi")]
+pub use comm::MpiCommunicator;
+pub use comm::{Batches, Communicator, ThreadCommunicator, Worker, run_mpi, run_threads};
 pub use error::{BoxError, CommError, Error, Result};
 pub use layout::{Quantization, RangeRule, Threshold, TopK, ValueFormat};
+/// The release of the `mpi` crate whose communicators [`MpiCommunicator`] takes.
+#[cfg(feature = "mpi")]
+pub use mpi;
 pub use nn::{
     FrozenLinear, LinearPrecision, QuantizedLinear, QuantizedLinearConfig, QuantizedMultiplier,
 };
@@ -66,7 +74,8 @@ pub use ops::{
     unquantize_into,
 };
 pub use optim::{
-    CompressedOptimizer, CompressedOptimizerConfig, Residuals, Skip, Stats, StepError,
+    AllReduce, CompressedOptimizer, CompressedOptimizerConfig, PendingAllReduce, Residuals, Skip,
+    Stats, StepError,
 };
 
 /// Compiles and runs the manual's code with the doctests.

@@ -1,6 +1,7 @@
 //! The command line.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use burn::optim::momentum::MomentumConfig;
@@ -33,6 +34,26 @@ pub struct Args {
     /// Worker threads.
     #[arg(long, default_value_t = 4, value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     pub workers: usize,
+
+    /// Run as one rank under mpirun, in place of threads. Needs the Cargo feature `mpi`.
+    #[arg(long, conflicts_with = "workers")]
+    pub mpi: bool,
+
+    /// How long a worker waits for the others before it ends the job.
+    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = clap::value_parser!(u64).range(1..))]
+    pub timeout: u64,
+
+    /// Save into this folder after each epoch, and resume from it if it has a checkpoint.
+    #[arg(long, value_name = "DIR")]
+    pub checkpoint: Option<PathBuf>,
+
+    /// Stop once this many of the epochs are done, those of earlier runs included.
+    #[arg(long, value_name = "EPOCHS")]
+    pub stop_after: Option<usize>,
+
+    /// Exchange each step's gradients during the next step.
+    #[arg(long)]
+    pub delay: bool,
 
     /// Passes over the training set.
     #[arg(long, default_value_t = 10, value_parser = RangedU64ValueParser::<usize>::new().range(1..=100_000))]
@@ -89,14 +110,28 @@ impl Args {
         Ok(args)
     }
 
-    /// The folder of the digits, filled first if --download says so.
-    pub fn data_folder(&self) -> Result<Option<PathBuf>> {
-        let mut folder = self.data.clone();
-        if self.download {
-            let folder = folder.get_or_insert_with(|| DOWNLOAD_FOLDER.into());
-            download::fetch_all(folder, self.mirror.as_deref())?;
+    /// `None` for the sample.
+    pub fn data_folder(&self) -> Option<PathBuf> {
+        self.data
+            .clone()
+            .or_else(|| self.download.then(|| DOWNLOAD_FOLDER.into()))
+    }
+
+    /// Fills the data folder, if --download says so.
+    pub fn download(&self) -> Result<()> {
+        match self.data_folder().filter(|_| self.download) {
+            Some(folder) => download::fetch_all(&folder, self.mirror.as_deref()),
+            None => Ok(()),
         }
-        Ok(folder)
+    }
+
+    pub fn timeout(&self) -> Duration {
+        Duration::from_secs(self.timeout)
+    }
+
+    pub fn last_epoch(&self) -> usize {
+        self.stop_after
+            .map_or(self.epochs, |last| last.min(self.epochs))
     }
 
     /// Applies the optional settings.
@@ -107,7 +142,9 @@ impl Args {
         if self.optimizer == Optimizer::SgdEarly {
             config = config.with_local_momentum(MOMENTUM);
         }
-        config.with_density_warmup(self.density_warmup)
+        config
+            .with_density_warmup(self.density_warmup)
+            .with_delay(self.delay)
     }
 
     /// A mistyped path should fail now, not after the training.

@@ -1,6 +1,7 @@
 //! Progress while training, and the results after it.
 
 use std::fs;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -20,21 +21,29 @@ pub struct Progress {
     steps: usize,
     steps_done: usize,
     start: Instant,
-    accuracy: f64,
 }
 
 impl Progress {
-    pub fn new(worker: &Worker, epochs: usize, steps_per_epoch: usize) -> Self {
-        let steps = epochs * steps_per_epoch;
-        let bar = (worker.rank() == 0).then(|| ProgressBar::new(steps as u64));
+    /// `epochs` starts after those that a checkpoint has.
+    pub fn new(worker: &Worker, epochs: Range<usize>, steps_per_epoch: usize) -> Self {
+        let (steps_done, steps) = (epochs.start * steps_per_epoch, epochs.end * steps_per_epoch);
+        let bar = (worker.rank() == 0).then(|| {
+            if epochs.start > 0 {
+                println!("Resuming after epoch {}.", epochs.start);
+            }
+            ProgressBar::new(steps as u64).with_position(steps_done as u64)
+        });
         Self {
             bar,
-            epochs,
+            epochs: epochs.end,
             steps,
-            steps_done: 0,
+            steps_done,
             start: Instant::now(),
-            accuracy: 0.0,
         }
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.start.elapsed()
     }
 
     pub fn fraction_left(&self) -> f64 {
@@ -51,8 +60,7 @@ impl Progress {
         }
     }
 
-    pub fn epoch_done(&mut self, epoch: usize, accuracy: f64) {
-        self.accuracy = accuracy;
+    pub fn epoch_done(&self, epoch: usize, accuracy: f64) {
         if let Some(bar) = &self.bar {
             let (epoch, epochs, elapsed) = (epoch + 1, self.epochs, self.start.elapsed());
             bar.suspend(|| println!("epoch {epoch}/{epochs}: {accuracy:.2}% after {elapsed:.1?}"));
@@ -67,23 +75,42 @@ pub struct Outcome {
     stats: Stats,
     residual_norm: f64,
     weights_hash: String,
+    // Of all workers:
+    replicas_identical: bool,
+    sent: u64,
+    dense: u64,
 }
 
 impl Outcome {
+    /// Every worker calls it.
     pub fn new(
-        model: &impl Module,
-        optim: &CompressedOptimizer,
-        progress: Progress,
+        worker: &Worker,
+        (model, optim): (&impl Module, &CompressedOptimizer),
+        accuracy: f64,
+        time: Duration,
     ) -> Result<Self, BoxError> {
-        let time = progress.start.elapsed();
         let mut hasher = WeightHasher(Sha256::new());
         model.visit(&mut hasher);
+        let (hash, stats): ([u8; 32], _) = (hasher.0.finalize().into(), optim.stats());
+
+        // Means of whole numbers are exact, and all equal their mean only if all are equal.
+        let own = hash.map(f64::from);
+        let differs = f64::from(worker.mean(own, 1)? != own);
+        let means = worker.mean(
+            [differs, stats.bytes_sent as f64, stats.dense_bytes as f64],
+            1,
+        )?;
+        let [differing, sent, dense] =
+            means.map(|mean| (mean * worker.size() as f64).round() as u64);
         Ok(Self {
-            accuracy: progress.accuracy,
+            accuracy,
             time,
-            stats: optim.stats(),
+            stats,
             residual_norm: optim.residual_norm()?,
-            weights_hash: hex::encode(hasher.0.finalize()),
+            weights_hash: hex::encode(hash),
+            replicas_identical: differing == 0,
+            sent,
+            dense,
         })
     }
 }
@@ -96,7 +123,10 @@ impl ModuleVisitor for WeightHasher {
     }
 }
 
-pub fn announce(args: &Args, mnist: &Mnist) {
+pub fn announce(worker: &Worker, args: &Args, mnist: &Mnist) {
+    if worker.rank() > 0 {
+        return;
+    }
     let sizes = format!(
         "{} training and {} test digits",
         mnist.train.len(),
@@ -108,30 +138,22 @@ pub fn announce(args: &Args, mnist: &Mnist) {
             "This is the bundled MNIST sample: {sizes}. For the full set, pass --download or --data DIR."
         ),
     }
-    let (workers, device, compression) = (args.workers, args.device.name(), args.compression);
+    let (workers, device, compression) = (worker.size(), args.device.name(), args.compression);
     let layers = format!("{:?}", args.linear).to_lowercase();
     println!("Workers: {workers}, on {device}. Compression: {compression}. Layers: {layers}.");
 }
 
-pub fn conclude(args: &Args, outcomes: &[Outcome]) -> Result<()> {
-    let Outcome {
+pub fn conclude(args: &Args, outcome: &Outcome) -> Result<()> {
+    let &Outcome {
         accuracy,
         time,
-        stats,
+        ref stats,
         residual_norm,
-        weights_hash,
-    } = &outcomes[0];
-    let replicas_identical = outcomes
-        .iter()
-        .all(|other| other.weights_hash == *weights_hash);
-    let sent: u64 = outcomes
-        .iter()
-        .map(|outcome| outcome.stats.bytes_sent)
-        .sum();
-    let dense: u64 = outcomes
-        .iter()
-        .map(|outcome| outcome.stats.dense_bytes)
-        .sum();
+        ref weights_hash,
+        replicas_identical,
+        sent,
+        dense,
+    } = outcome;
     let ratio = if sent == 0 {
         1.0
     } else {
@@ -148,6 +170,7 @@ pub fn conclude(args: &Args, outcomes: &[Outcome]) -> Result<()> {
         "time           {time:.1?}; worker 0 spent {:.1?} encoding, {:.1?} exchanging and waiting, {:.1?} decoding",
         stats.encode_time, stats.exchange_time, stats.decode_time
     );
+    println!("weights hash   {weights_hash}");
     println!("residual norm  {residual_norm:.4} on worker 0");
     println!(
         "replicas       {}",

@@ -1,8 +1,8 @@
 use burn::tensor::{DType, Tensor, TensorData};
 
-use super::{Codec, encode_with};
+use super::{Codec, Target, encode_with, validate_finite};
 use crate::Result;
-use crate::layout::{Columns, Precision, WriteMode};
+use crate::layout::{Columns, Precision};
 use crate::ops::flat;
 
 /// The upper half of each f32, rounded to nearest.
@@ -24,9 +24,14 @@ impl Codec for Bf16 {
         })
     }
 
-    fn decode(&self, payload: &[u8], values: Tensor<1>, _: &Columns, mode: WriteMode) -> Tensor<1> {
-        let padding = &[0, 0][..payload.len() % 4];
-        let words = flat::upload([payload, padding].concat(), DType::U32, &values.device());
+    fn validate(&self, payload: &[u8], _: &Columns) -> Result<(), String> {
+        validate_finite(payload, (f32::INFINITY.to_bits() >> 16) as u16)
+    }
+
+    fn decode(&self, mut payload: Vec<u8>, columns: &Columns, target: Target) -> Tensor<1> {
+        let (values, mode) = target.resolve(columns, self.0);
+        payload.resize(payload.len().next_multiple_of(4), 0);
+        let words = flat::upload(payload, DType::U32, &values.device());
         flat::widen_from_bf16(words, values, self.0, mode)
     }
 }

@@ -1,8 +1,8 @@
 use burn::tensor::{Tensor, TensorData};
 
-use super::Codec;
+use super::{Codec, Target, validate_finite};
 use crate::Result;
-use crate::layout::{Columns, Precision, WriteMode};
+use crate::layout::{Columns, Precision};
 use crate::ops::flat;
 
 /// The values as they are. Nothing is lost, so it leaves no residual.
@@ -29,11 +29,26 @@ impl Codec for Dense {
         Ok(values.try_into_data()?)
     }
 
-    fn decode(&self, payload: &[u8], values: Tensor<1>, _: &Columns, mode: WriteMode) -> Tensor<1> {
-        let decoded = flat::upload(payload.to_vec(), self.0.float(), &values.device());
-        match mode {
-            WriteMode::Overwrite => decoded,
-            WriteMode::Add => values + decoded,
+    fn validate(&self, payload: &[u8], _: &Columns) -> Result<(), String> {
+        match self.0 {
+            Precision::F32 => validate_finite(payload, f32::INFINITY.to_bits()),
+            Precision::F64 => validate_finite(payload, f64::INFINITY.to_bits()),
         }
+    }
+
+    fn decode(&self, payload: Vec<u8>, _: &Columns, target: Target) -> Tensor<1> {
+        let upload = |device: &_| flat::upload(payload, self.0.float(), device);
+        match target {
+            Target::New(device) => upload(device),
+            Target::Over(values) => upload(&values.device()),
+            Target::Onto(values) => {
+                let decoded = upload(&values.device());
+                values + decoded
+            }
+        }
+    }
+
+    fn decodes_in_place(&self) -> bool {
+        false
     }
 }

@@ -6,11 +6,14 @@ mod dense;
 mod quantized;
 mod sparse;
 
-use burn::tensor::{Int, Tensor, TensorData};
+use std::ops::BitAnd;
+
+use burn::tensor::{Device, Int, Tensor, TensorData};
+use bytemuck::Pod;
 pub use compression::Compression;
 
 use crate::Result;
-use crate::layout::{Columns, WriteMode};
+use crate::layout::{Columns, Precision, WriteMode};
 
 /// A way to send flat tensors of one precision.
 ///
@@ -33,14 +36,48 @@ pub(crate) trait Codec: Send {
         Ok(())
     }
 
-    /// Decodes over, or onto, `values`.
-    fn decode(
-        &self,
-        payload: &[u8],
-        values: Tensor<1>,
-        columns: &Columns,
-        mode: WriteMode,
-    ) -> Tensor<1>;
+    fn decode(&self, payload: Vec<u8>, columns: &Columns, target: Target) -> Tensor<1>;
+
+    /// Whether `Target::Over` saves an allocation.
+    fn decodes_in_place(&self) -> bool {
+        true
+    }
+}
+
+/// Where decoded values go.
+pub(crate) enum Target<'a> {
+    New(&'a Device),
+    Over(Tensor<1>),
+    /// They are added.
+    Onto(Tensor<1>),
+}
+
+impl Target<'_> {
+    fn resolve(self, columns: &Columns, precision: Precision) -> (Tensor<1>, WriteMode) {
+        match self {
+            Self::New(device) => {
+                let values = Tensor::empty([columns.values()], (device, precision.float()));
+                (values, WriteMode::Overwrite)
+            }
+            Self::Over(values) => (values, WriteMode::Overwrite),
+            Self::Onto(values) => (values, WriteMode::Add),
+        }
+    }
+}
+
+/// [`Codec::validate`] for bare floats, whose `exponent` bits are all set unless they are finite.
+fn validate_finite<W>(payload: &[u8], exponent: W) -> Result<(), String>
+where
+    W: Pod + PartialEq + BitAnd<Output = W>,
+{
+    let words = payload
+        .chunks_exact(size_of::<W>())
+        .map(bytemuck::pod_read_unaligned::<W>);
+    // No early exit, so that it vectorises.
+    match words.fold(false, |found, word| found | (word & exponent == exponent)) {
+        true => Err("a value is not finite".into()),
+        false => Ok(()),
+    }
 }
 
 /// [`Codec::encode`] for a kernel that returns its payload and the new residual.

@@ -1,7 +1,7 @@
 use burn::tensor::{Tensor, TensorData};
 
-use super::{Codec, encode_with};
-use crate::layout::{Columns, Precision, RecordFormat, Statistic, WriteMode};
+use super::{Codec, Target, encode_with};
+use crate::layout::{Columns, Precision, RecordFormat, Statistic};
 use crate::ops::flat;
 use crate::{Quantization, Result};
 
@@ -44,18 +44,9 @@ impl Codec for Quantized {
         self.format.validate(payload, columns)
     }
 
-    fn decode(
-        &self,
-        payload: &[u8],
-        values: Tensor<1>,
-        columns: &Columns,
-        mode: WriteMode,
-    ) -> Tensor<1> {
-        let records = flat::upload(
-            payload.to_vec(),
-            self.format.precision.word(),
-            &values.device(),
-        );
+    fn decode(&self, payload: Vec<u8>, columns: &Columns, target: Target) -> Tensor<1> {
+        let (values, mode) = target.resolve(columns, self.format.precision);
+        let records = flat::upload(payload, self.format.precision.word(), &values.device());
         flat::unquantize(records, values, columns, self.format, mode)
     }
 }

@@ -1,8 +1,8 @@
 use burn::tensor::{DType, Tensor, TensorData};
 
-use super::{Codec, encode_with};
+use super::{Codec, Target, encode_with};
 use crate::Result;
-use crate::layout::{Columns, SparseFormat, WriteMode};
+use crate::layout::{Columns, SparseFormat};
 use crate::ops::flat;
 
 /// Each column's largest magnitudes, with their indices.
@@ -28,14 +28,9 @@ impl Codec for Sparse {
         self.0.validate(payload, columns)
     }
 
-    fn decode(
-        &self,
-        payload: &[u8],
-        values: Tensor<1>,
-        columns: &Columns,
-        mode: WriteMode,
-    ) -> Tensor<1> {
-        let records = flat::upload(payload.to_vec(), DType::U32, &values.device());
+    fn decode(&self, payload: Vec<u8>, columns: &Columns, target: Target) -> Tensor<1> {
+        let (values, mode) = target.resolve(columns, self.0.precision);
+        let records = flat::upload(payload, DType::U32, &values.device());
         flat::scatter(records, values, columns, self.0, mode)
     }
 }

@@ -1,14 +1,13 @@
-//! Starts the workers as threads, and finds which one failed first.
+//! Starts the workers, and finds which one failed first.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
+use std::time::Duration;
 
-use super::threads::LEFT_EARLY;
+use super::launcher::refuse_separate_runs;
+use super::{LEFT_EARLY, STACK_BYTES};
 use crate::{BoxError, CommError, Communicator, Error, Result, ThreadCommunicator, Worker};
-
-/// As much as a main thread gets, since a worker runs what would otherwise run there.
-const STACK_BYTES: usize = 8 << 20;
 
 /// Runs `work` on `workers` threads, and returns their results in rank order.
 ///
@@ -19,6 +18,9 @@ const STACK_BYTES: usize = 8 << 20;
 ///
 /// If a worker returns an error or panics, the others' next exchange with it fails, and this
 /// function returns [`Error::RankFailed`] with the first cause and the rank at fault.
+///
+/// As one of several processes of a launcher such as `mpirun`, it returns [`Error::Launch`], since
+/// each would train a copy of its own. `BURN_COMPRESS_SEPARATE_RUNS=1` allows that.
 ///
 /// # Example
 ///
@@ -35,6 +37,10 @@ where
     T: Send,
     F: Fn(Worker) -> Result<T, BoxError> + Sync,
 {
+    refuse_separate_runs(match cfg!(feature = "mpi") {
+        true => "call `run_mpi` in place of `run_threads`",
+        false => "build with the `mpi` feature of burn-compress and call `run_mpi`",
+    })?;
     let communicators = ThreadCommunicator::group(workers)?;
     let hub = communicators[0].hub();
 
@@ -42,8 +48,7 @@ where
         let rank = communicator.rank();
         // Outlives `work`, so that the peers hear the outcome and not a mere drop.
         let worker = Worker::new(communicator)?;
-        let result = catch_unwind(AssertUnwindSafe(|| work(worker.clone())))
-            .unwrap_or_else(|panic| Err(format!("panicked: {}", panic_text(&*panic)).into()));
+        let result = run_caught(&worker, &work);
         match &result {
             Ok(_) => hub.leave(rank, LEFT_EARLY),
             Err(error) => hub.leave(rank, &error.to_string()),
@@ -61,7 +66,7 @@ where
         let join = |thread: std::io::Result<thread::ScopedJoinHandle<_>>| {
             thread?
                 .join()
-                .unwrap_or_else(|panic| Err(panic_text(&*panic).into()))
+                .unwrap_or_else(|panic| Err(panicked(&*panic).into()))
         };
         threads.into_iter().map(join).collect()
     });
@@ -73,9 +78,62 @@ where
     if let Some(rank) = ranks.into_iter().find(|&rank| results[rank].is_err())
         && let Err(cause) = results.swap_remove(rank)
     {
-        return Err(Error::rank_failed(culprit(&cause).unwrap_or(rank), cause));
+        return Err(blame(rank, cause));
     }
     Ok(results.into_iter().flatten().collect())
+}
+
+/// Runs `work` as this process's rank of an MPI job, as started by `mpirun -np N`. With no
+/// launcher it is the only rank.
+///
+/// `work` is the closure that [`run_threads`] takes. `timeout` bounds every wait for the other
+/// ranks: to start, in each exchange, and to finish. Unless you have started MPI yourself, this
+/// starts and ends it, which a process can do only once.
+///
+/// # Errors
+///
+/// [`Error::Launch`] without the `mpi` feature. Otherwise, if any rank fails or is lost, an error
+/// that names it. Let the process exit then: the launcher ends the rest of the job.
+///
+/// # Example
+///
+/// ```no_run
+/// use std::time::Duration;
+///
+/// let mean = burn_compress::run_mpi(Duration::from_secs(600), |worker| {
+///     let [mean] = worker.mean([worker.rank() as f64], 1)?;
+///     Ok(mean)
+/// })?;
+/// # Ok::<(), burn_compress::Error>(())
+/// ```
+pub fn run_mpi<T, F>(timeout: Duration, work: F) -> Result<T>
+where
+    F: FnOnce(Worker) -> Result<T, BoxError>,
+{
+    #[cfg(feature = "mpi")]
+    return super::mpi::run(timeout, work);
+    #[cfg(not(feature = "mpi"))]
+    {
+        drop((timeout, work));
+        Err(Error::launch(
+            "this program was built without the `mpi` feature of burn-compress",
+        ))
+    }
+}
+
+/// Runs one rank's work to its end, that of its background exchanges included.
+pub(super) fn run_caught<T>(
+    worker: &Worker,
+    work: impl FnOnce(Worker) -> Result<T, BoxError>,
+) -> Result<T, BoxError> {
+    let result = catch_unwind(AssertUnwindSafe(|| work(worker.clone())));
+    worker.settle();
+    result.unwrap_or_else(|panic| Err(panicked(&*panic).into()))
+}
+
+/// The error for a job in which `rank` failed with `cause`.
+pub(super) fn blame(rank: usize, cause: BoxError) -> Error {
+    Error::rank_failed(culprit(&cause).unwrap_or(rank), cause)
 }
 
 /// The rank that a worker's error lays the fault on, if it names one.
@@ -86,16 +144,15 @@ fn culprit(error: &BoxError) -> Option<usize> {
         Error::RankFailed { rank, .. }
         | Error::RankMismatch { rank, .. }
         | Error::Comm(CommError::RankLost { rank, .. }) => Some(*rank),
-        Error::Diverged { ranks, .. } | Error::Comm(CommError::Timeout { ranks, .. }) => {
-            ranks.first().copied()
-        }
+        Error::Diverged { ranks, .. }
+        | Error::NonFinite { ranks, .. }
+        | Error::Comm(CommError::Timeout { ranks, .. }) => ranks.first().copied(),
         _ => None,
     })
 }
 
-fn panic_text(panic: &(dyn Any + Send)) -> &str {
+pub(super) fn panicked(panic: &(dyn Any + Send)) -> String {
     let owned = panic.downcast_ref::<String>().map(String::as_str);
-    owned
-        .or(panic.downcast_ref::<&str>().copied())
-        .unwrap_or("no message")
+    let text = owned.or(panic.downcast_ref::<&str>().copied());
+    format!("panicked: {}", text.unwrap_or("no message"))
 }

@@ -3,14 +3,45 @@
 mod batches;
 mod communicator;
 mod consensus;
+mod lane;
 mod launch;
+mod launcher;
+mod link;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod threads;
+mod transfer;
 mod worker;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+#[cfg(feature = "mpi")]
+pub use self::mpi::MpiCommunicator;
 pub use batches::Batches;
 pub use communicator::Communicator;
 pub(crate) use consensus::{Description, odd_one_out};
-pub use launch::run_threads;
+pub(crate) use lane::Pending;
+pub use launch::{run_mpi, run_threads};
+pub(crate) use link::{Exchanges, Outgoing};
 pub use threads::ThreadCommunicator;
+pub(crate) use transfer::Receiver;
+pub(crate) use worker::Call;
 pub use worker::Worker;
-pub(crate) use worker::{Call, Traffic};
+
+/// As much as a main thread gets, since our threads run what would otherwise run there.
+const STACK_BYTES: usize = 8 << 20;
+
+const LEFT_EARLY: &str = "it finished while the others still had work for it";
+
+/// Why a communicator is being dropped.
+fn reason_for_drop() -> &'static str {
+    match std::thread::panicking() {
+        true => "it panicked",
+        false => LEFT_EARLY,
+    }
+}
+
+/// Ignores poisoning. State that a panic can damage marks that itself.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

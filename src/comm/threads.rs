@@ -2,12 +2,11 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread;
+
 use std::time::Duration;
 
+use super::{lock, reason_for_drop};
 use crate::{CommError, Communicator, Error, Result};
-
-pub(super) const LEFT_EARLY: &str = "it finished while the others still had work for it";
 
 /// A [`Communicator`] between threads, for when you spawn them yourself or wrap the transport.
 /// [`run_threads`](crate::run_threads) does the rest for you.
@@ -44,7 +43,7 @@ struct Departure {
 
 impl Hub {
     fn lock(&self) -> MutexGuard<'_, HubState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     /// The ranks that have left, in that order.
@@ -197,11 +196,6 @@ impl Communicator for ThreadCommunicator {
 
 impl Drop for ThreadCommunicator {
     fn drop(&mut self) {
-        let reason = if thread::panicking() {
-            "it panicked"
-        } else {
-            LEFT_EARLY
-        };
-        self.hub.leave(self.rank, reason);
+        self.hub.leave(self.rank, reason_for_drop());
     }
 }

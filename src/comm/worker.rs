@@ -1,14 +1,17 @@
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Batches, Communicator, odd_one_out};
+use super::lane::{Lane, Pending};
+use super::launch::panicked;
+use super::link::{Exchanges, Link};
+use super::{Batches, Communicator, lock, odd_one_out};
 use crate::{Error, Result};
-
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// One rank of a data-parallel job, with what a training loop needs beside the optimizer.
 ///
@@ -20,15 +23,13 @@ pub struct Worker {
     rank: usize,
     size: usize,
     local_rank: usize,
-    link: Arc<Mutex<Link>>,
-}
-
-struct Link {
-    communicator: Box<dyn Communicator>,
-    timeout: Duration,
-    traffic: Traffic,
+    /// `None` inside a background job. It comes first, so that it is the first to be dropped.
+    background: Option<Arc<Lane>>,
+    wire: Arc<Lane>,
+    link: Arc<Link>,
+    traffic: Arc<Mutex<Traffic>>,
     /// The ids handed out so far.
-    ids: u32,
+    ids: Arc<AtomicU32>,
 }
 
 /// Running totals for one rank.
@@ -47,10 +48,15 @@ pub(crate) enum Call {
     Build,
     Broadcast,
     Step,
+    Flush,
+    AllReduce,
+    Save,
+    Load,
 }
 
 impl Worker {
-    /// A worker on any transport. [`run_threads`](crate::run_threads) makes them for threads.
+    /// A worker on any transport. [`run_threads`](crate::run_threads) and
+    /// [`run_mpi`](crate::run_mpi) make theirs for you.
     pub fn new(communicator: impl Communicator + 'static) -> Result<Self> {
         let (rank, size) = (communicator.rank(), communicator.size());
         if rank >= size {
@@ -61,18 +67,22 @@ impl Worker {
             rank,
             size,
             local_rank: communicator.local_rank(),
-            link: Arc::new(Mutex::new(Link {
-                communicator: Box::new(communicator),
-                timeout: DEFAULT_TIMEOUT,
-                traffic: Traffic::default(),
-                ids: 0,
-            })),
+            background: Some(Arc::new(Lane::new(format!("reduce {rank}")))),
+            wire: Arc::new(Lane::new(format!("wire {rank}"))),
+            link: Arc::new(Link::new(Box::new(communicator))),
+            traffic: Arc::default(),
+            ids: Arc::default(),
         })
     }
 
     /// This worker's number, from 0.
     pub fn rank(&self) -> usize {
         self.rank
+    }
+
+    /// This worker's number among those on its machine, from 0.
+    pub fn local_rank(&self) -> usize {
+        self.local_rank
     }
 
     /// The number of workers.
@@ -89,9 +99,10 @@ impl Worker {
         }
     }
 
-    /// Sets how long this worker waits for the others in one exchange. It starts at ten minutes.
+    /// Sets how long this worker waits for the others in one exchange. It starts at ten minutes,
+    /// or at what [`run_mpi`](crate::run_mpi) was given.
     pub fn set_timeout(&self, timeout: Duration) {
-        self.link().timeout = timeout;
+        *lock(&self.link.timeout) = timeout;
     }
 
     /// This worker's batches for one pass over `samples` samples, as lists of indices.
@@ -176,41 +187,85 @@ impl Worker {
         opened.into_iter().enumerate().map(read).collect()
     }
 
+    /// Gives this rank its own `result` back, unless any rank's is an error.
+    pub(crate) fn together<T>(&self, call: Call, result: Result<T>) -> Result<T> {
+        let mut value = None;
+        self.all_gather(call, result.map(|own| value = Some(own)))?;
+        Ok(value.expect("an error would have come back"))
+    }
+
     /// [`Communicator::exchange`], counted. Only for ranks that agree on what comes next.
     pub(crate) fn exchange(&self, outgoing: &[&[u8]], incoming: &mut [Vec<u8>]) -> Result<()> {
-        if self.size == 1 {
-            return Ok(());
-        }
-        let link = &mut *self.link();
+        self.settle();
         let start = Instant::now();
-        let exchanged = link.communicator.exchange(outgoing, incoming, link.timeout);
-        link.traffic.time += start.elapsed();
+        let exchanged = self.link.exchange(outgoing, incoming);
+        let mut traffic = lock(&self.traffic);
+        traffic.time += start.elapsed();
         exchanged?;
         let bytes: usize = outgoing.iter().map(|message| message.len()).sum();
-        link.traffic.bytes_sent += (bytes - outgoing[self.rank].len()) as u64;
+        traffic.bytes_sent += (bytes - outgoing[self.rank].len()) as u64;
         Ok(())
+    }
+
+    /// For exchanges that run beside the caller's work. They are not counted.
+    pub(crate) fn exchanges(&self) -> Exchanges<'_> {
+        self.settle();
+        Exchanges::new(&self.wire, &self.link, (self.rank, self.size))
+    }
+
+    /// Runs `job` in the background, after earlier jobs and before any later collective. The job
+    /// must use only the worker that it is given, or it would wait for itself.
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Worker) -> T + Send + 'static,
+    ) -> Result<Pending<T>> {
+        let mut worker = self.clone();
+        let background = worker.background.take().expect("a job starts no jobs");
+        let run = move || {
+            catch_unwind(AssertUnwindSafe(|| job(&worker))).unwrap_or_else(|panic| {
+                // The caller may not look for a long time, and the others are waiting now.
+                worker.link.abort(&panicked(&*panic));
+                resume_unwind(panic)
+            })
+        };
+        let pending = background.submit(run);
+        pending.inspect_err(|error| self.link.abort(&error.to_string()))
+    }
+
+    /// Waits for the background jobs.
+    pub(crate) fn settle(&self) {
+        if let Some(background) = &self.background {
+            background.settle();
+        }
     }
 
     /// Leaves for good over an error that the others cannot know of, and would wait through.
     pub(crate) fn abort(&self, error: &Error) {
         if !matches!(error, Error::Comm(_)) {
-            self.link().communicator.abort(&error.to_string());
+            self.link.abort(&error.to_string());
         }
     }
 
     /// A number for something that all ranks have just made together, so it is the same on each.
     pub(crate) fn new_id(&self) -> u32 {
-        let mut link = self.link();
-        link.ids += 1;
-        link.ids
+        self.ids.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    /// A clone whose traffic is counted apart.
+    pub(crate) fn metered(&self) -> Self {
+        Self {
+            traffic: Arc::default(),
+            ..self.clone()
+        }
     }
 
     pub(crate) fn traffic(&self) -> Traffic {
-        self.link().traffic
+        *lock(&self.traffic)
     }
 
-    fn link(&self) -> MutexGuard<'_, Link> {
-        self.link.lock().unwrap_or_else(PoisonError::into_inner)
+    #[cfg(feature = "mpi")]
+    pub(super) fn timeout(&self) -> Duration {
+        *lock(&self.link.timeout)
     }
 }
 

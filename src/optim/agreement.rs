@@ -8,11 +8,13 @@ use crate::comm::{Description, odd_one_out};
 use crate::{Error, Result};
 
 /// What one rank brings to a step.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Offer {
     /// Tells apart the optimizers that share a worker.
     pub optimizer: u32,
     pub step: u64,
+    /// Whether a delayed mean has yet to reach the model.
+    pub is_behind: bool,
     /// It can change from step to step.
     pub compression: String,
     /// Sent only if it is not the one that the ranks last agreed on.
@@ -63,6 +65,11 @@ pub(super) fn check_alike(offers: &[Offer], agreed_model: &Description) -> Resul
         offers,
         |offer| offer.step,
         |odd, usual| format!("it has taken {odd} steps, not {usual}"),
+    )?;
+    odd_one_out(
+        offers,
+        |offer| offer.is_behind,
+        |_, _| "only one of them holds a delayed gradient".into(),
     )?;
     odd_one_out(
         offers,

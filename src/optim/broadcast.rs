@@ -111,12 +111,7 @@ fn transfer(
         } else {
             &incoming[0]
         };
-        if rest.len() != bytes {
-            return Err(Error::bytes_from(
-                0,
-                format!("there are {} bytes, not {bytes}", rest.len()),
-            ));
-        }
+        Error::check_len(0, rest, bytes)?;
         for Header {
             dtype,
             shape,

@@ -1,8 +1,8 @@
 use burn::optim::ModuleOptimizer;
 
-use super::reducer::Reducer;
-use crate::comm::{Call, Description, odd_one_out};
+use crate::comm::Description;
 use crate::layout::{Columns, Precision};
+use crate::reduce::Sizes;
 use crate::{CompressedOptimizer, Compression, Error, Result, ValueFormat, Worker};
 
 const MAX_BLOCK_SIZE: usize = 1 << 16;
@@ -14,13 +14,12 @@ const MAX_BUCKET_SIZE: usize = 1 << 28;
 #[derive(Clone, Debug)]
 pub struct CompressedOptimizerConfig {
     pub(super) compression: Compression,
-    pub(super) dense_below: usize,
+    pub(super) sizes: Sizes,
     top_k_values: ValueFormat,
     gather_quota: usize,
-    pub(super) density_warmup: u64,
+    density_warmup: u64,
     pub(super) momentum: f64,
-    pub(super) block_size: usize,
-    pub(super) bucket_size: usize,
+    pub(super) delay: bool,
     pub(super) max_skipped_steps: usize,
     pub(super) replica_check: bool,
 }
@@ -30,13 +29,16 @@ impl CompressedOptimizerConfig {
     pub fn new(compression: Compression) -> Self {
         Self {
             compression,
-            dense_below: 1024,
+            sizes: Sizes {
+                block: 512,
+                dense_below: 1024,
+                bucket: 1 << 20,
+            },
             top_k_values: ValueFormat::Bf16,
             gather_quota: 4,
             density_warmup: 0,
             momentum: 0.0,
-            block_size: 512,
-            bucket_size: 1 << 20,
+            delay: false,
             max_skipped_steps: 10,
             replica_check: true,
         }
@@ -45,11 +47,9 @@ impl CompressedOptimizerConfig {
     /// Tensors with fewer values than this go uncompressed. The default, 1,024, spares most
     /// biases and normalisation weights, which cost little to send.
     #[must_use]
-    pub fn with_dense_below(self, dense_below: usize) -> Self {
-        Self {
-            dense_below,
-            ..self
-        }
+    pub fn with_dense_below(mut self, dense_below: usize) -> Self {
+        self.sizes.dense_below = dense_below;
+        self
     }
 
     /// How many values share one pair of bounds or one top-K selection, from 1 to 65,536. The
@@ -58,18 +58,19 @@ impl CompressedOptimizerConfig {
     /// Smaller blocks follow the gradient more closely and send more: the bounds add 12.5% to
     /// 1-bit codes at 512, and 50% at 128.
     #[must_use]
-    pub fn with_block_size(self, block_size: usize) -> Self {
-        Self { block_size, ..self }
+    pub fn with_block_size(mut self, block_size: usize) -> Self {
+        self.sizes.block = block_size;
+        self
     }
 
-    /// Small tensors travel together in buckets of up to this many values, from 1 to 2^28. The
-    /// default is 2^20. It changes speed and memory, and on a GPU the last bits of sums.
+    /// Small tensors travel together in buckets of up to this many values, from 1 to 2^28. A large
+    /// one goes in parts that give each rank as many to sum. The default is 2^20.
+    ///
+    /// It changes speed and memory, and on a GPU the last bits of sums.
     #[must_use]
-    pub fn with_bucket_size(self, bucket_size: usize) -> Self {
-        Self {
-            bucket_size,
-            ..self
-        }
+    pub fn with_bucket_size(mut self, bucket_size: usize) -> Self {
+        self.sizes.bucket = bucket_size;
+        self
     }
 
     /// How top-K sends its values. The default is bf16.
@@ -113,6 +114,17 @@ impl CompressedOptimizerConfig {
         Self { momentum, ..self }
     }
 
+    /// Exchanges each step's gradients while the next step computes, as CNTK's buffered mode
+    /// does. Off by default.
+    ///
+    /// A step then applies the mean of the step before, and the first applies nothing. End with
+    /// [`flush`](CompressedOptimizer::flush). Stale gradients act like extra momentum, so a rate
+    /// at the edge of stability must come down.
+    #[must_use]
+    pub fn with_delay(self, delay: bool) -> Self {
+        Self { delay, ..self }
+    }
+
     /// How many steps in a row may be skipped for NaN or infinite gradients. The next one is
     /// [`Error::Diverged`]. The default is 10.
     #[must_use]
@@ -146,14 +158,7 @@ impl CompressedOptimizerConfig {
         optimizer: impl Into<ModuleOptimizer>,
         worker: &Worker,
     ) -> Result<CompressedOptimizer> {
-        let all = worker.all_gather(Call::Init, self.validate().map(|()| self.describe()))?;
-        odd_one_out(
-            &all,
-            |settings| settings,
-            |odd, usual| odd.difference(usual),
-        )?;
-        let reducer = Reducer::new(self.clone(), worker.clone());
-        Ok(CompressedOptimizer::new(optimizer.into(), reducer))
+        CompressedOptimizer::new(optimizer.into(), self, worker)
     }
 
     /// The compression after `steps` steps.
@@ -172,15 +177,15 @@ impl CompressedOptimizerConfig {
         precision: Precision,
         ranks: usize,
     ) -> [Compression; 2] {
-        if len < self.dense_below || ranks == 1 {
+        if len < self.sizes.dense_below || ranks == 1 {
             return [Compression::none(); 2];
         }
-        let columns = Columns::blocks(len, self.block_size);
+        let columns = Columns::blocks(len, self.sizes.block);
         [1, self.gather_quota.min(ranks)]
             .map(|times| compression.fitted(&columns, precision, self.top_k_values, times))
     }
 
-    fn validate(&self) -> Result<()> {
+    pub(super) fn validate(&self) -> Result<()> {
         if !(0.0..1.0).contains(&self.momentum) {
             return Err(Error::setting(
                 "momentum",
@@ -188,8 +193,8 @@ impl CompressedOptimizerConfig {
             ));
         }
         for (name, size, limit) in [
-            ("block size", self.block_size, MAX_BLOCK_SIZE),
-            ("bucket size", self.bucket_size, MAX_BUCKET_SIZE),
+            ("block size", self.sizes.block, MAX_BLOCK_SIZE),
+            ("bucket size", self.sizes.bucket, MAX_BUCKET_SIZE),
             ("gather quota", self.gather_quota, MAX_BLOCK_SIZE),
         ] {
             if !(1..=limit).contains(&size) {
@@ -202,32 +207,44 @@ impl CompressedOptimizerConfig {
         Ok(())
     }
 
-    fn describe(&self) -> Description {
+    pub(super) fn describe(&self, purpose: &str) -> Description {
         // Destructured, so that a new setting cannot be left out.
         let Self {
             compression,
-            dense_below,
+            sizes:
+                Sizes {
+                    block: block_size,
+                    dense_below,
+                    bucket: bucket_size,
+                },
             top_k_values,
             gather_quota,
             density_warmup,
             momentum,
-            block_size,
-            bucket_size,
+            delay,
             max_skipped_steps,
             replica_check,
         } = self;
         Description(vec![
             format!("burn-compress {}", env!("CARGO_PKG_VERSION")),
+            purpose.into(),
             format!("compression {compression}"),
             format!("dense_below {dense_below}"),
             format!("top_k_values {top_k_values:?}"),
             format!("gather_quota {gather_quota}"),
             format!("density_warmup {density_warmup}"),
             format!("momentum {momentum}"),
+            format!("delay {delay}"),
             format!("block_size {block_size}"),
             format!("bucket_size {bucket_size}"),
             format!("max_skipped_steps {max_skipped_steps}"),
             format!("replica_check {replica_check}"),
         ])
+    }
+}
+
+impl From<Compression> for CompressedOptimizerConfig {
+    fn from(compression: Compression) -> Self {
+        Self::new(compression)
     }
 }

@@ -1,20 +1,22 @@
 //! The residuals of one model over their life: none yet, in use, or damaged.
 
-use burn::module::Module;
-use burn::tensor::{Device, Tensor};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::parameters::{self, Parameter};
+use super::parameters::{self, Flat, Parameter};
 use super::{CompressedOptimizerConfig, Residuals};
-use crate::comm::Description;
-use crate::reduce::{AllReduce, Residual, Slot, Work};
+use crate::comm::{Description, lock};
+use crate::reduce::{Buckets, Residual, Slot, Weighting, Work};
 use crate::{Compression, Error, Result, Worker};
 
 pub(super) struct Feedback {
-    config: CompressedOptimizerConfig,
-    worker: Worker,
-    state: State,
+    pub config: CompressedOptimizerConfig,
+    ranks: usize,
+    /// What `set_compression` has put in place of the configured one.
+    pub chosen: Option<Compression>,
     /// Steps summed so far, those before a restore included. The warm-up follows it.
-    steps: u64,
+    pub steps: u64,
+    /// Shared with a sum that runs in the background.
+    state: Arc<Mutex<State>>,
 }
 
 enum State {
@@ -30,27 +32,56 @@ struct Binding {
     paths: Vec<String>,
     /// What the slots were made for.
     compression: Compression,
-    all_reduce: AllReduce,
+    buckets: Buckets,
+}
+
+/// One step's sum, which all ranks have agreed on, ready to run on any thread.
+pub(super) struct Summation {
+    gradients: Flat,
+    active: Vec<bool>,
+    weighting: Weighting,
+    /// `None` if there is nothing to do.
+    residuals: Option<(Box<Binding>, Arc<Mutex<State>>)>,
+}
+
+impl Summation {
+    /// The sum over all ranks of each active gradient.
+    pub fn run(mut self, worker: &Worker) -> Result<(Flat, Work)> {
+        let mut work = Work::default();
+        if let Some((mut binding, state)) = self.residuals {
+            let buckets = &mut binding.buckets;
+            work = buckets.sum(&mut self.gradients, &self.active, self.weighting, worker)?;
+            *lock(&state) = State::Bound(binding);
+        }
+        Ok((self.gradients, work))
+    }
+}
+
+impl State {
+    fn binding(&self) -> Result<Option<&Binding>> {
+        match self {
+            Self::Fresh => Ok(None),
+            Self::Bound(binding) => Ok(Some(binding)),
+            Self::Damaged => Err(Error::ResidualsDamaged),
+        }
+    }
 }
 
 impl Feedback {
-    pub fn new(config: CompressedOptimizerConfig, worker: Worker) -> Self {
+    pub fn new(config: CompressedOptimizerConfig, ranks: usize) -> Self {
         Self {
             config,
-            worker,
-            state: State::Fresh,
+            ranks,
+            chosen: None,
             steps: 0,
+            state: Arc::new(Mutex::new(State::Fresh)),
         }
     }
 
     /// The compression of the next step.
     pub fn compression(&self) -> Compression {
-        self.config.compression_at(self.steps)
-    }
-
-    pub fn set_compression(&mut self, compression: Compression) {
-        self.config.compression = compression;
-        self.config.density_warmup = 0;
+        self.chosen
+            .unwrap_or_else(|| self.config.compression_at(self.steps))
     }
 
     /// The largest gradient that the next step can take for `parameter` without overflow.
@@ -63,23 +94,28 @@ impl Feedback {
     }
 
     fn stages(&self, parameter: &Parameter) -> [Compression; 2] {
-        self.config.stages(
-            self.compression(),
-            parameter.len(),
-            parameter.precision(),
-            self.worker.size(),
-        )
+        let (len, precision) = (parameter.len(), parameter.precision());
+        self.config
+            .stages(self.compression(), len, precision, self.ranks)
     }
 
-    /// Refuses a step that these residuals cannot serve.
-    pub fn check(&self, model: &Description, device: &Device) -> Result<()> {
-        let Some(binding) = self.binding()? else {
+    /// Waits for a sum in the background, which has the residuals meanwhile.
+    fn state(&self, worker: &Worker) -> MutexGuard<'_, State> {
+        worker.settle();
+        lock(&self.state)
+    }
+
+    /// Refuses parameters that these residuals cannot serve.
+    pub fn check(&self, parameters: &[Parameter], worker: &Worker) -> Result<()> {
+        let state = self.state(worker);
+        let Some(binding) = state.binding()? else {
             return Ok(());
         };
-        let change = if binding.model != *model {
+        let model = parameters::describe(parameters);
+        let change = if binding.model != model {
             model.difference(&binding.model)
-        } else if binding.all_reduce.device() != device {
-            format!("it has moved to {device:?}")
+        } else if *binding.buckets.device() != parameters[0].device {
+            format!("it has moved to {:?}", parameters[0].device)
         } else {
             return Ok(());
         };
@@ -90,35 +126,44 @@ impl Feedback {
         Err(Error::setting("model", reason))
     }
 
-    /// Replaces the active gradients with their mean over all ranks.
-    pub fn sum(
+    /// Counts a step, in which this rank's gradients are multiplied by `scale`.
+    pub fn begin(
         &mut self,
         parameters: &[Parameter],
-        flat: &mut [Option<Tensor<1>>],
-        active: &[bool],
-        share: f64,
-        work: &mut Work,
-    ) -> Result<()> {
+        (gradients, active): (Flat, Vec<bool>),
+        scale: f64,
+    ) -> Summation {
         let momentum = self.config.momentum;
-        if self.worker.size() == 1 && momentum == 0.0 {
-            self.steps += 1;
-            return Ok(());
+        let mut state = lock(&self.state);
+        // A lone worker's gradients are the sum, once any restored residual has been delivered.
+        let is_trivial = self.ranks == 1
+            && momentum == 0.0
+            && !matches!(&*state, State::Bound(binding) if binding.buckets.unsent().next().is_some());
+        let mut residuals = None;
+        // With a delay it binds all the same, so that a late gradient cannot meet another model.
+        if !is_trivial || self.config.delay {
+            // Damaged until proven whole, so that a caught panic leaves it that way too.
+            let binding = match std::mem::replace(&mut *state, State::Damaged) {
+                State::Bound(binding) if binding.compression == self.compression() => binding,
+                State::Bound(binding) => self.bind(parameters, binding.buckets.residuals()),
+                _ => self.bind(parameters, vec![Residual::default(); parameters.len()]),
+            };
+            match is_trivial {
+                true => *state = State::Bound(binding),
+                false => residuals = Some((binding, Arc::clone(&self.state))),
+            }
         }
-        // Damaged until proven whole, so that a caught panic leaves it that way too.
-        let mut binding = match std::mem::replace(&mut self.state, State::Damaged) {
-            State::Bound(binding) if binding.compression == self.compression() => binding,
-            State::Bound(binding) => self.bind(parameters, binding.all_reduce.residuals()),
-            _ => self.bind(parameters, vec![Residual::default(); parameters.len()]),
-        };
-        binding
-            .all_reduce
-            .sum(flat, active, (share, momentum), work)?;
         self.steps += 1;
-        self.state = State::Bound(binding);
-        Ok(())
+        let weighting = Weighting { scale, momentum };
+        Summation {
+            gradients,
+            active,
+            weighting,
+            residuals,
+        }
     }
 
-    fn slots(&self, parameters: &[Parameter]) -> Vec<Slot> {
+    pub fn slots(&self, parameters: &[Parameter]) -> Vec<Slot> {
         let tensors = parameters.iter().map(|parameter| {
             (
                 parameter.len(),
@@ -126,15 +171,11 @@ impl Feedback {
                 self.stages(parameter),
             )
         });
-        Slot::list(
-            tensors,
-            (self.config.block_size, self.config.dense_below),
-            self.worker.size(),
-        )
+        Slot::list(tensors, self.config.sizes, self.ranks)
     }
 
     fn bind(&self, parameters: &[Parameter], residuals: Vec<Residual>) -> Box<Binding> {
-        let (slots, device) = (self.slots(parameters), parameters[0].device.clone());
+        let (slots, device) = (self.slots(parameters), &parameters[0].device);
         Box::new(Binding {
             model: parameters::describe(parameters),
             compression: self.compression(),
@@ -142,34 +183,15 @@ impl Feedback {
                 .iter()
                 .map(|parameter| parameter.path.clone())
                 .collect(),
-            all_reduce: AllReduce::new(
-                slots,
-                residuals,
-                self.config.bucket_size,
-                &self.worker,
-                device,
-            ),
+            buckets: Buckets::new(slots, residuals, self.config.sizes.bucket, device.clone()),
         })
     }
 
-    fn binding(&self) -> Result<Option<&Binding>> {
-        match &self.state {
-            State::Fresh => Ok(None),
-            State::Bound(binding) => Ok(Some(binding)),
-            State::Damaged => Err(Error::ResidualsDamaged),
-        }
-    }
-
-    pub fn save(&self) -> Result<Residuals> {
-        let mut saved = Residuals::new(&self.worker, self.steps);
-        if let Some(Binding {
-            paths, all_reduce, ..
-        }) = self.binding()?
-        {
-            for ((path, slot), residual) in paths
-                .iter()
-                .zip(all_reduce.slots())
-                .zip(all_reduce.residuals())
+    pub fn save(&self, worker: &Worker) -> Result<Residuals> {
+        let mut saved = Residuals::new(worker, self.steps);
+        if let Some(Binding { paths, buckets, .. }) = self.state(worker).binding()? {
+            for ((path, slot), residual) in
+                paths.iter().zip(buckets.slots()).zip(buckets.residuals())
             {
                 saved.add(path, slot, residual)?;
             }
@@ -177,23 +199,22 @@ impl Feedback {
         Ok(saved)
     }
 
-    pub fn load(&mut self, model: &impl Module, saved: &Residuals) -> Result<()> {
-        let parameters = parameters::list(model);
-        let residuals = saved.upload(&parameters, &self.slots(&parameters), &self.worker)?;
-        self.steps = saved.steps;
-        self.state = match parameters.is_empty() {
+    /// Replaces the residuals, with one for each parameter. With no parameters any model will do.
+    pub fn replace(&mut self, parameters: &[Parameter], residuals: Vec<Residual>, worker: &Worker) {
+        *self.state(worker) = match parameters.is_empty() {
             true => State::Fresh,
-            false => State::Bound(self.bind(&parameters, residuals)),
+            false => State::Bound(self.bind(parameters, residuals)),
         };
-        Ok(())
     }
 
-    pub fn reset(&mut self) {
-        self.state = State::Fresh;
-    }
-
-    pub fn norm(&self) -> Result<f64> {
-        self.binding()?
-            .map_or(Ok(0.0), |binding| binding.all_reduce.residual_norm())
+    /// The L2 norm of all residuals together.
+    pub fn norm(&self, worker: &Worker) -> Result<f64> {
+        let (state, mut squares) = (self.state(worker), 0.0f64);
+        let buckets = state.binding()?.map(|binding| &binding.buckets);
+        for tensor in buckets.into_iter().flat_map(Buckets::unsent) {
+            let sum = (tensor.clone() * tensor.clone()).sum().try_into_data()?;
+            squares += sum.iter::<f64>().sum::<f64>();
+        }
+        Ok(squares.sqrt())
     }
 }

@@ -1,17 +1,21 @@
 //! The optimizer wrapper: walks the model, agrees with the other ranks, keeps state and reports.
 
 mod agreement;
+mod all_reduce;
 mod broadcast;
+mod checkpoint;
 mod config;
 mod feedback;
 mod optimizer;
 mod outline;
 mod parameters;
 mod reducer;
+mod replica_check;
 mod report;
 mod residuals;
 mod step_error;
 
+pub use all_reduce::{AllReduce, PendingAllReduce};
 pub use config::CompressedOptimizerConfig;
 pub use optimizer::CompressedOptimizer;
 pub use report::{Skip, Stats};

@@ -1,11 +1,21 @@
 use std::fmt;
+use std::path::Path;
 
 use burn::module::Module;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::{GradientsParams, ModuleOptimizer};
 
-use super::reducer::Reducer;
-use crate::{Compression, Residuals, Result, Skip, Stats, StepError};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::parameters::{self, Flat, Parameter};
+use super::reducer::{Contribution, Outcome, Reducer, Weight};
+use super::{broadcast, checkpoint, replica_check};
+use crate::comm::Call;
+use crate::{
+    CompressedOptimizerConfig, Compression, Error, Residuals, Result, Skip, Stats, StepError,
+    Worker,
+};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
 ///
@@ -41,11 +51,23 @@ use crate::{Compression, Residuals, Result, Skip, Stats, StepError};
 pub struct CompressedOptimizer {
     inner: ModuleOptimizer,
     reducer: Reducer,
+    worker: Worker,
+    /// The parameters that the last step updated.
+    updated: Vec<bool>,
 }
 
 impl CompressedOptimizer {
-    pub(super) fn new(inner: ModuleOptimizer, reducer: Reducer) -> Self {
-        Self { inner, reducer }
+    pub(super) fn new(
+        inner: ModuleOptimizer,
+        config: &CompressedOptimizerConfig,
+        worker: &Worker,
+    ) -> Result<Self> {
+        Ok(Self {
+            inner,
+            reducer: Reducer::new(config, "an optimizer", worker)?,
+            worker: worker.metered(),
+            updated: Vec::new(),
+        })
     }
 
     /// Replaces every rank's parameters and running statistics with rank 0's.
@@ -57,7 +79,7 @@ impl CompressedOptimizer {
     ///
     /// If the ranks' models differ, or a rank is lost.
     pub fn broadcast<M: Module>(&mut self, model: M) -> Result<M, StepError<M>> {
-        match self.reducer.receive_weights(&model) {
+        match broadcast::exchange(&model, &self.worker) {
             Ok(mut weights) => Ok(model.map(&mut weights)),
             Err(error) => Err(StepError::new(error, model)),
         }
@@ -86,7 +108,7 @@ impl CompressedOptimizer {
     /// # Ok::<(), burn_compress::Error>(())
     /// ```
     pub fn broadcast_with<M: Module>(&mut self, build: impl FnOnce() -> M) -> Result<M> {
-        let model = self.reducer.build_in_turn(build)?;
+        let model = broadcast::build_in_turn(build, &self.worker)?;
         Ok(self.broadcast(model)?)
     }
 
@@ -106,7 +128,9 @@ impl CompressedOptimizer {
         model: M,
         grads: GradientsParams,
     ) -> Result<M, StepError<M>> {
-        self.reduce_and_step(lr.into(), model, grads, None)
+        let lr = lr.into();
+        let mean = self.mean(&model, grads, Weight::Equal, Some(&lr));
+        self.apply(lr, model, mean)
     }
 
     /// Like [`step`](Self::step), with each rank weighed by the samples that its loss is a mean of.
@@ -119,25 +143,26 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         samples: usize,
     ) -> Result<M, StepError<M>> {
-        self.reduce_and_step(lr.into(), model, grads, Some(samples))
+        let lr = lr.into();
+        let mean = self.mean(&model, grads, Weight::Samples(samples), Some(&lr));
+        self.apply(lr, model, mean)
     }
 
-    fn reduce_and_step<M: Module>(
+    /// With [`with_delay`](crate::CompressedOptimizerConfig::with_delay), applies the last step's
+    /// gradients, which would otherwise be lost. Without a delay it changes nothing.
+    ///
+    /// Every rank calls it when training ends. Training can go on after it.
+    pub fn flush<M: Module>(
         &mut self,
-        lr: ModuleLearningRate,
+        lr: impl Into<ModuleLearningRate>,
         model: M,
-        grads: GradientsParams,
-        samples: Option<usize>,
     ) -> Result<M, StepError<M>> {
-        match self.reducer.reduce(&model, grads, samples, Some(&lr)) {
-            Ok(Some(mean)) => Ok(self.inner.step(lr, model, mean)),
-            Ok(None) => Ok(model),
-            Err(error) => Err(StepError::new(error, model)),
-        }
+        let mean = self.reduce_flush(&model);
+        self.apply(lr.into(), model, mean)
     }
 
     /// The first half of [`step`](Self::step): the mean gradients, the same on every rank, or
-    /// `None` if all skip this step.
+    /// `None` if all skip this step. With a delay they are the last step's, or at first `None`.
     ///
     /// Change them alike on every rank, for instance to clip by global norm, and pass them to
     /// [`inner_mut`](Self::inner_mut)`().step`.
@@ -146,7 +171,7 @@ impl CompressedOptimizer {
         model: &M,
         grads: GradientsParams,
     ) -> Result<Option<GradientsParams>> {
-        self.reducer.reduce(model, grads, None, None)
+        self.mean(model, grads, Weight::Equal, None)
     }
 
     /// The first half of [`step_weighted`](Self::step_weighted). See [`reduce`](Self::reduce).
@@ -156,14 +181,81 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         samples: usize,
     ) -> Result<Option<GradientsParams>> {
-        self.reducer.reduce(model, grads, Some(samples), None)
+        self.mean(model, grads, Weight::Samples(samples), None)
+    }
+
+    /// The first half of [`flush`](Self::flush). See [`reduce`](Self::reduce).
+    pub fn reduce_flush<M: Module>(&mut self, model: &M) -> Result<Option<GradientsParams>> {
+        let parameters = parameters::list(model);
+        self.reducer.meet(Call::Flush, &parameters, &self.worker)?;
+        let late = self.reducer.late.take();
+        Ok(late.map(|mean| self.hand_over(model, &parameters, mean)))
+    }
+
+    /// Saves the model, the inner optimizer, the step count and every rank's residuals into
+    /// `folder`, with `progress`: any serde value that tells your loop where it is.
+    ///
+    /// Every rank calls it, and only rank 0 writes. It replaces the checkpoint that is there only
+    /// once the new one is whole, and it does not alter training.
+    ///
+    /// # Errors
+    ///
+    /// If the disk fails, on every rank. The last checkpoint is then intact, and training can go on.
+    ///
+    /// ```
+    /// use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
+    /// use burn_compress::{CompressedOptimizerConfig, Compression, run_threads};
+    ///
+    /// let folder = tempfile::tempdir()?;
+    /// let run = |workers, epochs: usize| run_threads(workers, |worker| {
+    ///     let mut optim = CompressedOptimizerConfig::new(Compression::one_bit())
+    ///         .init(AdamConfig::new().init(), &worker)?;
+    ///     let model = optim.broadcast(LinearConfig::new(8, 8).init(&Device::flex().autodiff()))?;
+    ///     let (model, done) = optim.load_checkpoint(&folder, model)?;
+    ///     for epoch in done.unwrap_or(0)..epochs {
+    ///         // Train here.
+    ///         optim.save_checkpoint(&folder, &model, &(epoch + 1))?;
+    ///     }
+    ///     Ok(done)
+    /// });
+    /// assert_eq!(run(2, 3)?, [None; 2]);
+    /// assert_eq!(run(4, 5)?, [Some(3); 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn save_checkpoint<M: Module>(
+        &mut self,
+        folder: impl AsRef<Path>,
+        model: &M,
+        progress: &impl Serialize,
+    ) -> Result<()> {
+        let state = (model, &self.inner, &mut self.reducer);
+        checkpoint::save(folder.as_ref(), state, progress, &self.worker)
+    }
+
+    /// Restores what [`save_checkpoint`](Self::save_checkpoint) put into `folder`, and returns the
+    /// model with the saved progress. With no checkpoint there, nothing changes and the progress
+    /// is `None`.
+    ///
+    /// Every rank calls it. With the same worker count and settings, training goes on bit for bit.
+    /// With others, what was unsent is shared out among the new ranks.
+    ///
+    /// # Errors
+    ///
+    /// If a file is damaged, or is of another model or optimizer. Nothing has changed then.
+    pub fn load_checkpoint<M: Module, P: DeserializeOwned>(
+        &mut self,
+        folder: impl AsRef<Path>,
+        model: M,
+    ) -> Result<(M, Option<P>), StepError<M>> {
+        let state = (model, &mut self.inner, &mut self.reducer);
+        checkpoint::load(folder.as_ref(), state, &self.worker)
     }
 
     /// Changes the compression from the next step on, as for a density schedule of your own.
     /// Every rank must do so before the same step. The residuals carry over, so nothing is lost.
     /// It ends any warm-up.
     pub fn set_compression(&mut self, compression: Compression) {
-        self.reducer.feedback.set_compression(compression);
+        self.reducer.feedback.chosen = Some(compression);
     }
 
     /// The compression of the next step, with any warm-up applied.
@@ -183,28 +275,28 @@ impl CompressedOptimizer {
 
     /// Why the last step was skipped, if it was. Rank 0 also logs each skip as a warning.
     pub fn last_skip(&self) -> Option<&Skip> {
-        self.reducer.last_skip()
+        self.reducer.last_skip.as_ref()
     }
 
     /// This rank's traffic and time so far.
     pub fn stats(&self) -> Stats {
-        self.reducer.stats()
+        self.reducer.stats(&self.worker)
     }
 
     /// The L2 norm of what this rank has not yet sent. It takes a pass over the residuals.
     ///
     /// It should level off. If it keeps growing, the codec is too coarse for the model.
     pub fn residual_norm(&self) -> Result<f64> {
-        self.reducer.feedback.norm()
+        self.reducer.feedback.norm(&self.worker)
     }
 
     /// Copies this rank's residuals out, which does not alter training.
     ///
     /// # Errors
     ///
-    /// If a failed step left them half updated.
+    /// If a failed step left them half updated, or a delayed gradient awaits [`flush`](Self::flush).
     pub fn residuals(&self) -> Result<Residuals> {
-        self.reducer.feedback.save()
+        self.reducer.residuals(&self.worker)
     }
 
     /// Replaces this rank's residuals with saved ones.
@@ -213,13 +305,90 @@ impl CompressedOptimizer {
     ///
     /// If they are from another rank, worker count, model or block size. Nothing changes then.
     pub fn load_residuals<M: Module>(&mut self, model: &M, residuals: &Residuals) -> Result<()> {
-        self.reducer.feedback.load(model, residuals)
+        self.reducer
+            .load_residuals(&parameters::list(model), residuals, &self.worker)
     }
 
-    /// Discards this rank's residuals and local momentum. A warm-up goes on where it was. The next
-    /// step may bring another model.
+    /// Discards this rank's residuals, local momentum and any delayed gradient. A warm-up goes on
+    /// where it was. The next step may bring another model.
     pub fn reset_residuals(&mut self) {
-        self.reducer.feedback.reset();
+        self.reducer
+            .replace_residuals(&[], Vec::new(), &self.worker);
+    }
+
+    /// The mean gradients, or `None` if there is nothing to apply.
+    fn mean(
+        &mut self,
+        model: &impl Module,
+        grads: GradientsParams,
+        weight: Weight,
+        rates: Option<&ModuleLearningRate>,
+    ) -> Result<Option<GradientsParams>> {
+        // A mean over no samples is often NaN, and must not count.
+        let grads = if weight == Weight::Samples(0) {
+            GradientsParams::new()
+        } else {
+            grads
+        };
+        let parameters = parameters::list(model);
+        let own = parameters::take_gradients(model, &parameters, grads).and_then(|gradients| {
+            Ok(Contribution {
+                gradients,
+                weight,
+                rates: rates.map_or(Vec::new(), |rates| {
+                    parameters::distinct_rates(rates, &parameters)
+                }),
+                checksum: replica_check::checksum_if_due(
+                    model,
+                    &parameters,
+                    &self.updated,
+                    &self.reducer,
+                    &self.worker,
+                )?,
+            })
+        });
+        match self.reducer.reduce(&parameters, own, &self.worker)? {
+            Outcome::Reduced(mean) => Ok(mean.map(|mean| self.hand_over(model, &parameters, mean))),
+            Outcome::Skipped(skip) => self.report(skip).map(|()| None),
+        }
+    }
+
+    fn hand_over(
+        &mut self,
+        model: &impl Module,
+        parameters: &[Parameter],
+        mean: Flat,
+    ) -> GradientsParams {
+        self.updated = mean.iter().map(Option::is_some).collect();
+        parameters::restore_gradients(model, parameters, mean)
+    }
+
+    fn report(&self, skip: Skip) -> Result<()> {
+        if self.worker.rank() == 0 {
+            log::warn!("skipping a step: {skip}");
+        }
+        let steps = self.reducer.counts.non_finite_run as usize;
+        match skip {
+            Skip::NonFinite { ranks, path }
+                if steps > self.reducer.feedback.config.max_skipped_steps =>
+            {
+                Err(Error::Diverged { steps, ranks, path })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn apply<M: Module>(
+        &mut self,
+        lr: ModuleLearningRate,
+        model: M,
+        mean: Result<Option<GradientsParams>>,
+    ) -> Result<M, StepError<M>> {
+        match mean {
+            Ok(Some(mean)) => Ok(self.inner.step(lr, model, mean)),
+            Ok(None) => Ok(model),
+            Err(error) => Err(StepError::new(error, model)),
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
+use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::{DType, Device, Shape, Tensor};
 
 use crate::backends::check_support;
@@ -14,6 +15,9 @@ use crate::{Error, Result};
 
 /// The largest finite f16.
 const F16_MAX: f32 = 65504.0;
+
+/// For each parameter, its gradient if it has one: flat, and at working precision.
+pub(super) type Flat = Vec<Option<Tensor<1>>>;
 
 #[derive(Clone, Debug)]
 pub(super) struct Parameter {
@@ -76,13 +80,12 @@ pub(super) fn describe(parameters: &[Parameter]) -> Description {
     Description(parameters.iter().map(line).collect())
 }
 
-/// Takes each parameter's gradient out of `gradients`, flattened and on `device`.
+/// Takes each parameter's gradient out of `gradients`, on the first one's device.
 pub(super) fn take_gradients(
     model: &impl Module,
     parameters: &[Parameter],
     mut gradients: GradientsParams,
-    device: &Device,
-) -> Result<Vec<Option<Tensor<1>>>> {
+) -> Result<Flat> {
     struct Taker<'a> {
         gradients: &'a mut GradientsParams,
         taken: Vec<Option<(Shape, Tensor<1>)>>,
@@ -104,7 +107,7 @@ pub(super) fn take_gradients(
     };
     model.visit(&mut taker);
     let taken = taker.taken;
-    if !gradients.is_empty() {
+    if !gradients.is_empty() && !parameters.is_empty() {
         let reason = format!(
             "{} of them belong to no parameter of this model",
             gradients.len()
@@ -122,13 +125,32 @@ pub(super) fn take_gradients(
             let reason = format!("has shape {expected:?}, but its gradient has {shape:?}");
             return Err(Error::parameter(&parameter.path, reason));
         }
-        let precision = Precision::of(parameter.dtype)?;
-        check_support(device, precision, parameter.len())?;
-        Ok(Some(
-            flat::cast(gradient, precision.float()).to_device(device),
-        ))
+        to_working_form(gradient, parameter, &parameters[0].device).map(Some)
     };
     parameters.iter().zip(taken).map(prepare).collect()
+}
+
+pub(super) fn to_working_form(
+    flat: Tensor<1>,
+    parameter: &Parameter,
+    device: &Device,
+) -> Result<Tensor<1>> {
+    let precision = Precision::of(parameter.dtype)?;
+    check_support(device, precision, parameter.len())?;
+    Ok(flat::cast(flat, precision.float()).to_device(device))
+}
+
+pub(super) fn from_working_form<const D: usize>(
+    mut flat: Tensor<1>,
+    parameter: &Parameter,
+    is_mean: bool,
+) -> Tensor<D> {
+    if is_mean && parameter.dtype == DType::F16 {
+        // With its residual, a mean of finite f16 values can lie beyond them all.
+        flat = flat.clamp(-F16_MAX, F16_MAX);
+    }
+    let tensor = flat::cast(flat, parameter.dtype).reshape(parameter.shape.clone());
+    tensor.to_device(&parameter.device)
 }
 
 /// Burn updates only the first use of a cloned `Param`, so such a model silently comes untied.
@@ -151,28 +173,23 @@ fn refuse_ties(parameters: &[Parameter], has_gradient: impl Fn(usize) -> bool) -
 /// The reverse of `take_gradients`.
 pub(super) fn restore_gradients(
     model: &impl Module,
-    flat: Vec<Option<Tensor<1>>>,
+    parameters: &[Parameter],
+    flat: Flat,
 ) -> GradientsParams {
-    struct Restorer {
-        flat: std::vec::IntoIter<Option<Tensor<1>>>,
+    struct Restorer<I> {
+        flat: I,
         gradients: GradientsParams,
     }
-    impl ModuleVisitor for Restorer {
+    impl<'a, I: Iterator<Item = (Option<Tensor<1>>, &'a Parameter)>> ModuleVisitor for Restorer<I> {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            let Some(mut gradient) = self.flat.next().flatten() else {
-                return;
-            };
-            if param.dtype() == DType::F16 {
-                // With its residual, a mean of finite f16 values can lie beyond them all.
-                gradient = gradient.clamp(-F16_MAX, F16_MAX);
+            if let Some((Some(flat), parameter)) = self.flat.next() {
+                self.gradients
+                    .register::<D>(param.id, from_working_form(flat, parameter, true));
             }
-            let gradient = flat::cast(gradient, param.dtype()).reshape(param.dims());
-            let gradient = gradient.to_device(&param.device().without_autodiff());
-            self.gradients.register::<D>(param.id, gradient);
         }
     }
     let mut restorer = Restorer {
-        flat: flat.into_iter(),
+        flat: flat.into_iter().zip(parameters),
         gradients: GradientsParams::new(),
     };
     model.visit(&mut restorer);
@@ -205,4 +222,18 @@ pub(super) fn weights(model: &impl Module, chosen: &[bool], device: &Device) -> 
         .into_iter()
         .map(|weights| weights.to_device(device))
         .collect()
+}
+
+/// The bits of each distinct learning rate.
+pub(super) fn distinct_rates(rates: &ModuleLearningRate, parameters: &[Parameter]) -> Vec<u64> {
+    let mut distinct = Vec::new();
+    for parameter in parameters {
+        let rate = rates
+            .lr_from_param(parameter.id, Some(&parameter.path))
+            .to_bits();
+        if !distinct.contains(&rate) {
+            distinct.push(rate);
+        }
+    }
+    distinct
 }

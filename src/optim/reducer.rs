@@ -1,230 +1,261 @@
 //! Turns one rank's gradients into the mean over all ranks: agree, then sum or skip.
 
-use burn::module::Module;
-use burn::optim::GradientsParams;
-use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::tensor::{Device, Tensor};
-
 use super::agreement::{self, Offer, Verdict};
 use super::feedback::Feedback;
-use super::parameters::{self, Parameter};
-use super::{CompressedOptimizerConfig, Skip, Stats, broadcast};
-use crate::comm::{Call, Description, Traffic};
+use super::parameters::{self, Flat, Parameter};
+use super::{CompressedOptimizerConfig, Residuals, Skip, Stats};
+use crate::comm::{Call, Description, Pending, odd_one_out};
 use crate::ops::scan::scan;
-use crate::reduce::Work;
+use crate::reduce::{Residual, Work};
 use crate::{Error, Result, Worker};
 
-/// The most steps between two comparisons of the replicas.
-const CHECK_INTERVAL: u64 = 256;
-
+/// It holds no worker, because it may itself live in one's background job.
 pub(super) struct Reducer {
-    config: CompressedOptimizerConfig,
-    worker: Worker,
-    id: u32,
+    pub id: u32,
     pub feedback: Feedback,
+    pub counts: Counts,
+    pub last_skip: Option<Skip>,
+    /// In delayed mode, the mean that the model has yet to receive.
+    pub late: Option<Flat>,
+    /// Becomes `late`.
+    in_flight: Option<Pending<Result<(Flat, Work)>>>,
     /// The model that all ranks last showed each other.
-    agreed_model: Description,
-    /// The parameters that the last step updated.
-    updated: Vec<bool>,
-    steps: u64,
-    skipped_steps: u64,
-    non_finite_run: usize,
-    last_skip: Option<Skip>,
-    traffic: Traffic,
+    pub agreed_model: Description,
     work: Work,
 }
 
+/// The same on every rank.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Counts {
+    pub steps: u64,
+    pub skipped_steps: u64,
+    /// Steps in a row, up to the last, that were skipped as not finite.
+    pub non_finite_run: u64,
+}
+
+/// What one rank brings to a step, if it has found no fault of its own.
+#[derive(Default)]
+pub(super) struct Contribution {
+    pub gradients: Flat,
+    pub weight: Weight,
+    pub rates: Vec<u64>,
+    pub checksum: Option<u64>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Weight {
+    #[default]
+    Equal,
+    Samples(usize),
+    /// For a sum in place of a mean.
+    Whole,
+}
+
+pub(super) enum Outcome {
+    Skipped(Skip),
+    /// In delayed mode it is the last step's, so at first there is none.
+    Reduced(Option<Flat>),
+}
+
 impl Reducer {
-    pub fn new(config: CompressedOptimizerConfig, worker: Worker) -> Self {
-        Self {
+    /// Collective. `purpose` must be the same on every rank, like the settings.
+    pub fn new(config: &CompressedOptimizerConfig, purpose: &str, worker: &Worker) -> Result<Self> {
+        let all = worker.all_gather(
+            Call::Init,
+            config.validate().map(|()| config.describe(purpose)),
+        )?;
+        odd_one_out(
+            &all,
+            |settings| settings,
+            |odd, usual| odd.difference(usual),
+        )?;
+        Ok(Self {
             id: worker.new_id(),
-            feedback: Feedback::new(config.clone(), worker.clone()),
-            config,
-            worker,
-            agreed_model: Description::default(),
-            updated: Vec::new(),
-            steps: 0,
-            skipped_steps: 0,
-            non_finite_run: 0,
+            feedback: Feedback::new(config.clone(), worker.size()),
+            counts: Counts::default(),
             last_skip: None,
-            traffic: Traffic::default(),
+            late: None,
+            in_flight: None,
+            agreed_model: Description::default(),
             work: Work::default(),
-        }
+        })
     }
 
-    pub fn receive_weights(&mut self, model: &impl Module) -> Result<broadcast::Weights> {
-        self.counted(|reducer| broadcast::exchange(model, &reducer.worker))
-    }
-
-    pub fn build_in_turn<M: Module>(&mut self, build: impl FnOnce() -> M) -> Result<M> {
-        self.counted(|reducer| broadcast::build_in_turn(build, &reducer.worker))
-    }
-
-    /// The mean gradients, or `None` if all ranks skip this step.
     pub fn reduce(
         &mut self,
-        model: &impl Module,
-        gradients: GradientsParams,
-        samples: Option<usize>,
-        rates: Option<&ModuleLearningRate>,
-    ) -> Result<Option<GradientsParams>> {
-        // A mean over no samples is often NaN, and must not count.
-        let gradients = if samples == Some(0) {
-            GradientsParams::new()
-        } else {
-            gradients
-        };
-        self.counted(|reducer| reducer.agree_and_sum(model, gradients, samples, rates))
-    }
-
-    fn agree_and_sum(
-        &mut self,
-        model: &impl Module,
-        gradients: GradientsParams,
-        samples: Option<usize>,
-        rates: Option<&ModuleLearningRate>,
-    ) -> Result<Option<GradientsParams>> {
-        let parameters = parameters::list(model);
-        let Some(device) = parameters.first().map(|first| first.device.clone()) else {
-            let error = Error::setting("model", "it has no float parameters");
-            return self
-                .worker
-                .all_gather::<Offer>(Call::Step, Err(error))
-                .map(|_| None);
-        };
-        let description = parameters::describe(&parameters);
-
-        let mut flat = Vec::new();
-        let offer = self.feedback.check(&description, &device).and_then(|()| {
-            flat = parameters::take_gradients(model, &parameters, gradients, &device)?;
+        parameters: &[Parameter],
+        own: Result<Contribution>,
+        worker: &Worker,
+    ) -> Result<Outcome> {
+        let (mut gradients, mut weight) = (Flat::new(), Weight::Equal);
+        let offer = own.and_then(|own| {
+            (gradients, weight) = (own.gradients, own.weight);
+            // Before the wait for the last step, so that it overlaps too.
+            let non_finite = self.first_non_finite(&gradients, parameters, weight, worker)?;
             Ok(Offer {
-                optimizer: self.id,
-                step: self.steps,
-                compression: self.feedback.compression().to_string(),
-                model: (description != self.agreed_model).then(|| description.clone()),
-                rates: rates
-                    .map(|rates| distinct_rates(rates, &parameters))
-                    .unwrap_or_default(),
-                checksum: self.checksum_if_due(model, &description, &device)?,
-                samples: samples.map(|samples| samples as u64),
-                has_gradient: agreement::to_bits(flat.iter().map(Option::is_some)),
-                non_finite: self.first_non_finite(&flat, &parameters)?,
+                rates: own.rates,
+                checksum: own.checksum,
+                samples: match weight {
+                    Weight::Samples(samples) => Some(samples as u64),
+                    Weight::Equal | Weight::Whole => None,
+                },
+                has_gradient: agreement::to_bits(gradients.iter().map(Option::is_some)),
+                non_finite,
+                ..self.offer(parameters, worker)?
             })
         });
-        let offers = self.worker.all_gather(Call::Step, offer)?;
-        agreement::check_alike(&offers, &self.agreed_model)?;
-        self.agreed_model = description;
+        let offers = self.agree(Call::Step, parameters, offer, worker)?;
 
-        let verdict = agreement::decide(&offers, self.worker.rank(), &parameters);
-        match verdict.inspect_err(|error| self.worker.abort(error))? {
-            Verdict::Skip(skip) => self.skip(skip).map(|()| None),
-            Verdict::Reduce { active, share } => {
-                self.feedback
-                    .sum(&parameters, &mut flat, &active, share, &mut self.work)?;
-                self.steps += 1;
-                (self.updated, self.non_finite_run, self.last_skip) = (active, 0, None);
-                Ok(Some(parameters::restore_gradients(model, flat)))
+        let verdict = agreement::decide(&offers, worker.rank(), parameters);
+        let (active, share) = match verdict.inspect_err(|error| worker.abort(error))? {
+            Verdict::Reduce { active, share } => (active, share),
+            Verdict::Skip(skip) => {
+                self.counts.skipped_steps += 1;
+                self.counts.non_finite_run += u64::from(skip != Skip::NoSamples);
+                self.last_skip = Some(skip.clone());
+                return Ok(Outcome::Skipped(skip));
             }
-        }
+        };
+        let scale = if weight == Weight::Whole { 1.0 } else { share };
+        let summation = self.feedback.begin(parameters, (gradients, active), scale);
+        let mean = if self.feedback.config.delay {
+            self.in_flight = Some(worker.spawn(|worker| summation.run(worker))?);
+            self.late.take()
+        } else {
+            let (mean, work) = summation.run(worker)?;
+            self.work += work;
+            Some(mean)
+        };
+        self.counts.steps += 1;
+        (self.counts.non_finite_run, self.last_skip) = (0, None);
+        Ok(Outcome::Reduced(mean))
     }
 
-    fn checksum_if_due(
-        &self,
-        model: &impl Module,
-        description: &Description,
-        device: &Device,
-    ) -> Result<Option<u64>> {
-        let is_due = self.steps.is_multiple_of(CHECK_INTERVAL)
-            || self.steps < CHECK_INTERVAL && self.steps.is_power_of_two();
-        let is_comparable = self.worker.size() > 1 && *description == self.agreed_model;
-        if !(self.config.replica_check && is_due && is_comparable) {
-            return Ok(None);
+    /// Checks that all ranks are making this call in the same state, with no sum under way.
+    pub fn meet(&mut self, call: Call, parameters: &[Parameter], worker: &Worker) -> Result<()> {
+        let offer = self.offer(parameters, worker);
+        self.agree(call, parameters, offer, worker).map(drop)
+    }
+
+    /// The part of an offer that says where this rank stands. It waits for a sum under way.
+    fn offer(&mut self, parameters: &[Parameter], worker: &Worker) -> Result<Offer> {
+        if let Some(in_flight) = self.in_flight.take() {
+            let (mean, work) = in_flight.wait()?;
+            self.work += work;
+            self.late = Some(mean);
         }
-        let weights = parameters::weights(model, &self.updated, device);
-        let scans = scan(&weights.iter().collect::<Vec<_>>())?;
-        Ok(Some(scans.iter().fold(0, |sum: u64, scan| {
-            sum.rotate_left(7) ^ scan.checksum
-        })))
+        if parameters.is_empty() {
+            return Err(Error::setting("model", "it has no float parameters"));
+        }
+        self.feedback.check(parameters, worker)?;
+        let model = parameters::describe(parameters);
+        Ok(Offer {
+            optimizer: self.id,
+            step: self.counts.steps,
+            is_behind: self.late.is_some(),
+            compression: self.feedback.compression().to_string(),
+            model: (model != self.agreed_model).then_some(model),
+            ..Offer::default()
+        })
+    }
+
+    fn agree(
+        &mut self,
+        call: Call,
+        parameters: &[Parameter],
+        offer: Result<Offer>,
+        worker: &Worker,
+    ) -> Result<Vec<Offer>> {
+        let offers = worker.all_gather(call, offer)?;
+        agreement::check_alike(&offers, &self.agreed_model)?;
+        if offers[worker.rank()].model.is_some() {
+            self.agreed_model = parameters::describe(parameters);
+        }
+        Ok(offers)
     }
 
     /// A finite value counts too if it would overflow in its codec, and so spoil the residual.
     fn first_non_finite(
         &self,
-        flat: &[Option<Tensor<1>>],
+        flat: &Flat,
         parameters: &[Parameter],
+        weight: Weight,
+        worker: &Worker,
     ) -> Result<Option<usize>> {
+        let growth = if weight == Weight::Whole {
+            worker.size() as f64
+        } else {
+            1.0
+        };
         let scans = scan(&flat.iter().flatten().collect::<Vec<_>>())?;
         let mut scanned = (0..flat.len())
             .filter(|&index| flat[index].is_some())
             .zip(scans);
         Ok(scanned.find_map(|(index, scan)| {
-            let limit = self.feedback.largest_input(&parameters[index]);
+            let limit = self.feedback.largest_input(&parameters[index]) / growth;
             (scan.largest.is_nan() || scan.largest > limit).then_some(index)
         }))
     }
 
-    fn skip(&mut self, skip: Skip) -> Result<()> {
-        if self.worker.rank() == 0 {
-            log::warn!("skipping a step: {skip}");
+    /// Whether a delayed gradient has yet to reach the model.
+    pub fn is_behind(&self) -> bool {
+        self.in_flight.is_some() || self.late.is_some()
+    }
+
+    pub fn residuals(&self, worker: &Worker) -> Result<Residuals> {
+        let residuals = self.feedback.save(worker)?;
+        if self.is_behind() {
+            let reason = "a delayed gradient would be missing from the residuals; call `flush` \
+                          first, or use `save_checkpoint`";
+            return Err(Error::setting("moment to save", reason));
         }
-        self.skipped_steps += 1;
-        self.last_skip = Some(skip.clone());
-        if let Skip::NonFinite { ranks, path } = skip {
-            self.non_finite_run += 1;
-            if self.non_finite_run > self.config.max_skipped_steps {
-                return Err(Error::Diverged {
-                    steps: self.non_finite_run,
-                    ranks,
-                    path,
-                });
-            }
-        }
+        Ok(residuals)
+    }
+
+    pub fn load_residuals(
+        &mut self,
+        parameters: &[Parameter],
+        saved: &Residuals,
+        worker: &Worker,
+    ) -> Result<()> {
+        let residuals = saved.upload(parameters, &self.feedback.slots(parameters), worker)?;
+        self.feedback.steps = saved.steps;
+        self.replace_residuals(parameters, residuals, worker);
         Ok(())
     }
 
-    pub fn last_skip(&self) -> Option<&Skip> {
-        self.last_skip.as_ref()
+    /// A delayed gradient goes with the old ones.
+    pub fn replace_residuals(
+        &mut self,
+        parameters: &[Parameter],
+        residuals: Vec<Residual>,
+        worker: &Worker,
+    ) {
+        self.feedback.replace(parameters, residuals, worker);
+        (self.in_flight, self.late) = (None, None);
     }
 
-    pub fn stats(&self) -> Stats {
-        let Work {
-            encode_time,
-            decode_time,
-            payload_bytes,
-            dense_payload_bytes,
-        } = self.work;
+    /// `worker` has counted the traffic beside the payloads.
+    pub fn stats(&self, worker: &Worker) -> Stats {
+        let (work, traffic) = (self.work, worker.traffic());
         Stats {
-            steps: self.steps,
-            skipped_steps: self.skipped_steps,
-            bytes_sent: self.traffic.bytes_sent,
-            dense_bytes: (self.traffic.bytes_sent + dense_payload_bytes)
-                .saturating_sub(payload_bytes),
-            encode_time,
-            exchange_time: self.traffic.time,
-            decode_time,
+            steps: self.counts.steps,
+            skipped_steps: self.counts.skipped_steps,
+            bytes_sent: traffic.bytes_sent + work.payload_bytes,
+            dense_bytes: traffic.bytes_sent + work.dense_payload_bytes,
+            encode_time: work.encode_time,
+            exchange_time: traffic.time + work.exchange_time,
+            decode_time: work.decode_time,
         }
-    }
-
-    /// Counts the traffic of `work` alone, since the worker carries the caller's too.
-    fn counted<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
-        let before = self.worker.traffic();
-        let result = work(self);
-        let after = self.worker.traffic();
-        self.traffic.bytes_sent += after.bytes_sent - before.bytes_sent;
-        self.traffic.time += after.time - before.time;
-        result
     }
 }
 
-fn distinct_rates(rates: &ModuleLearningRate, parameters: &[Parameter]) -> Vec<u64> {
-    let mut distinct = Vec::new();
-    for parameter in parameters {
-        let rate = rates
-            .lr_from_param(parameter.id, Some(&parameter.path))
-            .to_bits();
-        if !distinct.contains(&rate) {
-            distinct.push(rate);
+impl Drop for Reducer {
+    fn drop(&mut self) {
+        if self.is_behind() {
+            log::warn!(
+                "the last step's gradients were never applied; call `flush` when training ends"
+            );
         }
     }
-    distinct
 }

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 /// One rank's totals since its optimizer was made.
 ///
+/// The step counts go on from a loaded checkpoint. A delayed exchange counts from the next step.
+///
 /// On a GPU the clocks run on the host: `encode_time` includes waiting for queued kernels, and
 /// `decode_time` covers only queueing them.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,13 +16,13 @@ pub struct Stats {
     pub steps: u64,
     /// Steps that all ranks skipped.
     pub skipped_steps: u64,
-    /// Every byte sent to other ranks by broadcasts and steps, bookkeeping included.
+    /// Every byte sent to other ranks by this optimizer, bookkeeping included.
     pub bytes_sent: u64,
     /// What `bytes_sent` would be with [`Compression::none`](crate::Compression::none).
     pub dense_bytes: u64,
     /// Time spent compressing.
     pub encode_time: Duration,
-    /// Time spent sending, receiving and waiting for other ranks.
+    /// Time spent sending, receiving and waiting for other ranks. It overlaps the other two.
     pub exchange_time: Duration,
     /// Time spent decompressing and summing.
     pub decode_time: Duration,

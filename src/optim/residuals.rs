@@ -1,7 +1,9 @@
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::Add;
 
 use burn::tensor::Tensor;
+use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use serde::{Deserialize, Serialize};
 
 use super::parameters::Parameter;
@@ -55,24 +57,78 @@ impl Residuals {
     }
 
     pub(super) fn add(&mut self, path: &str, slot: &Slot, residual: Residual) -> Result<()> {
-        let read = |tensor: Option<Tensor<1>>| match tensor {
-            Some(tensor) => tensor.try_into_data().map(|data| data.as_bytes().to_vec()),
-            None => Ok(Vec::new()),
+        let read = |tensors: Vec<Option<Tensor<1>>>| {
+            let mut bytes = Vec::new();
+            for tensor in tensors.into_iter().flatten() {
+                bytes.extend_from_slice(tensor.try_into_data()?.as_bytes());
+            }
+            Ok::<_, Error>(bytes)
         };
-        if [&residual.sender, &residual.owner, &residual.velocity]
-            .iter()
-            .any(|part| part.is_some())
-        {
+        if residual.unsent().chain(&residual.velocity).next().is_some() {
             self.parameters.push(Entry {
                 path: path.into(),
                 dtype: slot.precision,
-                sender: read(residual.sender)?,
+                sender: read(vec![residual.sender])?,
                 owner_start: slot.stripe(self.rank).start,
                 owner: read(residual.owner)?,
-                velocity: read(residual.velocity)?,
+                velocity: read(vec![residual.velocity])?,
             });
         }
         Ok(())
+    }
+
+    /// Adds residuals that any rank of any job has saved.
+    ///
+    /// This rank's own, striped as now, come back bit for bit. All else joins the sender's
+    /// residual, which keeps the sum of what is unsent.
+    pub(super) fn absorb(
+        &mut self,
+        saved: Self,
+        parameters: &[Parameter],
+        slots: &[Slot],
+    ) -> Result<()> {
+        let is_own = (saved.rank, saved.ranks) == (self.rank, self.ranks);
+        let indices = saved.indices(parameters)?;
+        let mut entries: Vec<Option<Entry>> = vec![None; parameters.len()];
+        for (index, entry) in self
+            .indices(parameters)?
+            .into_iter()
+            .zip(self.parameters.drain(..))
+        {
+            entries[index] = Some(entry);
+        }
+        for (index, mut entry) in indices.into_iter().zip(saved.parameters) {
+            let slot = &slots[index];
+            entry
+                .check_values(slot)
+                .map_err(|reason| Error::parameter(&entry.path, reason))?;
+            if !(is_own && entry.is_striped_like(slot, self.rank)) || entries[index].is_some() {
+                let owner = std::mem::take(&mut entry.owner);
+                add_onto(&mut entry.sender, (&owner, entry.owner_start), slot);
+            }
+            match &mut entries[index] {
+                Some(total) => {
+                    add_onto(&mut total.sender, (&entry.sender, 0), slot);
+                    add_onto(&mut total.velocity, (&entry.velocity, 0), slot);
+                }
+                none => *none = Some(entry),
+            }
+        }
+        self.parameters = entries.into_iter().flatten().collect();
+        Ok(())
+    }
+
+    /// Where each entry's parameter is in `parameters`.
+    fn indices(&self, parameters: &[Parameter]) -> Result<Vec<usize>> {
+        let paths = parameters.iter().map(|parameter| parameter.path.as_str());
+        let mut unclaimed: HashMap<&str, usize> = paths.zip(0..).collect();
+        let claim = |Entry { path, .. }: &Entry| {
+            let reason = "has a saved residual too many, or is not in this model";
+            unclaimed
+                .remove(path.as_str())
+                .ok_or_else(|| Error::parameter(path, reason))
+        };
+        self.parameters.iter().map(claim).collect()
     }
 
     /// One residual per parameter, on the first one's device.
@@ -85,29 +141,34 @@ impl Residuals {
         if (self.rank, self.ranks) != (worker.rank(), worker.size()) {
             let (saved, ours) = ((self.rank, self.ranks), (worker.rank(), worker.size()));
             let reason = format!(
-                "they are from rank {} of {}, not {} of {}",
+                "they are from rank {} of {}, not {} of {}; only `load_checkpoint` moves them",
                 saved.0, saved.1, ours.0, ours.1
             );
             return Err(Error::setting("residuals", reason));
         }
-        let paths = parameters.iter().map(|parameter| parameter.path.as_str());
-        let mut unclaimed: HashMap<&str, usize> = paths.zip(0..).collect();
         let mut residuals = vec![Residual::default(); parameters.len()];
-        for entry in &self.parameters {
+        for (index, entry) in self.indices(parameters)?.into_iter().zip(&self.parameters) {
             let refuse = |reason| Error::parameter(&entry.path, reason);
-            let index = unclaimed.remove(entry.path.as_str());
-            let index = index
-                .ok_or_else(|| refuse("has a saved residual too many, or is not in this model"))?;
             let (slot, device) = (&slots[index], &parameters[0].device);
-            entry.check(slot, self.rank).map_err(refuse)?;
+            entry.check_values(slot).map_err(refuse)?;
+            if !entry.is_striped_like(slot, self.rank) {
+                return Err(refuse(
+                    "was striped differently when its residual was saved; use the same model and block size",
+                ));
+            }
             check_support(device, slot.precision, slot.len)?;
             let upload = |bytes: &[u8]| {
                 (!bytes.is_empty())
                     .then(|| flat::upload(bytes.to_vec(), slot.precision.float(), device))
             };
+            let mut owner = entry.owner.as_slice();
+            let part = |part| {
+                let len = slot.part(self.rank, part).len() * slot.precision.bytes();
+                upload(owner.split_off(..len)?)
+            };
             residuals[index] = Residual {
                 sender: upload(&entry.sender),
-                owner: upload(&entry.owner),
+                owner: (0..slot.parts).map(part).collect(),
                 velocity: upload(&entry.velocity),
             };
         }
@@ -116,18 +177,17 @@ impl Residuals {
 }
 
 impl Entry {
-    fn check(&self, slot: &Slot, rank: usize) -> Result<(), &'static str> {
-        let (size, stripe) = (self.dtype.bytes(), slot.stripe(rank));
+    fn check_values(&self, slot: &Slot) -> Result<(), &'static str> {
+        let size = self.dtype.bytes();
         let is_whole = |bytes: &[u8]| [0, slot.len * size].contains(&bytes.len());
-        if self.dtype != slot.precision || !is_whole(&self.sender) || !is_whole(&self.velocity) {
-            return Err("has another size or float type than its saved residual");
-        }
-        if !self.owner.is_empty()
-            && (self.owner_start, self.owner.len()) != (stripe.start, stripe.len() * size)
+        let is_inside = self.owner.len().is_multiple_of(size)
+            && self.owner.len() / size <= slot.len.saturating_sub(self.owner_start);
+        if self.dtype != slot.precision
+            || !is_whole(&self.sender)
+            || !is_whole(&self.velocity)
+            || !is_inside
         {
-            return Err(
-                "was striped differently when its residual was saved; use the same model and block size",
-            );
+            return Err("has another size or float type than its saved residual");
         }
         let mut values = [&self.sender, &self.owner, &self.velocity]
             .into_iter()
@@ -136,6 +196,32 @@ impl Entry {
             return Err("has a saved residual that is not finite");
         }
         Ok(())
+    }
+
+    fn is_striped_like(&self, slot: &Slot, rank: usize) -> bool {
+        let stripe = slot.stripe(rank);
+        let expected = (stripe.start, stripe.len() * self.dtype.bytes());
+        self.owner.is_empty() || (self.owner_start, self.owner.len()) == expected
+    }
+}
+
+/// Adds `values` to those of a whole parameter, from index `start` on.
+fn add_onto(total: &mut Vec<u8>, (values, start): (&[u8], usize), slot: &Slot) {
+    fn add<T: Pod + Add<Output = T>>(total: &mut [u8], values: &[u8]) {
+        let size = size_of::<T>();
+        for (total, value) in total.chunks_exact_mut(size).zip(values.chunks_exact(size)) {
+            let sum = pod_read_unaligned::<T>(total) + pod_read_unaligned(value);
+            total.copy_from_slice(bytes_of(&sum));
+        }
+    }
+    if values.is_empty() {
+        return;
+    }
+    let size = slot.precision.bytes();
+    total.resize(slot.len * size, 0);
+    match slot.precision {
+        Precision::F32 => add::<f32>(&mut total[start * size..], values),
+        Precision::F64 => add::<f64>(&mut total[start * size..], values),
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use burn::tensor::{DType, Device, Tensor};
 
 use super::stage::Stage;
-use super::{Residual, Slot};
+use super::{Residual, Slot, Weighting};
 use crate::layout::Columns;
 
 pub(super) struct Bucket {
@@ -18,10 +18,6 @@ pub(super) struct Bucket {
 
     /// The members' residuals, joined.
     pub residual: Residual,
-    /// Last step's sum of this rank's stripe, to be overwritten.
-    pub sum: Option<Tensor<1>>,
-    /// Last step's joined gradients, to be overwritten. A lone member needs none.
-    staging: Option<Tensor<1>>,
 }
 
 struct Member {
@@ -38,96 +34,96 @@ impl Bucket {
         indices: &[usize],
         slots: &[Slot],
         residuals: &mut [Residual],
-        (rank, ranks): (usize, usize),
+        rank: usize,
         device: &Device,
     ) -> Self {
+        let slots: Vec<Slot> = indices.iter().map(|&index| slots[index]).collect();
         let Slot {
             compression,
             precision,
+            parts,
             ..
-        } = slots[indices[0]];
-        let [to_owners, to_all] = compression.map(|compression| {
-            let members = indices.iter().map(|&index| &slots[index]);
-            Stage::new(compression.codec(precision), members, ranks)
-        });
-        let mut bucket = Self {
-            members: Vec::new(),
-            to_owners,
-            to_all,
-            dtype: precision.float(),
-            columns: Columns::default(),
-
-            residual: Residual::default(),
-            sum: None,
-            staging: None,
-        };
+        } = slots[0];
+        let [to_owners, to_all] =
+            compression.map(|compression| Stage::new(compression.codec(precision), &slots));
+        let (mut members, mut columns) = (Vec::new(), Columns::default());
         let (mut values, mut owned) = (0, 0);
-        for &index in indices {
-            let slot = &slots[index];
+        for (&index, slot) in indices.iter().zip(&slots) {
             let member = Member {
                 slot: index,
                 values: values..values + slot.len,
                 owned: owned..owned + slot.stripe(rank).len(),
             };
             (values, owned) = (member.values.end, member.owned.end);
-            bucket.members.push(member);
-            bucket.columns.push_blocks(slot.len, slot.block);
+            members.push(member);
+            columns.push_blocks(slot.len, slot.block);
         }
 
-        let members = || bucket.members.iter();
-        let senders =
-            members().map(|member| (residuals[member.slot].sender.take(), member.values.len()));
-        let sender = join(senders.collect(), bucket.dtype, device);
-        let owners =
-            members().map(|member| (residuals[member.slot].owner.take(), member.owned.len()));
-        let owner = join(owners.collect(), bucket.dtype, device);
-        let velocities =
-            members().map(|member| (residuals[member.slot].velocity.take(), member.values.len()));
-        let velocity = join(velocities.collect(), bucket.dtype, device);
-        bucket.residual = Residual {
+        let dtype = precision.float();
+        let mut joined = |take: fn(&mut Residual, &Member) -> (Option<Tensor<1>>, usize)| {
+            let taken = members
+                .iter()
+                .map(|member| take(&mut residuals[member.slot], member));
+            join(taken.collect(), dtype, device)
+        };
+        let sender = joined(|residual, member| (residual.sender.take(), member.values.len()));
+        let velocity = joined(|residual, member| (residual.velocity.take(), member.values.len()));
+        // Only a lone member has several parts.
+        let mut owner = match indices {
+            &[only] => std::mem::take(&mut residuals[only].owner),
+            _ => vec![joined(|residual, member| {
+                (residual.owner.pop().flatten(), member.owned.len())
+            })],
+        };
+        owner.resize(parts, None);
+        let residual = Residual {
             sender,
             owner,
             velocity,
         };
-        bucket
+        Self {
+            members,
+            to_owners,
+            to_all,
+            dtype,
+            columns,
+            residual,
+        }
+    }
+
+    pub fn parts(&self) -> usize {
+        self.to_owners.parts.len()
+    }
+
+    pub fn holds(&self, indices: &[usize]) -> bool {
+        self.members.iter().map(|member| &member.slot).eq(indices)
     }
 
     /// Takes the members' tensors as one, with zeros for those that are missing.
-    pub fn gather(&mut self, tensors: &mut [Option<Tensor<1>>], device: &Device) -> Tensor<1> {
-        let zeros = |len| Tensor::zeros([len], (device, self.dtype));
-        let mut take = |member: &Member| {
-            tensors[member.slot]
-                .take()
-                .unwrap_or_else(|| zeros(member.values.len()))
-        };
-        if let [only] = self.members.as_slice() {
-            return take(only);
-        }
-        let staging = self
-            .staging
-            .take()
-            .unwrap_or_else(|| zeros(self.columns.values()));
-        let place = |staging: Tensor<1>, member: &Member| {
-            staging.slice_assign([member.values.clone()], take(member))
-        };
-        self.members.iter().fold(staging, place)
+    pub fn gather(&self, tensors: &mut [Option<Tensor<1>>], device: &Device) -> Tensor<1> {
+        let take = |member: &Member| (tensors[member.slot].take(), member.values.len());
+        join(self.members.iter().map(take).collect(), self.dtype, device)
+            .unwrap_or_else(|| Tensor::zeros([self.columns.values()], (device, self.dtype)))
     }
 
-    /// Adds `scale * gradients` to the decayed velocity, and returns that.
-    pub fn accelerate(&mut self, (gradients, scale): (Tensor<1>, f64), momentum: f64) -> Tensor<1> {
+    /// What to encode, and the factor to encode it with.
+    pub fn weigh(&mut self, values: Tensor<1>, weighting: Weighting) -> (Tensor<1>, f64) {
+        let Weighting { scale, momentum } = weighting;
+        if momentum == 0.0 {
+            return (values, scale);
+        }
         let velocity = match self.residual.velocity.take() {
-            Some(velocity) => velocity * momentum + gradients * scale,
-            None => gradients * scale,
+            Some(velocity) => velocity * momentum + values * scale,
+            None => values * scale,
         };
-        self.residual.velocity.insert(velocity).clone()
+        (self.residual.velocity.insert(velocity).clone(), 1.0)
     }
 
     /// The reverse of `gather`.
-    pub fn scatter(&mut self, joined: Tensor<1>, tensors: &mut [Option<Tensor<1>>]) {
+    pub fn scatter(&self, joined: Tensor<1>, tensors: &mut [Option<Tensor<1>>]) {
         for member in &self.members {
             tensors[member.slot] = part(&joined, &member.values);
         }
-        self.staging = (self.members.len() > 1).then_some(joined);
     }
 
     /// Gives each member's slot its part of the bucket's residuals.
@@ -137,10 +133,14 @@ impl Bucket {
             owner,
             velocity,
         } = &self.residual;
+        if let [only] = self.members.as_slice() {
+            residuals[only.slot] = self.residual.clone();
+            return;
+        }
         for member in &self.members {
             residuals[member.slot] = Residual {
                 sender: sender.as_ref().and_then(|all| part(all, &member.values)),
-                owner: owner.as_ref().and_then(|all| part(all, &member.owned)),
+                owner: vec![owner[0].as_ref().and_then(|all| part(all, &member.owned))],
                 velocity: velocity.as_ref().and_then(|all| part(all, &member.values)),
             };
         }

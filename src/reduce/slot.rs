@@ -18,9 +18,19 @@ pub(crate) struct Slot {
     /// For the stripes, and for their sums.
     pub compression: [Compression; 2],
     pub block: usize,
-    ranks: usize,
+    pub ranks: usize,
+    /// Into how many rounds the stripes are cut, so that an owner sums a bucket's worth at a time.
+    pub parts: usize,
     /// The owner of the first stripe.
     first_owner: usize,
+}
+
+/// In values.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizes {
+    pub block: usize,
+    pub dense_below: usize,
+    pub bucket: usize,
 }
 
 impl Slot {
@@ -31,13 +41,13 @@ impl Slot {
     /// owner would send all of it to every rank.
     pub fn list(
         tensors: impl Iterator<Item = (usize, Precision, [Compression; 2])>,
-        (block, dense_below): (usize, usize),
+        sizes: Sizes,
         ranks: usize,
     ) -> Vec<Self> {
         let mut next_owners = [0, 0];
         let slot = |(len, precision, compression): (usize, _, _)| {
-            let is_small = len < dense_below;
-            let block = if is_small { 1 } else { block };
+            let is_small = len < sizes.dense_below;
+            let block = if is_small { 1 } else { sizes.block };
             let next_owner = &mut next_owners[usize::from(is_small)];
             let first_owner = *next_owner;
             *next_owner = (first_owner + len.div_ceil(block)) % ranks;
@@ -47,6 +57,10 @@ impl Slot {
                 compression,
                 block,
                 ranks,
+                parts: len
+                    .div_ceil(block)
+                    .div_ceil(ranks)
+                    .div_ceil((sizes.bucket / block).max(1)),
                 first_owner,
             }
         };
@@ -63,6 +77,14 @@ impl Slot {
         let position = (rank + self.ranks - self.first_owner) % self.ranks;
         edge(position)..edge(position + 1)
     }
+
+    /// One part of `rank`'s stripe. It may be empty.
+    pub fn part(&self, rank: usize, part: usize) -> Range<usize> {
+        let stripe = self.stripe(rank);
+        let blocks = stripe.len().div_ceil(self.block).div_ceil(self.parts);
+        let edge = |part: usize| stripe.end.min(stripe.start + part * blocks * self.block);
+        edge(part)..edge(part + 1)
+    }
 }
 
 /// What one rank has not yet passed on, as a share of the mean. `None` is zero.
@@ -70,8 +92,15 @@ impl Slot {
 pub(crate) struct Residual {
     /// Of its own gradients, for the whole tensor.
     pub sender: Option<Tensor<1>>,
-    /// Of the sums, for its stripe.
-    pub owner: Option<Tensor<1>>,
+    /// Of the sums, for each part of its stripe. An empty list is zero too.
+    pub owner: Vec<Option<Tensor<1>>>,
     /// Its running sum of gradients, if momentum is applied before compression.
     pub velocity: Option<Tensor<1>>,
+}
+
+impl Residual {
+    /// What the model has yet to receive.
+    pub fn unsent(&self) -> impl Iterator<Item = &Tensor<1>> {
+        self.sender.iter().chain(self.owner.iter().flatten())
+    }
 }

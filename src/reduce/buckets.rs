@@ -1,17 +1,15 @@
 use burn::tensor::{Device, Tensor};
 
 use super::bucket::Bucket;
-use super::round::Rounds;
-use super::{Residual, Slot, Work};
+use super::pipeline::Pipeline;
+use super::{Residual, Slot, Weighting, Work};
 use crate::{Result, Worker};
 
 /// Sums a fixed list of flat tensors over all ranks, and keeps their residuals.
-pub(crate) struct AllReduce {
+pub(crate) struct Buckets {
     slots: Vec<Slot>,
-    worker: Worker,
     device: Device,
     bucket_len: usize,
-    rounds: Rounds,
     /// The slots that the buckets were planned for.
     active: Vec<bool>,
     buckets: Vec<Bucket>,
@@ -19,22 +17,19 @@ pub(crate) struct AllReduce {
     parked: Vec<Residual>,
 }
 
-impl AllReduce {
+impl Buckets {
     /// `residuals` has one entry per slot, on `device`.
     pub fn new(
         slots: Vec<Slot>,
         residuals: Vec<Residual>,
         bucket_len: usize,
-        worker: &Worker,
         device: Device,
     ) -> Self {
         Self {
             active: vec![false; slots.len()],
             slots,
-            worker: worker.clone(),
             device,
             bucket_len,
-            rounds: Rounds::new(worker.clone()),
             buckets: Vec::new(),
             parked: residuals,
         }
@@ -48,32 +43,22 @@ impl AllReduce {
         &self.device
     }
 
-    /// Replaces each active tensor with the sum over all ranks of `scale` times it, where a
-    /// missing one is zero. All ranks must pass the same `active`, with no empty slot in it.
-    ///
-    /// With `momentum`, each rank sends its decayed running sum in place of the tensor.
+    /// Replaces each active tensor with its weighted sum over all ranks, where a missing one is
+    /// zero. All ranks must pass the same `active`, with no empty slot in it.
     ///
     /// After an error the residuals are half updated.
     pub fn sum(
         &mut self,
         tensors: &mut [Option<Tensor<1>>],
         active: &[bool],
-        (scale, momentum): (f64, f64),
-        work: &mut Work,
-    ) -> Result<()> {
+        weighting: Weighting,
+        worker: &Worker,
+    ) -> Result<Work> {
         if self.active != active {
-            self.plan(active);
+            self.plan(active, worker.rank());
         }
-        for bucket in &mut self.buckets {
-            let values = bucket.gather(tensors, &self.device);
-            let input = match momentum > 0.0 {
-                true => (bucket.accelerate((values, scale), momentum), 1.0),
-                false => (values, scale),
-            };
-            let sum = self.rounds.sum(bucket, input, work);
-            bucket.scatter(sum.inspect_err(|error| self.worker.abort(error))?, tensors);
-        }
-        Ok(())
+        let work = Pipeline::new(&mut self.buckets, tensors, &self.device, worker).run(weighting);
+        work.inspect_err(|error| worker.abort(error))
     }
 
     /// One per slot.
@@ -85,35 +70,25 @@ impl AllReduce {
         residuals
     }
 
-    /// The L2 norm of all residuals together.
-    pub fn residual_norm(&self) -> Result<f64> {
-        let residuals = self
-            .parked
-            .iter()
-            .chain(self.buckets.iter().map(|bucket| &bucket.residual));
-        let tensors = residuals
-            .flat_map(|residual| [&residual.sender, &residual.owner])
-            .flatten();
-        let mut squares = 0.0;
-        for tensor in tensors {
-            let sum = (tensor.clone() * tensor.clone()).sum().try_into_data()?;
-            squares += sum.iter::<f64>().sum::<f64>();
-        }
-        Ok(squares.sqrt())
+    /// What the model has yet to receive from this rank, in no order.
+    pub fn unsent(&self) -> impl Iterator<Item = &Tensor<1>> {
+        let held = self.buckets.iter().map(|bucket| &bucket.residual);
+        self.parked.iter().chain(held).flat_map(Residual::unsent)
     }
 
-    fn plan(&mut self, active: &[bool]) {
-        self.parked = self.residuals();
-        self.buckets.clear();
-        let place = (self.worker.rank(), self.worker.size());
-        for group in group(&self.slots, active, self.bucket_len) {
-            self.buckets.push(Bucket::new(
-                &group,
-                &self.slots,
-                &mut self.parked,
-                place,
-                &self.device,
-            ));
+    /// Keeps the buckets that still fit, so that their residuals are not copied.
+    fn plan(&mut self, active: &[bool], rank: usize) {
+        let groups = group(&self.slots, active, self.bucket_len);
+        let mut kept: Vec<Option<Bucket>> = groups.iter().map(|_| None).collect();
+        for bucket in std::mem::take(&mut self.buckets) {
+            match groups.iter().position(|group| bucket.holds(group)) {
+                Some(index) => kept[index] = Some(bucket),
+                None => bucket.split_residuals(&mut self.parked),
+            }
+        }
+        for (group, kept) in groups.iter().zip(kept) {
+            let new = || Bucket::new(group, &self.slots, &mut self.parked, rank, &self.device);
+            self.buckets.push(kept.unwrap_or_else(new));
         }
         self.active = active.to_vec();
     }

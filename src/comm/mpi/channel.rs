@@ -1,0 +1,220 @@
+//! Non-blocking sends and receives that own their buffers.
+//!
+//! The `mpi` crate's requests must run to completion, and its calls ignore error codes. A rank
+//! that has met its deadline can do neither, so this goes to the C interface.
+//!
+//! Every call here needs MPI to be running, with leave to call it from this thread. `Channel::open`
+//! checks both, and `check_running` is repeated before each use. Each pointer that is passed is to
+//! a live local, unless a comment says more.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mpi::Threading;
+use mpi::ffi::{self, MPI_Comm, MPI_Request};
+
+use super::backoff::poll;
+use crate::CommError;
+
+/// A private duplicate of a communicator, so that our messages and the user's never meet.
+pub(super) struct Channel {
+    raw: MPI_Comm,
+}
+
+/// A send or a receive under way.
+pub(super) struct Transfer<B> {
+    pub peer: usize,
+    request: MPI_Request,
+    /// MPI uses its heap memory until the request completes.
+    buffer: Option<B>,
+}
+
+pub(super) type Sending = Transfer<Arc<[u8]>>;
+pub(super) type Receiving = Transfer<Vec<u8>>;
+
+// SAFETY: from `Threading::Serialized` up, a handle may be used on any thread.
+unsafe impl Send for Channel {}
+// SAFETY: as for `Channel`.
+unsafe impl<B: Send> Send for Transfer<B> {}
+
+pub(super) fn check_running() -> Result<(), CommError> {
+    match mpi::is_initialized() && !mpi::is_finalized() {
+        true => Ok(()),
+        false => Err(CommError::transport(
+            "MPI is not running; keep its `Universe` for as long as the worker",
+        )),
+    }
+}
+
+impl Channel {
+    /// Collective.
+    pub fn open(
+        parent: &impl mpi::traits::Communicator,
+        timeout: Duration,
+    ) -> Result<Self, CommError> {
+        check_running()?;
+        let threading = mpi::environment::threading_support();
+        if threading < Threading::Serialized {
+            return Err(CommError::transport(format!(
+                "MPI allows only `Threading::{threading:?}`, and exchanges run on a thread of \
+                 their own; start it with `mpi::initialize_with_threading(Threading::Multiple)`"
+            )));
+        }
+        if parent.test_inter() {
+            return Err(CommError::transport(
+                "an intercommunicator has two groups; merge it first",
+            ));
+        }
+        // SAFETY: these are constants of the library.
+        let (null, mut request) = unsafe { (ffi::RSMPI_COMM_NULL, ffi::RSMPI_REQUEST_NULL) };
+        let mut raw = Box::new(null);
+        // SAFETY: MPI may write `raw` until the request completes, so the transfer keeps the box.
+        check(unsafe { ffi::MPI_Comm_idup(parent.as_raw(), &raw mut *raw, &mut request) })?;
+        let mut duplication = Transfer {
+            peer: 0,
+            request,
+            buffer: Some(raw),
+        };
+        let mut raw = None;
+        poll(timeout, || {
+            raw = duplication.finish()?;
+            Ok(raw.is_some())
+        })?;
+        let raw = *raw.ok_or_else(|| {
+            CommError::transport(format!("not every rank joined within {timeout:?}"))
+        })?;
+        // SAFETY: the duplicate is complete.
+        check(unsafe { ffi::MPI_Comm_set_errhandler(raw, ffi::RSMPI_ERRORS_RETURN) })?;
+        Ok(Self { raw })
+    }
+
+    pub fn send(
+        &mut self,
+        bytes: Arc<[u8]>,
+        peer: usize,
+        tag: c_int,
+    ) -> Result<Sending, CommError> {
+        let count = c_int::try_from(bytes.len()).map_err(CommError::transport)?;
+        // SAFETY: `bytes` holds `count` bytes, and the transfer keeps them until MPI is done.
+        let (code, request) = unsafe {
+            let (start, mut request) = (bytes.as_ptr().cast(), ffi::RSMPI_REQUEST_NULL);
+            let (byte, to) = (ffi::RSMPI_UINT8_T, peer as c_int);
+            (
+                ffi::MPI_Isend(start, count, byte, to, tag, self.raw, &mut request),
+                request,
+            )
+        };
+        let transfer = Transfer {
+            peer,
+            request,
+            buffer: Some(bytes),
+        };
+        check_with(peer, code).map(|()| transfer)
+    }
+
+    /// Starts on the next message with `tag`, if one has come. `buffer` supplies one by sender.
+    pub fn receive(
+        &mut self,
+        tag: c_int,
+        buffer: impl FnOnce(usize) -> Vec<u8>,
+    ) -> Result<Option<Receiving>, CommError> {
+        // SAFETY: a status is plain integers, and the others are constants of the library.
+        let (mut status, mut message, mut request, any, byte) = unsafe {
+            (
+                mem::zeroed::<ffi::MPI_Status>(),
+                ffi::RSMPI_MESSAGE_NULL,
+                ffi::RSMPI_REQUEST_NULL,
+                ffi::RSMPI_ANY_SOURCE,
+                ffi::RSMPI_UINT8_T,
+            )
+        };
+        let (mut found, mut count) = (0, 0);
+        // SAFETY: it writes only to locals.
+        check(unsafe {
+            ffi::MPI_Improbe(any, tag, self.raw, &mut found, &mut message, &mut status)
+        })?;
+        if found == 0 {
+            return Ok(None);
+        }
+        let peer = status.MPI_SOURCE as usize;
+        // SAFETY: the probe has filled the status.
+        check_with(peer, unsafe {
+            ffi::MPI_Get_count(&status, byte, &mut count)
+        })?;
+        let (mut bytes, len) = (buffer(peer), usize::try_from(count).unwrap_or(usize::MAX));
+        bytes
+            .try_reserve_exact(len.saturating_sub(bytes.len()))
+            .map_err(|_| {
+                CommError::transport(format!("no memory for the message from rank {peer}"))
+            })?;
+        bytes.resize(len, 0);
+        // SAFETY: `bytes` holds `count` bytes, and the transfer keeps them until MPI is done.
+        let code = unsafe {
+            ffi::MPI_Imrecv(
+                bytes.as_mut_ptr().cast(),
+                count,
+                byte,
+                &mut message,
+                &mut request,
+            )
+        };
+        let transfer = Transfer {
+            peer,
+            request,
+            buffer: Some(bytes),
+        };
+        check_with(peer, code).map(|()| Some(transfer))
+    }
+
+    /// Only once every message has arrived. MPI would deliver a stray one to whichever
+    /// communicator takes this one's place.
+    pub fn free(&mut self) {
+        // SAFETY: the handle is ours alone. It becomes the null handle, which MPI refuses.
+        unsafe { ffi::MPI_Comm_free(&mut self.raw) };
+    }
+}
+
+impl<B> Transfer<B> {
+    /// Lets MPI work, and returns the buffer once, when the transfer is complete.
+    pub fn finish(&mut self) -> Result<Option<B>, CommError> {
+        let mut is_complete = 0;
+        // SAFETY: the request is live or null, and the buffer stays until it is complete.
+        let code = unsafe {
+            ffi::MPI_Test(
+                &mut self.request,
+                &mut is_complete,
+                ffi::RSMPI_STATUS_IGNORE,
+            )
+        };
+        check_with(self.peer, code)?;
+        Ok(self.buffer.take_if(|_| is_complete != 0))
+    }
+}
+
+impl<B> Drop for Transfer<B> {
+    /// MPI cannot be made to let go of a buffer, so an unfinished transfer leaks it.
+    fn drop(&mut self) {
+        mem::forget(self.buffer.take());
+    }
+}
+
+fn check(code: c_int) -> Result<(), CommError> {
+    failure(code).map_or(Ok(()), |reason| Err(CommError::transport(reason)))
+}
+
+fn check_with(rank: usize, code: c_int) -> Result<(), CommError> {
+    failure(code).map_or(Ok(()), |reason| Err(CommError::RankLost { rank, reason }))
+}
+
+fn failure(code: c_int) -> Option<String> {
+    (code != ffi::MPI_SUCCESS as c_int).then(|| {
+        let (mut text, mut len) = ([0u8; ffi::MPI_MAX_ERROR_STRING as usize], 0);
+        // SAFETY: `text` has the length that MPI asks for.
+        unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
+        String::from_utf8_lossy(text.get(..len as usize).unwrap_or_default()).into()
+    })
+}

@@ -1,0 +1,10 @@
+//! The transport between processes, on the system's MPI.
+
+mod backoff;
+mod channel;
+mod communicator;
+mod pieces;
+mod world;
+
+pub use communicator::MpiCommunicator;
+pub(super) use world::run;

@@ -1,0 +1,189 @@
+//! The compressed all-reduce on plain tensors.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use burn::module::ParamId;
+use burn::tensor::Tensor;
+
+use super::parameters::{self, Parameter};
+use super::reducer::{Contribution, Outcome, Reducer, Weight};
+use crate::comm::{Pending, lock};
+use crate::{CompressedOptimizerConfig, Error, Residuals, Result, Skip, Stats, Worker};
+
+/// Sums or averages a list of tensors over all ranks, compressed, while you compute.
+///
+/// What the codec drops is added to the next call's tensors. So every call takes the same shapes
+/// and types; make another `AllReduce` for other ones. All ranks get the same bits.
+///
+/// ```
+/// use burn::prelude::*;
+/// use burn_compress::{AllReduce, Compression, run_threads};
+///
+/// let sums = run_threads(3, |worker| {
+///     let mut all_reduce = AllReduce::sum(Compression::one_bit(), &worker)?;
+///     let tensor = Tensor::<2>::full([64, 64], worker.rank() as f32, &Device::flex());
+///     let pending = all_reduce.start(vec![tensor]);
+///     // Work here overlaps with the exchange.
+///     Ok(pending.wait()?.remove(0).mean().into_scalar::<f32>())
+/// })?;
+/// assert_eq!(sums, [3.0; 3]);
+/// # Ok::<(), burn_compress::Error>(())
+/// ```
+pub struct AllReduce {
+    reducer: Arc<Mutex<Reducer>>,
+    weight: Weight,
+    worker: Worker,
+}
+
+/// An all-reduce under way. Dropping it discards the result; the exchange still takes place.
+#[must_use = "call `wait` for the result, or for the error"]
+#[derive(Debug)]
+pub struct PendingAllReduce<const D: usize>(Result<Pending<Result<Vec<Tensor<D>>>>>);
+
+impl<const D: usize> PendingAllReduce<D> {
+    /// Sleeps until the results are there. Each has the shape, type and device of its input.
+    ///
+    /// # Errors
+    ///
+    /// If a rank is lost or gave other shapes, or [`Error::NonFinite`] on every rank.
+    pub fn wait(self) -> Result<Vec<Tensor<D>>> {
+        self.0?.wait()
+    }
+}
+
+impl AllReduce {
+    /// One that sums. Every rank must call it, with the same settings.
+    ///
+    /// `settings` is a [`Compression`](crate::Compression), or a [`CompressedOptimizerConfig`] for
+    /// its sizes and top-K settings. Those for skipping, checking and delaying steps do not apply.
+    pub fn sum(settings: impl Into<CompressedOptimizerConfig>, worker: &Worker) -> Result<Self> {
+        Self::new(settings.into(), (Weight::Whole, "a sum"), worker)
+    }
+
+    /// One that averages. See [`sum`](Self::sum).
+    pub fn mean(settings: impl Into<CompressedOptimizerConfig>, worker: &Worker) -> Result<Self> {
+        Self::new(settings.into(), (Weight::Equal, "a mean"), worker)
+    }
+
+    fn new(
+        config: CompressedOptimizerConfig,
+        (weight, purpose): (Weight, &str),
+        worker: &Worker,
+    ) -> Result<Self> {
+        let reducer = Reducer::new(&config.with_delay(false), purpose, worker)?;
+        let (reducer, worker) = (Arc::new(Mutex::new(reducer)), worker.metered());
+        Ok(Self {
+            reducer,
+            weight,
+            worker,
+        })
+    }
+
+    /// Starts on a background thread, and returns at once.
+    ///
+    /// It is collective. Several may be under way, and they run in the order they were started.
+    /// Any other collective on this worker first waits for them.
+    pub fn start<const D: usize>(&mut self, tensors: Vec<Tensor<D>>) -> PendingAllReduce<D> {
+        let (reducer, weight) = (Arc::clone(&self.reducer), self.weight);
+        let tensors = tensors.into_iter().map(Tensor::without_autodiff).collect();
+        let job = move |worker: &Worker| reduce(&mut lock(&reducer), tensors, weight, worker);
+        PendingAllReduce(self.worker.spawn(job))
+    }
+
+    /// This rank's traffic and time so far. It waits for what has been started.
+    pub fn stats(&self) -> Stats {
+        self.reducer().stats(&self.worker)
+    }
+
+    /// Copies this rank's residuals out. It waits for what has been started.
+    pub fn residuals(&self) -> Result<Residuals> {
+        self.reducer().residuals(&self.worker)
+    }
+
+    /// Replaces this rank's residuals with saved ones, for tensors `like` these.
+    ///
+    /// # Errors
+    ///
+    /// If they are from another rank, worker count, list of tensors or block size.
+    pub fn load_residuals<const D: usize>(
+        &mut self,
+        like: &[Tensor<D>],
+        residuals: &Residuals,
+    ) -> Result<()> {
+        self.reducer()
+            .load_residuals(&describe(like), residuals, &self.worker)
+    }
+
+    /// Discards this rank's residuals. The next call may bring other shapes.
+    pub fn reset_residuals(&mut self) {
+        self.reducer()
+            .replace_residuals(&[], Vec::new(), &self.worker);
+    }
+
+    fn reducer(&self) -> MutexGuard<'_, Reducer> {
+        self.worker.settle();
+        lock(&self.reducer)
+    }
+}
+
+/// As parameters whose paths are their positions.
+fn describe<const D: usize>(tensors: &[Tensor<D>]) -> Vec<Parameter> {
+    let parameter = |(index, tensor): (usize, &Tensor<D>)| Parameter {
+        path: index.to_string(),
+        id: ParamId::from(index as u64),
+        shape: tensor.shape(),
+        dtype: tensor.dtype(),
+        device: tensor.device().without_autodiff(),
+    };
+    tensors.iter().enumerate().map(parameter).collect()
+}
+
+fn reduce<const D: usize>(
+    reducer: &mut Reducer,
+    tensors: Vec<Tensor<D>>,
+    weight: Weight,
+    worker: &Worker,
+) -> Result<Vec<Tensor<D>>> {
+    let parameters = describe(&tensors);
+    let flatten = |(tensor, parameter): (Tensor<D>, &Parameter)| {
+        let flat = (parameter.len() > 0).then(|| tensor.reshape([parameter.len()]));
+        flat.map(|flat| parameters::to_working_form(flat, parameter, &parameters[0].device))
+            .transpose()
+    };
+    let gradients: Result<_> = match tensors.is_empty() {
+        true => Err(Error::setting("tensor list", "it is empty")),
+        false => tensors.into_iter().zip(&parameters).map(flatten).collect(),
+    };
+    let own = gradients.map(|gradients| Contribution {
+        gradients,
+        weight,
+        ..Contribution::default()
+    });
+
+    let results = match reducer.reduce(&parameters, own, worker)? {
+        Outcome::Reduced(results) => results.unwrap_or_default(),
+        Outcome::Skipped(Skip::NonFinite { ranks, path }) => {
+            let index = path.parse().unwrap_or_default();
+            return Err(Error::NonFinite { ranks, index });
+        }
+        Outcome::Skipped(skip) => return Err(Error::bytes(skip.to_string())),
+    };
+    let restore = |(flat, parameter): (Option<Tensor<1>>, &Parameter)| match flat {
+        // A sum can really be too large for its type, and must then show it.
+        Some(flat) => parameters::from_working_form(flat, parameter, weight != Weight::Whole),
+        None => Tensor::empty(
+            parameter.shape.clone(),
+            (&parameter.device, parameter.dtype),
+        ),
+    };
+    Ok(results.into_iter().zip(&parameters).map(restore).collect())
+}
+
+impl fmt::Debug for AllReduce {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AllReduce")
+            .field("worker", &self.worker)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,71 @@
+//! The file that says what a checkpoint holds: magic, version, CBOR, and a CRC-32 of those three.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{from_cbor, to_cbor};
+
+pub(super) const NAME: &str = "manifest";
+
+const MAGIC: &[u8; 8] = b"BURNCOMP";
+const VERSION: u32 = 1;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Manifest {
+    pub ranks: usize,
+    pub steps: u64,
+    pub skipped_steps: u64,
+    pub non_finite_run: u64,
+    pub warmup_steps: u64,
+    /// As configured.
+    pub compression: String,
+    /// What `set_compression` had put in its place.
+    pub chosen_compression: Option<String>,
+    /// The caller's value, as CBOR.
+    #[serde(with = "serde_bytes")]
+    pub progress: Vec<u8>,
+    pub files: BTreeMap<String, Fingerprint>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Fingerprint {
+    pub bytes: u64,
+    pub crc32: u32,
+}
+
+impl Fingerprint {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self {
+            bytes: bytes.len() as u64,
+            crc32: crc32fast::hash(bytes),
+        }
+    }
+}
+
+impl Manifest {
+    pub fn to_bytes(&self) -> Result<Vec<u8>, String> {
+        let mut bytes = [MAGIC.as_slice(), &VERSION.to_le_bytes(), &to_cbor(self)?].concat();
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        Ok(bytes)
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, String> {
+        let split = || {
+            let (covered, checksum) = bytes.split_last_chunk()?;
+            let (version, body) = covered.strip_prefix(MAGIC)?.split_first_chunk()?;
+            let is_intact = crc32fast::hash(covered) == u32::from_le_bytes(*checksum);
+            Some((u32::from_le_bytes(*version), body, is_intact))
+        };
+        match split() {
+            Some((VERSION, body, true)) => from_cbor(body),
+            Some((version, _, true)) => Err(format!(
+                "format version {version} is unknown; this release of burn-compress reads version {VERSION}"
+            )),
+            Some(_) => Err("it is damaged: its checksum is wrong".into()),
+            None => Err("it is damaged, or not a manifest".into()),
+        }
+    }
+}
