@@ -68,25 +68,24 @@ fn measure(
     let base = HEAP.current_usage() as f64;
     let copies = |bytes: usize| (bytes as f64 - base) / (4 * size * WORKERS) as f64;
     worker.barrier()?;
-    HEAP.reset_peak_usage();
-    worker.barrier()?;
 
-    let mut times = Vec::new();
+    let (mut times, mut peak) = (Vec::new(), 0);
     for _ in 0..STEPS {
         let gradients = gradients(&model, &device);
+        worker.barrier()?;
+        HEAP.reset_peak_usage();
         worker.barrier()?;
         let start = Instant::now();
         let mean = optimizer.reduce(&model, gradients)?;
         // A delayed exchange ends here.
         worker.barrier()?;
         times.push(start.elapsed().as_secs_f64());
+        peak = HEAP.peak_usage().max(peak);
+        worker.barrier()?;
         drop(mean);
     }
     worker.barrier()?;
-    let (kept, peak) = (
-        copies(HEAP.current_usage()),
-        copies(HEAP.peak_usage()) - 1.0,
-    );
+    let (kept, peak) = (copies(HEAP.current_usage()), copies(peak) - 1.0);
     optimizer.reduce_flush(&model)?;
     times.sort_by(f64::total_cmp);
     Ok(Figures {

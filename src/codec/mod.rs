@@ -14,6 +14,7 @@ pub use compression::Compression;
 
 use crate::Result;
 use crate::layout::{Columns, Precision, WriteMode};
+use crate::ops::flat;
 
 /// A way to send flat tensors of one precision.
 ///
@@ -56,7 +57,7 @@ impl Target<'_> {
     fn resolve(self, columns: &Columns, precision: Precision) -> (Tensor<1>, WriteMode) {
         match self {
             Self::New(device) => {
-                let values = Tensor::empty([columns.values()], (device, precision.float()));
+                let values = flat::zeros(columns.values(), precision.float(), device);
                 (values, WriteMode::Overwrite)
             }
             Self::Over(values) => (values, WriteMode::Overwrite),
@@ -86,7 +87,8 @@ fn encode_with(
     residual: &mut Option<Tensor<1>>,
     kernel: impl FnOnce((Tensor<1>, f64), Tensor<1>) -> (Tensor<1, Int>, Tensor<1>),
 ) -> Result<TensorData> {
-    let before = residual.take().unwrap_or_else(|| input.0.zeros_like());
+    let zeros = || flat::zeros(input.0.dims()[0], input.0.dtype(), &input.0.device());
+    let before = residual.take().unwrap_or_else(zeros);
     let (payload, after) = kernel(input, before);
     *residual = Some(after);
     Ok(payload.try_into_data()?)

@@ -83,9 +83,12 @@ impl<'a> Exchanges<'a> {
                 Outgoing::Same(message) => vec![message.as_slice(); size],
             };
             let (start, mut incoming) = (Instant::now(), vec![Vec::new(); size]);
+            // Failed until proven otherwise, in case the transport panics.
+            progress.failure = Some(CommError::transport("it panicked"));
             let exchanged = link.exchange(&messages, &mut incoming);
             progress.time += start.elapsed();
-            exchanged.inspect_err(|failure| progress.failure = Some(failure.clone()))?;
+            progress.failure = exchanged.clone().err();
+            exchanged?;
             incoming[rank] = match outgoing {
                 Outgoing::Each(mut messages) => messages.swap_remove(rank),
                 Outgoing::Same(message) => message,

@@ -21,6 +21,11 @@ pub(crate) fn cast<const D: usize>(tensor: Tensor<D>, dtype: DType) -> Tensor<D>
     }
 }
 
+/// Flex's own `zeros` and `empty` allocate twice and copy, which for a moment takes double.
+pub(crate) fn zeros(len: usize, dtype: DType, device: &Device) -> Tensor<1> {
+    Tensor::full([len], 0.0, (device, dtype))
+}
+
 /// A flat tensor of `bytes`, whose length is a multiple of the type's size.
 pub(crate) fn upload<K: Basic>(bytes: Vec<u8>, dtype: DType, device: &Device) -> Tensor<1, K> {
     let len = bytes.len() / dtype.size();

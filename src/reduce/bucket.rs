@@ -7,6 +7,7 @@ use burn::tensor::{DType, Device, Tensor};
 use super::stage::Stage;
 use super::{Residual, Slot, Weighting};
 use crate::layout::Columns;
+use crate::ops::flat;
 
 pub(super) struct Bucket {
     members: Vec<Member>,
@@ -103,7 +104,7 @@ impl Bucket {
     pub fn gather(&self, tensors: &mut [Option<Tensor<1>>], device: &Device) -> Tensor<1> {
         let take = |member: &Member| (tensors[member.slot].take(), member.values.len());
         join(self.members.iter().map(take).collect(), self.dtype, device)
-            .unwrap_or_else(|| Tensor::zeros([self.columns.values()], (device, self.dtype)))
+            .unwrap_or_else(|| flat::zeros(self.columns.values(), self.dtype, device))
     }
 
     /// What to encode, and the factor to encode it with.
@@ -166,7 +167,7 @@ fn join(
     }
     let parts = parts.into_iter().filter(|&(_, len)| len > 0);
     let mut parts: Vec<_> = parts
-        .map(|(tensor, len)| tensor.unwrap_or_else(|| Tensor::zeros([len], (device, dtype))))
+        .map(|(tensor, len)| tensor.unwrap_or_else(|| flat::zeros(len, dtype, device)))
         .collect();
     match parts.len() {
         1 => parts.pop(),

@@ -265,7 +265,14 @@ fn damaged_messages_are_named(device: &Device) {
         }),
         (3, |message| message.truncate(4)),
     ];
-    for (damaged_exchange, damage) in damages {
+    let nan: Damage = |message| message[..4].fill(0xff);
+    let bare_floats = [("none", 2), ("none", 3), ("bf16", 2), ("bf16", 3)]
+        .map(|(codec, exchange)| (codec, (exchange, nan)));
+    for (codec, (damaged_exchange, damage)) in damages
+        .map(|damage| ("1bit", damage))
+        .into_iter()
+        .chain(bare_floats)
+    {
         let tap = move |rank, exchange, outgoing: &mut [Vec<u8>]| {
             if (rank, exchange) == (1, damaged_exchange) {
                 damage(&mut outgoing[2]);
@@ -273,7 +280,7 @@ fn damaged_messages_are_named(device: &Device) {
             Ok(())
         };
         let results = run_tapped(3, tap, |worker| {
-            let mut optim = sgd(&small_config("1bit"), &worker);
+            let mut optim = sgd(&small_config(codec), &worker);
             let first = step(&mut optim, Bag::new(&LENS, device), &worker);
             let message = first
                 .and_then(|model| step(&mut optim, model, &worker))

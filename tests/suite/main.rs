@@ -24,19 +24,29 @@ macro_rules! on_every_backend {
 
 mod all_reduce;
 mod broadcast;
+mod checkpoint_faults;
+mod checkpoints;
 mod cntk;
 mod cntk_symmetric;
 mod faults;
 mod frozen;
 mod integer_reference;
+mod job;
 mod linear;
 mod linear_state;
 mod linear_training;
 mod matrix;
+mod mpi;
 mod multiplier;
+mod overlap;
+mod plain_tensors;
+#[cfg(all(unix, feature = "flex"))]
+mod process;
 mod quantize;
 mod reference;
 mod residuals;
+mod restarts;
+mod scaling;
 mod skipping;
 mod sparse_training;
 mod support;

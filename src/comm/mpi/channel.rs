@@ -145,13 +145,13 @@ impl Channel {
         check_with(peer, unsafe {
             ffi::MPI_Get_count(&status, byte, &mut count)
         })?;
-        let (mut bytes, len) = (buffer(peer), usize::try_from(count).unwrap_or(usize::MAX));
-        bytes
-            .try_reserve_exact(len.saturating_sub(bytes.len()))
-            .map_err(|_| {
-                CommError::transport(format!("no memory for the message from rank {peer}"))
-            })?;
-        bytes.resize(len, 0);
+        let len = usize::try_from(count)
+            .map_err(|_| CommError::transport(format!("rank {peer} sent over 2 GiB at once")))?;
+        let mut bytes = buffer(peer);
+        match bytes.len() < len {
+            true => bytes = vec![0; len],
+            false => bytes.truncate(len),
+        }
         // SAFETY: `bytes` holds `count` bytes, and the transfer keeps them until MPI is done.
         let code = unsafe {
             ffi::MPI_Imrecv(

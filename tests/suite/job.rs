@@ -1,0 +1,123 @@
+//! A small but real training job, for tests that stop it, resume it or move it between transports.
+
+use std::path::Path;
+
+use burn::module::{ModuleMapper, ModuleVisitor, Param};
+use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, LinearLayout};
+use burn::optim::{AdamConfig, GradientsParams};
+use burn::prelude::*;
+use burn::tensor::activation::relu;
+use burn_compress::{BoxError, CompressedOptimizerConfig, Worker};
+
+use crate::support::{CODECS, random, small_config, tensor, values};
+
+pub const STEPS: usize = 6;
+
+/// It has what a checkpoint can get wrong: a layer stored transposed, and statistics of each rank.
+#[derive(Module, Debug)]
+pub struct Net {
+    pub input: Linear,
+    norm: BatchNorm,
+    output: Linear,
+}
+
+impl Net {
+    /// Its weights are not yet drawn.
+    pub fn lazy(device: &Device) -> Self {
+        let device = device.clone().autodiff();
+        Self {
+            input: LinearConfig::new(12, 20)
+                .with_layout(LinearLayout::Col)
+                .init(&device),
+            norm: BatchNormConfig::new(20).init(&device),
+            output: LinearConfig::new(20, 3).init(&device),
+        }
+    }
+
+    /// Not from Burn's generator, which the tests of one process share.
+    pub fn fixed(device: &Device) -> Self {
+        struct Filler;
+        impl ModuleMapper for Filler {
+            fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+                param.map(|old| {
+                    let values = random::<f32>(old.shape().num_elements(), D as u64);
+                    tensor(&values, old.dims(), &old.device()).require_grad()
+                })
+            }
+        }
+        let Self {
+            input,
+            norm,
+            output,
+        } = Self::lazy(device);
+        Self {
+            input: input.map(&mut Filler),
+            norm,
+            output: output.map(&mut Filler),
+        }
+    }
+
+    pub fn gradients(&self, rank: usize, step: usize) -> GradientsParams {
+        let device = self.output.weight.device();
+        let seed = (1000 * step + rank) as u64;
+        let input = tensor(&random::<f32>(4 * 12, seed), [4, 12], &device);
+        let features = relu(self.norm.forward(self.input.forward(input)));
+        let loss = (self.output.forward(features) - 1.0).square().mean();
+        GradientsParams::from_grads(loss.backward(), self)
+    }
+}
+
+/// Every float of a model, its running statistics included.
+pub fn bits(model: &impl Module) -> Vec<u32> {
+    struct Reader(Vec<u32>);
+    impl ModuleVisitor for Reader {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0
+                .extend(values::<f32, D>(param.val()).into_iter().map(f32::to_bits));
+        }
+    }
+    let mut reader = Reader(Vec::new());
+    model.valid().visit(&mut reader);
+    reader.0
+}
+
+/// Every codec with and without a delay, and top-K with all that it can remember.
+pub fn every_mode() -> Vec<CompressedOptimizerConfig> {
+    let both = |codec| [false, true].map(|delay| small_config(codec).with_delay(delay));
+    let mut modes = CODECS.map(both).concat();
+    modes.push(
+        small_config("topk:0.03")
+            .with_density_warmup(5)
+            .with_local_momentum(0.5),
+    );
+    // Several parts to a tensor.
+    modes.push(small_config("1bit").with_bucket_size(32));
+    modes
+}
+
+/// Trains under Adam until `stop` of the `STEPS` are done. With a folder it resumes from there,
+/// and saves after each step. Returns this rank's model.
+pub fn train(
+    worker: &Worker,
+    (config, model): (&CompressedOptimizerConfig, Net),
+    folder: Option<&Path>,
+    stop: usize,
+) -> Result<Vec<u32>, BoxError> {
+    let mut optim = config.init(AdamConfig::new().init(), worker)?;
+    let (mut model, done) = match folder {
+        Some(folder) => optim.load_checkpoint(folder, model)?,
+        None => (model, None),
+    };
+    if done.is_none() {
+        model = optim.broadcast(model)?;
+    }
+    for step in done.unwrap_or(0)..stop {
+        assert_eq!(optim.stats().steps, step as u64);
+        let gradients = model.gradients(worker.rank(), step);
+        model = optim.step(0.05, model, gradients)?;
+        if let Some(folder) = folder {
+            optim.save_checkpoint(folder, &model, &(step + 1))?;
+        }
+    }
+    Ok(bits(&optim.flush(0.05, model)?))
+}

@@ -1,0 +1,151 @@
+//! Jobs that end and resume in new processes, where every parameter has a new id.
+
+#![cfg(all(unix, feature = "flex"))]
+
+use std::time::Duration;
+
+use burn::prelude::*;
+use burn_compress::{CompressedOptimizerConfig, run_threads};
+
+use crate::job::{self, Net, STEPS};
+use crate::process::{Role, cast, wait_for};
+use crate::support::{assert_mentions, small_config};
+
+/// The role is the step to stop at, or `unbroken`.
+fn train(role: &Role, modes: &[CompressedOptimizerConfig], last_step: usize) {
+    let (stop, device) = (role.name.parse().ok(), Device::flex());
+    let run = |(index, config)| {
+        let folder = stop.map(|_| role.folder.join(format!("mode {index}")));
+        let job = |worker| {
+            let (folder, stop) = (folder.as_deref(), stop.unwrap_or(last_step));
+            job::train(&worker, (config, Net::lazy(&device)), folder, stop)
+        };
+        // Loading draws weights, so the seed is set anew.
+        device.seed(7);
+        run_threads(3, job)
+    };
+    match modes
+        .iter()
+        .enumerate()
+        .map(run)
+        .collect::<Result<Vec<_>, _>>()
+    {
+        Ok(models) => role.report("result", format!("{models:?}")),
+        Err(error) => role.report("result", error),
+    }
+}
+
+#[test]
+fn every_mode_resumes_to_the_same_bits() {
+    let cast = cast!(|role| train(role, &job::every_mode(), STEPS));
+    let result = |role: &str| {
+        cast.succeed(&[], role);
+        cast.take("result").unwrap()
+    };
+    let unbroken = result("unbroken");
+    assert!(unbroken.starts_with("[[["), "{unbroken}");
+    assert_ne!(result("1"), unbroken);
+    assert_ne!(result("4"), unbroken);
+    assert_eq!(result(&STEPS.to_string()), unbroken);
+}
+
+#[test]
+fn a_kill_at_any_moment_leaves_a_whole_checkpoint() {
+    const LAST_STEP: usize = 100_000;
+    let cast = cast!(|role| match role.name.strip_prefix("unbroken ") {
+        Some(steps) => {
+            let role = Role {
+                name: "unbroken".into(),
+                folder: role.folder.clone(),
+            };
+            train(
+                &role,
+                &[small_config("1bit").with_delay(true)],
+                steps.parse().unwrap(),
+            );
+        }
+        None => train(role, &[small_config("1bit").with_delay(true)], 0),
+    });
+    // Each step saves once, so a checkpoint's number is its step.
+    let newest = || {
+        let entries = std::fs::read_dir(cast.folder().join("mode 0")).ok()?;
+        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        names
+            .filter_map(|name| name.strip_prefix("burn-compress-")?.parse::<usize>().ok())
+            .max()
+    };
+    for kill in 0..20 {
+        let (before, mut running) = (newest(), cast.start(&[], &LAST_STEP.to_string()));
+        wait_for(|| {
+            (newest() > before || running.child.try_wait().unwrap().is_some()).then_some(())
+        });
+        std::thread::sleep(Duration::from_micros(1700 * kill));
+        running.child.kill().unwrap();
+        running.finish();
+        assert_eq!(cast.take("result"), None);
+    }
+    let steps = newest().unwrap() + 2;
+    cast.succeed(&[], &steps.to_string());
+    let resumed = cast.take("result").unwrap();
+    cast.succeed(&[], &format!("unbroken {steps}"));
+    assert!(resumed.starts_with("[[["), "{resumed}");
+    assert_eq!(cast.take("result").unwrap(), resumed);
+}
+
+/// A limit on the size of files stands in for a full disk. Its signal is a kill in mid-write.
+#[test]
+fn a_full_disk_leaves_the_last_checkpoint() {
+    let cast = cast!(|role| train(role, &[small_config("1bit")], STEPS));
+    cast.succeed(&[], "2");
+    // In blocks of 512 bytes. The first stops the model's file, and the second the optimizer's.
+    for (blocks, file) in [(2, "model.bpk"), (10, "optimizer.bpk")] {
+        let limit = format!("ulimit -c 0; ulimit -f {blocks}; exec \"$@\"");
+        let survive = format!("trap '' XFSZ; {limit}");
+        cast.succeed(&["sh", "-c", &survive, "sh"], "4");
+        assert_mentions(
+            cast.take("result").unwrap(),
+            &["rank 0 failed", file, "too large"],
+        );
+        assert!(!cast.folder().join("mode 0/burn-compress-partial").exists());
+
+        let (status, _) = cast.start(&["sh", "-c", &limit, "sh"], "4").finish();
+        assert_eq!((status.code(), cast.take("result")), (None, None));
+    }
+    cast.succeed(&[], &STEPS.to_string());
+    let resumed = cast.take("result").unwrap();
+    cast.succeed(&[], "unbroken");
+    assert_eq!(cast.take("result").unwrap(), resumed);
+}
+
+#[test]
+fn threads_under_a_launcher_are_refused() {
+    let cast = cast!(|role| role.report("result", format!("{:?}", run_threads(1, |_| Ok(())))));
+    let result = |variables: &[&str]| {
+        cast.succeed(&[&["env"], variables].concat(), "any");
+        cast.take("result").unwrap()
+    };
+    let remedy = if cfg!(feature = "mpi") {
+        "call `run_mpi`"
+    } else {
+        "the `mpi` feature"
+    };
+    for variable in [
+        "OMPI_COMM_WORLD_SIZE=3",
+        "PMI_SIZE=3",
+        "SLURM_STEP_NUM_TASKS=3",
+    ] {
+        assert_mentions(result(&[variable]), &["Launch", "3 processes", remedy]);
+    }
+    assert_eq!(result(&["OMPI_COMM_WORLD_SIZE=1"]), "Ok([()])");
+    assert_eq!(
+        result(&["PMI_SIZE=3", "BURN_COMPRESS_SEPARATE_RUNS=1"]),
+        "Ok([()])"
+    );
+}
+
+#[test]
+#[cfg(not(feature = "mpi"))]
+fn mpi_without_its_feature_says_so() {
+    let result = burn_compress::run_mpi(Duration::ZERO, |_| Ok(()));
+    assert_mentions(result.unwrap_err(), &["without the `mpi` feature"]);
+}
