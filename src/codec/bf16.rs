@@ -1,6 +1,6 @@
 use burn::tensor::{DType, Tensor, TensorData};
 
-use super::{Codec, Target, encode_with, validate_finite};
+use super::{Codec, Payload, Target, encode_with, validate_finite};
 use crate::Result;
 use crate::layout::{Columns, Precision};
 use crate::ops::flat;
@@ -28,10 +28,10 @@ impl Codec for Bf16 {
         validate_finite(payload, (f32::INFINITY.to_bits() >> 16) as u16)
     }
 
-    fn decode(&self, mut payload: Vec<u8>, columns: &Columns, target: Target) -> Tensor<1> {
+    fn decode(&self, payload: Payload, columns: &Columns, target: Target) -> Tensor<1> {
         let (values, mode) = target.resolve(columns, self.0);
-        payload.resize(payload.len().next_multiple_of(4), 0);
-        let words = flat::upload(payload, DType::U32, &values.device());
+
+        let words = payload.upload(DType::U32, &values.device());
         flat::widen_from_bf16(words, values, self.0, mode)
     }
 }

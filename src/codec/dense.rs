@@ -1,9 +1,8 @@
 use burn::tensor::{Tensor, TensorData};
 
-use super::{Codec, Target, validate_finite};
+use super::{Codec, Payload, Target, validate_finite};
 use crate::Result;
 use crate::layout::{Columns, Precision};
-use crate::ops::flat;
 
 /// The values as they are. Nothing is lost, so it leaves no residual.
 pub(super) struct Dense(pub Precision);
@@ -36,8 +35,8 @@ impl Codec for Dense {
         }
     }
 
-    fn decode(&self, payload: Vec<u8>, _: &Columns, target: Target) -> Tensor<1> {
-        let upload = |device: &_| flat::upload(payload, self.0.float(), device);
+    fn decode(&self, payload: Payload, _: &Columns, target: Target) -> Tensor<1> {
+        let upload = |device: &_| payload.upload(self.0.float(), device);
         match target {
             Target::New(device) => upload(device),
             Target::Over(values) => upload(&values.device()),

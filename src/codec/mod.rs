@@ -3,6 +3,7 @@
 mod bf16;
 mod compression;
 mod dense;
+mod payload;
 mod quantized;
 mod sparse;
 
@@ -11,6 +12,7 @@ use std::ops::BitAnd;
 use burn::tensor::{Device, Int, Tensor, TensorData};
 use bytemuck::Pod;
 pub use compression::Compression;
+pub(crate) use payload::Payload;
 
 use crate::Result;
 use crate::layout::{Columns, Precision, WriteMode};
@@ -37,7 +39,7 @@ pub(crate) trait Codec: Send {
         Ok(())
     }
 
-    fn decode(&self, payload: Vec<u8>, columns: &Columns, target: Target) -> Tensor<1>;
+    fn decode(&self, payload: Payload, columns: &Columns, target: Target) -> Tensor<1>;
 
     /// Whether `Target::Over` saves an allocation.
     fn decodes_in_place(&self) -> bool {

@@ -1,6 +1,6 @@
 use burn::tensor::{Tensor, TensorData};
 
-use super::{Codec, Target, encode_with};
+use super::{Codec, Payload, Target, encode_with};
 use crate::layout::{Columns, Precision, RecordFormat, Statistic};
 use crate::ops::flat;
 use crate::{Quantization, Result};
@@ -44,9 +44,9 @@ impl Codec for Quantized {
         self.format.validate(payload, columns)
     }
 
-    fn decode(&self, payload: Vec<u8>, columns: &Columns, target: Target) -> Tensor<1> {
+    fn decode(&self, payload: Payload, columns: &Columns, target: Target) -> Tensor<1> {
         let (values, mode) = target.resolve(columns, self.format.precision);
-        let records = flat::upload(payload, self.format.precision.word(), &values.device());
+        let records = payload.upload(self.format.precision.word(), &values.device());
         flat::unquantize(records, values, columns, self.format, mode)
     }
 }

@@ -1,6 +1,6 @@
 use burn::tensor::{DType, Tensor, TensorData};
 
-use super::{Codec, Target, encode_with};
+use super::{Codec, Payload, Target, encode_with};
 use crate::Result;
 use crate::layout::{Columns, SparseFormat};
 use crate::ops::flat;
@@ -28,9 +28,9 @@ impl Codec for Sparse {
         self.0.validate(payload, columns)
     }
 
-    fn decode(&self, payload: Vec<u8>, columns: &Columns, target: Target) -> Tensor<1> {
+    fn decode(&self, payload: Payload, columns: &Columns, target: Target) -> Tensor<1> {
         let (values, mode) = target.resolve(columns, self.0.precision);
-        let records = flat::upload(payload, DType::U32, &values.device());
+        let records = payload.upload(DType::U32, &values.device());
         flat::scatter(records, values, columns, self.0, mode)
     }
 }

@@ -10,7 +10,7 @@ use burn::tensor::{Device, Tensor, TensorData};
 
 use super::bucket::Bucket;
 use super::stage::Stripe;
-use crate::codec::Target;
+use crate::codec::{Payload, Target};
 use crate::comm::{Exchanges, Outgoing};
 use crate::{Result, Worker};
 
@@ -58,7 +58,7 @@ struct Flight {
     /// The input, kept for the result to be written over.
     values: Option<Tensor<1>>,
     /// The payload of the sums, as it comes in.
-    sums: Vec<u8>,
+    sums: Option<Payload>,
 }
 
 pub(super) struct Pipeline<'a> {
@@ -169,7 +169,7 @@ impl<'a> Pipeline<'a> {
             stage.validate(&message, sender, stripe)?;
             if !message.is_empty() {
                 let target = sum.map_or(Target::New(self.device), Target::Onto);
-                sum = Some(stage.codec.decode(message, &stripe.columns, target));
+                sum = Some(stage.codec.decode(message.into(), &stripe.columns, target));
             }
         }
         let added = Instant::now();
@@ -192,21 +192,26 @@ impl<'a> Pipeline<'a> {
         let start = Instant::now();
         let (bucket, flight) = (&self.buckets[round.bucket], &mut self.flights[round.bucket]);
         let stage = &bucket.to_all;
-        if round.part == 0 {
-            flight.sums = vec![0; stage.bytes];
-        }
+        let mut sums = flight
+            .sums
+            .take()
+            .unwrap_or_else(|| Payload::zeros(stage.bytes));
         for (owner, (message, stripe)) in messages.iter().zip(&stage.parts[round.part]).enumerate()
         {
             stage.validate(message, owner, stripe)?;
-            stripe.paste(message, &mut flight.sums);
+            stripe.paste(message, sums.bytes_mut());
         }
         if round.is_last {
-            let Flight { values, sums, .. } = std::mem::take(flight);
-            let target = values.map_or(Target::New(self.device), Target::Over);
+            let target = flight
+                .values
+                .take()
+                .map_or(Target::New(self.device), Target::Over);
             bucket.scatter(
                 stage.codec.decode(sums, &bucket.columns, target),
                 self.tensors,
             );
+        } else {
+            flight.sums = Some(sums);
         }
         self.work.decode_time += start.elapsed();
         Ok(())

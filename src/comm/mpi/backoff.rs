@@ -41,7 +41,7 @@ pub(super) fn poll(
         }
         was_busy = is_busy;
         match now - last_work {
-            idle if is_busy || idle < SPIN => thread::yield_now(),
+            idle if is_busy || idle < SPIN => std::hint::spin_loop(),
             idle => thread::sleep(LONGEST_NAP.min(idle / NAP_DIVISOR)),
         }
     }
