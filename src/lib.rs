@@ -82,5 +82,7 @@ pub use optim::{
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/optimizer.md")]
+#[doc = include_str!("../docs/cluster.md")]
+#[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/linear.md")]
 struct Manual;

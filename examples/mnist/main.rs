@@ -21,7 +21,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn_compress::{BoxError, CompressedOptimizerConfig, Error, Worker, run_mpi, run_threads};
+use burn_compress::{BoxError, CompressedOptimizerConfig, Worker, run_mpi, run_threads};
 
 use crate::args::Args;
 use crate::data::{Digits, Mnist};
@@ -109,14 +109,14 @@ fn accuracy(
 
 fn run_on_threads(args: &Args) -> anyhow::Result<()> {
     let devices = args.device.devices()?;
+    // It fails under a launcher, which is better found before every process downloads.
+    run_threads(1, |_| Ok(())).context("under a launcher, pass --mpi")?;
     args.check_json_path()?;
     args.download()?;
     let mnist = Mnist::load(args.data_folder())?;
 
-    match run_threads(args.workers, |worker| train(worker, &devices, &mnist, args)) {
-        Err(error @ Error::Launch { .. }) => Err(error).context("under a launcher, pass --mpi"),
-        outcomes => report::conclude(args, &outcomes?[0]),
-    }
+    let outcomes = run_threads(args.workers, |worker| train(worker, &devices, &mnist, args))?;
+    report::conclude(args, &outcomes[0])
 }
 
 fn run_as_rank(args: &Args) -> anyhow::Result<()> {

@@ -9,6 +9,7 @@ mod launcher;
 mod link;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod report;
 mod threads;
 mod transfer;
 mod worker;

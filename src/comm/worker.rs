@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::lane::{Lane, Pending};
 use super::launch::panicked;
 use super::link::{Exchanges, Link};
+use super::report::Report;
 use super::{Batches, Communicator, lock, odd_one_out};
 use crate::{Error, Result};
 
@@ -157,7 +158,7 @@ impl Worker {
         call: Call,
         value: Result<T>,
     ) -> Result<Vec<T>> {
-        let shared = value.as_ref().map_err(Error::to_string);
+        let shared = value.as_ref().map_err(Report::from);
         let message = postcard::to_allocvec(&(call, shared)).expect("plain data serializes");
         let mut messages = vec![Vec::new(); self.size];
         let exchanged = self.exchange(&vec![message.as_slice(); self.size], &mut messages);
@@ -178,8 +179,8 @@ impl Worker {
             |odd, usual| format!("it called {odd:?}, not {usual:?}").to_lowercase(),
         )?;
 
-        let read = |(rank, (_, body))| match postcard::from_bytes::<Result<T, String>>(body) {
-            Ok(value) => value.map_err(|cause| Error::rank_failed(rank, cause)),
+        let read = |(rank, (_, body))| match postcard::from_bytes::<Result<T, Report>>(body) {
+            Ok(value) => value.map_err(|report| report.into_error(rank)),
             Err(error) => {
                 Err(Error::bytes_from(rank, error)).inspect_err(|error| self.abort(error))
             }

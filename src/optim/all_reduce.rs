@@ -6,15 +6,16 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use burn::module::ParamId;
 use burn::tensor::Tensor;
 
-use super::parameters::{self, Parameter};
+use super::parameters::{self, Devices, Parameter};
 use super::reducer::{Contribution, Outcome, Reducer, Weight};
-use crate::comm::{Pending, lock};
+use crate::comm::{Call, Pending, lock};
 use crate::{CompressedOptimizerConfig, Error, Residuals, Result, Skip, Stats, Worker};
 
 /// Sums or averages a list of tensors over all ranks, compressed, while you compute.
 ///
 /// What the codec drops is added to the next call's tensors. So every call takes the same shapes
-/// and types; make another `AllReduce` for other ones. All ranks get the same bits.
+/// and types; make another `AllReduce` for other ones. Flatten tensors that differ in their number
+/// of dimensions. All ranks get the same bits.
 ///
 /// ```
 /// use burn::prelude::*;
@@ -42,7 +43,8 @@ pub struct AllReduce {
 pub struct PendingAllReduce<const D: usize>(Result<Pending<Result<Vec<Tensor<D>>>>>);
 
 impl<const D: usize> PendingAllReduce<D> {
-    /// Sleeps until the results are there. Each has the shape, type and device of its input.
+    /// Sleeps until the results are there. Each has the shape, type and device of its input,
+    /// and no autodiff.
     ///
     /// # Errors
     ///
@@ -56,7 +58,7 @@ impl AllReduce {
     /// One that sums. Every rank must call it, with the same settings.
     ///
     /// `settings` is a [`Compression`](crate::Compression), or a [`CompressedOptimizerConfig`] for
-    /// its sizes and top-K settings. Those for skipping, checking and delaying steps do not apply.
+    /// its sizes and top-K settings. Its other settings do not apply.
     pub fn sum(settings: impl Into<CompressedOptimizerConfig>, worker: &Worker) -> Result<Self> {
         Self::new(settings.into(), (Weight::Whole, "a sum"), worker)
     }
@@ -71,7 +73,11 @@ impl AllReduce {
         (weight, purpose): (Weight, &str),
         worker: &Worker,
     ) -> Result<Self> {
-        let reducer = Reducer::new(&config.with_delay(false), purpose, worker)?;
+        let reducer = Reducer::new(
+            &config.with_delay(false).with_local_momentum(0.0),
+            purpose,
+            worker,
+        )?;
         let (reducer, worker) = (Arc::new(Mutex::new(reducer)), worker.metered());
         Ok(Self {
             reducer,
@@ -80,14 +86,20 @@ impl AllReduce {
         })
     }
 
-    /// Starts on a background thread, and returns at once.
+    /// Starts on a background thread. It waits only for a GPU to finish what has been queued.
     ///
     /// It is collective. Several may be under way, and they run in the order they were started.
     /// Any other collective on this worker first waits for them.
     pub fn start<const D: usize>(&mut self, tensors: Vec<Tensor<D>>) -> PendingAllReduce<D> {
         let (reducer, weight) = (Arc::clone(&self.reducer), self.weight);
-        let tensors = tensors.into_iter().map(Tensor::without_autodiff).collect();
-        let job = move |worker: &Worker| reduce(&mut lock(&reducer), tensors, weight, worker);
+        let tensors: Vec<_> = tensors.into_iter().map(Tensor::without_autodiff).collect();
+        let parameters = describe(&tensors);
+        let devices = Devices::of(&parameters);
+        let tensors = devices.release().map(|()| tensors);
+        let job = move |worker: &Worker| {
+            let results = reduce(&mut lock(&reducer), (tensors, &parameters), weight, worker)?;
+            devices.release().map(|()| results)
+        };
         PendingAllReduce(self.worker.spawn(job))
     }
 
@@ -141,27 +153,26 @@ fn describe<const D: usize>(tensors: &[Tensor<D>]) -> Vec<Parameter> {
 
 fn reduce<const D: usize>(
     reducer: &mut Reducer,
-    tensors: Vec<Tensor<D>>,
+    (tensors, parameters): (Result<Vec<Tensor<D>>>, &[Parameter]),
     weight: Weight,
     worker: &Worker,
 ) -> Result<Vec<Tensor<D>>> {
-    let parameters = describe(&tensors);
     let flatten = |(tensor, parameter): (Tensor<D>, &Parameter)| {
         let flat = (parameter.len() > 0).then(|| tensor.reshape([parameter.len()]));
         flat.map(|flat| parameters::to_working_form(flat, parameter, &parameters[0].device))
             .transpose()
     };
-    let gradients: Result<_> = match tensors.is_empty() {
+    let gradients = tensors.and_then(|tensors| match tensors.is_empty() {
         true => Err(Error::setting("tensor list", "it is empty")),
-        false => tensors.into_iter().zip(&parameters).map(flatten).collect(),
-    };
+        false => tensors.into_iter().zip(parameters).map(flatten).collect(),
+    });
     let own = gradients.map(|gradients| Contribution {
         gradients,
         weight,
         ..Contribution::default()
     });
 
-    let results = match reducer.reduce(&parameters, own, worker)? {
+    let results = match reducer.reduce(Call::AllReduce, parameters, own, worker)? {
         Outcome::Reduced(results) => results.unwrap_or_default(),
         Outcome::Skipped(Skip::NonFinite { ranks, path }) => {
             let index = path.parse().unwrap_or_default();
@@ -177,7 +188,7 @@ fn reduce<const D: usize>(
             (&parameter.device, parameter.dtype),
         ),
     };
-    Ok(results.into_iter().zip(&parameters).map(restore).collect())
+    Ok(results.into_iter().zip(parameters).map(restore).collect())
 }
 
 impl fmt::Debug for AllReduce {

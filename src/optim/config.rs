@@ -120,6 +120,9 @@ impl CompressedOptimizerConfig {
     /// A step then applies the mean of the step before, and the first applies nothing. End with
     /// [`flush`](CompressedOptimizer::flush). Stale gradients act like extra momentum, so a rate
     /// at the edge of stability must come down.
+    ///
+    /// Any other collective waits for the exchange, so call [`Worker::mean`] just before a step
+    /// and not just after one.
     #[must_use]
     pub fn with_delay(self, delay: bool) -> Self {
         Self { delay, ..self }

@@ -120,10 +120,10 @@ impl Feedback {
             return Ok(());
         };
         let reason = format!(
-            "it is not the one that the residuals belong to, as {change}; use one optimizer for \
-             each model, or call `reset_residuals`"
+            "it is not the one that the residuals belong to, as {change}; use one optimizer or \
+             `AllReduce` for each, or call `reset_residuals`"
         );
-        Err(Error::setting("model", reason))
+        Err(Error::setting("model or tensor list", reason))
     }
 
     /// Counts a step, in which this rank's gradients are multiplied by `scale`.

@@ -200,7 +200,9 @@ impl CompressedOptimizer {
     ///
     /// # Errors
     ///
-    /// If the disk fails, on every rank. The last checkpoint is then intact, and training can go on.
+    /// [`Error::Checkpoint`] on every rank, if the disk fails, the folder has another run's
+    /// checkpoint, or this state could not be resumed. The last checkpoint is then intact, and
+    /// training can go on.
     ///
     /// ```
     /// use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
@@ -229,7 +231,9 @@ impl CompressedOptimizer {
         progress: &impl Serialize,
     ) -> Result<()> {
         let state = (model, &self.inner, &mut self.reducer);
-        checkpoint::save(folder.as_ref(), state, progress, &self.worker)
+        // Counted apart, or it would hide the compression ratio.
+        let worker = self.worker.metered();
+        checkpoint::save(folder.as_ref(), state, (&self.updated, progress), &worker)
     }
 
     /// Restores what [`save_checkpoint`](Self::save_checkpoint) put into `folder`, and returns the
@@ -248,7 +252,7 @@ impl CompressedOptimizer {
         model: M,
     ) -> Result<(M, Option<P>), StepError<M>> {
         let state = (model, &mut self.inner, &mut self.reducer);
-        checkpoint::load(folder.as_ref(), state, &self.worker)
+        checkpoint::load(folder.as_ref(), state, &self.worker.metered())
     }
 
     /// Changes the compression from the next step on, as for a density schedule of your own.
@@ -299,7 +303,7 @@ impl CompressedOptimizer {
         self.reducer.residuals(&self.worker)
     }
 
-    /// Replaces this rank's residuals with saved ones.
+    /// Replaces this rank's residuals with saved ones. A delayed gradient goes with the old ones.
     ///
     /// # Errors
     ///
@@ -347,7 +351,10 @@ impl CompressedOptimizer {
                 )?,
             })
         });
-        match self.reducer.reduce(&parameters, own, &self.worker)? {
+        match self
+            .reducer
+            .reduce(Call::Step, &parameters, own, &self.worker)?
+        {
             Outcome::Reduced(mean) => Ok(mean.map(|mean| self.hand_over(model, &parameters, mean))),
             Outcome::Skipped(skip) => self.report(skip).map(|()| None),
         }

@@ -80,6 +80,29 @@ pub(super) fn describe(parameters: &[Parameter]) -> Description {
     Description(parameters.iter().map(line).collect())
 }
 
+/// The devices that the parameters are on.
+pub(super) struct Devices(Vec<Device>);
+
+impl Devices {
+    pub fn of(parameters: &[Parameter]) -> Self {
+        let mut devices = Vec::new();
+        for Parameter { device, .. } in parameters {
+            if !devices.contains(device) {
+                devices.push(device.clone());
+            }
+        }
+        Self(devices)
+    }
+
+    /// Finishes this thread's queued work, before its tensors go to another thread.
+    ///
+    /// On a GPU each thread has a stream. CubeCL makes a reader wait for the stream that allocated a
+    /// buffer, and not for one that has since written to it in place, as our kernels do.
+    pub fn release(&self) -> Result<()> {
+        Ok(self.0.iter().try_for_each(Device::sync)?)
+    }
+}
+
 /// Takes each parameter's gradient out of `gradients`, on the first one's device.
 pub(super) fn take_gradients(
     model: &impl Module,

@@ -1,8 +1,10 @@
 //! Turns one rank's gradients into the mean over all ranks: agree, then sum or skip.
 
+use burn::module::ParamId;
+
 use super::agreement::{self, Offer, Verdict};
 use super::feedback::Feedback;
-use super::parameters::{self, Flat, Parameter};
+use super::parameters::{self, Devices, Flat, Parameter};
 use super::{CompressedOptimizerConfig, Residuals, Skip, Stats};
 use crate::comm::{Call, Description, Pending, odd_one_out};
 use crate::ops::scan::scan;
@@ -12,6 +14,10 @@ use crate::{Error, Result, Worker};
 /// It holds no worker, because it may itself live in one's background job.
 pub(super) struct Reducer {
     pub id: u32,
+    /// Tells this run's checkpoints from those of others. A resumed run inherits it.
+    pub run: u64,
+    /// The step count at the last checkpoint.
+    pub saved_at: Option<u64>,
     pub feedback: Feedback,
     pub counts: Counts,
     pub last_skip: Option<Skip>,
@@ -71,6 +77,8 @@ impl Reducer {
         )?;
         Ok(Self {
             id: worker.new_id(),
+            run: ParamId::new().val(),
+            saved_at: None,
             feedback: Feedback::new(config.clone(), worker.size()),
             counts: Counts::default(),
             last_skip: None,
@@ -83,6 +91,7 @@ impl Reducer {
 
     pub fn reduce(
         &mut self,
+        call: Call,
         parameters: &[Parameter],
         own: Result<Contribution>,
         worker: &Worker,
@@ -92,6 +101,9 @@ impl Reducer {
             (gradients, weight) = (own.gradients, own.weight);
             // Before the wait for the last step, so that it overlaps too.
             let non_finite = self.first_non_finite(&gradients, parameters, weight, worker)?;
+            if self.feedback.config.delay {
+                Devices::of(parameters).release()?;
+            }
             Ok(Offer {
                 rates: own.rates,
                 checksum: own.checksum,
@@ -104,7 +116,7 @@ impl Reducer {
                 ..self.offer(parameters, worker)?
             })
         });
-        let offers = self.agree(Call::Step, parameters, offer, worker)?;
+        let offers = self.agree(call, parameters, offer, worker)?;
 
         let verdict = agreement::decide(&offers, worker.rank(), parameters);
         let (active, share) = match verdict.inspect_err(|error| worker.abort(error))? {
@@ -119,7 +131,12 @@ impl Reducer {
         let scale = if weight == Weight::Whole { 1.0 } else { share };
         let summation = self.feedback.begin(parameters, (gradients, active), scale);
         let mean = if self.feedback.config.delay {
-            self.in_flight = Some(worker.spawn(|worker| summation.run(worker))?);
+            let devices = Devices::of(parameters);
+            let job = move |worker: &Worker| {
+                let summed = summation.run(worker)?;
+                devices.release().map(|()| summed)
+            };
+            self.in_flight = Some(worker.spawn(job)?);
             self.late.take()
         } else {
             let (mean, work) = summation.run(worker)?;
@@ -252,7 +269,7 @@ impl Reducer {
 
 impl Drop for Reducer {
     fn drop(&mut self) {
-        if self.is_behind() {
+        if self.is_behind() && self.saved_at != Some(self.counts.steps) {
             log::warn!(
                 "the last step's gradients were never applied; call `flush` when training ends"
             );

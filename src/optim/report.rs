@@ -16,7 +16,7 @@ pub struct Stats {
     pub steps: u64,
     /// Steps that all ranks skipped.
     pub skipped_steps: u64,
-    /// Every byte sent to other ranks by this optimizer, bookkeeping included.
+    /// Every byte sent to other ranks by broadcasts and steps, bookkeeping included.
     pub bytes_sent: u64,
     /// What `bytes_sent` would be with [`Compression::none`](crate::Compression::none).
     pub dense_bytes: u64,

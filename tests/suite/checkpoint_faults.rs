@@ -60,10 +60,7 @@ fn assert_refused<M: Module>(
         Ok(error)
     });
     for error in errors.unwrap() {
-        assert!(matches!(
-            error,
-            Error::Checkpoint { .. } | Error::RankFailed { .. }
-        ));
+        assert!(matches!(error, Error::Checkpoint { .. }));
         assert_mentions(error, parts);
     }
 }
@@ -123,11 +120,11 @@ fn a_later_version_is_named() {
     assert_refused([folder.path(); 2], (net, adam), &["manifest", "version 9"]);
 }
 
-fn saved_bag(dtype: DType, progress: impl serde::Serialize + Sync) -> TempDir {
+fn saved_bag(progress: impl serde::Serialize + Sync) -> TempDir {
     let folder = TempDir::new().unwrap();
     run_threads(2, |worker| {
         let mut optim = small_config("1bit").init(adam(), &worker)?;
-        let model = Bag::of_type(&[5, 20], dtype, &Device::flex());
+        let model = Bag::new(&[5, 20], &Device::flex());
         let gradients = model.random_gradients(worker.rank(), 0);
         let model = optim.step(0.1, model, gradients)?;
         Ok(optim.save_checkpoint(&folder, &model, &progress)?)
@@ -138,7 +135,7 @@ fn saved_bag(dtype: DType, progress: impl serde::Serialize + Sync) -> TempDir {
 
 #[test]
 fn another_model_optimizer_or_progress_is_named() {
-    let folder = saved_bag(DType::F32, 1);
+    let folder = saved_bag(1);
     let bag = |lens: &'static [usize], dtype| move || Bag::of_type(lens, dtype, &Device::flex());
     for (model, difference) in [
         (
@@ -163,20 +160,62 @@ fn another_model_optimizer_or_progress_is_named() {
         &parts,
     );
 
-    let folder = saved_bag(DType::F32, "epoch one");
+    let folder = saved_bag("epoch one");
     assert_refused(
         [folder.path(); 2],
         (same, adam),
         &["progress is of another type"],
     );
+}
 
-    // Burn would round this state to f32.
-    let folder = saved_bag(DType::F64, 1);
-    assert_refused(
-        [folder.path(); 2],
-        (bag(&[5, 20], DType::F64), adam),
-        &["is f64", "Device::default()"],
-    );
+#[test]
+fn what_could_not_be_resumed_is_not_saved() {
+    let folder = TempDir::new().unwrap();
+    for (dtype, rate, parts) in [
+        // Burn would round this state to f32.
+        (DType::F64, 0.1, ["is f64", "Device::default()"]),
+        (DType::F32, f64::INFINITY, ["weights", "not finite"]),
+    ] {
+        run_threads(2, |worker| {
+            let mut optim = small_config("1bit").init(adam(), &worker)?;
+            let model = Bag::of_type(&[20], dtype, &Device::flex());
+            let gradients = model.random_gradients(worker.rank(), 0);
+            let model = optim.step(rate, model, gradients)?;
+            assert_mentions(
+                optim.save_checkpoint(&folder, &model, &0).unwrap_err(),
+                &parts,
+            );
+            Ok(())
+        })
+        .unwrap();
+        assert_eq!(names(folder.path()), ["burn-compress.lock"]);
+    }
+}
+
+#[test]
+fn another_runs_checkpoint_is_not_replaced() {
+    let (folder, best) = (saved(), TempDir::new().unwrap());
+    run_threads(2, |worker| {
+        let new = || small_config("1bit").init(adam(), &worker);
+        assert_mentions(
+            new()?.save_checkpoint(&folder, &net(), &0).unwrap_err(),
+            &[NEWEST, "another run"],
+        );
+        // A run that has resumed is the same run, in all of its folders.
+        for _ in 0..2 {
+            let mut optim = new()?;
+            let (model, _) = optim.load_checkpoint::<_, usize>(&folder, net())?;
+            optim.save_checkpoint(&best, &model, &0)?;
+            assert_eq!(
+                optim.stats().bytes_sent,
+                0,
+                "checkpoints do not count as training"
+            );
+        }
+        Ok(())
+    })
+    .unwrap();
+    assert_eq!(names(best.path()), [NEWEST, "burn-compress.lock"]);
 }
 
 #[test]
@@ -216,15 +255,11 @@ fn a_wrong_folder_is_not_taken_for_an_empty_one() {
 fn saving_deletes_only_its_own_older_checkpoints() {
     let folder = saved();
     let strangers = [
+        "burn-compress-000000",
         "burn-compress-000001-best",
         "burn-compress-7",
-        "checkpoint-500",
     ];
-    // What a kill can leave: a draft, and an older checkpoint half deleted.
-    for name in strangers
-        .iter()
-        .chain(&["burn-compress-partial", "burn-compress-000001"])
-    {
+    for name in strangers.iter().chain(&["burn-compress-partial"]) {
         fs::create_dir(folder.path().join(name)).unwrap();
         fs::write(folder.path().join(name).join("model.bpk"), "half").unwrap();
     }
@@ -254,10 +289,9 @@ fn a_save_that_fails_is_heard_on_every_rank_and_training_goes_on() {
     let file: PathBuf = folder.path().join(NEWEST).join("manifest");
     run_threads(2, |worker| {
         let (mut optim, model) = (sgd(&small_config("1bit"), &worker), net());
-        assert_mentions(
-            optim.save_checkpoint(&folder, &model, &0).unwrap_err(),
-            &["another job is saving"],
-        );
+        let error = optim.save_checkpoint(&folder, &model, &0).unwrap_err();
+        assert!(matches!(error, Error::Checkpoint { .. }));
+        assert_mentions(error, &["another job is saving"]);
         assert_mentions(
             optim.save_checkpoint(&file, &model, &0).unwrap_err(),
             &["manifest"],

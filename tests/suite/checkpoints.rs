@@ -2,9 +2,13 @@
 
 use std::path::Path;
 
-use burn::module::{Param, ParamGroup};
+use burn::grad_clipping::GradientClippingConfig;
+use burn::module::{Lora, Param, ParamGroup};
 use burn::nn::LinearConfig;
-use burn::optim::{AdamConfig, GradientsParams, SgdConfig};
+use burn::optim::momentum::MomentumConfig;
+use burn::optim::{
+    AdaGradConfig, AdamConfig, AdamWConfig, GradientsParams, RmsPropConfig, SgdConfig,
+};
 use burn::prelude::*;
 use burn_compress::{
     CompressedOptimizerConfig, Compression, FrozenLinear, QuantizedLinear, run_threads,
@@ -214,15 +218,19 @@ fn groups_by_id_and_integer_layers_survive(device: &Device) {
     }
 }
 
-/// It is `job::train` on 2 ranks, stopped after 3 steps, and has a file of every kind.
+/// It has a file of every kind, from 3 steps on 2 ranks. The expected weights are from the same run
+/// without a save.
 fn the_version_1_fixture_opens(device: &Device) {
-    let config = small_config("1bit").with_delay(true);
+    let config = small_config("1bit")
+        .with_delay(true)
+        .with_local_momentum(0.5);
     let expected = std::fs::read(fixture("checkpoint_v1_step_4.json")).unwrap();
     let expected: Vec<Vec<f32>> = serde_json::from_slice(&expected).unwrap();
     run_threads(2, |worker| {
         let mut optim = config.init(AdamConfig::new().init(), &worker)?;
         let (model, done) = optim.load_checkpoint(fixture("checkpoint_v1"), Net::lazy(device))?;
         assert_eq!((done, optim.stats().steps), (Some(3), 3));
+        assert_eq!(optim.compression(), Compression::bits(4)?);
         // Dense, so that no backend's rounding can flip a code. It delivers all the residuals.
         optim.set_compression(Compression::none());
         let gradients = model.gradients(worker.rank(), 3);
@@ -250,4 +258,94 @@ fn burn_opens_the_model_file() {
     });
     let loaded = Net::lazy(&device).load_file(folder.path().join("burn-compress-000002/model.bpk"));
     assert_eq!(bits(&loaded), trained.unwrap()[0]);
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn other_optimizers_resume_with_adapters_on_frozen_layers() {
+    let clipping = GradientClippingConfig::Norm(0.1);
+    for inner in [
+        SgdConfig::new()
+            .with_momentum(Some(MomentumConfig::new()))
+            .init(),
+        AdamWConfig::new().with_grad_clipping(Some(clipping)).init(),
+        RmsPropConfig::new().init(),
+        AdaGradConfig::new().init(),
+    ] {
+        let folder = TempDir::new().unwrap();
+        run_threads(2, |worker| {
+            let start = || {
+                let optim = small_config("1bit").init(inner.clone(), &worker).unwrap();
+                (
+                    optim,
+                    Net::lazy(&Device::flex()).apply_lora(Lora::new(2, 4.0)),
+                )
+            };
+            let train = |optim: &mut burn_compress::CompressedOptimizer, model| {
+                (0..2).fold(model, |model: Net, step| {
+                    let gradients = model.gradients(worker.rank(), step);
+                    optim.step(0.01, model, gradients).unwrap()
+                })
+            };
+            let (mut optim, model) = start();
+            let model = optim.broadcast(model)?;
+            let model = train(&mut optim, model);
+            optim.save_checkpoint(&folder, &model, &())?;
+            let (saved, unbroken) = (bits(&model), bits(&train(&mut optim, model)));
+
+            let (mut optim, model) = start();
+            let (model, _) = optim.load_checkpoint::<_, ()>(&folder, model)?;
+            assert!(bits(&train(&mut optim, model)) == unbroken && saved != unbroken);
+            Ok(())
+        })
+        .unwrap();
+    }
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn momentum_moves_to_other_ranks() {
+    let (folder, device) = (TempDir::new().unwrap(), Device::flex());
+    let config = small_config("none").with_local_momentum(0.5);
+    let mean_of = |ranks, gradient: f32| {
+        run_threads(ranks, |worker| {
+            let mut optim = sgd(&config, &worker);
+            let (model, _) = optim.load_checkpoint::<_, ()>(&folder, Bag::new(&[1], &device))?;
+            let gradients = model.gradients(&[Some(vec![gradient * worker.rank() as f32])]);
+            let mean = optim.reduce(&model, gradients)?.unwrap();
+            optim.save_checkpoint(&folder, &model, &())?;
+            Ok(model.read::<f32>(&mean).remove(0).unwrap()[0])
+        })
+        .unwrap()[0]
+    };
+    assert_eq!(
+        [
+            mean_of(4, 16.0),
+            mean_of(3, 0.0),
+            mean_of(1, 0.0),
+            mean_of(2, 0.0)
+        ],
+        [24.0, 12.0, 6.0, 3.0]
+    );
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn files_of_several_pieces_arrive_whole() {
+    let (folder, device) = (TempDir::new().unwrap(), Device::flex());
+    let large = |values: Vec<u8>| {
+        let len = values.len();
+        let data = TensorData::from_bytes_vec(values, [len / 4], burn::tensor::DType::F32);
+        Param::from_tensor(Tensor::<1>::from_data(data, &device.clone().autodiff()))
+    };
+    run_threads(2, |worker| {
+        // It differs by rank, so it travels both ways.
+        let own = [1, 2, 3, 4, 5, 6, worker.rank() as u8].repeat(2_500_000);
+        let mut optim = sgd(&small_config("none"), &worker);
+        optim.save_checkpoint(&folder, &large(own.clone()), &())?;
+        let (model, _) = optim.load_checkpoint::<_, ()>(&folder, large(vec![0; own.len()]))?;
+        assert!(model.val().into_data().as_bytes() == own);
+        Ok(())
+    })
+    .unwrap();
 }

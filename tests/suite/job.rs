@@ -16,7 +16,7 @@ pub const STEPS: usize = 6;
 /// It has what a checkpoint can get wrong: a layer stored transposed, and statistics of each rank.
 #[derive(Module, Debug)]
 pub struct Net {
-    pub input: Linear,
+    input: Linear,
     norm: BatchNorm,
     output: Linear,
 }
@@ -28,6 +28,7 @@ impl Net {
         Self {
             input: LinearConfig::new(12, 20)
                 .with_layout(LinearLayout::Col)
+                .with_bias(false)
                 .init(&device),
             norm: BatchNormConfig::new(20).init(&device),
             output: LinearConfig::new(20, 3).init(&device),

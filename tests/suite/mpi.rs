@@ -11,7 +11,7 @@ use burn_compress::mpi::{self, Threading};
 use burn_compress::{BoxError, Communicator, MpiCommunicator, Worker, run_mpi, run_threads};
 
 use crate::job::{self, Net, STEPS};
-use crate::process::{Cast, Role, cast, signal};
+use crate::process::{Cast, Role, cast, signal, wait_for};
 use crate::support::{Bag, assert_mentions, small_config};
 
 const PATIENT: Duration = Duration::from_secs(200);
@@ -87,6 +87,16 @@ fn with_no_launcher_it_is_one_rank_and_runs_once() {
 }
 
 #[test]
+fn a_second_try_ends_the_mpi_that_the_first_left_running() {
+    let cast = cast!(|_| {
+        assert!(run_mpi::<(), _>(PATIENT, |_| Err("diverged".into())).is_err());
+        run_mpi(PATIENT, |worker| Ok(worker.barrier()?)).unwrap();
+        assert!(mpi::is_finalized());
+    });
+    cast.succeed(&mpirun("2"), "retry");
+}
+
+#[test]
 fn a_users_communicator_works_beside_the_users_messages() {
     let cast = cast!(|role| {
         let (universe, _) = mpi::initialize_with_threading(Threading::Multiple).unwrap();
@@ -99,7 +109,7 @@ fn a_users_communicator_works_beside_the_users_messages() {
             (worker.rank(), worker.size()),
             (world.rank() as usize / 2, 2)
         );
-        assert_eq!(worker.pick_device(&[0, 1, 2, 3]).unwrap(), worker.rank());
+        assert_eq!(worker.pick_device(&[0, 1, 2, 3]).unwrap(), world.rank());
 
         let partner = pair.process_at_rank(1 - pair.rank());
         partner.send(&world.rank());
@@ -108,6 +118,8 @@ fn a_users_communicator_works_beside_the_users_messages() {
         // It leaves running the MPI that it did not start.
         let size = run_mpi(PATIENT, |worker| Ok(worker.size())).unwrap();
         worker.barrier().unwrap();
+        let again = MpiCommunicator::new(&pair, PATIENT).unwrap();
+        assert_eq!(again.run(|worker| Ok(worker.size())).unwrap(), 2);
         role.report(&world.rank().to_string(), format!("{mean} of {size}"));
     });
     cast.succeed(&mpirun("4"), "pairs");
@@ -210,7 +222,11 @@ fn a_waiting_rank_leaves_its_core_free() {
 fn train_with_a_fault(role: &Role) {
     let (fault, is_faulty) = (role.name.as_str(), launched_rank() == 1);
     let strikes = |name| is_faulty && fault == name;
-    let raise = |name| signal(name, std::process::id());
+    let raise = |name| {
+        signal(name, std::process::id());
+        // The signal may reach this thread a moment later.
+        std::thread::sleep(PATIENT);
+    };
     if strikes("stop before the start") {
         raise("STOP");
     }
@@ -231,7 +247,7 @@ fn train_with_a_fault(role: &Role) {
         for step in 0..4 {
             if step == 2 && (fault.starts_with("stop") || fault == "kill") {
                 // Not earlier: a busy machine may be slow to start.
-                worker.set_timeout(IMPATIENT * (1 + 4 * worker.rank() as u32));
+                worker.set_timeout(IMPATIENT);
             }
             match fault {
                 _ if !is_faulty || step != 2 => {}
@@ -255,18 +271,24 @@ fn train_with_a_fault(role: &Role) {
     });
     let error = result.unwrap_err();
     role.report(&launched_rank().to_string(), &error);
-    // The launcher ends the job at the first exit, so that one is left to rank 0.
-    if launched_rank() > 0 {
-        std::thread::sleep(PATIENT);
-    }
+    // The launcher ends the job at the first exit, so that waits for both bystanders.
+    wait_for(|| {
+        ["0", "2"]
+            .iter()
+            .all(|rank| role.folder.join(rank).exists())
+            .then_some(())
+    });
     std::process::exit(1);
 }
 
-/// What rank 0 reported and what the job printed. It must have ended, and as a failure.
-fn outcome(cast: &Cast, launcher: &[&str], fault: &str) -> (Option<String>, String) {
+/// What ranks 0 and 2 reported and what the job printed. It must have ended, and as a failure.
+fn outcome(cast: &Cast, launcher: &[&str], fault: &str) -> ([String; 2], String) {
     let (status, output) = cast.start(launcher, fault).finish();
     assert!(!status.success(), "{fault}: {output}");
-    (cast.take("0"), output)
+    (
+        ["0", "2"].map(|rank| cast.take(rank).unwrap_or_default()),
+        output,
+    )
 }
 
 #[test]
@@ -279,8 +301,10 @@ fn a_rank_that_fails_or_differs_is_named() {
         ("finish early", ["rank 1 is gone", "finished"]),
         ("other settings", ["rank 1 differs", "2bit"]),
     ] {
-        let (error, output) = outcome(&cast, &over_tcp("3"), fault);
-        assert_mentions(error.unwrap_or(output), &parts);
+        for error in outcome(&cast, &over_tcp("3"), fault).0 {
+            assert_mentions(&error, &parts);
+            assert_mentions(error, &["rank 1 failed"]);
+        }
     }
 }
 
@@ -288,8 +312,16 @@ fn a_rank_that_fails_or_differs_is_named() {
 fn a_stopped_rank_is_named_at_the_deadline() {
     let cast = cast!(train_with_a_fault);
     for (launcher, fault, cause) in [
-        (mpirun("3"), "stop", "ranks [1] within 2s"),
-        (over_tcp("3"), "stop in a delayed step", "within 2s"),
+        (
+            mpirun("3"),
+            "stop",
+            "rank 1 failed: no message from ranks [1] within 2s",
+        ),
+        (
+            over_tcp("3"),
+            "stop in a delayed step",
+            "rank 1 failed: no message",
+        ),
         (over_tcp("3"), "stop before the end", "ranks [1] within 2s"),
         (
             over_tcp("3"),
@@ -297,8 +329,9 @@ fn a_stopped_rank_is_named_at_the_deadline() {
             "MPI did not start within 2s",
         ),
     ] {
-        let (error, output) = outcome(&cast, &launcher, fault);
-        assert_mentions(error.unwrap_or(output), &[cause]);
+        for error in outcome(&cast, &launcher, fault).0 {
+            assert_mentions(error, &[cause]);
+        }
     }
 }
 
@@ -315,12 +348,9 @@ fn a_killed_rank_is_named() {
         vec!["sh", "-c", "\"$@\"; [ $? = 1 ] || sleep 200; exit 1", "sh"],
     ]
     .concat();
-    let (error, output) = outcome(&cast, &hidden, "kill");
-    let error = error.unwrap_or(output);
-    assert!(
-        error.contains("ranks [1]") || error.contains("rank 1 is gone"),
-        "{error}"
-    );
+    for error in outcome(&cast, &hidden, "kill").0 {
+        assert_mentions(error, &["rank 1 failed"]);
+    }
 }
 
 #[test]

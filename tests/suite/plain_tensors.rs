@@ -8,7 +8,7 @@ use burn_compress::{AllReduce, Compression, Error, run_threads};
 
 use crate::reference::SerialAllReduce;
 use crate::support::{
-    CODECS, assert_close, assert_mentions, is_exact, random, small_config, tensor, values,
+    Bag, CODECS, assert_close, assert_mentions, is_exact, random, sgd, small_config, tensor, values,
 };
 
 on_every_backend!(
@@ -17,6 +17,7 @@ on_every_backend!(
     sums_keep_their_shapes_and_types,
     bad_tensors_are_named_and_spoil_nothing,
     residuals_move_to_a_new_one,
+    results_written_in_place_reach_the_callers_thread,
 );
 
 fn input(rank: usize, step: usize) -> Vec<f32> {
@@ -39,8 +40,14 @@ fn several_under_way_match_the_serial_reference(device: &Device) {
             .map(|step| serial.step(&inputs(step)).unwrap())
             .collect();
         run_threads(3, |worker| {
-            let mut all_reduce =
-                AllReduce::mean(small_config(codec).with_bucket_size(32), &worker)?;
+            // Momentum and the delay are the optimizer's, and must not apply.
+            let mut all_reduce = AllReduce::mean(
+                small_config(codec)
+                    .with_bucket_size(32)
+                    .with_local_momentum(0.9)
+                    .with_delay(true),
+                &worker,
+            )?;
             let start =
                 |step| all_reduce.start(vec![tensor(&input(worker.rank(), step), [6, 30], device)]);
             let mut pending: Vec<_> = (0..4).map(start).enumerate().collect();
@@ -168,6 +175,34 @@ fn residuals_move_to_a_new_one(device: &Device) {
             values::<f32, 1>(first.wait()?.remove(0)),
             values::<f32, 1>(second.wait()?.remove(0))
         );
+        Ok(())
+    })
+    .unwrap();
+}
+
+/// A buffer that one thread has made and another has changed is not ordered by a GPU's runtime.
+fn results_written_in_place_reach_the_callers_thread(device: &Device) {
+    run_threads(2, |worker| {
+        let mut all_reduce = AllReduce::sum(small_config("bf16"), &worker)?;
+        let (mut optim, model) = (
+            sgd(&small_config("bf16").with_delay(true), &worker),
+            Bag::new(&[64], device),
+        );
+        for round in 0..20 {
+            let own = vec![(round + 2 * worker.rank()) as f32; 64];
+            let pending = all_reduce.start(vec![tensor(&own, [64], device) + 1.0]);
+            assert_eq!(
+                values::<f32, 1>(pending.wait()?.remove(0)),
+                [2.0 * round as f32 + 4.0; 64]
+            );
+
+            optim.reduce(&model, model.gradients(&[Some(own)]))?;
+            let mean = optim.reduce_flush(&model)?.unwrap();
+            assert_eq!(
+                model.read::<f32>(&mean),
+                [Some(vec![round as f32 + 1.0; 64])]
+            );
+        }
         Ok(())
     })
     .unwrap();

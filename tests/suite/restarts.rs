@@ -4,17 +4,19 @@
 
 use std::time::Duration;
 
+use burn::optim::AdamConfig;
 use burn::prelude::*;
+use burn::tensor::FloatDType;
 use burn_compress::{CompressedOptimizerConfig, run_threads};
 
 use crate::job::{self, Net, STEPS};
 use crate::process::{Role, cast, wait_for};
-use crate::support::{assert_mentions, small_config};
+use crate::support::{Bag, assert_mentions, small_config};
 
 /// The role is the step to stop at, or `unbroken`.
 fn train(role: &Role, modes: &[CompressedOptimizerConfig], last_step: usize) {
     let (stop, device) = (role.name.parse().ok(), Device::flex());
-    let run = |(index, config)| {
+    let run = |(index, (config, ranks))| {
         let folder = stop.map(|_| role.folder.join(format!("mode {index}")));
         let job = |worker| {
             let (folder, stop) = (folder.as_deref(), stop.unwrap_or(last_step));
@@ -22,10 +24,14 @@ fn train(role: &Role, modes: &[CompressedOptimizerConfig], last_step: usize) {
         };
         // Loading draws weights, so the seed is set anew.
         device.seed(7);
-        run_threads(3, job)
+        run_threads(ranks, job)
     };
+    // A lone worker takes no broadcast, so its transposed layer stays as it was drawn.
+    let lone = (modes.len() > 1).then_some((&modes[0], 1));
     match modes
         .iter()
+        .map(|mode| (mode, 3))
+        .chain(lone)
         .enumerate()
         .map(run)
         .collect::<Result<Vec<_>, _>>()
@@ -98,13 +104,13 @@ fn a_full_disk_leaves_the_last_checkpoint() {
     let cast = cast!(|role| train(role, &[small_config("1bit")], STEPS));
     cast.succeed(&[], "2");
     // In blocks of 512 bytes. The first stops the model's file, and the second the optimizer's.
-    for (blocks, file) in [(2, "model.bpk"), (10, "optimizer.bpk")] {
+    for (blocks, file) in [(2, "model.bpk"), (8, "optimizer.bpk")] {
         let limit = format!("ulimit -c 0; ulimit -f {blocks}; exec \"$@\"");
         let survive = format!("trap '' XFSZ; {limit}");
         cast.succeed(&["sh", "-c", &survive, "sh"], "4");
         assert_mentions(
             cast.take("result").unwrap(),
-            &["rank 0 failed", file, "too large"],
+            &["checkpoint", file, "too large"],
         );
         assert!(!cast.folder().join("mode 0/burn-compress-partial").exists());
 
@@ -115,6 +121,46 @@ fn a_full_disk_leaves_the_last_checkpoint() {
     let resumed = cast.take("result").unwrap();
     cast.succeed(&[], "unbroken");
     assert_eq!(cast.take("result").unwrap(), resumed);
+}
+
+/// Burn loads optimizer state in the default device's float type, which a process sets once.
+#[test]
+fn other_float_types_resume_on_a_device_configured_for_them() {
+    let cast = cast!(|role| {
+        let dtype = if role.name == "f64" {
+            FloatDType::F64
+        } else {
+            FloatDType::BF16
+        };
+        Device::default().configure(dtype).unwrap();
+        let run = |folder: Option<&std::path::Path>, stop| {
+            run_threads(2, |worker| {
+                let mut optim = small_config("1bit").init(AdamConfig::new().init(), &worker)?;
+                let (mut model, mut done) = (
+                    Bag::of_type(&[5, 70], dtype.into(), &Device::default()),
+                    None,
+                );
+                if let Some(folder) = folder {
+                    (model, done) = optim.load_checkpoint(folder, model)?;
+                }
+                for step in done.unwrap_or(0)..stop {
+                    let gradients = model.random_gradients(worker.rank(), step);
+                    model = optim.step(0.1, model, gradients)?;
+                }
+                folder
+                    .map(|folder| optim.save_checkpoint(folder, &model, &stop))
+                    .transpose()?;
+                Ok(model.tensors[1].val().into_data())
+            })
+            .unwrap()
+        };
+        let folder = role.folder.join(&role.name);
+        run(Some(&folder), 2);
+        assert_eq!(run(Some(&folder), 4), run(None, 4));
+    });
+    for dtype in ["f64", "bf16"] {
+        cast.succeed(&["env", "BURN_DEVICE=flex"], dtype);
+    }
 }
 
 #[test]

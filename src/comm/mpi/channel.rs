@@ -4,7 +4,7 @@
 //! that has met its deadline can do neither, so this goes to the C interface.
 //!
 //! Every call here needs MPI to be running, with leave to call it from this thread. `Channel::open`
-//! checks both, and `check_running` is repeated before each use. Each pointer that is passed is to
+//! checks both, and `check_running` is repeated before each poll. Each pointer that is passed is to
 //! a live local, unless a comment says more.
 
 #![allow(unsafe_code)]
@@ -17,7 +17,7 @@ use std::time::Duration;
 use mpi::Threading;
 use mpi::ffi::{self, MPI_Comm, MPI_Request};
 
-use super::backoff::poll;
+use super::backoff::Backoff;
 use crate::CommError;
 
 /// A private duplicate of a communicator, so that our messages and the user's never meet.
@@ -36,7 +36,7 @@ pub(super) struct Transfer<B> {
 pub(super) type Sending = Transfer<Arc<[u8]>>;
 pub(super) type Receiving = Transfer<Vec<u8>>;
 
-// SAFETY: from `Threading::Serialized` up, a handle may be used on any thread.
+// SAFETY: under `Threading::Multiple`, a handle may be used on any thread.
 unsafe impl Send for Channel {}
 // SAFETY: as for `Channel`.
 unsafe impl<B: Send> Send for Transfer<B> {}
@@ -58,7 +58,7 @@ impl Channel {
     ) -> Result<Self, CommError> {
         check_running()?;
         let threading = mpi::environment::threading_support();
-        if threading < Threading::Serialized {
+        if threading < Threading::Multiple {
             return Err(CommError::transport(format!(
                 "MPI allows only `Threading::{threading:?}`, and exchanges run on a thread of \
                  their own; start it with `mpi::initialize_with_threading(Threading::Multiple)`"
@@ -80,7 +80,7 @@ impl Channel {
             buffer: Some(raw),
         };
         let mut raw = None;
-        poll(timeout, || {
+        Backoff::new().poll(timeout, || {
             raw = duplication.finish()?;
             Ok(raw.is_some())
         })?;

@@ -3,19 +3,15 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::backoff::poll;
+use super::backoff::Backoff;
 use super::channel::{Channel, Receiving, Sending, check_running};
+use super::farewell::Farewell;
 use super::pieces::{Inbox, pieces};
-use crate::comm::reason_for_drop;
-use crate::{CommError, Communicator, Result};
+use crate::comm::{launcher, reason_for_drop};
+use crate::{BoxError, CommError, Communicator, Result, Worker};
 
 /// Exchanges take tags 0 and 1 in turn, since no rank can be more than one exchange ahead.
 const FAREWELL_TAG: c_int = 2;
-
-/// A farewell with no more text than this goes out even if nobody is listening yet.
-const REASON_CHARS: usize = 900;
 
 /// How long a rank that leaves stays for farewells to cross.
 const LINGER: Duration = Duration::from_secs(1);
@@ -23,22 +19,27 @@ const LINGER: Duration = Duration::from_secs(1);
 /// A [`Communicator`] on an MPI communicator that you already have. If you have none,
 /// [`run_mpi`](crate::run_mpi) does everything for you.
 ///
-/// Drop it, and every [`Worker`](crate::Worker) and optimizer made from it, before MPI is
-/// finalized. After a rank was lost, end the process without finalizing, which would wait for that
-/// rank for ever.
+/// After an error, end the process without finalizing MPI, which would wait for a lost rank for
+/// ever. If you make a [`Worker`] of it yourself, drop that and its optimizers before MPI ends.
 ///
 /// ```no_run
 /// use std::time::Duration;
 ///
-/// use burn_compress::{MpiCommunicator, Worker, mpi};
+/// use burn_compress::{MpiCommunicator, mpi};
 ///
 /// let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Multiple).unwrap();
-/// let worker = Worker::new(MpiCommunicator::new(&universe.world(), Duration::from_secs(60))?)?;
-/// worker.barrier()?;
-/// # Ok::<(), burn_compress::Error>(())
+/// let result = MpiCommunicator::new(&universe.world(), Duration::from_secs(600))
+///     .and_then(|communicator| communicator.run(|worker| Ok(worker.barrier()?)));
+/// if let Err(error) = result {
+///     eprintln!("{error}");
+///     std::process::exit(1);
+/// }
 /// ```
 pub struct MpiCommunicator {
     channel: Channel,
+    backoff: Backoff,
+    /// For [`run`](Self::run).
+    timeout: Duration,
     rank: usize,
     local_rank: usize,
     /// How many this rank has completed.
@@ -50,29 +51,20 @@ pub struct MpiCommunicator {
     failure: Option<CommError>,
 }
 
-/// A rank's last message. MPI itself does not tell that a rank has gone.
-#[derive(Clone, Serialize, Deserialize)]
-struct Farewell {
-    exchanges: u64,
-    reason: String,
-    is_failure: bool,
-}
-
 impl MpiCommunicator {
     /// Duplicates `communicator`, so that your own messages on it are safe. Every rank of it must
     /// call this within `timeout`.
     ///
-    /// MPI must allow `Threading::Multiple`. `Serialized` will do if you make no MPI call of your
-    /// own while a delayed step or a started all-reduce is under way.
-    ///
     /// # Errors
     ///
-    /// If MPI allows no threads, or a rank does not join in time.
+    /// If MPI was not started with `Threading::Multiple`, or a rank does not join in time.
     pub fn new(communicator: &impl mpi::traits::Communicator, timeout: Duration) -> Result<Self> {
         let channel = Channel::open(communicator, timeout)?;
         let (rank, size) = (communicator.rank() as usize, communicator.size() as usize);
         let mut joined = Self {
             channel,
+            backoff: Backoff::new(),
+            timeout,
             rank,
             local_rank: 0,
             exchanges: 0,
@@ -86,8 +78,17 @@ impl MpiCommunicator {
             mpi::environment::processor_name().map_or_else(|odd| odd.into_bytes(), Vec::from);
         let mut hosts = vec![Vec::new(); size];
         joined.exchange(&vec![host.as_slice(); size], &mut hosts, timeout)?;
-        joined.local_rank = hosts[..rank].iter().filter(|&other| *other == host).count();
+        let neighbours = hosts[..rank].iter().filter(|&other| *other == host);
+        // The launcher also counts the ranks of other communicators, which want GPUs too.
+        joined.local_rank = launcher::local_rank().unwrap_or_else(|| neighbours.count());
         Ok(joined)
+    }
+
+    /// Runs `work` as [`run_mpi`](crate::run_mpi) does, with the same timeout, and leaves MPI
+    /// running. If it succeeds, so has every rank's, and it is safe to finalize.
+    pub fn run<T>(self, work: impl FnOnce(Worker) -> Result<T, BoxError>) -> Result<T> {
+        let timeout = self.timeout;
+        super::world::run_rank(self, timeout, work)
     }
 
     fn send(&mut self, outgoing: &[&[u8]], tag: c_int) -> Result<Vec<Sending>, CommError> {
@@ -122,7 +123,8 @@ impl MpiCommunicator {
         let tag = (self.exchanges % 2) as c_int;
         let mut sends = self.send(outgoing, tag)?;
         let mut inbox = Inbox::new(incoming, self.rank);
-        let is_done = poll(timeout, || {
+        let mut backoff = self.backoff;
+        let is_done = backoff.poll(timeout, || {
             inbox.receive(&mut self.channel, tag)?;
             drop_finished(&mut sends)?;
             if sends.is_empty() && inbox.awaited().next().is_none() {
@@ -133,6 +135,7 @@ impl MpiCommunicator {
             let lost = self.lost(|farewell| farewell.exchanges <= self.exchanges);
             lost.map_or(Ok(false), Err)
         })?;
+        self.backoff = backoff;
         if !is_done {
             let mut ranks: Vec<usize> = inbox.awaited().collect();
             for send in &mut sends {
@@ -142,7 +145,9 @@ impl MpiCommunicator {
             }
             ranks.sort_unstable();
             ranks.dedup();
-            return Err(CommError::Timeout { ranks, timeout });
+            if !ranks.is_empty() {
+                return Err(CommError::Timeout { ranks, timeout });
+            }
         }
         self.exchanges += 1;
         Ok(())
@@ -154,41 +159,30 @@ impl MpiCommunicator {
         }
         for receive in &mut self.farewells_in {
             if let Some(bytes) = receive.finish()? {
-                let farewell = postcard::from_bytes(&bytes).unwrap_or_else(|_| Farewell {
-                    exchanges: 0,
-                    reason: "its last message was malformed".into(),
-                    is_failure: true,
-                });
-                self.farewells[receive.peer] = Some(farewell);
+                self.farewells[receive.peer] = Some(Farewell::from_bytes(&bytes, receive.peer));
             }
         }
         Ok(())
     }
 
-    /// The first peer whose farewell `counts`. Later ones may only be passing its failure on.
+    /// Why the first peer went whose farewell `counts`.
     fn lost(&self, counts: impl Fn(&Farewell) -> bool) -> Option<CommError> {
-        self.farewells_in.iter().find_map(|receive| {
-            let farewell = self.farewells[receive.peer]
-                .as_ref()
-                .filter(|&farewell| counts(farewell))?;
-            let (rank, reason) = (receive.peer, farewell.reason.clone());
-            Some(CommError::RankLost { rank, reason })
-        })
+        let mut heard = self
+            .farewells_in
+            .iter()
+            .filter_map(|receive| self.farewells[receive.peer].as_ref());
+        heard
+            .find(|&farewell| counts(farewell))
+            .map(Farewell::error)
     }
 
     /// Tells the others, once, that this rank makes no more exchanges.
-    fn leave(&mut self, reason: &str, is_failure: bool) {
+    fn leave(&mut self, cause: &CommError, is_failure: bool) {
         if self.farewells[self.rank].is_some() || check_running().is_err() {
             return;
         }
-        let farewell = Farewell {
-            exchanges: self.exchanges,
-            reason: reason.chars().take(REASON_CHARS).collect(),
-            is_failure,
-        };
-        let bytes: Arc<[u8]> = postcard::to_allocvec(&farewell)
-            .expect("plain data serializes")
-            .into();
+        let farewell = Farewell::new(self.rank, self.exchanges, cause, is_failure);
+        let bytes: Arc<[u8]> = farewell.to_bytes().into();
         self.farewells[self.rank] = Some(farewell);
         // A peer that cannot be reached meets its own deadline.
         let send = |peer| {
@@ -198,19 +192,19 @@ impl MpiCommunicator {
         };
         let peers = (0..self.farewells.len()).filter(|&peer| peer != self.rank);
         self.farewells_out = peers.filter_map(send).collect();
-        let _ = poll(LINGER, || {
+        let _ = Backoff::new().poll(LINGER, || {
             drop_finished(&mut self.farewells_out).map(|()| self.farewells_out.is_empty())
         });
     }
 
     /// Leaves, and waits for the others to do so. It fails as soon as one of them has failed.
     pub(super) fn part(&mut self, reason: &str, timeout: Duration) -> Result<(), CommError> {
-        self.leave(reason, false);
-        check_running()?;
+        let (rank, reason) = (self.rank, reason.into());
+        self.leave(&CommError::RankLost { rank, reason }, false);
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
-        let is_done = poll(timeout, || {
+        let is_done = Backoff::new().poll(timeout, || {
             drop_finished(&mut self.farewells_out)?;
             self.hear_farewells()?;
             let is_done =
@@ -265,16 +259,16 @@ impl Communicator for MpiCommunicator {
         }
         self.try_exchange(outgoing, incoming, timeout)
             .inspect_err(|failure| {
-                self.leave(&failure.to_string(), true);
+                self.leave(failure, true);
                 self.failure = Some(failure.clone());
             })
     }
 
     fn abort(&mut self, reason: &str) {
-        self.leave(reason, true);
         let (rank, reason) = (self.rank, reason.into());
-        self.failure
-            .get_or_insert(CommError::RankLost { rank, reason });
+        let failure = CommError::RankLost { rank, reason };
+        self.leave(&failure, true);
+        self.failure.get_or_insert(failure);
     }
 }
 

@@ -15,6 +15,9 @@ use crate::comm::launcher::refuse_separate_runs;
 use crate::comm::{LEFT_EARLY, STACK_BYTES, lock};
 use crate::{BoxError, CommError, Communicator, Error, Result, Worker};
 
+/// What a failed job has left for a second try to end.
+static LEFT_RUNNING: Mutex<Option<Runtime>> = Mutex::new(None);
+
 pub(in crate::comm) fn run<T>(
     timeout: Duration,
     work: impl FnOnce(Worker) -> Result<T, BoxError>,
@@ -26,26 +29,46 @@ pub(in crate::comm) fn run<T>(
     }
     // If the caller has started MPI, the caller ends it.
     let runtime = match check_running() {
-        Ok(()) => None,
+        Ok(()) => lock(&LEFT_RUNNING).take(),
         Err(_) => Some(Runtime::start(timeout)?),
     };
-    let communicator = MpiCommunicator::new(&SimpleCommunicator::world(), timeout)?;
-    if communicator.size() == 1 {
-        refuse_separate_runs("use the launcher of the MPI that this program was built with")?;
+    let mut timeout_to_end = timeout;
+    let result = MpiCommunicator::new(&SimpleCommunicator::world(), timeout).and_then(|world| {
+        if world.size() == 1 {
+            refuse_separate_runs("use the launcher of the MPI that this program was built with")?;
+        }
+        world.run(|worker| {
+            let result = work(worker.clone());
+            timeout_to_end = worker.timeout();
+            result
+        })
+    });
+    match runtime {
+        Some(runtime) if result.is_ok() => runtime.end(timeout_to_end)?,
+        runtime => *lock(&LEFT_RUNNING) = runtime,
     }
+    result
+}
+
+pub(super) fn run_rank<T>(
+    communicator: MpiCommunicator,
+    timeout: Duration,
+    work: impl FnOnce(Worker) -> Result<T, BoxError>,
+) -> Result<T> {
     let shared = Shared(Arc::new(Mutex::new(communicator)));
     let worker = Worker::new(shared.clone())?;
     worker.set_timeout(timeout);
 
     let result = run_caught(&worker, work);
     let mut communicator = lock(&shared.0);
-    let value = result.map_err(|cause| {
-        communicator.abort(&cause.to_string());
-        blame(worker.rank(), cause)
-    })?;
-    communicator.part(LEFT_EARLY, worker.timeout())?;
-    runtime.map_or(Ok(()), |runtime| runtime.end(worker.timeout()))?;
-    Ok(value)
+    let value = result.inspect_err(|cause| communicator.abort(&cause.to_string()));
+    let parted = value.and_then(|value| {
+        communicator
+            .part(LEFT_EARLY, worker.timeout())
+            .map_err(Error::from)?;
+        Ok(value)
+    });
+    parted.map_err(|cause| blame(worker.rank(), cause))
 }
 
 /// Lets the rank leave even if a clone of its worker lives on.
@@ -81,8 +104,7 @@ impl Communicator for Shared {
 
 /// A thread that starts and ends MPI, because both calls wait for every rank with no deadline.
 ///
-/// Dropping it leaves MPI running. The launcher then takes this process's exit for a failure, and
-/// ends the job.
+/// If the process exits with MPI running, the launcher takes that for a failure and ends the job.
 struct Runtime {
     end: Sender<()>,
     done: Receiver<()>,

@@ -1,6 +1,5 @@
 //! Checkpoints on disk. Each is a numbered folder, which gets its name only once it is whole.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -8,7 +7,6 @@ use std::path::{Path, PathBuf};
 use super::manifest::{self, Fingerprint, Manifest};
 use crate::{Error, Result};
 
-/// Unlike anything of the user's, since older ones are deleted.
 const PREFIX: &str = "burn-compress-";
 const DRAFT: &str = "burn-compress-partial";
 const LOCK: &str = "burn-compress.lock";
@@ -23,7 +21,7 @@ pub(super) fn list(root: &Path) -> Result<Vec<u64>> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries.map_err(at(root))?,
     };
-    if fs::read(root.join(manifest::NAME)).is_ok_and(|bytes| Manifest::from_bytes(&bytes).is_ok()) {
+    if read_manifest(root).is_ok() {
         return Err(Error::checkpoint(
             root,
             "this is one checkpoint; give the folder that holds it",
@@ -39,6 +37,11 @@ pub(super) fn list(root: &Path) -> Result<Vec<u64>> {
     }
     numbers.sort_unstable();
     Ok(numbers)
+}
+
+fn read_manifest(folder: &Path) -> Result<Manifest> {
+    let path = folder.join(manifest::NAME);
+    Manifest::from_bytes(&fs::read(&path).map_err(at(&path))?).map_err(at(&path))
 }
 
 /// Reads a file that the manifest lists, and checks it.
@@ -66,12 +69,12 @@ pub(super) fn read(folder: &Path, name: &str, manifest: &Manifest) -> Result<Vec
 pub(super) struct Draft {
     root: PathBuf,
     folder: PathBuf,
-    files: BTreeMap<String, Fingerprint>,
+    manifest: Manifest,
     _lock: File,
 }
 
 impl Draft {
-    pub fn begin(root: &Path) -> Result<Self> {
+    pub fn begin(root: &Path, manifest: Manifest) -> Result<Self> {
         list(root)?;
         fs::create_dir_all(root).map_err(at(root))?;
         let path = root.join(LOCK);
@@ -83,6 +86,13 @@ impl Draft {
                 "another job is saving into this folder",
             ));
         }
+        if let Some(newest) = list(root)?.last().map(|&number| path_of(root, number))
+            && read_manifest(&newest)?.run != manifest.run
+        {
+            let reason =
+                "it is of another run or optimizer; load it first, delete it, or save elsewhere";
+            return Err(Error::checkpoint(&newest, reason));
+        }
         let folder = root.join(DRAFT);
         if folder.exists() {
             // A killed job left it.
@@ -92,7 +102,7 @@ impl Draft {
         Ok(Self {
             root: root.into(),
             folder,
-            files: BTreeMap::new(),
+            manifest,
             _lock: lock,
         })
     }
@@ -101,16 +111,17 @@ impl Draft {
         let path = self.folder.join(name);
         let write = |mut file: File| file.write_all(bytes).and_then(|()| file.sync_all());
         File::create(&path).and_then(write).map_err(at(&path))?;
-        self.files.insert(name.into(), Fingerprint::of(bytes));
+        self.manifest
+            .files
+            .insert(name.into(), Fingerprint::of(bytes));
         Ok(())
     }
 
-    /// Makes it the newest checkpoint, and only then deletes the older ones.
-    pub fn commit(mut self, mut manifest: Manifest) -> Result<()> {
-        manifest.files = std::mem::take(&mut self.files);
+    /// Makes it the newest checkpoint, and only then deletes this run's older ones.
+    pub fn commit(mut self) -> Result<()> {
         self.write(
             manifest::NAME,
-            &manifest.to_bytes().map_err(at(&self.folder))?,
+            &self.manifest.to_bytes().map_err(at(&self.folder))?,
         )?;
         sync_names(&self.folder).map_err(at(&self.folder))?;
 
@@ -121,7 +132,12 @@ impl Draft {
         sync_names(&self.root).map_err(at(&self.root))?;
 
         for path in older.into_iter().map(|number| path_of(&self.root, number)) {
-            if let Err(error) = fs::remove_dir_all(&path) {
+            // By way of the draft's name, so that the next save finishes what a kill interrupts.
+            let delete =
+                || fs::rename(&path, &self.folder).and_then(|()| fs::remove_dir_all(&self.folder));
+            if read_manifest(&path).is_ok_and(|older| older.run == self.manifest.run)
+                && let Err(error) = delete()
+            {
                 log::warn!(
                     "cannot delete the old checkpoint {}: {error}",
                     path.display()

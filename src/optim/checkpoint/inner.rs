@@ -1,4 +1,4 @@
-//! Gives the wrapped optimizer its saved state back, all of it or none.
+//! Saves the wrapped optimizer's state, and gives all of it back or none.
 //!
 //! Burn keys that state by parameter id, which is new in each process, and drops in silence what
 //! it cannot match or rebuild.
@@ -6,10 +6,28 @@
 use std::collections::{BTreeMap, HashMap};
 
 use burn::optim::ModuleOptimizer;
-use burn::tensor::{Bytes, DType};
+use burn::tensor::{Bytes, DType, Device};
 use burn_pack::{Reader, Writer};
 
 use crate::BoxError;
+
+/// Refuses now what could not be loaded later.
+pub(super) fn pack(optimizer: &ModuleOptimizer) -> Result<Bytes, BoxError> {
+    let bytes = optimizer.into_bytes()?;
+    let saved = Reader::from_bytes(bytes.clone())?;
+    let paths = saved.metadata().clone();
+    for tensor in saved
+        .into_tensors()?
+        .iter()
+        .filter(|tensor| tensor.dtype.is_float())
+    {
+        let loaded = Device::default().settings().float_dtype.into();
+        if tensor.dtype != loaded {
+            return Err(converted(path_of(&tensor.name, &paths), tensor.dtype, loaded).into());
+        }
+    }
+    Ok(bytes)
+}
 
 /// `optimizer` with the state in `bytes`. `ids` leads from the saved ids to today's.
 pub(super) fn restore(
@@ -57,18 +75,28 @@ pub(super) fn restore(
     let Some((name, dtype)) = expected.iter().max_by_key(|(_, dtype)| dtype.is_some()) else {
         return Ok(restored);
     };
-    let (id, field) = name.split_once('.').unwrap_or((name, ""));
-    let path = paths.get(id).map_or(id, String::as_str);
+    let (path, field) = (
+        path_of(name, &paths),
+        name.split_once('.').unwrap_or_default().1,
+    );
     Err(match (dtype, kept.get(name)) {
-        (Some(saved), Some(Some(loaded))) => format!(
-            "the state of `{path}` is {}, and Burn loads it as {}, the float type of \
-             `Device::default()`; configure that device with the model's float type",
-            saved.name(),
-            loaded.name()
-        ),
+        (Some(saved), Some(Some(loaded))) => converted(path, *saved, *loaded),
         _ => format!("it is of another optimizer: this one has no place for `{field}` of `{path}`"),
     }
     .into())
+}
+
+fn path_of<'a>(name: &'a str, paths: &'a BTreeMap<String, String>) -> &'a str {
+    let id = name.split('.').next().unwrap_or(name);
+    paths.get(id).map_or(id, String::as_str)
+}
+
+fn converted(path: &str, saved: DType, loaded: DType) -> String {
+    let (saved, loaded) = (saved.name(), loaded.name());
+    format!(
+        "the optimizer's state of `{path}` is {saved}, and Burn would load it as {loaded}, the \
+         float type of `Device::default()`; configure that device for {saved}"
+    )
 }
 
 /// Each name, with its type if it is a tensor.

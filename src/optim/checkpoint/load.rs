@@ -34,7 +34,8 @@ pub(in crate::optim) fn load<M: Module, P: DeserializeOwned>(
     model.valid();
     let model = model.map(&mut share.weights);
     *optimizer = share.optimizer;
-    reducer.counts = share.counts;
+    (reducer.run, reducer.counts) = (share.run, share.counts);
+    reducer.saved_at = Some(share.counts.steps);
     reducer.last_skip = None;
     (reducer.feedback.steps, reducer.feedback.chosen) = (share.warmup_steps, share.chosen);
     reducer.replace_residuals(&share.parameters, share.residuals, worker);
@@ -49,6 +50,7 @@ struct Share<P> {
     parameters: Vec<Parameter>,
     residuals: Vec<Residual>,
     late: Option<Flat>,
+    run: u64,
     counts: Counts,
     warmup_steps: u64,
     chosen: Option<Compression>,
@@ -171,6 +173,7 @@ impl<'a> Source<'a> {
             parameters,
             residuals,
             late,
+            run: manifest.run,
             counts: Counts {
                 steps: manifest.steps,
                 skipped_steps: manifest.skipped_steps,

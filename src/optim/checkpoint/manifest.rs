@@ -11,9 +11,13 @@ pub(super) const NAME: &str = "manifest";
 const MAGIC: &[u8; 8] = b"BURNCOMP";
 const VERSION: u32 = 1;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Manifest {
+    /// The release of this crate, which tells that of Burn, whose field names the optimizer's file has.
+    pub written_by: String,
+    /// Random, and the same in all checkpoints of one run.
+    pub run: u64,
     pub ranks: usize,
     pub steps: u64,
     pub skipped_steps: u64,

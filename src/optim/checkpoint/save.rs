@@ -8,34 +8,37 @@ use serde::Serialize;
 
 use super::folder::{Draft, at};
 use super::manifest::Manifest;
-use super::{DELAYED, MODEL, OPTIMIZER, model_of, residuals_of, to_cbor, weights};
+use super::{DELAYED, MODEL, OPTIMIZER, inner, model_of, residuals_of, to_cbor, weights};
 use crate::comm::{Call, Receiver};
+use crate::ops::scan::scan;
 use crate::optim::parameters::{self, Parameter};
 use crate::optim::reducer::{Counts, Reducer};
 use crate::reduce::Residual;
-use crate::{Residuals, Result, Worker};
+use crate::{Error, Residuals, Result, Worker};
 
 pub(in crate::optim) fn save(
     root: &Path,
     (model, inner, reducer): (&impl Module, &ModuleOptimizer, &mut Reducer),
-    progress: &impl Serialize,
+    (updated, progress): (&[bool], &impl Serialize),
     worker: &Worker,
 ) -> Result<()> {
     let parameters = parameters::list(model);
     reducer.meet(Call::Save, &parameters, worker)?;
     // Applies pending batch-norm updates, as the next forward pass would.
     model.valid();
-    let checksums = worker.all_gather(Call::Save, weights::checksums(model))?;
+    let checksums =
+        refuse_overflow(root, model, &parameters, updated).and_then(|()| weights::checksums(model));
+    let checksums = worker.all_gather(Call::Save, checksums)?;
 
     let begin = || {
         let manifest = manifest(reducer, to_cbor(progress).map_err(at(root))?, worker);
-        let mut draft = Draft::begin(root)?;
+        let mut draft = Draft::begin(root, manifest)?;
         draft.write(MODEL, &weights::pack(model, |_| true).map_err(at(root))?)?;
-        draft.write(OPTIMIZER, &inner.into_bytes().map_err(at(root))?)?;
+        draft.write(OPTIMIZER, &inner::pack(inner).map_err(at(root))?)?;
         if let Some(late) = delayed(reducer, &parameters, worker)? {
             draft.write(DELAYED, &to_cbor(&late).map_err(at(root))?)?;
         }
-        Ok((draft, manifest))
+        Ok(draft)
     };
     // `Some` on rank 0. The others hear how each of its steps went.
     let mut writing = worker.together(Call::Save, (worker.rank() == 0).then(begin).transpose())?;
@@ -45,7 +48,7 @@ pub(in crate::optim) fn save(
         let written = writing
             .as_mut()
             .zip(bytes)
-            .map(|((draft, _), bytes)| draft.write(&name, &bytes));
+            .map(|(draft, bytes)| draft.write(&name, &bytes));
         worker.together(Call::Save, written.transpose())
     };
     for (rank, own) in checksums.iter().enumerate() {
@@ -57,8 +60,29 @@ pub(in crate::optim) fn save(
             collect(rank, model_of(rank), &tensors)?;
         }
     }
-    let committed = writing.map(|(draft, manifest)| draft.commit(manifest));
-    worker.together(Call::Save, committed.transpose()).map(drop)
+    worker.together(Call::Save, writing.map(Draft::commit).transpose())?;
+    reducer.saved_at = Some(reducer.counts.steps);
+    Ok(())
+}
+
+/// A run that has blown up must not replace its last good checkpoint.
+fn refuse_overflow(
+    root: &Path,
+    model: &impl Module,
+    parameters: &[Parameter],
+    updated: &[bool],
+) -> Result<()> {
+    let weights = parameters::weights(model, updated, &parameters[0].device);
+    match scan(&weights.iter().collect::<Vec<_>>())?
+        .iter()
+        .all(|scan| scan.largest.is_finite())
+    {
+        true => Ok(()),
+        false => Err(Error::checkpoint(
+            root,
+            "the trained weights are not finite",
+        )),
+    }
 }
 
 fn manifest(reducer: &Reducer, progress: Vec<u8>, worker: &Worker) -> Manifest {
@@ -69,6 +93,8 @@ fn manifest(reducer: &Reducer, progress: Vec<u8>, worker: &Worker) -> Manifest {
     } = reducer.counts;
     let feedback = &reducer.feedback;
     Manifest {
+        written_by: format!("burn-compress {}", env!("CARGO_PKG_VERSION")),
+        run: reducer.run,
         ranks: worker.size(),
         steps,
         skipped_steps,
