@@ -147,6 +147,8 @@ fn culprit(error: &BoxError) -> Option<usize> {
         Error::Diverged { ranks, .. }
         | Error::NonFinite { ranks, .. }
         | Error::Comm(CommError::Timeout { ranks, .. }) => ranks.first().copied(),
+        // Every rank gets it, and the disk is rank 0's.
+        Error::Checkpoint { .. } => Some(0),
         _ => None,
     })
 }
