@@ -74,8 +74,8 @@ pub use ops::{
     unquantize_into,
 };
 pub use optim::{
-    AllReduce, CompressedOptimizer, CompressedOptimizerConfig, PendingAllReduce, Residuals, Skip,
-    Stats, StepError,
+    AllReduce, CompressedOptimizer, CompressedOptimizerConfig, Method, PendingAllReduce, Residuals,
+    Skip, Stats, StepError,
 };
 
 /// Compiles and runs the manual's code with the doctests.

@@ -10,62 +10,63 @@
 //! `train` is an ordinary Burn loop but for the three numbered lines and the checkpoints.
 
 mod args;
+#[path = "../common/mod.rs"]
+mod common;
 mod data;
 mod download;
 mod idx;
 mod model;
-mod report;
 
 use std::process::ExitCode;
 
-use anyhow::Context;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn_compress::{BoxError, CompressedOptimizerConfig, Worker, run_mpi, run_threads};
+use burn_compress::{BoxError, Compression, Worker};
+use clap::Parser;
 
 use crate::args::Args;
+use crate::common::{Example, Outcome, Progress, Score, Shared};
 use crate::data::{Digits, Mnist};
 use crate::model::Mlp;
-use crate::report::{Outcome, Progress};
 
 /// Samples per worker and step.
 const BATCH_SIZE: usize = 32;
 
 /// What each worker runs.
 fn train(
-    worker: Worker,
-    devices: &[Device],
+    worker: &Worker,
+    device: &Device,
     mnist: &Mnist,
-    args: &Args,
+    (args, compression): (&Args, Compression),
 ) -> Result<Outcome, BoxError> {
-    report::announce(&worker, args, mnist);
-    worker.set_timeout(args.timeout());
-    let device = worker.pick_device(devices)?.autodiff();
-    device.seed(args.seed);
+    let (seed, checkpoint) = (args.shared.seed, &args.shared.checkpoint);
+    device.seed(seed);
 
     // 1. Wrap any Burn optimizer, such as `AdamConfig::new().init()`.
-    let config = args.tune(CompressedOptimizerConfig::new(args.compression));
-    let mut optim = config.init(args.optimizer.init(), &worker)?;
+    let mut optim = args
+        .config(compression)
+        .init(args.optimizer.init(), worker)?;
     // 2. Start every worker from the same weights.
-    let mut model = optim.broadcast(Mlp::new(args.linear.precision(), &device))?;
-
-    let mut epochs_done = 0;
-    if let Some(folder) = &args.checkpoint {
-        let saved;
+    let mut model = optim.broadcast(Mlp::new(args.linear.precision(), device))?;
+    let mut saved = None;
+    if let Some(folder) = checkpoint {
         (model, saved) = optim.load_checkpoint(folder, model)?;
-        epochs_done = saved.unwrap_or(0);
     }
+    let epochs_done: usize = saved.unwrap_or(0);
 
     // Each worker gets its own share of the samples, in the same number of batches.
     let batches = worker.batches(mnist.train.len(), BATCH_SIZE)?;
-    let mut progress = Progress::new(&worker, epochs_done..args.epochs, batches.len());
+    let mut progress = Progress::new(
+        worker,
+        epochs_done * batches.len()..args.epochs * batches.len(),
+    );
     let mut rate = 0.0;
     for epoch in epochs_done..args.last_epoch() {
-        for indices in batches.clone().shuffled(args.seed, epoch) {
+        for indices in batches.clone().shuffled(seed, epoch) {
             // At the end of an epoch a worker may have no samples. It still takes the step.
             let mut grads = GradientsParams::new();
             if !indices.is_empty() {
-                let loss = model.loss(mnist.train.batch(&indices, &device));
+                let loss = model.loss(mnist.train.batch(&indices, device));
                 grads = GradientsParams::from_grads(loss.backward(), &model);
             }
             // 3. Step on the mean of all workers' gradients.
@@ -77,80 +78,89 @@ fn train(
             // With --delay, the last gradient is still on its way.
             model = optim.flush(rate, model)?;
         }
-        if let Some(folder) = &args.checkpoint {
+        if let Some(folder) = checkpoint {
             optim.save_checkpoint(folder, &model, &(epoch + 1))?;
         }
-        progress.epoch_done(epoch, accuracy(&worker, &model, &mnist.test, &device)?);
+        let [loss, accuracy] = evaluate(worker, &model, &mnist.test, device)?;
+        let text = format!("epoch {}/{}: {accuracy:.2}%", epoch + 1, args.epochs);
+        progress.evaluated(worker, &optim, (loss, text))?;
     }
-    let time = progress.elapsed();
-    let accuracy = accuracy(&worker, &model, &mnist.test, &device)?;
-    Outcome::new(&worker, (&model, &optim), accuracy, time)
+    let [_, value] = evaluate(worker, &model, &mnist.test, device)?;
+    let score = Score {
+        key: "test_accuracy",
+        value,
+        text: format!("{value:.2}%"),
+    };
+    Outcome::new(worker, (&model, &optim), progress, score)
 }
 
-/// The percentage of `digits` that the model gets right. Each worker scores its share.
-fn accuracy(
+/// The loss, and the percentage of `digits` that the model gets right. Each worker scores its share.
+fn evaluate(
     worker: &Worker,
     model: &Mlp,
     digits: &Digits,
     device: &Device,
-) -> Result<f64, BoxError> {
+) -> Result<[f64; 2], BoxError> {
     let (model, device) = (model.valid(), device.clone().without_autodiff());
-    let (mut correct, mut seen) = (0, 0);
+    let (mut sums, mut seen) = ([0.0; 2], 0);
     for indices in worker
         .batches(digits.len(), 500)?
         .filter(|indices| !indices.is_empty())
     {
-        correct += model.count_correct(digits.batch(&indices, &device));
+        let (loss, correct) = model.score(digits.batch(&indices, &device));
+        sums = [sums[0] + loss, sums[1] + 100.0 * correct];
         seen += indices.len();
     }
-    let [percent] = worker.mean([100.0 * correct as f64 / seen as f64], seen)?;
-    Ok(percent)
+    Ok(worker.mean(sums.map(|sum| sum / seen as f64), seen)?)
 }
 
-fn run_on_threads(args: &Args) -> anyhow::Result<()> {
-    let devices = args.device.devices()?;
-    // It fails under a launcher, which is better found before every process downloads.
-    run_threads(1, |_| Ok(())).context("under a launcher, pass --mpi")?;
-    args.check_json_path()?;
-    args.download()?;
-    let mnist = Mnist::load(args.data_folder())?;
+impl Example for Args {
+    type Data = Mnist;
 
-    let outcomes = run_threads(args.workers, |worker| train(worker, &devices, &mnist, args))?;
-    report::conclude(args, &outcomes[0])
-}
+    fn shared(&self) -> &Shared {
+        &self.shared
+    }
 
-fn run_as_rank(args: &Args) -> anyhow::Result<()> {
-    let outcome = run_mpi(args.timeout(), |worker| {
-        let is_first = worker.rank() == 0;
-        if is_first {
-            args.check_json_path()?;
+    fn download(&self) -> anyhow::Result<()> {
+        match self.data_folder().filter(|_| self.download) {
+            Some(folder) => download::fetch_all(&folder, self.mirror.as_deref()),
+            None => Ok(()),
         }
-        // Rank 0 goes first, so that on a shared disk the other machines find the files there.
-        for is_turn in [is_first, !is_first && worker.local_rank() == 0] {
-            if is_turn {
-                args.download()?;
-            }
-            worker.barrier()?;
-        }
-        let (devices, mnist) = (args.device.devices()?, Mnist::load(args.data_folder())?);
-        Ok(Some(train(worker, &devices, &mnist, args)?).filter(|_| is_first))
-    })?;
-    outcome.map_or(Ok(()), |outcome| report::conclude(args, &outcome))
+    }
+
+    fn load(&self) -> anyhow::Result<Mnist> {
+        Mnist::load(self.data_folder())
+    }
+
+    fn describe(&self, mnist: &Mnist) -> String {
+        let sizes = format!(
+            "{} training and {} test digits",
+            mnist.train.len(),
+            mnist.test.len()
+        );
+        let data = match &mnist.folder {
+            Some(folder) => format!("MNIST from {}: {sizes}.", folder.display()),
+            None => format!(
+                "This is the bundled MNIST sample: {sizes}. For the full set, pass --download or --data DIR."
+            ),
+        };
+        format!(
+            "{data}\nLayers: {}.",
+            format!("{:?}", self.linear).to_lowercase()
+        )
+    }
+
+    fn train(
+        &self,
+        worker: &Worker,
+        device: &Device,
+        mnist: &Mnist,
+        compression: Compression,
+    ) -> Result<Outcome, BoxError> {
+        train(worker, device, mnist, (self, compression))
+    }
 }
 
 fn main() -> ExitCode {
-    let run = |args: Args| {
-        if args.mpi {
-            run_as_rank(&args)
-        } else {
-            run_on_threads(&args)
-        }
-    };
-    match Args::read().and_then(run) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    common::run(&Args::parse())
 }

@@ -34,9 +34,16 @@ impl Mlp {
         loss.forward(self.forward(batch.images), batch.labels)
     }
 
-    pub fn count_correct(&self, batch: Batch) -> usize {
-        let guesses = self.forward(batch.images).argmax(1).squeeze_dim::<1>(1);
-        guesses.equal(batch.labels).int().sum().into_scalar::<i64>() as usize
+    /// The sum of the losses, and the number of digits that it gets right.
+    pub fn score(&self, batch: Batch) -> (f64, f64) {
+        let (logits, samples) = (self.forward(batch.images), batch.labels.dims()[0] as f64);
+        let loss = CrossEntropyLossConfig::new().init(&logits.device());
+        let loss = loss.forward(logits.clone(), batch.labels.clone());
+        let correct = logits.argmax(1).squeeze_dim::<1>(1).equal(batch.labels);
+        (
+            loss.into_scalar::<f64>() * samples,
+            correct.int().sum().into_scalar::<i64>() as f64,
+        )
     }
 }
 

@@ -1,6 +1,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
 use super::Codec;
 use super::bf16::Bf16;
 use super::dense::Dense;
@@ -155,6 +157,28 @@ impl Compression {
             Kind::Quantized(_) => precision.max() / HEADROOM,
             Kind::TopK { .. } => Precision::F32.max() / HEADROOM,
         }
+    }
+}
+
+/// 4 bits.
+impl Default for Compression {
+    fn default() -> Self {
+        Self(Kind::Quantized(Quantization::of_valid_width(4)))
+    }
+}
+
+/// As its name.
+impl Serialize for Compression {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Compression {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(de::Error::custom)
     }
 }
 

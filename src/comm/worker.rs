@@ -53,6 +53,7 @@ pub(crate) enum Call {
     AllReduce,
     Save,
     Load,
+    Update,
 }
 
 impl Worker {

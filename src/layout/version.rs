@@ -1,7 +1,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// The first field of a stored format. Any other number than `N` fails before the rest is parsed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Version<const N: u32>;
 
 impl<const N: u32> Serialize for Version<N> {

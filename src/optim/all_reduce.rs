@@ -58,7 +58,7 @@ impl AllReduce {
     /// One that sums. Every rank must call it, with the same settings.
     ///
     /// `settings` is a [`Compression`](crate::Compression), or a [`CompressedOptimizerConfig`] for
-    /// its sizes and top-K settings. Its other settings do not apply.
+    /// its sizes, top-K settings, warm-ups and decay. Its other settings do not apply.
     pub fn sum(settings: impl Into<CompressedOptimizerConfig>, worker: &Worker) -> Result<Self> {
         Self::new(settings.into(), (Weight::Whole, "a sum"), worker)
     }
@@ -73,11 +73,7 @@ impl AllReduce {
         (weight, purpose): (Weight, &str),
         worker: &Worker,
     ) -> Result<Self> {
-        let reducer = Reducer::new(
-            &config.with_delay(false).with_local_momentum(0.0),
-            purpose,
-            worker,
-        )?;
+        let reducer = Reducer::new(&config.0.for_plain_tensors(), purpose, worker)?;
         let (reducer, worker) = (Arc::new(Mutex::new(reducer)), worker.metered());
         Ok(Self {
             reducer,
@@ -146,6 +142,7 @@ fn describe<const D: usize>(tensors: &[Tensor<D>]) -> Vec<Parameter> {
         id: ParamId::from(index as u64),
         shape: tensor.shape(),
         dtype: tensor.dtype(),
+        is_trained: true,
         device: tensor.device().without_autodiff(),
     };
     tensors.iter().enumerate().map(parameter).collect()
@@ -172,14 +169,15 @@ fn reduce<const D: usize>(
         ..Contribution::default()
     });
 
-    let results = match reducer.reduce(Call::AllReduce, parameters, own, worker)? {
-        Outcome::Reduced(results) => results.unwrap_or_default(),
+    let results = match reducer.agree_on(Call::AllReduce, parameters, own, worker)? {
+        Outcome::Agreed(agreed) => reducer.sum(parameters, agreed, worker)?.unwrap_or_default(),
         Outcome::Skipped(Skip::NonFinite { ranks, path }) => {
             let index = path.parse().unwrap_or_default();
             return Err(Error::NonFinite { ranks, index });
         }
         Outcome::Skipped(skip) => return Err(Error::bytes(skip.to_string())),
     };
+    reducer.counts.steps += 1;
     let restore = |(flat, parameter): (Option<Tensor<1>>, &Parameter)| match flat {
         // A sum can really be too large for its type, and must then show it.
         Some(flat) => parameters::from_working_form(flat, parameter, weight != Weight::Whole),

@@ -2,18 +2,19 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::Residuals;
+use super::config::Settings;
 use super::parameters::{self, Flat, Parameter};
-use super::{CompressedOptimizerConfig, Residuals};
 use crate::comm::{Description, lock};
 use crate::reduce::{Buckets, Residual, Slot, Weighting, Work};
-use crate::{Compression, Error, Result, Worker};
+use crate::{Compression, Error, Method, Result, Worker};
 
 pub(super) struct Feedback {
-    pub config: CompressedOptimizerConfig,
+    pub config: Settings,
     ranks: usize,
     /// What `set_compression` has put in place of the configured one.
     pub chosen: Option<Compression>,
-    /// Steps summed so far, those before a restore included. The warm-up follows it.
+    /// Exchanges so far, those before a restore included. The warm-ups follow it.
     pub steps: u64,
     /// Shared with a sum that runs in the background.
     state: Arc<Mutex<State>>,
@@ -31,7 +32,7 @@ struct Binding {
     model: Description,
     paths: Vec<String>,
     /// What the slots were made for.
-    compression: Compression,
+    compressions: Vec<Compression>,
     buckets: Buckets,
 }
 
@@ -68,7 +69,7 @@ impl State {
 }
 
 impl Feedback {
-    pub fn new(config: CompressedOptimizerConfig, ranks: usize) -> Self {
+    pub fn new(config: Settings, ranks: usize) -> Self {
         Self {
             config,
             ranks,
@@ -78,10 +79,55 @@ impl Feedback {
         }
     }
 
-    /// The compression of the next step.
+    /// The compression of the next exchange, outside any group.
     pub fn compression(&self) -> Compression {
         self.chosen
             .unwrap_or_else(|| self.config.compression_at(self.steps))
+    }
+
+    pub fn is_warming_up(&self) -> bool {
+        self.chosen.is_none() && self.steps < self.config.dense_warmup
+    }
+
+    fn compression_of(&self, parameter: &Parameter) -> Compression {
+        let own = self
+            .config
+            .group_compression(parameter)
+            .filter(|_| !self.is_warming_up());
+        own.unwrap_or_else(|| self.compression())
+    }
+
+    fn compressions(&self, parameters: &[Parameter]) -> Vec<Compression> {
+        parameters
+            .iter()
+            .map(|parameter| self.compression_of(parameter))
+            .collect()
+    }
+
+    /// Differs between ranks if any parameter's next compression does.
+    pub fn summary(&self, parameters: &[Parameter]) -> String {
+        let compression = self.compression();
+        if self.config.groups.is_empty() {
+            return compression.to_string();
+        }
+        let names: Vec<_> = self
+            .compressions(parameters)
+            .iter()
+            .map(Compression::to_string)
+            .collect();
+        format!(
+            "{compression} with groups {:08x}",
+            crc32fast::hash(names.join(" ").as_bytes())
+        )
+    }
+
+    /// How many steps the next exchange is for.
+    pub fn local_steps(&self) -> u64 {
+        if self.is_warming_up() {
+            1
+        } else {
+            self.config.local_steps
+        }
     }
 
     /// The largest gradient that the next step can take for `parameter` without overflow.
@@ -89,14 +135,20 @@ impl Feedback {
         let limits = self
             .stages(parameter)
             .map(|stage| stage.largest_input(parameter.precision()));
-        // A velocity grows to this multiple of a steady gradient.
-        limits[0].min(limits[1]) * (1.0 - self.config.momentum)
+        match self.config.method {
+            // A velocity grows to this multiple of a steady gradient.
+            Method::Gradients => limits[0].min(limits[1]) * (1.0 - self.config.local_momentum),
+            // An overflow in Adam's variance would be for good.
+            _ => limits[0]
+                .min(limits[1])
+                .min(parameter.precision().max().sqrt() / 2.0),
+        }
     }
 
     fn stages(&self, parameter: &Parameter) -> [Compression; 2] {
         let (len, precision) = (parameter.len(), parameter.precision());
         self.config
-            .stages(self.compression(), len, precision, self.ranks)
+            .stages(self.compression_of(parameter), len, precision, self.ranks)
     }
 
     /// Waits for a sum in the background, which has the residuals meanwhile.
@@ -133,7 +185,7 @@ impl Feedback {
         (gradients, active): (Flat, Vec<bool>),
         scale: f64,
     ) -> Summation {
-        let momentum = self.config.momentum;
+        let momentum = self.config.local_momentum;
         let mut state = lock(&self.state);
         // A lone worker's gradients are the sum, once any restored residual has been delivered.
         let is_trivial = self.ranks == 1
@@ -144,7 +196,9 @@ impl Feedback {
         if !is_trivial || self.config.delay {
             // Damaged until proven whole, so that a caught panic leaves it that way too.
             let binding = match std::mem::replace(&mut *state, State::Damaged) {
-                State::Bound(binding) if binding.compression == self.compression() => binding,
+                State::Bound(binding) if binding.compressions == self.compressions(parameters) => {
+                    binding
+                }
                 State::Bound(binding) => self.bind(parameters, binding.buckets.residuals()),
                 _ => self.bind(parameters, vec![Residual::default(); parameters.len()]),
             };
@@ -154,7 +208,11 @@ impl Feedback {
             }
         }
         self.steps += 1;
-        let weighting = Weighting { scale, momentum };
+        let weighting = Weighting {
+            scale,
+            momentum,
+            decay: self.config.residual_decay,
+        };
         Summation {
             gradients,
             active,
@@ -171,19 +229,19 @@ impl Feedback {
                 self.stages(parameter),
             )
         });
-        Slot::list(tensors, self.config.sizes, self.ranks)
+        Slot::list(tensors, self.config.sizes(), self.ranks)
     }
 
     fn bind(&self, parameters: &[Parameter], residuals: Vec<Residual>) -> Box<Binding> {
         let (slots, device) = (self.slots(parameters), &parameters[0].device);
         Box::new(Binding {
             model: parameters::describe(parameters),
-            compression: self.compression(),
+            compressions: self.compressions(parameters),
             paths: parameters
                 .iter()
                 .map(|parameter| parameter.path.clone())
                 .collect(),
-            buckets: Buckets::new(slots, residuals, self.config.sizes.bucket, device.clone()),
+            buckets: Buckets::new(slots, residuals, self.config.bucket_size, device.clone()),
         })
     }
 

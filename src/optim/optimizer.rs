@@ -8,14 +8,13 @@ use burn::optim::{GradientsParams, ModuleOptimizer};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::config::Settings;
 use super::parameters::{self, Flat, Parameter};
-use super::reducer::{Contribution, Outcome, Reducer, Weight};
-use super::{broadcast, checkpoint, replica_check};
+use super::reducer::{Contribution, Reducer, Weight};
+use super::updates::Round;
+use super::{broadcast, checkpoint, statistics};
 use crate::comm::Call;
-use crate::{
-    CompressedOptimizerConfig, Compression, Error, Residuals, Result, Skip, Stats, StepError,
-    Worker,
-};
+use crate::{Compression, Error, Method, Residuals, Result, Skip, Stats, StepError, Worker};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
 ///
@@ -49,23 +48,21 @@ use crate::{
 /// # Ok::<(), burn_compress::Error>(())
 /// ```
 pub struct CompressedOptimizer {
-    inner: ModuleOptimizer,
-    reducer: Reducer,
-    worker: Worker,
+    pub(super) inner: ModuleOptimizer,
+    pub(super) reducer: Reducer,
+    pub(super) worker: Worker,
+    pub(super) round: Round,
     /// The parameters that the last step updated.
-    updated: Vec<bool>,
+    pub(super) updated: Vec<bool>,
 }
 
 impl CompressedOptimizer {
-    pub(super) fn new(
-        inner: ModuleOptimizer,
-        config: &CompressedOptimizerConfig,
-        worker: &Worker,
-    ) -> Result<Self> {
+    pub(super) fn new(inner: ModuleOptimizer, config: &Settings, worker: &Worker) -> Result<Self> {
         Ok(Self {
             inner,
             reducer: Reducer::new(config, "an optimizer", worker)?,
             worker: worker.metered(),
+            round: Round::default(),
             updated: Vec::new(),
         })
     }
@@ -128,9 +125,7 @@ impl CompressedOptimizer {
         model: M,
         grads: GradientsParams,
     ) -> Result<M, StepError<M>> {
-        let lr = lr.into();
-        let mean = self.mean(&model, grads, Weight::Equal, Some(&lr));
-        self.apply(lr, model, mean)
+        self.step_with(lr.into(), model, grads, Weight::Equal)
     }
 
     /// Like [`step`](Self::step), with each rank weighed by the samples that its loss is a mean of.
@@ -143,29 +138,38 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         samples: usize,
     ) -> Result<M, StepError<M>> {
-        let lr = lr.into();
-        let mean = self.mean(&model, grads, Weight::Samples(samples), Some(&lr));
-        self.apply(lr, model, mean)
+        self.step_with(lr.into(), model, grads, Weight::Samples(samples))
     }
 
-    /// With [`with_delay`](crate::CompressedOptimizerConfig::with_delay), applies the last step's
-    /// gradients, which would otherwise be lost. Without a delay it changes nothing.
+    /// Brings the replicas together, to evaluate, to save or to end. Training can go on after it.
     ///
-    /// Every rank calls it when training ends. Training can go on after it.
+    /// It applies a [delayed](crate::CompressedOptimizerConfig::with_delay) gradient at the rate
+    /// `lr`, exchanges the [local steps](crate::CompressedOptimizerConfig::with_local_steps) so far,
+    /// and averages running statistics such as batch norm's. Every rank calls it.
     pub fn flush<M: Module>(
         &mut self,
         lr: impl Into<ModuleLearningRate>,
         model: M,
     ) -> Result<M, StepError<M>> {
-        let mean = self.reduce_flush(&model);
-        self.apply(lr.into(), model, mean)
+        let parameters = parameters::list(&model);
+        let model = match self.converge(&model, &parameters) {
+            Ok(news) => news.into_iter().fold(model, |model, new| {
+                parameters::write(model, &parameters, new)
+            }),
+            Err(error) => return Err(StepError::new(error, model)),
+        };
+        Ok(match self.take_late(&model, &parameters) {
+            Some(mean) => self.inner.step(lr, model, mean),
+            None => model,
+        })
     }
 
     /// The first half of [`step`](Self::step): the mean gradients, the same on every rank, or
     /// `None` if all skip this step. With a delay they are the last step's, or at first `None`.
     ///
     /// Change them alike on every rank, for instance to clip by global norm, and pass them to
-    /// [`inner_mut`](Self::inner_mut)`().step`.
+    /// [`inner_mut`](Self::inner_mut)`().step`. With [`Method::OneBitAdam`] they are Adam's
+    /// direction, and with [`Method::Updates`] it is an error.
     pub fn reduce<M: Module>(
         &mut self,
         model: &M,
@@ -184,19 +188,20 @@ impl CompressedOptimizer {
         self.mean(model, grads, Weight::Samples(samples), None)
     }
 
-    /// The first half of [`flush`](Self::flush). See [`reduce`](Self::reduce).
+    /// The delayed mean that [`flush`](Self::flush) would apply. See [`reduce`](Self::reduce).
     pub fn reduce_flush<M: Module>(&mut self, model: &M) -> Result<Option<GradientsParams>> {
+        self.refuse_updates()?;
         let parameters = parameters::list(model);
         self.reducer.meet(Call::Flush, &parameters, &self.worker)?;
-        let late = self.reducer.late.take();
-        Ok(late.map(|mean| self.hand_over(model, &parameters, mean)))
+        Ok(self.take_late(model, &parameters))
     }
 
     /// Saves the model, the inner optimizer, the step count and every rank's residuals into
     /// `folder`, with `progress`: any serde value that tells your loop where it is.
     ///
     /// Every rank calls it, and only rank 0 writes. It replaces the checkpoint that is there only
-    /// once the new one is whole, and it does not alter training.
+    /// once the new one is whole, and it does not alter training. With local steps, call
+    /// [`flush`](Self::flush) first.
     ///
     /// # Errors
     ///
@@ -230,10 +235,7 @@ impl CompressedOptimizer {
         model: &M,
         progress: &impl Serialize,
     ) -> Result<()> {
-        let state = (model, &self.inner, &mut self.reducer);
-        // Counted apart, or it would hide the compression ratio.
-        let worker = self.worker.metered();
-        checkpoint::save(folder.as_ref(), state, (&self.updated, progress), &worker)
+        checkpoint::save(self, folder.as_ref(), model, progress)
     }
 
     /// Restores what [`save_checkpoint`](Self::save_checkpoint) put into `folder`, and returns the
@@ -251,8 +253,7 @@ impl CompressedOptimizer {
         folder: impl AsRef<Path>,
         model: M,
     ) -> Result<(M, Option<P>), StepError<M>> {
-        let state = (model, &mut self.inner, &mut self.reducer);
-        checkpoint::load(folder.as_ref(), state, &self.worker.metered())
+        checkpoint::load(self, folder.as_ref(), model)
     }
 
     /// Changes the compression from the next step on, as for a density schedule of your own.
@@ -262,12 +263,12 @@ impl CompressedOptimizer {
         self.reducer.feedback.chosen = Some(compression);
     }
 
-    /// The compression of the next step, with any warm-up applied.
+    /// The compression of the next step outside any group, with any warm-up applied.
     pub fn compression(&self) -> Compression {
         self.reducer.feedback.compression()
     }
 
-    /// The wrapped optimizer. Its state is the same on every rank.
+    /// The wrapped optimizer. Its state is the same on every rank, except with [`Method::Updates`].
     pub fn inner(&self) -> &ModuleOptimizer {
         &self.inner
     }
@@ -320,57 +321,57 @@ impl CompressedOptimizer {
             .replace_residuals(&[], Vec::new(), &self.worker);
     }
 
-    /// The mean gradients, or `None` if there is nothing to apply.
-    fn mean(
+    fn step_with<M: Module>(
         &mut self,
-        model: &impl Module,
+        lr: ModuleLearningRate,
+        model: M,
         grads: GradientsParams,
         weight: Weight,
+    ) -> Result<M, StepError<M>> {
+        match self.reducer.feedback.config.method {
+            Method::Updates => self.step_locally(lr, model, grads, weight),
+            _ => self.step_on_the_mean(lr, model, grads, weight),
+        }
+    }
+
+    /// The new running statistics, and the new weights if a round of local steps was open.
+    fn converge(&mut self, model: &impl Module, parameters: &[Parameter]) -> Result<[Flat; 2]> {
+        self.reducer.meet(Call::Flush, parameters, &self.worker)?;
+        let is_statistic =
+            |index: usize| !parameters[index].is_trained && !self.round.has_moved(index);
+        let eligible: Vec<bool> = (0..parameters.len()).map(is_statistic).collect();
+        let statistics = statistics::means(model, parameters, &eligible, &self.worker)?;
+        match self.round.steps {
+            0 => Ok([statistics, Flat::new()]),
+            _ => Ok([statistics, self.exchange_updates(model, parameters)?]),
+        }
+    }
+
+    pub(super) fn contribution(
+        &self,
+        model: &impl Module,
+        parameters: &[Parameter],
+        (grads, weight): (GradientsParams, Weight),
         rates: Option<&ModuleLearningRate>,
-    ) -> Result<Option<GradientsParams>> {
+    ) -> Result<Contribution> {
+        parameters::refuse_none(parameters)?;
         // A mean over no samples is often NaN, and must not count.
         let grads = if weight == Weight::Samples(0) {
             GradientsParams::new()
         } else {
             grads
         };
-        let parameters = parameters::list(model);
-        let own = parameters::take_gradients(model, &parameters, grads).and_then(|gradients| {
-            Ok(Contribution {
-                gradients,
-                weight,
-                rates: rates.map_or(Vec::new(), |rates| {
-                    parameters::distinct_rates(rates, &parameters)
-                }),
-                checksum: replica_check::checksum_if_due(
-                    model,
-                    &parameters,
-                    &self.updated,
-                    &self.reducer,
-                    &self.worker,
-                )?,
-            })
-        });
-        match self
-            .reducer
-            .reduce(Call::Step, &parameters, own, &self.worker)?
-        {
-            Outcome::Reduced(mean) => Ok(mean.map(|mean| self.hand_over(model, &parameters, mean))),
-            Outcome::Skipped(skip) => self.report(skip).map(|()| None),
-        }
+        Ok(Contribution {
+            gradients: parameters::take_gradients(model, parameters, grads)?,
+            weight,
+            rates: rates.map_or(Vec::new(), |rates| {
+                parameters::distinct_rates(rates, parameters)
+            }),
+            checksum: None,
+        })
     }
 
-    fn hand_over(
-        &mut self,
-        model: &impl Module,
-        parameters: &[Parameter],
-        mean: Flat,
-    ) -> GradientsParams {
-        self.updated = mean.iter().map(Option::is_some).collect();
-        parameters::restore_gradients(model, parameters, mean)
-    }
-
-    fn report(&self, skip: Skip) -> Result<()> {
+    pub(super) fn report(&self, skip: Skip) -> Result<()> {
         if self.worker.rank() == 0 {
             log::warn!("skipping a step: {skip}");
         }
@@ -382,19 +383,6 @@ impl CompressedOptimizer {
                 Err(Error::Diverged { steps, ranks, path })
             }
             _ => Ok(()),
-        }
-    }
-
-    fn apply<M: Module>(
-        &mut self,
-        lr: ModuleLearningRate,
-        model: M,
-        mean: Result<Option<GradientsParams>>,
-    ) -> Result<M, StepError<M>> {
-        match mean {
-            Ok(Some(mean)) => Ok(self.inner.step(lr, model, mean)),
-            Ok(None) => Ok(model),
-            Err(error) => Err(StepError::new(error, model)),
         }
     }
 }

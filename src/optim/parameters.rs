@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::{DType, Device, Shape, Tensor};
@@ -26,6 +26,7 @@ pub(super) struct Parameter {
     pub id: ParamId,
     pub shape: Shape,
     pub dtype: DType,
+    pub is_trained: bool,
     pub device: Device,
 }
 
@@ -62,6 +63,7 @@ pub(super) fn list(model: &impl Module) -> Vec<Parameter> {
                 id: param.id,
                 shape: param.shape(),
                 dtype: param.dtype(),
+                is_trained: param.is_require_grad(),
                 device: param.device().without_autodiff(),
             });
         }
@@ -130,7 +132,7 @@ pub(super) fn take_gradients(
     };
     model.visit(&mut taker);
     let taken = taker.taken;
-    if !gradients.is_empty() && !parameters.is_empty() {
+    if !gradients.is_empty() {
         let reason = format!(
             "{} of them belong to no parameter of this model",
             gradients.len()
@@ -219,20 +221,18 @@ pub(super) fn restore_gradients(
     restorer.gradients
 }
 
-/// The weights of the chosen parameters, flattened and on `device`.
-pub(super) fn weights(model: &impl Module, chosen: &[bool], device: &Device) -> Vec<Tensor<1>> {
+/// The weights of the chosen parameters, in working form.
+pub(super) fn read(model: &impl Module, parameters: &[Parameter], chosen: &[bool]) -> Flat {
     struct Reader<'a> {
         chosen: std::slice::Iter<'a, bool>,
-        weights: Vec<Tensor<1>>,
+        weights: Flat,
     }
     impl ModuleVisitor for Reader<'_> {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            if self.chosen.next() == Some(&true)
-                && param.shape().num_elements() > 0
-                && let Ok(precision) = Precision::of(param.dtype())
-            {
-                self.weights.push(flat::flatten(param.val(), precision));
-            }
+            let is_wanted = self.chosen.next() == Some(&true) && param.shape().num_elements() > 0;
+            let precision = Precision::of(param.dtype()).ok().filter(|_| is_wanted);
+            self.weights
+                .push(precision.map(|precision| flat::flatten(param.val(), precision)));
         }
     }
     let mut reader = Reader {
@@ -240,11 +240,40 @@ pub(super) fn weights(model: &impl Module, chosen: &[bool], device: &Device) -> 
         weights: Vec::new(),
     };
     model.visit(&mut reader);
-    reader
-        .weights
-        .into_iter()
-        .map(|weights| weights.to_device(device))
-        .collect()
+    let moved = |weights: Option<Tensor<1>>| Some(weights?.to_device(&parameters[0].device));
+    reader.weights.into_iter().map(moved).collect()
+}
+
+/// The reverse of `read`. The other parameters stay as they are.
+pub(super) fn write<M: Module>(model: M, parameters: &[Parameter], weights: Flat) -> M {
+    struct Writer<I>(I);
+    impl<'a, I: Iterator<Item = (Option<Tensor<1>>, &'a Parameter)>> ModuleMapper for Writer<I> {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            let Some((Some(flat), parameter)) = self.0.next() else {
+                return param;
+            };
+            let new: Tensor<D> = from_working_form(flat, parameter, true);
+            param.map(|old| match old.gradient_checkpointing_strategy() {
+                Some(strategy) => new
+                    .autodiff()
+                    .with_gradient_checkpointing_strategy(strategy)
+                    .set_require_grad(old.is_require_grad()),
+                None => new,
+            })
+        }
+    }
+    match weights.iter().any(Option::is_some) {
+        true => model.map(&mut Writer(weights.into_iter().zip(parameters))),
+        // Mapping has a cost, such as a `QuantizedLinear`'s packed weights.
+        false => model,
+    }
+}
+
+pub(super) fn refuse_none(parameters: &[Parameter]) -> Result<()> {
+    match parameters {
+        [] => Err(Error::setting("model", "it has no float parameters")),
+        _ => Ok(()),
+    }
 }
 
 /// The bits of each distinct learning rate.

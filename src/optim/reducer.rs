@@ -3,9 +3,11 @@
 use burn::module::ParamId;
 
 use super::agreement::{self, Offer, Verdict};
+use super::config::Settings;
 use super::feedback::Feedback;
+use super::moments::Moments;
 use super::parameters::{self, Devices, Flat, Parameter};
-use super::{CompressedOptimizerConfig, Residuals, Skip, Stats};
+use super::{Residuals, Skip, Stats};
 use crate::comm::{Call, Description, Pending, odd_one_out};
 use crate::ops::scan::scan;
 use crate::reduce::{Residual, Work};
@@ -19,6 +21,7 @@ pub(super) struct Reducer {
     /// The step count at the last checkpoint.
     pub saved_at: Option<u64>,
     pub feedback: Feedback,
+    pub moments: Moments,
     pub counts: Counts,
     pub last_skip: Option<Skip>,
     /// In delayed mode, the mean that the model has yet to receive.
@@ -30,7 +33,7 @@ pub(super) struct Reducer {
     work: Work,
 }
 
-/// The same on every rank.
+/// The same on every rank, but for skips between exchanges.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Counts {
     pub steps: u64,
@@ -59,13 +62,22 @@ pub(super) enum Weight {
 
 pub(super) enum Outcome {
     Skipped(Skip),
-    /// In delayed mode it is the last step's, so at first there is none.
-    Reduced(Option<Flat>),
+    Agreed(Agreed),
+}
+
+/// A sum that all ranks are about to make.
+pub(super) struct Agreed {
+    /// This rank's. Only active ones may be there.
+    pub values: Flat,
+    pub active: Vec<bool>,
+    scale: f64,
+    /// How many dense exchanges it takes the place of.
+    pub steps: u64,
 }
 
 impl Reducer {
     /// Collective. `purpose` must be the same on every rank, like the settings.
-    pub fn new(config: &CompressedOptimizerConfig, purpose: &str, worker: &Worker) -> Result<Self> {
+    pub fn new(config: &Settings, purpose: &str, worker: &Worker) -> Result<Self> {
         let all = worker.all_gather(
             Call::Init,
             config.validate().map(|()| config.describe(purpose)),
@@ -80,6 +92,7 @@ impl Reducer {
             run: ParamId::new().val(),
             saved_at: None,
             feedback: Feedback::new(config.clone(), worker.size()),
+            moments: Moments::default(),
             counts: Counts::default(),
             last_skip: None,
             late: None,
@@ -89,7 +102,8 @@ impl Reducer {
         })
     }
 
-    pub fn reduce(
+    /// Changes nothing but the count of skips.
+    pub fn agree_on(
         &mut self,
         call: Call,
         parameters: &[Parameter],
@@ -129,7 +143,24 @@ impl Reducer {
             }
         };
         let scale = if weight == Weight::Whole { 1.0 } else { share };
-        let summation = self.feedback.begin(parameters, (gradients, active), scale);
+        Ok(Outcome::Agreed(Agreed {
+            values: gradients,
+            active,
+            scale,
+            steps: 1,
+        }))
+    }
+
+    /// In delayed mode the result is the last step's, so at first there is none.
+    pub fn sum(
+        &mut self,
+        parameters: &[Parameter],
+        agreed: Agreed,
+        worker: &Worker,
+    ) -> Result<Option<Flat>> {
+        let summation =
+            self.feedback
+                .begin(parameters, (agreed.values, agreed.active), agreed.scale);
         let mean = if self.feedback.config.delay {
             let devices = Devices::of(parameters);
             let job = move |worker: &Worker| {
@@ -139,13 +170,13 @@ impl Reducer {
             self.in_flight = Some(worker.spawn(job)?);
             self.late.take()
         } else {
-            let (mean, work) = summation.run(worker)?;
+            let (mean, mut work) = summation.run(worker)?;
+            work.dense_payload_bytes *= agreed.steps;
             self.work += work;
             Some(mean)
         };
-        self.counts.steps += 1;
         (self.counts.non_finite_run, self.last_skip) = (0, None);
-        Ok(Outcome::Reduced(mean))
+        Ok(mean)
     }
 
     /// Checks that all ranks are making this call in the same state, with no sum under way.
@@ -161,16 +192,14 @@ impl Reducer {
             self.work += work;
             self.late = Some(mean);
         }
-        if parameters.is_empty() {
-            return Err(Error::setting("model", "it has no float parameters"));
-        }
+        parameters::refuse_none(parameters)?;
         self.feedback.check(parameters, worker)?;
         let model = parameters::describe(parameters);
         Ok(Offer {
             optimizer: self.id,
             step: self.counts.steps,
             is_behind: self.late.is_some(),
-            compression: self.feedback.compression().to_string(),
+            compression: self.feedback.summary(parameters),
             model: (model != self.agreed_model).then_some(model),
             ..Offer::default()
         })
@@ -192,7 +221,7 @@ impl Reducer {
     }
 
     /// A finite value counts too if it would overflow in its codec, and so spoil the residual.
-    fn first_non_finite(
+    pub fn first_non_finite(
         &self,
         flat: &Flat,
         parameters: &[Parameter],

@@ -109,7 +109,21 @@ impl Bucket {
 
     /// What to encode, and the factor to encode it with.
     pub fn weigh(&mut self, values: Tensor<1>, weighting: Weighting) -> (Tensor<1>, f64) {
-        let Weighting { scale, momentum } = weighting;
+        let Weighting {
+            scale,
+            momentum,
+            decay,
+        } = weighting;
+        if decay > 0.0 {
+            for residual in self
+                .residual
+                .owner
+                .iter_mut()
+                .chain([&mut self.residual.sender])
+            {
+                *residual = residual.take().map(|residual| residual * (1.0 - decay));
+            }
+        }
         if momentum == 0.0 {
             return (values, scale);
         }

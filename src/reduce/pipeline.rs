@@ -41,6 +41,8 @@ pub(crate) struct Weighting {
     pub scale: f64,
     /// If above zero, a rank sends its decayed running sum in place of the tensor.
     pub momentum: f64,
+    /// The share of the residuals to forget first.
+    pub decay: f64,
 }
 
 #[derive(Clone, Copy)]

@@ -11,12 +11,12 @@ use burn::optim::{
 };
 use burn::prelude::*;
 use burn_compress::{
-    CompressedOptimizerConfig, Compression, FrozenLinear, QuantizedLinear, run_threads,
+    CompressedOptimizerConfig, Compression, FrozenLinear, Method, QuantizedLinear, run_threads,
 };
 use tempfile::TempDir;
 
 use crate::job::{self, Net, STEPS, bits};
-use crate::support::{Bag, assert_close, fixture, is_exact, sgd, small_config};
+use crate::support::{Bag, assert_close, fixture, is_exact, setting, sgd, small_config};
 
 on_every_backend!(
     resuming_gives_the_same_bits_and_saving_changes_none,
@@ -30,7 +30,7 @@ fn resuming_gives_the_same_bits_and_saving_changes_none(device: &Device) {
     let mut modes = job::every_mode();
     if !is_exact(device) {
         // Each codec's kernels take long to compile, and have no part in saving.
-        modes = vec![small_config("1bit"), small_config("1bit").with_delay(true)];
+        modes.retain(|mode| setting(mode, "compression") == "1bit");
     }
     let lone = (small_config("1bit").with_delay(true), 1);
     for (config, ranks) in modes.into_iter().map(|mode| (mode, 3)).chain([lone]) {
@@ -42,7 +42,7 @@ fn resuming_gives_the_same_bits_and_saving_changes_none(device: &Device) {
         };
         let unbroken = run(None, STEPS, Net::fixed);
         assert!(
-            ranks == 1 || unbroken[0] != unbroken[1],
+            ranks == 1 || setting(&config, "local_steps") != 1 || unbroken[0] != unbroken[1],
             "the statistics differ by rank"
         );
         let [whole, broken] = [(); 2].map(|()| TempDir::new().unwrap());
@@ -235,7 +235,8 @@ fn the_version_1_fixture_opens(device: &Device) {
         optim.set_compression(Compression::none());
         let gradients = model.gradients(worker.rank(), 3);
         let model = optim.step(0.05, model, gradients)?;
-        let weights = bits(&optim.flush(0.05, model)?)
+        let last = optim.reduce_flush(&model)?.unwrap();
+        let weights = bits(&optim.inner_mut().step(0.05, model, last))
             .into_iter()
             .map(f32::from_bits);
         assert_close(&weights.collect::<Vec<_>>(), &expected[worker.rank()], 1e-4);
@@ -257,7 +258,7 @@ fn burn_opens_the_model_file() {
         )
     });
     let loaded = Net::lazy(&device).load_file(folder.path().join("burn-compress-000002/model.bpk"));
-    assert_eq!(bits(&loaded), trained.unwrap()[0]);
+    assert!(trained.unwrap()[0].starts_with(&bits(&loaded)));
 }
 
 #[test]
@@ -348,4 +349,42 @@ fn files_of_several_pieces_arrive_whole() {
         Ok(())
     })
     .unwrap();
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn new_ranks_take_the_saved_ranks_optimizers_in_turn() {
+    let (folder, device) = (TempDir::new().unwrap(), Device::flex());
+    let config = small_config("none")
+        .with_method(Method::Updates)
+        .with_local_steps(2);
+    let heavy = SgdConfig::new().with_momentum(Some(
+        MomentumConfig::new().with_momentum(0.5).with_dampening(0.0),
+    ));
+    let first_moves = |ranks, gradient: f32| {
+        run_threads(ranks, |worker| {
+            let mut optim = config.init(heavy.init(), &worker)?;
+            let (model, _) = optim.load_checkpoint::<_, ()>(&folder, Bag::new(&[1], &device))?;
+            let (before, own) = (model.weights()[0][0], gradient * (1 + worker.rank()) as f32);
+            let gradients = model.gradients(&[Some(vec![own])]);
+            let model = optim.step(1.0, model, gradients)?;
+            let early = optim.save_checkpoint(&folder, &model, &());
+            crate::support::assert_mentions(early.unwrap_err(), &["call `flush` first"]);
+            let moved = before - model.weights()[0][0];
+            let model = optim.flush(0.0, model)?;
+            optim.save_checkpoint(&folder, &model, &())?;
+
+            let failed =
+                sgd(&small_config("none"), &worker).load_checkpoint::<_, ()>(&folder, model);
+            crate::support::assert_mentions(
+                failed.unwrap_err(),
+                &["method is updates, not gradients"],
+            );
+            Ok(moved)
+        })
+        .unwrap()
+    };
+    assert_eq!(first_moves(3, 8.0), [8.0, 16.0, 24.0]);
+    assert_eq!(first_moves(4, 0.0), [4.0, 8.0, 12.0, 4.0]);
+    assert_eq!(first_moves(2, 0.0), [2.0, 4.0]);
 }

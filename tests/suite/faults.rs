@@ -86,7 +86,7 @@ fn other_settings_are_named() {
         ),
         (
             usual.clone().with_block_size(0),
-            ["block size", "0 is not from 1 to 65536"],
+            ["block_size", "0 is not from 1 to 65536"],
         ),
     ] {
         each_rank(3, |worker| {

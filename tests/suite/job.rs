@@ -4,12 +4,12 @@ use std::path::Path;
 
 use burn::module::{ModuleMapper, ModuleVisitor, Param};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, LinearLayout};
-use burn::optim::{AdamConfig, GradientsParams};
+use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn::tensor::activation::relu;
-use burn_compress::{BoxError, CompressedOptimizerConfig, Worker};
+use burn_compress::{BoxError, CompressedOptimizerConfig, Method, Worker};
 
-use crate::support::{CODECS, random, small_config, tensor, values};
+use crate::support::{CODECS, adam, random, setting, small_config, tensor, values};
 
 pub const STEPS: usize = 6;
 
@@ -82,7 +82,7 @@ pub fn bits(model: &impl Module) -> Vec<u32> {
     reader.0
 }
 
-/// Every codec with and without a delay, and top-K with all that it can remember.
+/// Every codec with and without a delay, top-K with all that it can remember, and every method.
 pub fn every_mode() -> Vec<CompressedOptimizerConfig> {
     let both = |codec| [false, true].map(|delay| small_config(codec).with_delay(delay));
     let mut modes = CODECS.map(both).concat();
@@ -91,20 +91,33 @@ pub fn every_mode() -> Vec<CompressedOptimizerConfig> {
             .with_density_warmup(5)
             .with_local_momentum(0.5),
     );
+    let updates = small_config("1bit").with_method(Method::Updates);
+    modes.push(updates.clone().with_residual_decay(0.1));
+    modes.push(
+        updates
+            .with_local_steps(2)
+            .with_outer_momentum(0.5)
+            .with_dense_warmup(1),
+    );
+    modes.push(
+        small_config("1bit")
+            .with_method(Method::OneBitAdam)
+            .with_dense_warmup(2),
+    );
     // Several parts to a tensor.
     modes.push(small_config("1bit").with_bucket_size(32));
     modes
 }
 
 /// Trains under Adam until `stop` of the `STEPS` are done. With a folder it resumes from there,
-/// and saves after each step. Returns this rank's model.
+/// and saves after each step, or with local steps after every third. Returns this rank's model.
 pub fn train(
     worker: &Worker,
     (config, model): (&CompressedOptimizerConfig, Net),
     folder: Option<&Path>,
     stop: usize,
 ) -> Result<Vec<u32>, BoxError> {
-    let mut optim = config.init(AdamConfig::new().init(), worker)?;
+    let mut optim = adam(config, worker);
     let (mut model, done) = match folder {
         Some(folder) => optim.load_checkpoint(folder, model)?,
         None => (model, None),
@@ -112,13 +125,21 @@ pub fn train(
     if done.is_none() {
         model = optim.broadcast(model)?;
     }
+    let has_local_steps = setting(config, "local_steps") != 1;
     for step in done.unwrap_or(0)..stop {
         assert_eq!(optim.stats().steps, step as u64);
         let gradients = model.gradients(worker.rank(), step);
         model = optim.step(0.05, model, gradients)?;
+        if has_local_steps && step % 3 < 2 {
+            continue;
+        }
+        if has_local_steps {
+            model = optim.flush(0.05, model)?;
+        }
         if let Some(folder) = folder {
             optim.save_checkpoint(folder, &model, &(step + 1))?;
         }
     }
-    Ok(bits(&optim.flush(0.05, model)?))
+    // Before the flush as well, since that averages the statistics.
+    Ok([bits(&model), bits(&optim.flush(0.05, model)?)].concat())
 }

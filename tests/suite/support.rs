@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use burn::module::{Param, ParamId};
-use burn::optim::{GradientsParams, SgdConfig};
+use burn::optim::{AdamConfig, GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::{DType, Element};
 use burn_compress::{
@@ -188,6 +188,18 @@ pub fn small_config(codec: &str) -> CompressedOptimizerConfig {
 
 pub fn sgd(config: &CompressedOptimizerConfig, worker: &Worker) -> CompressedOptimizer {
     config.init(SgdConfig::new().init(), worker).unwrap()
+}
+
+pub fn setting(config: &CompressedOptimizerConfig, key: &str) -> serde_json::Value {
+    serde_json::to_value(config).unwrap()[key].take()
+}
+
+/// Adam, which one of the methods is by itself.
+pub fn adam(config: &CompressedOptimizerConfig, worker: &Worker) -> CompressedOptimizer {
+    match setting(config, "method") == "onebit-adam" {
+        true => sgd(config, worker),
+        false => config.init(AdamConfig::new().init(), worker).unwrap(),
+    }
 }
 
 /// Threads whose messages pass through `tap(rank, exchange number, outgoing)`. Unlike

@@ -7,26 +7,30 @@ use std::collections::{BTreeMap, HashMap};
 
 use burn::optim::ModuleOptimizer;
 use burn::tensor::{Bytes, DType, Device};
-use burn_pack::{Reader, Writer};
+use burn_pack::{Reader, Scalar, Writer};
 
 use crate::BoxError;
 
-/// Refuses now what could not be loaded later.
-pub(super) fn pack(optimizer: &ModuleOptimizer) -> Result<Bytes, BoxError> {
-    let bytes = optimizer.into_bytes()?;
-    let saved = Reader::from_bytes(bytes.clone())?;
-    let paths = saved.metadata().clone();
-    for tensor in saved
-        .into_tensors()?
+/// The state of `optimizer`, under the ids that `ids` leads to. It refuses now what could not be
+/// loaded later.
+pub(super) fn pack(
+    optimizer: &ModuleOptimizer,
+    ids: &HashMap<u64, u64>,
+) -> Result<Bytes, BoxError> {
+    let state = State::read(optimizer.into_bytes()?)?.renamed(ids);
+    for tensor in state
+        .tensors
         .iter()
         .filter(|tensor| tensor.dtype.is_float())
     {
         let loaded = Device::default().settings().float_dtype.into();
         if tensor.dtype != loaded {
-            return Err(converted(path_of(&tensor.name, &paths), tensor.dtype, loaded).into());
+            return Err(
+                converted(path_of(&tensor.name, &state.paths), tensor.dtype, loaded).into(),
+            );
         }
     }
-    Ok(bytes)
+    state.into_bytes()
 }
 
 /// `optimizer` with the state in `bytes`. `ids` leads from the saved ids to today's.
@@ -35,41 +39,10 @@ pub(super) fn restore(
     bytes: Vec<u8>,
     ids: &HashMap<u64, u64>,
 ) -> Result<ModuleOptimizer, BoxError> {
-    let saved = Reader::from_bytes(Bytes::from_bytes_vec(bytes))?;
-    // Names start with the id. State under any other id was already of no use when it was saved.
-    let rename = |name: &str| {
-        let (id, rest) = name.split_at(name.find('.').unwrap_or(name.len()));
-        let id = *ids.get(&id.parse().ok()?)?;
-        Some((format!("{id}{rest}"), id))
-    };
-    let paths = saved.metadata().iter();
-    let paths: BTreeMap<String, String> = paths
-        .filter_map(|(id, path)| Some((rename(id)?.0, path.clone())))
-        .collect();
-    let scalars = saved.scalars().iter();
-    let scalars: Vec<_> = scalars
-        .filter_map(|(name, &value)| Some((rename(name)?.0, value)))
-        .collect();
-    let tensors = saved.into_tensors()?.into_iter().filter_map(|mut tensor| {
-        let (name, id) = rename(&tensor.name)?;
-        (tensor.name, tensor.param_id) = (name, Some(id));
-        Some(tensor)
-    });
-    let tensors: Vec<_> = tensors.collect();
-
-    let mut expected = contents(&tensors, scalars.iter().map(|(name, _)| name));
-    let mut writer = Writer::new(tensors);
-    for (name, value) in &scalars {
-        writer = writer.with_scalar(name, *value);
-    }
-    for (id, path) in &paths {
-        writer = writer.with_metadata(id, path);
-    }
-    let restored = optimizer.clone().from_bytes(writer.into_bytes()?)?;
-
-    let kept = Reader::from_bytes(restored.into_bytes()?)?;
-    let kept_scalars = kept.scalars().clone();
-    let kept = contents(&kept.into_tensors()?, kept_scalars.keys());
+    let saved = State::read(Bytes::from_bytes_vec(bytes))?.renamed(ids);
+    let (mut expected, paths) = (saved.contents(), saved.paths.clone());
+    let restored = optimizer.clone().from_bytes(saved.into_bytes()?)?;
+    let kept = State::read(restored.into_bytes()?)?.contents();
     expected.retain(|name, dtype| kept.get(name) != Some(dtype));
     // A tensor makes a better example than Burn's own bookkeeping.
     let Some((name, dtype)) = expected.iter().max_by_key(|(_, dtype)| dtype.is_some()) else {
@@ -99,15 +72,67 @@ fn converted(path: &str, saved: DType, loaded: DType) -> String {
     )
 }
 
-/// Each name, with its type if it is a tensor.
-fn contents<'a>(
-    tensors: &[burn_pack::Tensor],
-    scalars: impl Iterator<Item = &'a String>,
-) -> BTreeMap<String, Option<DType>> {
-    let tensors = tensors
-        .iter()
-        .map(|tensor| (tensor.name.clone(), Some(tensor.dtype)));
-    tensors
-        .chain(scalars.map(|name| (name.clone(), None)))
-        .collect()
+/// Burn's record of an optimizer. Every name starts with a parameter's id.
+struct State {
+    tensors: Vec<burn_pack::Tensor>,
+    scalars: BTreeMap<String, Scalar>,
+    paths: BTreeMap<String, String>,
+}
+
+impl State {
+    fn read(bytes: Bytes) -> Result<Self, BoxError> {
+        let reader = Reader::from_bytes(bytes)?;
+        let (scalars, paths) = (reader.scalars().clone(), reader.metadata().clone());
+        Ok(Self {
+            tensors: reader.into_tensors()?,
+            scalars,
+            paths,
+        })
+    }
+
+    /// State under an id that is not in `ids` belongs to no parameter, and is dropped.
+    fn renamed(self, ids: &HashMap<u64, u64>) -> Self {
+        let rename = |name: &str| {
+            let (id, rest) = name.split_at(name.find('.').unwrap_or(name.len()));
+            let id = *ids.get(&id.parse().ok()?)?;
+            Some((format!("{id}{rest}"), id))
+        };
+        let tensors = self.tensors.into_iter().filter_map(|mut tensor| {
+            let (name, id) = rename(&tensor.name)?;
+            (tensor.name, tensor.param_id) = (name, Some(id));
+            Some(tensor)
+        });
+        let (scalars, paths) = (self.scalars.into_iter(), self.paths.into_iter());
+        Self {
+            tensors: tensors.collect(),
+            scalars: scalars
+                .filter_map(|(name, value)| Some((rename(&name)?.0, value)))
+                .collect(),
+            paths: paths
+                .filter_map(|(id, path)| Some((rename(&id)?.0, path)))
+                .collect(),
+        }
+    }
+
+    /// Each name, with its type if it is a tensor.
+    fn contents(&self) -> BTreeMap<String, Option<DType>> {
+        let tensors = self
+            .tensors
+            .iter()
+            .map(|tensor| (tensor.name.clone(), Some(tensor.dtype)));
+        tensors
+            .chain(self.scalars.keys().map(|name| (name.clone(), None)))
+            .collect()
+    }
+
+    fn into_bytes(self) -> Result<Bytes, BoxError> {
+        let mut writer = Writer::new(self.tensors);
+        for (name, value) in &self.scalars {
+            writer = writer.with_scalar(name, *value);
+        }
+        for (id, path) in &self.paths {
+            writer = writer.with_metadata(id, path);
+        }
+        Ok(writer.into_bytes()?)
+    }
 }

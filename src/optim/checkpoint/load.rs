@@ -10,19 +10,32 @@ use serde::de::DeserializeOwned;
 use super::folder::{self, at};
 use super::manifest::{self, Manifest};
 use super::weights::Weights;
-use super::{DELAYED, MODEL, OPTIMIZER, from_cbor, inner, model_of, residuals_of};
+use super::{
+    DELAYED, MODEL, MOMENTS, OPTIMIZER, from_cbor, inner, model_of, optimizer_of, residuals_of,
+};
 use crate::comm::{Call, Receiver, odd_one_out};
 
+use crate::optim::moments::Moments;
 use crate::optim::parameters::{self, Flat, Parameter};
 use crate::optim::reducer::{Counts, Reducer};
 use crate::reduce::Residual;
-use crate::{Compression, Error, Residuals, Result, StepError, Worker};
+use crate::{
+    BoxError, CompressedOptimizer, Compression, Error, Method, Residuals, Result, StepError, Worker,
+};
 
 pub(in crate::optim) fn load<M: Module, P: DeserializeOwned>(
+    optimizer: &mut CompressedOptimizer,
     root: &Path,
-    (model, optimizer, reducer): (M, &mut ModuleOptimizer, &mut Reducer),
-    worker: &Worker,
+    model: M,
 ) -> Result<(M, Option<P>), StepError<M>> {
+    let CompressedOptimizer {
+        inner: optimizer,
+        reducer,
+        worker,
+        round,
+        updated,
+    } = optimizer;
+    let worker = &worker.metered();
     let read = |source: Source| source.read(&model, optimizer, reducer);
     let found = Source::find(root, reducer.id, worker);
     let mut share = match found.and_then(|source| source.map(read).transpose()) {
@@ -40,6 +53,8 @@ pub(in crate::optim) fn load<M: Module, P: DeserializeOwned>(
     (reducer.feedback.steps, reducer.feedback.chosen) = (share.warmup_steps, share.chosen);
     reducer.replace_residuals(&share.parameters, share.residuals, worker);
     reducer.late = share.late;
+    *reducer.moments.of(&share.parameters) = share.moments;
+    (*round, *updated) = Default::default();
     Ok((model, Some(share.progress)))
 }
 
@@ -50,6 +65,7 @@ struct Share<P> {
     parameters: Vec<Parameter>,
     residuals: Vec<Residual>,
     late: Option<Flat>,
+    moments: Moments,
     run: u64,
     counts: Counts,
     warmup_steps: u64,
@@ -139,6 +155,12 @@ impl<'a> Source<'a> {
         let Self {
             manifest, worker, ..
         } = &self;
+        let (path, config) = (self.folder.join(manifest::NAME), &reducer.feedback.config);
+        if manifest.method != config.method {
+            // Their residuals are in other units.
+            let reason = format!("its method is {}, not {}", manifest.method, config.method);
+            return Err(Error::checkpoint(&path, reason));
+        }
         let parameters = parameters::list(model);
         let mut weights = self.fetch_for_all(MODEL, |bytes| Weights::unpack(bytes, model, true))?;
         for rank in (0..worker.size()).filter(|_| manifest.ranks == worker.size()) {
@@ -149,23 +171,19 @@ impl<'a> Source<'a> {
                 weights.overlay(own);
             }
         }
-        let optimizer = self.fetch_for_all(OPTIMIZER, |bytes| {
-            inner::restore(optimizer, bytes, &weights.ids)
-        })?;
+        let optimizer =
+            self.read_optimizer(|bytes| inner::restore(optimizer, bytes, &weights.ids))?;
+        let moments = self.read_moments(&parameters, reducer)?;
 
         let (residuals, late) = self.read_residuals(&parameters, reducer)?;
 
-        let path = self.folder.join(manifest::NAME);
         let progress = from_cbor(&manifest.progress).map_err(|reason| {
             Error::checkpoint(&path, format!("its progress is of another type: {reason}"))
         });
         // Whoever configures another compression wants that one.
-        let is_same = manifest.compression == reducer.feedback.config.compression.to_string();
-        let chosen = manifest.chosen_compression.as_ref().filter(|_| is_same);
-        let chosen = chosen
-            .map(|name| name.parse())
-            .transpose()
-            .map_err(at(&path))?;
+        let chosen = manifest
+            .chosen_compression
+            .filter(|_| manifest.compression == config.compression);
         Ok(Share {
             progress: worker.together(Call::Load, progress)?,
             weights,
@@ -173,6 +191,7 @@ impl<'a> Source<'a> {
             parameters,
             residuals,
             late,
+            moments,
             run: manifest.run,
             counts: Counts {
                 steps: manifest.steps,
@@ -181,6 +200,49 @@ impl<'a> Source<'a> {
             },
             warmup_steps: manifest.warmup_steps,
             chosen,
+        })
+    }
+
+    /// Where each rank had its own, today's ranks take the saved ones in turn.
+    fn read_optimizer(
+        &self,
+        restore: impl Fn(Vec<u8>) -> Result<ModuleOptimizer, BoxError>,
+    ) -> Result<ModuleOptimizer> {
+        if self.manifest.method != Method::Updates {
+            return self.fetch_for_all(OPTIMIZER, restore);
+        }
+        let mut own = None;
+        for rank in 0..self.worker.size() {
+            let name = optimizer_of(rank % self.manifest.ranks.max(1));
+            own = self.fetch(&name, Receiver::Only(rank), &restore)?.or(own);
+        }
+        Ok(own.expect("every rank has had its turn"))
+    }
+
+    fn read_moments(&self, parameters: &[Parameter], reducer: &Reducer) -> Result<Moments> {
+        let mut moments = Moments::default();
+        moments.of(parameters).age = self.manifest.moments_age;
+        if self.manifest.files.contains_key(MOMENTS) {
+            let arrays = self.fetch_arrays(MOMENTS, parameters, reducer)?.into_iter();
+            (moments.first, moments.second) = arrays
+                .map(|arrays| (arrays.sender, arrays.velocity))
+                .unzip();
+        }
+        Ok(moments)
+    }
+
+    /// Arrays that are the same on every rank, and are stored as residuals.
+    fn fetch_arrays(
+        &self,
+        name: &str,
+        parameters: &[Parameter],
+        reducer: &Reducer,
+    ) -> Result<Vec<Residual>> {
+        let slots = reducer.feedback.slots(parameters);
+        self.fetch_for_all(name, |bytes| {
+            let mut arrays = Residuals::new(self.worker, 0);
+            arrays.absorb(from_cbor(&bytes)?, parameters, &slots)?;
+            Ok::<_, BoxError>(arrays.upload(parameters, &slots, self.worker)?)
         })
     }
 
@@ -208,26 +270,18 @@ impl<'a> Source<'a> {
                 Receiver::Only(saved_rank % worker.size()),
             )?;
         }
-        if self.manifest.files.contains_key(DELAYED) {
-            match reducer.feedback.config.delay {
-                true => fetch_into(
-                    late.insert(Residuals::new(worker, 0)),
-                    DELAYED,
-                    Receiver::All,
-                )?,
-                // As a residual it goes out with the next step.
-                false => fetch_into(&mut own, DELAYED, Receiver::Only(0))?,
-            };
+        match self.manifest.files.contains_key(DELAYED) {
+            true if reducer.feedback.config.delay => {
+                let means = self.fetch_arrays(DELAYED, parameters, reducer)?.into_iter();
+                late = Some(means.map(|mean| mean.sender).collect());
+            }
+            // As a residual it goes out with the next step.
+            true => drop(fetch_into(&mut own, DELAYED, Receiver::Only(0))?),
+            false => {}
         }
-        let upload = |saved: Residuals| {
-            saved
-                .upload(parameters, &slots, worker)
-                .map_err(at(&self.folder))
-        };
-        let uploaded = upload(own).and_then(|own| {
-            let means = |late: Vec<Residual>| late.into_iter().map(|mean| mean.sender).collect();
-            Ok((own, late.map(upload).transpose()?.map(means)))
-        });
-        worker.together(Call::Load, uploaded)
+        let uploaded = own
+            .upload(parameters, &slots, worker)
+            .map_err(at(&self.folder));
+        Ok((worker.together(Call::Load, uploaded)?, late))
     }
 }

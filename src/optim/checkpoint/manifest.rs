@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{from_cbor, to_cbor};
+use crate::{Compression, Method};
 
 pub(super) const NAME: &str = "manifest";
 
@@ -23,10 +24,15 @@ pub(super) struct Manifest {
     pub skipped_steps: u64,
     pub non_finite_run: u64,
     pub warmup_steps: u64,
+    #[serde(default)]
+    pub method: Method,
+    /// The steps that have gone into the moments.
+    #[serde(default)]
+    pub moments_age: u64,
     /// As configured.
-    pub compression: String,
+    pub compression: Compression,
     /// What `set_compression` had put in its place.
-    pub chosen_compression: Option<String>,
+    pub chosen_compression: Option<Compression>,
     /// The caller's value, as CBOR.
     #[serde(with = "serde_bytes")]
     pub progress: Vec<u8>,

@@ -18,6 +18,7 @@ pub(super) use save::save;
 
 const MODEL: &str = "model.bpk";
 const OPTIMIZER: &str = "optimizer.bpk";
+const MOMENTS: &str = "moments.cbor";
 const DELAYED: &str = "delayed.cbor";
 
 fn residuals_of(rank: usize) -> String {
@@ -27,6 +28,14 @@ fn residuals_of(rank: usize) -> String {
 /// The tensors in which a rank's model differs from rank 0's, such as running statistics.
 fn model_of(rank: usize) -> String {
     format!("model-{rank}.bpk")
+}
+
+/// Only with compressed updates, where each rank has its own.
+fn optimizer_of(rank: usize) -> String {
+    match rank {
+        0 => OPTIMIZER.into(),
+        _ => format!("optimizer-{rank}.bpk"),
+    }
 }
 
 fn to_cbor(value: &impl Serialize) -> Result<Vec<u8>, String> {

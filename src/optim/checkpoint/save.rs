@@ -3,40 +3,80 @@
 use std::path::Path;
 
 use burn::module::Module;
-use burn::optim::ModuleOptimizer;
+use burn::tensor::Tensor;
 use serde::Serialize;
 
 use super::folder::{Draft, at};
 use super::manifest::Manifest;
-use super::{DELAYED, MODEL, OPTIMIZER, inner, model_of, residuals_of, to_cbor, weights};
+use super::{
+    DELAYED, MODEL, MOMENTS, OPTIMIZER, inner, model_of, optimizer_of, residuals_of, to_cbor,
+    weights,
+};
 use crate::comm::{Call, Receiver};
 use crate::ops::scan::scan;
 use crate::optim::parameters::{self, Parameter};
 use crate::optim::reducer::{Counts, Reducer};
 use crate::reduce::Residual;
-use crate::{Error, Residuals, Result, Worker};
+use crate::{CompressedOptimizer, Error, Method, Residuals, Result, Worker};
 
 pub(in crate::optim) fn save(
+    optimizer: &mut CompressedOptimizer,
     root: &Path,
-    (model, inner, reducer): (&impl Module, &ModuleOptimizer, &mut Reducer),
-    (updated, progress): (&[bool], &impl Serialize),
-    worker: &Worker,
+    model: &impl Module,
+    progress: &impl Serialize,
 ) -> Result<()> {
-    let parameters = parameters::list(model);
+    let CompressedOptimizer {
+        inner,
+        reducer,
+        worker,
+        round,
+        updated,
+    } = optimizer;
+    // Counted apart, or it would hide the compression ratio.
+    let (worker, parameters) = (&worker.metered(), parameters::list(model));
     reducer.meet(Call::Save, &parameters, worker)?;
+    if round.steps > 0 {
+        return Err(Error::checkpoint(
+            root,
+            "the replicas are between two exchanges; call `flush` first",
+        ));
+    }
     // Applies pending batch-norm updates, as the next forward pass would.
     model.valid();
-    let checksums =
-        refuse_overflow(root, model, &parameters, updated).and_then(|()| weights::checksums(model));
-    let checksums = worker.all_gather(Call::Save, checksums)?;
+    let ids: Vec<u64> = parameters
+        .iter()
+        .map(|parameter| parameter.id.val())
+        .collect();
+    let summary = refuse_overflow(root, model, &parameters, updated)
+        .and_then(|()| Ok((weights::checksums(model)?, ids.clone())));
+    let (checksums, all_ids): (Vec<_>, Vec<_>) =
+        worker.all_gather(Call::Save, summary)?.into_iter().unzip();
+    // Every rank's optimizer is saved under the ids that are in the model's file.
+    let ids = ids.into_iter().zip(all_ids[0].iter().copied()).collect();
+    let pack_optimizer = || inner::pack(inner, &ids).map_err(at(root));
 
     let begin = || {
-        let manifest = manifest(reducer, to_cbor(progress).map_err(at(root))?, worker);
+        let moments_age = reducer.moments.of(&parameters).age;
+        let manifest = manifest(
+            reducer,
+            moments_age,
+            to_cbor(progress).map_err(at(root))?,
+            worker,
+        );
         let mut draft = Draft::begin(root, manifest)?;
         draft.write(MODEL, &weights::pack(model, |_| true).map_err(at(root))?)?;
-        draft.write(OPTIMIZER, &inner::pack(inner).map_err(at(root))?)?;
-        if let Some(late) = delayed(reducer, &parameters, worker)? {
-            draft.write(DELAYED, &to_cbor(&late).map_err(at(root))?)?;
+        draft.write(OPTIMIZER, &pack_optimizer()?)?;
+        let (late, moments) = (
+            reducer.late.as_deref().unwrap_or_default(),
+            &reducer.moments,
+        );
+        for (name, arrays) in [
+            (DELAYED, [late, &[]]),
+            (MOMENTS, [&moments.first, &moments.second]),
+        ] {
+            if let Some(stored) = as_residuals(arrays, &parameters, reducer, worker)? {
+                draft.write(name, &to_cbor(&stored).map_err(at(root))?)?;
+            }
         }
         Ok(draft)
     };
@@ -59,6 +99,9 @@ pub(in crate::optim) fn save(
             let tensors = || Ok(weights::pack(model, differs).map_err(at(root))?.to_vec());
             collect(rank, model_of(rank), &tensors)?;
         }
+        if rank > 0 && reducer.feedback.config.method == Method::Updates {
+            collect(rank, optimizer_of(rank), &|| Ok(pack_optimizer()?.to_vec()))?;
+        }
     }
     worker.together(Call::Save, writing.map(Draft::commit).transpose())?;
     reducer.saved_at = Some(reducer.counts.steps);
@@ -72,8 +115,8 @@ fn refuse_overflow(
     parameters: &[Parameter],
     updated: &[bool],
 ) -> Result<()> {
-    let weights = parameters::weights(model, updated, &parameters[0].device);
-    match scan(&weights.iter().collect::<Vec<_>>())?
+    let weights = parameters::read(model, parameters, updated);
+    match scan(&weights.iter().flatten().collect::<Vec<_>>())?
         .iter()
         .all(|scan| scan.largest.is_finite())
     {
@@ -85,7 +128,7 @@ fn refuse_overflow(
     }
 }
 
-fn manifest(reducer: &Reducer, progress: Vec<u8>, worker: &Worker) -> Manifest {
+fn manifest(reducer: &Reducer, moments_age: u64, progress: Vec<u8>, worker: &Worker) -> Manifest {
     let Counts {
         steps,
         skipped_steps,
@@ -100,33 +143,39 @@ fn manifest(reducer: &Reducer, progress: Vec<u8>, worker: &Worker) -> Manifest {
         skipped_steps,
         non_finite_run,
         warmup_steps: feedback.steps,
-        compression: feedback.config.compression.to_string(),
-        chosen_compression: feedback.chosen.map(|chosen| chosen.to_string()),
+        compression: feedback.config.compression,
+        chosen_compression: feedback.chosen,
+        method: feedback.config.method,
+        moments_age,
         progress,
         files: Default::default(),
     }
 }
 
-/// A delayed mean is stored like a residual, being what the model has yet to receive.
-fn delayed(
-    reducer: &Reducer,
+/// Up to two arrays for each parameter, as the `sender` and `velocity` of a residual. `None` if
+/// there are none.
+fn as_residuals(
+    [first, second]: [&[Option<Tensor<1>>]; 2],
     parameters: &[Parameter],
+    reducer: &Reducer,
     worker: &Worker,
 ) -> Result<Option<Residuals>> {
-    let Some(late) = &reducer.late else {
-        return Ok(None);
-    };
     let mut stored = Residuals::new(worker, 0);
-    for ((parameter, slot), mean) in parameters
-        .iter()
-        .zip(reducer.feedback.slots(parameters))
-        .zip(late)
-    {
-        let residual = Residual {
-            sender: mean.clone(),
-            ..Residual::default()
-        };
-        stored.add(&parameter.path, &slot, residual)?;
+    for (index, slot) in reducer.feedback.slots(parameters).iter().enumerate() {
+        let [sender, velocity] = [first, second].map(|arrays| arrays.get(index).cloned().flatten());
+        stored.add(
+            &parameters[index].path,
+            slot,
+            Residual {
+                sender,
+                velocity,
+                owner: Vec::new(),
+            },
+        )?;
     }
-    Ok(Some(stored))
+    Ok(first
+        .iter()
+        .chain(second)
+        .any(Option::is_some)
+        .then_some(stored))
 }

@@ -1,0 +1,115 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use burn::optim::decay::WeightDecayConfig;
+use burn::optim::{AdamWConfig, ModuleOptimizer, SgdConfig};
+use burn_compress::{CompressedOptimizerConfig, Compression, Method};
+use clap::Parser;
+use clap::builder::RangedU64ValueParser;
+
+use crate::common::Shared;
+
+const BETAS: [f64; 2] = [0.9, 0.99];
+const WEIGHT_DECAY: f32 = 0.01;
+/// The rate rises over this share of the steps, and then falls to zero.
+const RISE: f64 = 0.1;
+/// 1-bit Adam is dense for one step in this many.
+const DENSE_DIVISOR: u64 = 6;
+
+/// Trains a small transformer to predict the next character, on workers that compress what they exchange.
+#[derive(Debug, Parser)]
+pub struct Args {
+    /// The text to learn. Its last tenth is held out.
+    #[arg(long, value_name = "FILE")]
+    pub text: PathBuf,
+
+    /// What is compressed: gradients, updates or onebit-adam.
+    #[arg(long, default_value_t = Method::Updates)]
+    pub method: Method,
+
+    /// With updates: steps between two exchanges.
+    #[arg(long, value_name = "STEPS", default_value_t = 1)]
+    pub local_steps: u64,
+
+    /// With updates: Nesterov momentum on the mean update.
+    #[arg(long, value_name = "MOMENTUM", default_value_t = 0.0)]
+    outer_momentum: f64,
+
+    /// Steps before compression starts. [default: 0, or a sixth of --steps for onebit-adam]
+    #[arg(long, value_name = "STEPS")]
+    dense_warmup: Option<u64>,
+
+    /// The share of the residuals that each exchange forgets.
+    #[arg(long, value_name = "SHARE", default_value_t = 0.0)]
+    residual_decay: f64,
+
+    /// The peak learning rate. [default: the method's tuned one]
+    #[arg(long, value_name = "RATE", value_parser = positive)]
+    lr: Option<f64>,
+
+    /// Optimizer steps.
+    #[arg(long, default_value_t = 600, value_parser = RangedU64ValueParser::<usize>::new().range(1..=100_000_000))]
+    pub steps: usize,
+
+    /// Stop at the first evaluation once this many steps are done, those of earlier runs included.
+    #[arg(long, value_name = "STEPS")]
+    pub stop_after: Option<usize>,
+
+    #[command(flatten)]
+    pub shared: Shared,
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    let number = text
+        .parse()
+        .ok()
+        .filter(|number: &f64| number.is_finite() && *number > 0.0);
+    number.ok_or("it is not a positive number")
+}
+
+impl Args {
+    pub fn config(&self, compression: Compression) -> CompressedOptimizerConfig {
+        let config = self
+            .shared
+            .config(compression)
+            .with_method(self.method)
+            .with_local_steps(self.local_steps)
+            .with_outer_momentum(self.outer_momentum)
+            .with_residual_decay(self.residual_decay);
+        if self.method != Method::OneBitAdam {
+            return config.with_dense_warmup(self.dense_warmup.unwrap_or(0));
+        }
+        let warmup = self
+            .dense_warmup
+            .unwrap_or((self.steps as u64).div_ceil(DENSE_DIVISOR));
+        config.with_dense_warmup(warmup).with_adam_betas(BETAS)
+    }
+
+    /// AdamW, or what is left of it where the method keeps the moments.
+    pub fn optimizer(&self) -> ModuleOptimizer {
+        if self.method == Method::OneBitAdam {
+            return SgdConfig::new()
+                .with_weight_decay(Some(WeightDecayConfig::new(WEIGHT_DECAY)))
+                .init();
+        }
+        AdamWConfig::new()
+            .with_beta_1(BETAS[0] as f32)
+            .with_beta_2(BETAS[1] as f32)
+            .with_weight_decay(WEIGHT_DECAY)
+            .init()
+    }
+
+    pub fn peak_rate(&self) -> f64 {
+        self.lr.unwrap_or(match self.method {
+            Method::Updates => 0.024,
+            _ => 0.012,
+        })
+    }
+
+    /// The rate when this share of the steps is left.
+    pub fn rate(&self, left: f64) -> f64 {
+        let done = 1.0 - left + 1.0 / self.steps as f64;
+        self.peak_rate() * (done / RISE).min(left / (1.0 - RISE)).min(1.0)
+    }
+}

@@ -1,0 +1,120 @@
+//! The flags that every example has.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use burn_compress::{CompressedOptimizerConfig, Compression};
+use clap::builder::RangedU64ValueParser;
+
+use super::backend::Backend;
+
+const COMPARED: [&str; 6] = ["none", "bf16", "4bit", "2bit", "1bit", "topk"];
+
+#[derive(Debug, clap::Args)]
+pub struct Shared {
+    /// Worker threads.
+    #[arg(long, default_value_t = 4, value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    pub workers: usize,
+
+    /// Run as one rank under mpirun, in place of threads. Needs the Cargo feature `mpi`.
+    #[arg(long, conflicts_with = "workers")]
+    pub mpi: bool,
+
+    /// How long a worker waits for the others before it ends the job.
+    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = clap::value_parser!(u64).range(1..))]
+    pub timeout: u64,
+
+    /// Fixes the initial weights and the order of the samples.
+    #[arg(long, default_value_t = 1)]
+    pub seed: u64,
+
+    /// The backend. All but flex need the Cargo feature of the same name.
+    #[arg(long, value_enum, default_value_t = Backend::Flex)]
+    pub device: Backend,
+
+    /// none, bf16, 1bit, 2bit, 4bit, 8bit or topk.
+    #[arg(long, default_value_t = Compression::one_bit())]
+    compression: Compression,
+
+    /// The share of values that topk sends, in (0, 1]. [default: 0.01]
+    #[arg(long, allow_negative_numbers = true)]
+    density: Option<f64>,
+
+    /// How many times more values topk keeps of the sums. [default: 4]
+    #[arg(long, value_name = "TIMES")]
+    gather_quota: Option<usize>,
+
+    /// Steps over which topk's density falls from up to a quarter.
+    #[arg(long, value_name = "STEPS", default_value_t = 0)]
+    density_warmup: u64,
+
+    /// Exchange each step's gradients during the next step.
+    #[arg(long)]
+    pub delay: bool,
+
+    /// Save into this folder at each evaluation, and resume from it if it has a checkpoint.
+    #[arg(long, value_name = "DIR")]
+    pub checkpoint: Option<PathBuf>,
+
+    /// Train with each codec in turn, print a table, and draw loss against bytes into this file.
+    #[arg(long, value_name = "SVG", num_args = 0..=1, default_missing_value = "compare.svg",
+        conflicts_with_all = ["compression", "checkpoint"])]
+    pub compare: Option<PathBuf>,
+
+    /// Also write the results to this file.
+    #[arg(long, value_name = "FILE")]
+    pub json: Option<PathBuf>,
+}
+
+impl Shared {
+    /// One for each run, with --density folded in.
+    pub fn compressions(&self) -> Result<Vec<Compression>> {
+        let mut compressions = match self.compare {
+            Some(_) => COMPARED
+                .iter()
+                .map(|name| name.parse())
+                .collect::<Result<_, _>>()?,
+            None => vec![self.compression],
+        };
+        if let Some(density) = self.density {
+            let top_k = compressions
+                .last_mut()
+                .filter(|last| last.to_string().starts_with("topk"));
+            *top_k.context("--density needs --compression topk")? = Compression::top_k(density)?;
+        }
+        Ok(compressions)
+    }
+
+    pub fn config(&self, compression: Compression) -> CompressedOptimizerConfig {
+        let config = CompressedOptimizerConfig::new(compression)
+            .with_density_warmup(self.density_warmup)
+            .with_delay(self.delay);
+        match self.gather_quota {
+            Some(quota) => config.with_gather_quota(quota),
+            None => config,
+        }
+    }
+
+    pub fn timeout(&self) -> Duration {
+        Duration::from_secs(self.timeout)
+    }
+
+    /// A mistyped path should fail now, not after the training.
+    pub fn check_outputs(&self) -> Result<()> {
+        for path in self.json.iter().chain(&self.compare) {
+            let folder = path.parent().filter(|folder| *folder != Path::new(""));
+            ensure!(
+                folder.is_none_or(Path::is_dir),
+                "cannot write {}: its folder does not exist",
+                path.display()
+            );
+            ensure!(
+                !path.is_dir(),
+                "cannot write {}: it is a folder",
+                path.display()
+            );
+        }
+        Ok(())
+    }
+}

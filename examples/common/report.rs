@@ -1,0 +1,205 @@
+//! Progress while training, and the results after it.
+
+use std::fs;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use burn::module::{ModuleVisitor, Param};
+use burn::prelude::*;
+use burn_compress::{BoxError, CompressedOptimizer, Compression, Skip, Stats, Worker};
+use indicatif::{HumanBytes, ProgressBar};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use super::{Shared, compare};
+
+/// Counts steps on every worker, and shows them on the first.
+pub struct Progress {
+    bar: Option<ProgressBar>,
+    steps: usize,
+    steps_done: usize,
+    start: Instant,
+    curve: Vec<(f64, f64)>,
+}
+
+impl Progress {
+    /// `steps` starts after those that a checkpoint has.
+    pub fn new(worker: &Worker, steps: Range<usize>) -> Self {
+        let bar = (worker.rank() == 0).then(|| {
+            if steps.start > 0 {
+                println!("Resuming after step {}.", steps.start);
+            }
+            ProgressBar::new(steps.end as u64).with_position(steps.start as u64)
+        });
+        Self {
+            bar,
+            steps: steps.end,
+            steps_done: steps.start,
+            start: Instant::now(),
+            curve: Vec::new(),
+        }
+    }
+
+    pub fn fraction_left(&self) -> f64 {
+        1.0 - self.steps_done as f64 / self.steps as f64
+    }
+
+    pub fn step_done(&mut self, skip: Option<&Skip>) {
+        self.steps_done += 1;
+        if let Some(bar) = &self.bar {
+            bar.inc(1);
+            if let Some(skip) = skip {
+                bar.suspend(|| eprintln!("skipped step {}: {skip}", self.steps_done));
+            }
+        }
+    }
+
+    /// Every worker calls it.
+    pub fn evaluated(
+        &mut self,
+        worker: &Worker,
+        optim: &CompressedOptimizer,
+        (loss, text): (f64, String),
+    ) -> Result<(), BoxError> {
+        let [bytes] = worker.mean([optim.stats().bytes_sent as f64], 1)?;
+        self.curve.push((bytes, loss));
+        if let Some(bar) = &self.bar {
+            bar.suspend(|| println!("{text} after {:.1?}", self.start.elapsed()));
+        }
+        Ok(())
+    }
+}
+
+/// What a run is judged by.
+pub struct Score {
+    /// Its key in the JSON.
+    pub key: &'static str,
+    pub value: f64,
+    pub text: String,
+}
+
+/// What one worker ends with.
+pub struct Outcome {
+    pub score: Score,
+    pub time: Duration,
+    /// Bytes sent by each worker, and the held-out loss, at each evaluation.
+    pub curve: Vec<(f64, f64)>,
+    stats: Stats,
+    residual_norm: f64,
+    weights_hash: String,
+    // Of all workers:
+    replicas_identical: bool,
+    pub sent: u64,
+    dense: u64,
+}
+
+impl Outcome {
+    /// Every worker calls it.
+    pub fn new(
+        worker: &Worker,
+        (model, optim): (&impl Module, &CompressedOptimizer),
+        progress: Progress,
+        score: Score,
+    ) -> Result<Self, BoxError> {
+        let mut hasher = WeightHasher(Sha256::new());
+        model.visit(&mut hasher);
+        let (hash, stats): ([u8; 32], _) = (hasher.0.finalize().into(), optim.stats());
+
+        // Means of whole numbers are exact, and all equal their mean only if all are equal.
+        let own = hash.map(f64::from);
+        let differs = f64::from(worker.mean(own, 1)? != own);
+        let means = worker.mean(
+            [differs, stats.bytes_sent as f64, stats.dense_bytes as f64],
+            1,
+        )?;
+        let [differing, sent, dense] =
+            means.map(|mean| (mean * worker.size() as f64).round() as u64);
+        Ok(Self {
+            score,
+            time: progress.start.elapsed(),
+            curve: progress.curve,
+            stats,
+            residual_norm: optim.residual_norm()?,
+            weights_hash: hex::encode(hash),
+            replicas_identical: differing == 0,
+            sent,
+            dense,
+        })
+    }
+
+    pub fn ratio(&self) -> f64 {
+        match self.sent {
+            0 => 1.0,
+            sent => self.dense as f64 / sent as f64,
+        }
+    }
+
+    fn print(&self) {
+        let Self {
+            score, time, stats, ..
+        } = self;
+        println!("\n{:<16} {}", score.key.replace('_', " "), score.text);
+        let (sent, dense) = (HumanBytes(self.sent), HumanBytes(self.dense));
+        println!(
+            "traffic          {sent} sent, {dense} if dense: ratio {:.1}",
+            self.ratio()
+        );
+        println!(
+            "time             {time:.1?}; worker 0 spent {:.1?} encoding, {:.1?} exchanging and waiting, {:.1?} decoding",
+            stats.encode_time, stats.exchange_time, stats.decode_time
+        );
+        println!("weights hash     {}", self.weights_hash);
+        println!("residual norm    {:.4} on worker 0", self.residual_norm);
+        let replicas = if self.replicas_identical {
+            "identical"
+        } else {
+            "DIFFERENT"
+        };
+        println!("replicas         {replicas}");
+    }
+
+    fn to_json(&self, compression: Compression) -> Value {
+        serde_json::json!({
+            self.score.key: self.score.value,
+            "compression": compression,
+            "compression_ratio": self.ratio(),
+            "replicas_identical": self.replicas_identical,
+            "weights_hash": self.weights_hash,
+            "train_seconds": self.time.as_secs_f64(),
+        })
+    }
+}
+
+struct WeightHasher(Sha256);
+
+impl ModuleVisitor for WeightHasher {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.0.update(param.val().into_data().as_bytes());
+    }
+}
+
+pub fn conclude(args: &Shared, runs: &[(Compression, Outcome)]) -> Result<()> {
+    let mut results = runs
+        .iter()
+        .map(|(compression, outcome)| outcome.to_json(*compression));
+    let results = match &args.compare {
+        Some(_) => results.collect(),
+        None => results.next().unwrap_or_default(),
+    };
+    match &args.compare {
+        Some(_) => compare::print_table(runs),
+        None => runs[0].1.print(),
+    }
+    let cannot_write = |path: &std::path::Path| format!("cannot write {}", path.display());
+    if let Some(path) = &args.json {
+        fs::write(path, format!("{results:#}\n")).with_context(|| cannot_write(path))?;
+    }
+    if let Some(path) = &args.compare {
+        fs::write(path, compare::draw(runs)?).with_context(|| cannot_write(path))?;
+        println!("\nLoss against bytes sent is in {}.", path.display());
+    }
+    let are_identical = runs.iter().all(|(_, outcome)| outcome.replicas_identical);
+    ensure!(are_identical, "the workers ended with different weights");
+    Ok(())
+}

@@ -1,0 +1,238 @@
+mod settings;
+mod stored;
+
+use burn::module::ParamGroup;
+use burn::optim::ModuleOptimizer;
+
+use self::settings::Group;
+pub(super) use self::settings::Settings;
+use crate::{CompressedOptimizer, Compression, Method, Result, ValueFormat, Worker};
+
+/// Settings for a [`CompressedOptimizer`]. They must be the same on every rank.
+///
+/// Only the [`Compression`] and the [`Method`] need choosing. The default is 4-bit gradients, which
+/// cost no accuracy in any of our runs. Sizes count values, not bytes.
+///
+/// It is a Burn `Config`. Each key in its JSON is the name of a `with_` method, and may be left out.
+///
+/// ```
+/// use burn::config::Config;
+/// use burn_compress::CompressedOptimizerConfig;
+///
+/// let json = r#"{ "compression": "1bit", "method": "updates", "local_steps": 8 }"#;
+/// assert!(CompressedOptimizerConfig::load_binary(json.as_bytes()).is_ok());
+///
+/// let error = CompressedOptimizerConfig::load_binary(br#"{ "local_step": 8 }"#).unwrap_err();
+/// assert!(error.to_string().contains("unknown field `local_step`"));
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct CompressedOptimizerConfig(pub(super) Settings);
+
+impl CompressedOptimizerConfig {
+    /// The default settings for `compression`.
+    pub fn new(compression: Compression) -> Self {
+        Self::default().with_compression(compression)
+    }
+
+    /// The compression of every parameter that is in no [group](Self::with_group).
+    #[must_use]
+    pub fn with_compression(mut self, compression: Compression) -> Self {
+        self.0.compression = compression;
+        self
+    }
+
+    /// What is compressed. The default is the gradients.
+    #[must_use]
+    pub fn with_method(mut self, method: Method) -> Self {
+        self.0.method = method;
+        self
+    }
+
+    /// Gives these parameters a compression of their own. Where groups overlap, the last counts.
+    /// Neither a density warm-up nor `set_compression` touches it.
+    #[must_use]
+    pub fn with_group(mut self, parameters: ParamGroup, compression: Compression) -> Self {
+        self.0.groups.push(Group {
+            parameters,
+            compression,
+        });
+        self
+    }
+
+    /// The first this many steps each have an exchange, with no compression and no outer momentum
+    /// or rate. The default is 0.
+    #[must_use]
+    pub fn with_dense_warmup(mut self, steps: u64) -> Self {
+        self.0.dense_warmup = steps;
+        self
+    }
+
+    /// The share of the residuals that each exchange forgets, from 0, the default, to below 1.
+    ///
+    /// It keeps old errors from arriving long after their time, and what it forgets is lost.
+    #[must_use]
+    pub fn with_residual_decay(mut self, decay: f64) -> Self {
+        self.0.residual_decay = decay;
+        self
+    }
+
+    /// For [`Method::Updates`]: ranks exchange once in this many steps. The default is 1.
+    ///
+    /// Replicas differ in between, so call [`flush`](CompressedOptimizer::flush) before you
+    /// evaluate or save.
+    #[must_use]
+    pub fn with_local_steps(mut self, steps: u64) -> Self {
+        self.0.local_steps = steps;
+        self
+    }
+
+    /// For [`Method::Updates`]: Nesterov momentum on the mean update, from 0, the default, to
+    /// below 1. It is CNTK's block momentum, and DiLoCo's outer optimizer.
+    ///
+    /// A steady update grows by `1 / (1 - momentum)`.
+    #[must_use]
+    pub fn with_outer_momentum(mut self, momentum: f64) -> Self {
+        self.0.outer_momentum = momentum;
+        self
+    }
+
+    /// For [`Method::Updates`]: a factor on the mean update. The default is 1.
+    #[must_use]
+    pub fn with_outer_rate(mut self, rate: f64) -> Self {
+        self.0.outer_rate = rate;
+        self
+    }
+
+    /// For [`Method::OneBitAdam`]: how slowly its two moments move. The default is 0.9 and 0.999.
+    #[must_use]
+    pub fn with_adam_betas(mut self, betas: [f64; 2]) -> Self {
+        self.0.adam_betas = betas;
+        self
+    }
+
+    /// For [`Method::OneBitAdam`]: what is added to the root of the variance. The default is
+    /// Burn's, 1e-5.
+    #[must_use]
+    pub fn with_adam_epsilon(mut self, epsilon: f64) -> Self {
+        self.0.adam_epsilon = epsilon;
+        self
+    }
+
+    /// Tensors with fewer values than this go uncompressed. The default, 1,024, spares most
+    /// biases and normalisation weights, which cost little to send.
+    #[must_use]
+    pub fn with_dense_below(mut self, dense_below: usize) -> Self {
+        self.0.dense_below = dense_below;
+        self
+    }
+
+    /// How many values share one pair of bounds or one top-K selection, from 1 to 65,536. The
+    /// default is 512.
+    ///
+    /// Smaller blocks follow the gradient more closely and send more: the bounds add 12.5% to
+    /// 1-bit codes at 512, and 50% at 128.
+    #[must_use]
+    pub fn with_block_size(mut self, block_size: usize) -> Self {
+        self.0.block_size = block_size;
+        self
+    }
+
+    /// Small tensors travel together in buckets of up to this many values, from 1 to 2^28. A large
+    /// one goes in parts that give each rank as many to sum. The default is 2^20.
+    ///
+    /// It changes speed and memory, and on a GPU the last bits of sums.
+    #[must_use]
+    pub fn with_bucket_size(mut self, bucket_size: usize) -> Self {
+        self.0.bucket_size = bucket_size;
+        self
+    }
+
+    /// How top-K sends its values. The default is bf16.
+    #[must_use]
+    pub fn with_top_k_values(mut self, top_k_values: ValueFormat) -> Self {
+        self.0.top_k_values = top_k_values;
+        self
+    }
+
+    /// How many times more values top-K keeps of the sums than each rank sends, at least 1. The
+    /// default is 4, and no more than the worker count is used.
+    ///
+    /// Ranks pick different values, so a sum has more than any one of them. A lower quota sends
+    /// less and delays more.
+    #[must_use]
+    pub fn with_gather_quota(mut self, gather_quota: usize) -> Self {
+        self.0.gather_quota = gather_quota;
+        self
+    }
+
+    /// Starts top-K at a density of up to a quarter, and halves that down to the set one over
+    /// this many steps. The default is 0.
+    #[must_use]
+    pub fn with_density_warmup(mut self, density_warmup: u64) -> Self {
+        self.0.density_warmup = density_warmup;
+        self
+    }
+
+    /// Applies SGD's momentum on each rank before compression, as Deep Gradient Compression
+    /// does, but without its masking of what was sent. It is from 0, the default, to below 1.
+    ///
+    /// Wrap an SGD that has no momentum of its own. It then gets, and clips, the mean velocity.
+    #[must_use]
+    pub fn with_local_momentum(mut self, momentum: f64) -> Self {
+        self.0.local_momentum = momentum;
+        self
+    }
+
+    /// Exchanges each step's gradients while the next step computes, as CNTK's buffered mode
+    /// does. Off by default.
+    ///
+    /// A step then applies the mean of the step before, and the first applies nothing. End with
+    /// [`flush`](CompressedOptimizer::flush). Stale gradients act like extra momentum, so a rate
+    /// at the edge of stability must come down.
+    ///
+    /// Any other collective waits for the exchange, so call [`Worker::mean`] just before a step
+    /// and not just after one.
+    #[must_use]
+    pub fn with_delay(mut self, delay: bool) -> Self {
+        self.0.delay = delay;
+        self
+    }
+
+    /// How many steps in a row may be skipped for NaN or infinite gradients. The next one is
+    /// [`Error::Diverged`](crate::Error::Diverged). The default is 10.
+    #[must_use]
+    pub fn with_max_skipped_steps(mut self, max_skipped_steps: usize) -> Self {
+        self.0.max_skipped_steps = max_skipped_steps;
+        self
+    }
+
+    /// Whether ranks compare checksums of their weights after 1, 2, 4, ... 256 steps and after
+    /// every 256 more. On by default.
+    ///
+    /// It catches a missing broadcast or different inner optimizers. Turn it off if you mix
+    /// devices that round differently, and accept that replicas drift.
+    #[must_use]
+    pub fn with_replica_check(mut self, replica_check: bool) -> Self {
+        self.0.replica_check = replica_check;
+        self
+    }
+
+    /// Wraps `optimizer`, such as `AdamConfig::new().init()`. Every rank must call it.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is out of range, or the ranks' settings differ.
+    pub fn init(
+        &self,
+        optimizer: impl Into<ModuleOptimizer>,
+        worker: &Worker,
+    ) -> Result<CompressedOptimizer> {
+        CompressedOptimizer::new(optimizer.into(), &self.0, worker)
+    }
+}
+
+impl From<Compression> for CompressedOptimizerConfig {
+    fn from(compression: Compression) -> Self {
+        Self::new(compression)
+    }
+}

@@ -1,0 +1,34 @@
+//! The settings as a file.
+
+use std::path::Path;
+
+use burn::config::{Config, ConfigError};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use super::CompressedOptimizerConfig;
+
+impl Serialize for CompressedOptimizerConfig {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.serialize(serializer)
+    }
+}
+
+/// Names the key of a value that is of the wrong type or out of range.
+impl<'de> Deserialize<'de> for CompressedOptimizerConfig {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let settings: super::Settings =
+            serde_path_to_error::deserialize(deserializer).map_err(de::Error::custom)?;
+        settings.validate().map_err(de::Error::custom)?;
+        Ok(Self(settings))
+    }
+}
+
+impl Config for CompressedOptimizerConfig {
+    /// Unlike Burn's, it takes the byte-order mark that some editors write.
+    fn load<P: AsRef<Path>>(file: P) -> Result<Self, ConfigError> {
+        let file = file.as_ref();
+        let missing = |error| ConfigError::FileNotFound(format!("{}: {error}", file.display()));
+        let bytes = std::fs::read(file).map_err(missing)?;
+        Self::load_binary(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+    }
+}

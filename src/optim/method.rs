@@ -1,0 +1,62 @@
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// What the ranks compress and exchange.
+///
+/// It parses from, and prints as, `gradients`, `updates` or `onebit-adam`.
+///
+/// Under Adam, gradients are safe at 4 bits and lose at 1. For 1 bit, compress updates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Method {
+    /// The gradients. Every rank steps the same inner optimizer on their mean.
+    #[default]
+    Gradients,
+    /// The change in the weights, after each rank has stepped an inner optimizer of its own.
+    ///
+    /// It works with any optimizer, and allows
+    /// [local steps](crate::CompressedOptimizerConfig::with_local_steps). Adam then sees noisier
+    /// gradients, and wants a higher rate than in dense training.
+    Updates,
+    /// Adam's momentum. It is dense Adam during the
+    /// [dense warm-up](crate::CompressedOptimizerConfig::with_dense_warmup), and the variance is
+    /// frozen after that.
+    ///
+    /// The method is Adam itself, so wrap an SGD with no momentum. That applies the rate, and its
+    /// weight decay is AdamW's.
+    #[serde(rename = "onebit-adam")]
+    OneBitAdam,
+}
+
+impl Method {
+    const NAMES: [(Self, &str); 3] = [
+        (Self::Gradients, "gradients"),
+        (Self::Updates, "updates"),
+        (Self::OneBitAdam, "onebit-adam"),
+    ];
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Self::NAMES[*self as usize].1)
+    }
+}
+
+impl FromStr for Method {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found = Self::NAMES.into_iter().find(|(_, known)| *known == name);
+        found.map(|(method, _)| method).ok_or_else(|| {
+            Error::setting(
+                "method",
+                format!("`{name}` is not one of gradients, updates and onebit-adam"),
+            )
+        })
+    }
+}

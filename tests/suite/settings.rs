@@ -1,0 +1,197 @@
+//! Settings as files, and those that every method shares: warm-up, decay and groups.
+
+use burn::config::Config;
+use burn::module::ParamGroup;
+use burn::prelude::*;
+use burn_compress::{CompressedOptimizerConfig, Compression, Method, ValueFormat, run_threads};
+
+use crate::support::{Bag, assert_close, assert_mentions, fixture, sgd, small_config};
+
+on_every_backend!(
+    a_dense_warm_up_comes_before_every_codec_and_local_step,
+    decay_forgets_its_share_of_both_residuals,
+    groups_have_their_own_codecs_and_must_match_alike,
+);
+
+fn json(config: &CompressedOptimizerConfig) -> serde_json::Value {
+    serde_json::to_value(config).unwrap()
+}
+
+#[test]
+fn the_version_1_fixture_opens_and_saves_again() {
+    let expected = CompressedOptimizerConfig::new(Compression::top_k(0.05).unwrap())
+        .with_method(Method::Updates)
+        .with_group(ParamGroup::from_predicate("embedding"), Compression::bf16())
+        .with_group(
+            ParamGroup::from_regex(r"^head\.")
+                .unwrap()
+                .exclude(ParamGroup::from_path("head.bias")),
+            Compression::one_bit(),
+        )
+        .with_dense_warmup(20)
+        .with_residual_decay(0.01)
+        .with_local_steps(8)
+        .with_outer_momentum(0.5)
+        .with_outer_rate(0.7)
+        .with_top_k_values(ValueFormat::Int8)
+        .with_gather_quota(2)
+        .with_density_warmup(30)
+        .with_dense_below(100)
+        .with_block_size(256)
+        .with_bucket_size(4096)
+        .with_max_skipped_steps(3)
+        .with_replica_check(false);
+    let loaded = CompressedOptimizerConfig::load(fixture("optimizer_config_v1.json")).unwrap();
+    assert_eq!(json(&loaded), json(&expected));
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    loaded.save(&file).unwrap();
+    std::fs::write(
+        &file,
+        format!("\u{feff}{}", std::fs::read_to_string(&file).unwrap()),
+    )
+    .unwrap();
+    assert_eq!(
+        json(&CompressedOptimizerConfig::load(&file).unwrap()),
+        json(&expected)
+    );
+}
+
+#[test]
+fn what_is_left_out_has_its_default() {
+    let empty = json(&CompressedOptimizerConfig::load_binary(b"{}").unwrap());
+    assert_eq!(
+        empty,
+        json(&CompressedOptimizerConfig::new(
+            Compression::bits(4).unwrap()
+        ))
+    );
+    assert_eq!(empty["method"], "gradients");
+    for method in [Method::Gradients, Method::Updates, Method::OneBitAdam] {
+        assert_eq!(method.to_string().parse::<Method>().unwrap(), method);
+        assert_eq!(serde_json::to_value(method).unwrap(), method.to_string());
+    }
+}
+
+#[test]
+fn a_wrong_key_or_value_is_named() {
+    for (members, parts) in [
+        (r#""blok_size": 8"#, ["blok_size", "block_size"]),
+        (r#""block_size": 0"#, ["block_size", "0 is not from 1"]),
+        (r#""block_size": -1"#, ["block_size", "-1"]),
+        (r#""delay": true, "delay": false"#, ["delay", "duplicate"]),
+        (r#""compression": "3bit""#, ["compression", "3bit"]),
+        (r#""compression": "topk:2""#, ["compression", "2 is not in"]),
+        (r#""method": "update""#, ["method", "updates"]),
+        (r#""residual_decay": 1"#, ["residual_decay", "[0, 1)"]),
+        (
+            r#""method": "updates", "outer_rate": 0"#,
+            ["outer_rate", "positive"],
+        ),
+        (
+            r#""local_steps": 4"#,
+            ["local_steps", "for the method updates"],
+        ),
+        (
+            r#""method": "updates", "delay": true"#,
+            ["delay", "for the method gradients"],
+        ),
+        (r#""method": "onebit-adam""#, ["dense_warmup", "variance"]),
+        (
+            r#""groups": [{ "compresion": "1bit" }]"#,
+            ["groups[0]", "compresion"],
+        ),
+        (r#""version": 2"#, ["version 2", "unknown"]),
+    ] {
+        let loaded = CompressedOptimizerConfig::load_binary(format!("{{ {members} }}").as_bytes());
+        assert_mentions(loaded.unwrap_err(), &parts);
+    }
+}
+
+fn a_dense_warm_up_comes_before_every_codec_and_local_step(device: &Device) {
+    let base = small_config("1bit")
+        .with_dense_warmup(2)
+        .with_group(ParamGroup::from_path("tensors.1"), Compression::bf16());
+    let local = base
+        .clone()
+        .with_method(Method::Updates)
+        .with_local_steps(3)
+        .with_outer_momentum(0.9);
+    for (config, first_compressed) in [(base, 2), (local, 4)] {
+        run_threads(2, |worker| {
+            let mut runs = [config.clone(), small_config("none")]
+                .map(|config| (sgd(&config, &worker), Bag::new(&[64, 64], device)));
+            for step in 0..=first_compressed {
+                for (optim, model) in &mut runs {
+                    *model = optim.step(
+                        0.1,
+                        model.clone(),
+                        model.random_gradients(worker.rank(), step),
+                    )?;
+                }
+                assert_eq!(runs[0].0.residual_norm()? > 0.0, step == first_compressed);
+                if step < 2 {
+                    assert_close(
+                        &runs[0].1.weights().concat(),
+                        &runs[1].1.weights().concat(),
+                        1e-6,
+                    );
+                }
+            }
+            Ok(())
+        })
+        .unwrap();
+    }
+}
+
+fn decay_forgets_its_share_of_both_residuals(device: &Device) {
+    run_threads(3, |worker| {
+        let model = Bag::new(&[200], device);
+        let leftovers = |decay| {
+            let mut optim = sgd(&small_config("1bit").with_residual_decay(decay), &worker);
+            optim
+                .reduce(&model, model.random_gradients(worker.rank(), 0))
+                .unwrap();
+            optim.set_compression(Compression::none());
+            let mean = optim.reduce(&model, model.gradients(&[Some(vec![0.0f32; 200])]));
+            model
+                .read::<f32>(&mean.unwrap().unwrap())
+                .remove(0)
+                .unwrap()
+        };
+        let kept: Vec<f32> = leftovers(0.0).iter().map(|value| 0.75 * value).collect();
+        assert!(kept.iter().any(|value| value.abs() > 0.1));
+        assert_close(&leftovers(0.25), &kept, 1e-6);
+        Ok(())
+    })
+    .unwrap();
+}
+
+fn groups_have_their_own_codecs_and_must_match_alike(device: &Device) {
+    run_threads(3, |worker| {
+        let model = Bag::new(&[64; 3], device);
+        let mean = |config: CompressedOptimizerConfig| {
+            let mean =
+                sgd(&config, &worker).reduce(&model, model.random_gradients(worker.rank(), 0))?;
+            Ok::<_, burn_compress::Error>(model.read::<f32>(&mean.unwrap()))
+        };
+        let by_id = |index: usize| ParamGroup::from_ids(vec![model.tensors[index].id]);
+        let grouped = small_config("4bit")
+            .with_group(
+                ParamGroup::from_regex("[12]$").unwrap(),
+                Compression::none(),
+            )
+            .with_group(by_id(2), Compression::bf16());
+        for (index, (mean_in_group, codec)) in mean(grouped)?
+            .into_iter()
+            .zip(["4bit", "none", "bf16"])
+            .enumerate()
+        {
+            assert_eq!(mean_in_group, mean(small_config(codec))?[index]);
+        }
+        let stray = small_config("4bit").with_group(by_id(worker.rank() % 2), Compression::none());
+        assert_mentions(mean(stray).unwrap_err(), &["rank 1 differs", "groups"]);
+        Ok(())
+    })
+    .unwrap();
+}
