@@ -32,7 +32,8 @@
 //!
 //! A tensor on a backend whose feature is off gives [`Error::FeatureDisabled`].
 //!
-//! The feature `mpi` links the system's MPI, for [`run_mpi`] and `MpiCommunicator`.
+//! The feature `mpi` links the system's MPI, for [`run_mpi`] and `MpiCommunicator`. The feature
+//! `train` adds `CompressedLearner`, for Burn's `SupervisedTraining`.
 
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
@@ -55,6 +56,8 @@ mod nn;
 mod ops;
 mod optim;
 mod reduce;
+#[cfg(feature = "train")]
+mod train;
 
 pub use codec::Compression;
 #[cfg(feature = "mpi")]
@@ -77,6 +80,9 @@ pub use optim::{
     AllReduce, CompressedOptimizer, CompressedOptimizerConfig, Method, PendingAllReduce, Residuals,
     Skip, Stats, StepError,
 };
+
+#[cfg(feature = "train")]
+pub use train::CompressedLearner;
 
 /// Compiles and runs the manual's code with the doctests.
 #[cfg(doctest)]

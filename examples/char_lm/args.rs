@@ -10,7 +10,8 @@ use clap::builder::RangedU64ValueParser;
 
 use crate::common::Shared;
 
-const BETAS: [f64; 2] = [0.9, 0.99];
+const STEPS_PER_EVALUATION: usize = 100;
+const SECOND_BETA: f64 = 0.99;
 const WEIGHT_DECAY: f32 = 0.01;
 /// The rate rises over this share of the steps, and then falls to zero.
 const RISE: f64 = 0.1;
@@ -19,22 +20,31 @@ const DENSE_DIVISOR: u64 = 6;
 
 /// Trains a small transformer to predict the next character, on workers that compress what they exchange.
 #[derive(Debug, Parser)]
+#[command(mut_arg("compression", |flag| flag.default_value("4bit")))]
 pub struct Args {
     /// The text to learn. Its last tenth is held out.
     #[arg(long, value_name = "FILE")]
     pub text: PathBuf,
 
     /// What is compressed: gradients, updates or onebit-adam.
-    #[arg(long, default_value_t = Method::Updates)]
+    #[arg(long, default_value_t = Method::Gradients)]
     pub method: Method,
 
     /// With updates: steps between two exchanges.
     #[arg(long, value_name = "STEPS", default_value_t = 1)]
     pub local_steps: u64,
 
-    /// With updates: Nesterov momentum on the mean update.
-    #[arg(long, value_name = "MOMENTUM", default_value_t = 0.0)]
-    outer_momentum: f64,
+    /// Adam's first beta. [default: the method's tuned one]
+    #[arg(long, value_name = "MOMENTUM", value_parser = fraction)]
+    inner_momentum: Option<f64>,
+
+    /// With updates: Nesterov momentum on the mean update. [default: tuned]
+    #[arg(long, value_name = "MOMENTUM", value_parser = fraction)]
+    outer_momentum: Option<f64>,
+
+    /// With updates: a factor on the mean update. [default: tuned]
+    #[arg(long, value_name = "FACTOR", value_parser = positive)]
+    outer_rate: Option<f64>,
 
     /// Steps before compression starts. [default: 0, or a sixth of --steps for onebit-adam]
     #[arg(long, value_name = "STEPS")]
@@ -68,14 +78,47 @@ fn positive(text: &str) -> Result<f64, &'static str> {
     number.ok_or("it is not a positive number")
 }
 
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    let number = text
+        .parse()
+        .ok()
+        .filter(|number| (0.0..1.0).contains(number));
+    number.ok_or("it is not a number from 0 to below 1")
+}
+
+struct Tuning {
+    peak_rate: f64,
+    inner_momentum: f64,
+    outer_momentum: f64,
+    outer_rate: f64,
+}
+
 impl Args {
+    /// The flags, or else what did best in `docs/choosing.md`.
+    fn tuning(&self) -> Tuning {
+        let (peak_rate, inner_momentum, outer_momentum, outer_rate) = match self.method {
+            // The same momentum as the others have, but after the exchange.
+            Method::Updates if self.local_steps == 1 => (0.012, 0.0, 0.8, 0.2),
+            Method::Updates => (0.008, 0.6, 0.5, 1.0),
+            _ => (0.012, 0.8, 0.0, 1.0),
+        };
+        Tuning {
+            peak_rate: self.lr.unwrap_or(peak_rate),
+            inner_momentum: self.inner_momentum.unwrap_or(inner_momentum),
+            outer_momentum: self.outer_momentum.unwrap_or(outer_momentum),
+            outer_rate: self.outer_rate.unwrap_or(outer_rate),
+        }
+    }
+
     pub fn config(&self, compression: Compression) -> CompressedOptimizerConfig {
+        let tuning = self.tuning();
         let config = self
             .shared
             .config(compression)
             .with_method(self.method)
             .with_local_steps(self.local_steps)
-            .with_outer_momentum(self.outer_momentum)
+            .with_outer_momentum(tuning.outer_momentum)
+            .with_outer_rate(tuning.outer_rate)
             .with_residual_decay(self.residual_decay);
         if self.method != Method::OneBitAdam {
             return config.with_dense_warmup(self.dense_warmup.unwrap_or(0));
@@ -83,7 +126,9 @@ impl Args {
         let warmup = self
             .dense_warmup
             .unwrap_or((self.steps as u64).div_ceil(DENSE_DIVISOR));
-        config.with_dense_warmup(warmup).with_adam_betas(BETAS)
+        config
+            .with_dense_warmup(warmup)
+            .with_adam_betas([tuning.inner_momentum, SECOND_BETA])
     }
 
     /// AdamW, or what is left of it where the method keeps the moments.
@@ -94,17 +139,19 @@ impl Args {
                 .init();
         }
         AdamWConfig::new()
-            .with_beta_1(BETAS[0] as f32)
-            .with_beta_2(BETAS[1] as f32)
+            .with_beta_1(self.tuning().inner_momentum as f32)
+            .with_beta_2(SECOND_BETA as f32)
             .with_weight_decay(WEIGHT_DECAY)
             .init()
     }
 
     pub fn peak_rate(&self) -> f64 {
-        self.lr.unwrap_or(match self.method {
-            Method::Updates => 0.024,
-            _ => 0.012,
-        })
+        self.tuning().peak_rate
+    }
+
+    /// Whole rounds of local steps, since evaluating ends one.
+    pub fn steps_per_evaluation(&self) -> usize {
+        STEPS_PER_EVALUATION.next_multiple_of((self.local_steps as usize).max(1))
     }
 
     /// The rate when this share of the steps is left.

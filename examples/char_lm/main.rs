@@ -2,7 +2,7 @@
 //!
 //! ```sh
 //! cargo run --release --example char_lm -- --text input.txt
-//! cargo run --release --example char_lm -- --text input.txt --method gradients --compare
+//! cargo run --release --example char_lm -- --text input.txt --method updates --compare
 //! ```
 
 mod args;
@@ -25,7 +25,7 @@ use crate::text::{Text, Windows};
 
 /// Windows per worker and step.
 const BATCH_SIZE: usize = 8;
-const STEPS_PER_EVALUATION: usize = 100;
+
 /// Along the way only this many held-out windows are scored, and at the end all.
 const QUICK_WINDOWS: usize = 128;
 
@@ -71,7 +71,7 @@ impl Example for Args {
         let first = saved.unwrap_or(0);
         let last = self.stop_after.map_or(self.steps, |stop| {
             stop.min(self.steps)
-                .next_multiple_of(STEPS_PER_EVALUATION)
+                .next_multiple_of(self.steps_per_evaluation())
                 .min(self.steps)
         });
 
@@ -88,7 +88,7 @@ impl Example for Args {
             model = optim.step_weighted(rate, model, grads, indices.len())?;
             progress.step_done(optim.last_skip());
 
-            if done % STEPS_PER_EVALUATION == 0 || done == self.steps {
+            if done % self.steps_per_evaluation() == 0 || done == self.steps {
                 // With local steps the replicas differ until now.
                 model = optim.flush(rate, model)?;
                 if let Some(folder) = checkpoint {

@@ -45,6 +45,7 @@ pub struct Digits {
     labels: Vec<u8>,
 }
 
+#[derive(Clone, Debug)]
 pub struct Batch {
     pub images: Tensor<2>,
     pub labels: Tensor<1, Int>,

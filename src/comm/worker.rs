@@ -54,6 +54,7 @@ pub(crate) enum Call {
     Save,
     Load,
     Update,
+    Learner,
 }
 
 impl Worker {

@@ -20,15 +20,15 @@ pub enum Method {
     /// The change in the weights, after each rank has stepped an inner optimizer of its own.
     ///
     /// It works with any optimizer, and allows
-    /// [local steps](crate::CompressedOptimizerConfig::with_local_steps). Adam then sees noisier
-    /// gradients, and wants a higher rate than in dense training.
+    /// [local steps](crate::CompressedOptimizerConfig::with_local_steps). At 1 bit, move the inner
+    /// optimizer's momentum to the [outer one](crate::CompressedOptimizerConfig::with_outer_momentum).
     Updates,
     /// Adam's momentum. It is dense Adam during the
     /// [dense warm-up](crate::CompressedOptimizerConfig::with_dense_warmup), and the variance is
     /// frozen after that.
     ///
-    /// The method is Adam itself, so wrap an SGD with no momentum. That applies the rate, and its
-    /// weight decay is AdamW's.
+    /// The method is Adam itself, so wrap an SGD with no momentum and no clipping. That applies
+    /// the rate, and its weight decay is AdamW's.
     #[serde(rename = "onebit-adam")]
     OneBitAdam,
 }

@@ -14,6 +14,10 @@ use crate::{Error, Result, Worker};
 
 /// Adam on top of Adam would train badly and say nothing.
 pub(super) fn refuse_state(inner: &ModuleOptimizer, device: &Device) -> Result<()> {
+    if inner.has_gradient_clipping() {
+        let reason = "under 1-bit Adam it would clip the step and not the gradient; clip each rank's gradients before `step`";
+        return Err(Error::setting("inner optimizer", reason));
+    }
     let ones = || Tensor::<2>::ones([2, 2], device);
     let (mut probe, param) = (inner.clone(), Param::from_tensor(ones().autodiff()));
     let mut gradients = GradientsParams::new();

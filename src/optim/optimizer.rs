@@ -258,7 +258,7 @@ impl CompressedOptimizer {
 
     /// Changes the compression from the next step on, as for a density schedule of your own.
     /// Every rank must do so before the same step. The residuals carry over, so nothing is lost.
-    /// It ends any warm-up.
+    /// It ends any warm-up, though 1-bit Adam's variance still freezes at the set step.
     pub fn set_compression(&mut self, compression: Compression) {
         self.reducer.feedback.chosen = Some(compression);
     }
@@ -299,8 +299,10 @@ impl CompressedOptimizer {
     ///
     /// # Errors
     ///
-    /// If a failed step left them half updated, or a delayed gradient awaits [`flush`](Self::flush).
+    /// If a failed step left them half updated, or they are not all there is to save: before a
+    /// [`flush`](Self::flush), with outer momentum, or under 1-bit Adam.
     pub fn residuals(&self) -> Result<Residuals> {
+        self.refuse_other_state()?;
         self.reducer.residuals(&self.worker)
     }
 
@@ -310,6 +312,7 @@ impl CompressedOptimizer {
     ///
     /// If they are from another rank, worker count, model or block size. Nothing changes then.
     pub fn load_residuals<M: Module>(&mut self, model: &M, residuals: &Residuals) -> Result<()> {
+        self.refuse_other_state()?;
         self.reducer
             .load_residuals(&parameters::list(model), residuals, &self.worker)
     }
@@ -319,6 +322,31 @@ impl CompressedOptimizer {
     pub fn reset_residuals(&mut self) {
         self.reducer
             .replace_residuals(&[], Vec::new(), &self.worker);
+    }
+
+    #[cfg(feature = "train")]
+    pub(crate) fn worker(&self) -> &Worker {
+        &self.worker
+    }
+
+    #[cfg(feature = "train")]
+    pub(crate) fn local_steps(&self) -> usize {
+        self.reducer.feedback.local_steps() as usize
+    }
+
+    /// Resuming from the residuals alone would lose these in silence.
+    fn refuse_other_state(&self) -> Result<()> {
+        let config = &self.reducer.feedback.config;
+        match config.method == Method::OneBitAdam
+            || config.outer_momentum > 0.0
+            || self.round.steps > 0
+        {
+            true => Err(Error::setting(
+                "moment to save",
+                "the residuals hold neither moments nor local steps; use `save_checkpoint`",
+            )),
+            false => Ok(()),
+        }
     }
 
     fn step_with<M: Module>(
@@ -355,6 +383,7 @@ impl CompressedOptimizer {
         rates: Option<&ModuleLearningRate>,
     ) -> Result<Contribution> {
         parameters::refuse_none(parameters)?;
+        self.reducer.feedback.config.check_groups(parameters)?;
         // A mean over no samples is often NaN, and must not count.
         let grads = if weight == Weight::Samples(0) {
             GradientsParams::new()

@@ -16,7 +16,7 @@ struct Parts<M> {
 }
 
 impl<M> StepError<M> {
-    pub(super) fn new(error: Error, model: M) -> Self {
+    pub(crate) fn new(error: Error, model: M) -> Self {
         Self(Box::new(Parts {
             error,
             model: Mutex::new(model),

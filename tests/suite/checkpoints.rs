@@ -52,8 +52,8 @@ fn resuming_gives_the_same_bits_and_saving_changes_none(device: &Device) {
             "{config:?}"
         );
 
-        run(Some(broken.path()), 1, Net::fixed);
-        run(Some(broken.path()), 3, Net::lazy);
+        run(Some(broken.path()), 3, Net::fixed);
+        run(Some(broken.path()), 4, Net::lazy);
         assert_eq!(
             run(Some(broken.path()), STEPS, Net::fixed),
             unbroken,

@@ -32,6 +32,7 @@ mod faults;
 mod frozen;
 mod integer_reference;
 mod job;
+mod learner;
 mod linear;
 mod linear_state;
 mod linear_training;

@@ -145,6 +145,7 @@ fn a_lone_worker_is_its_inner_optimizer(device: &Device) {
                 .unwrap_err(),
             &["call `step`"],
         );
+        assert_mentions(optim.residuals().unwrap_err(), &["save_checkpoint"]);
         assert_eq!(optim.flush(0.0, ours)?.weights(), theirs.weights());
         Ok(())
     })

@@ -20,7 +20,7 @@ on_every_backend!(
     flush_averages_running_statistics_and_mends_spoilt_ones,
     a_layer_frozen_mid_run_stays_put_and_can_thaw,
     accumulated_branches_that_differ_by_rank_count_as_zero,
-    clipping_and_a_schedule_apply_under_every_method,
+    clipping_and_a_schedule_apply_or_are_refused,
     a_cloned_parameter_is_refused_under_every_method,
 );
 
@@ -117,7 +117,16 @@ fn flush_averages_running_statistics_and_mends_spoilt_ones(device: &Device) {
                     1e-5,
                 );
             }
-            Ok(bits(&model))
+            let mended = bits(&model);
+
+            // With no sound rank left, they must at least not replace a checkpoint.
+            model.forward(Tensor::<2>::full([4, 2], f32::NAN, &device));
+            let (model, folder) = (optim.flush(0.0, model)?, tempfile::TempDir::new()?);
+            assert_mentions(
+                optim.save_checkpoint(&folder, &model, &()).unwrap_err(),
+                &["`running_mean` are not finite"],
+            );
+            Ok(mended)
         });
         assert_alike(&results.unwrap());
     }
@@ -227,7 +236,7 @@ fn accumulated_branches_that_differ_by_rank_count_as_zero(device: &Device) {
     }
 }
 
-fn clipping_and_a_schedule_apply_under_every_method(device: &Device) {
+fn clipping_and_a_schedule_apply_or_are_refused(device: &Device) {
     for config in every_method(&small_config(if is_exact(device) {
         "1bit"
     } else {
@@ -240,6 +249,11 @@ fn clipping_and_a_schedule_apply_under_every_method(device: &Device) {
                 config.init(clipped.init(), &worker)?,
                 Bag::new(&[40], device),
             );
+            if setting(&config, "method") == "onebit-adam" {
+                let failed = optim.reduce(&model, model.random_gradients(0, 0));
+                assert_mentions(failed.unwrap_err(), &["clip each rank's gradients"]);
+                return Ok(());
+            }
             for rate in [0.4, 0.2, 0.1, 0.1] {
                 let gradients = model.gradients(&[Some(vec![5.0 + worker.rank() as f32; 40])]);
                 model = optim.step(rate, model, gradients)?;

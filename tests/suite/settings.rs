@@ -189,6 +189,12 @@ fn groups_have_their_own_codecs_and_must_match_alike(device: &Device) {
         {
             assert_eq!(mean_in_group, mean(small_config(codec))?[index]);
         }
+        let misspelt =
+            small_config("4bit").with_group(ParamGroup::from_path("tensor.0"), Compression::none());
+        assert_mentions(
+            mean(misspelt).unwrap_err(),
+            &["group 0 matches no parameter"],
+        );
         let stray = small_config("4bit").with_group(by_id(worker.rank() % 2), Compression::none());
         assert_mentions(mean(stray).unwrap_err(), &["rank 1 differs", "groups"]);
         Ok(())

@@ -13,7 +13,7 @@ use super::{
     weights,
 };
 use crate::comm::{Call, Receiver};
-use crate::ops::scan::scan;
+use crate::ops::scan::{Scan, scan};
 use crate::optim::parameters::{self, Parameter};
 use crate::optim::reducer::{Counts, Reducer};
 use crate::reduce::Residual;
@@ -115,16 +115,19 @@ fn refuse_overflow(
     parameters: &[Parameter],
     updated: &[bool],
 ) -> Result<()> {
-    let weights = parameters::read(model, parameters, updated);
-    match scan(&weights.iter().flatten().collect::<Vec<_>>())?
-        .iter()
-        .all(|scan| scan.largest.is_finite())
-    {
-        true => Ok(()),
-        false => Err(Error::checkpoint(
+    let weights = parameters::read(model, parameters, &vec![true; parameters.len()]);
+    let scans = scan(&weights.iter().flatten().collect::<Vec<_>>())?;
+    let scanned = (0..weights.len()).filter(|&index| weights[index].is_some());
+    // What is not trained may be infinite on purpose, as a mask is.
+    let is_spoilt = |&(index, scan): &(usize, Scan)| {
+        scan.largest.is_nan() || scan.largest.is_infinite() && updated.get(index) == Some(&true)
+    };
+    match scanned.zip(scans).find(is_spoilt) {
+        Some((index, _)) => Err(Error::checkpoint(
             root,
-            "the trained weights are not finite",
+            format!("the weights of `{}` are not finite", parameters[index].path),
         )),
+        None => Ok(()),
     }
 }
 

@@ -49,7 +49,8 @@ impl CompressedOptimizerConfig {
     }
 
     /// Gives these parameters a compression of their own. Where groups overlap, the last counts.
-    /// Neither a density warm-up nor `set_compression` touches it.
+    /// Neither a density warm-up nor `set_compression` touches it. A group that matches nothing is an
+    /// error in the first step.
     #[must_use]
     pub fn with_group(mut self, parameters: ParamGroup, compression: Compression) -> Self {
         self.0.groups.push(Group {

@@ -45,6 +45,13 @@ pub(in crate::optim) struct Group {
     pub compression: Compression,
 }
 
+impl Group {
+    fn has(&self, parameter: &Parameter) -> bool {
+        self.parameters
+            .matches(&parameter.id, Some(&parameter.path))
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {
@@ -124,15 +131,28 @@ impl Settings {
 
     /// That of the last group that has `parameter`.
     pub fn group_compression(&self, parameter: &Parameter) -> Option<Compression> {
-        let has_it = |group: &&Group| {
-            group
-                .parameters
-                .matches(&parameter.id, Some(&parameter.path))
-        };
         self.groups
             .iter()
-            .rfind(has_it)
+            .rfind(|group| group.has(parameter))
             .map(|group| group.compression)
+    }
+
+    /// A misspelt path, or an id from another process, would otherwise go unnoticed.
+    pub fn check_groups(&self, parameters: &[Parameter]) -> Result<()> {
+        match self
+            .groups
+            .iter()
+            .position(|group| !parameters.iter().any(|parameter| group.has(parameter)))
+        {
+            Some(index) => Err(Error::setting(
+                "groups",
+                format!(
+                    "group {index} matches no parameter, such as `{}`",
+                    parameters[0].path
+                ),
+            )),
+            None => Ok(()),
+        }
     }
 
     /// A tensor's codecs for its stripes and for their sums.

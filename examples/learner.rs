@@ -1,0 +1,192 @@
+//! Trains a convolutional digit classifier through Burn's `SupervisedTraining`, on several workers.
+//!
+//! ```sh
+//! cargo run --release --example learner --features train
+//! cargo build --release --example learner --features train,mpi
+//! mpirun -np 2 target/release/examples/learner --mpi
+//! ```
+//!
+//! `train` is an ordinary Burn program but for the two numbered lines. Add the feature `burn/tui`
+//! for Burn's dashboard.
+
+#[allow(dead_code, reason = "shared with the mnist example")]
+#[path = "mnist/data.rs"]
+mod data;
+#[path = "mnist/idx.rs"]
+mod idx;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use burn::config::Config;
+use burn::data::dataloader::DataLoaderBuilder;
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataset::InMemDataset;
+use burn::nn::conv::{Conv2d, Conv2dConfig};
+use burn::nn::loss::CrossEntropyLossConfig;
+use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
+use burn::optim::AdamConfig;
+use burn::prelude::*;
+use burn::tensor::activation::relu;
+use burn::train::metric::store::{Aggregate, Direction, Split};
+use burn::train::metric::{AccuracyMetric, LossMetric};
+use burn::train::{
+    ClassificationOutput, InferenceStep, MetricEarlyStoppingStrategy, StoppingCondition,
+    SupervisedTraining, TrainOutput, TrainStep,
+};
+use burn_compress::{
+    BoxError, CompressedLearner, CompressedOptimizerConfig, Worker, run_mpi, run_threads,
+};
+use clap::Parser;
+
+use crate::data::{Batch, CLASSES, Digits, Mnist};
+
+/// Trains a convolutional net on MNIST through Burn's SupervisedTraining.
+#[derive(Parser)]
+struct Args {
+    /// A folder with the four IDX files. Without it, a small sample is used.
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// The optimizer's settings, as JSON. Without it, gradients go at 4 bits.
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// For logs and checkpoints. A run that is there is resumed.
+    #[arg(long, value_name = "DIR", default_value = "data/learner")]
+    artifacts: PathBuf,
+    /// Passes over the training set, unless it stops early.
+    #[arg(long, default_value_t = 4)]
+    epochs: usize,
+    /// Worker threads.
+    #[arg(long, default_value_t = 2)]
+    workers: usize,
+    /// Run as one rank under mpirun. Needs the Cargo feature `mpi`.
+    #[arg(long, conflicts_with = "workers")]
+    mpi: bool,
+}
+
+#[derive(Module, Debug)]
+struct ConvNet {
+    blocks: Vec<(Conv2d, BatchNorm)>,
+    output: Linear,
+}
+
+impl ConvNet {
+    fn new(device: &Device) -> Self {
+        let block = |channels: [usize; 2]| {
+            let conv = Conv2dConfig::new(channels, [3, 3])
+                .with_stride([2, 2])
+                .with_bias(false);
+            (
+                conv.init(device),
+                BatchNormConfig::new(channels[1]).init(device),
+            )
+        };
+        // The sides shrink from 28 to 13 and 6.
+        Self {
+            blocks: vec![block([1, 16]), block([16, 32])],
+            output: LinearConfig::new(32 * 6 * 6, CLASSES).init(device),
+        }
+    }
+
+    fn classify(&self, Batch { images, labels }: Batch) -> ClassificationOutput {
+        let mut features = images.reshape([-1, 1, 28, 28]);
+        for (conv, norm) in &self.blocks {
+            features = relu(norm.forward(conv.forward(features)));
+        }
+        let logits = self.output.forward(features.flatten::<2>(1, 3));
+        let loss = CrossEntropyLossConfig::new().init(&logits.device());
+        ClassificationOutput::new(loss.forward(logits.clone(), labels.clone()), logits, labels)
+    }
+}
+
+impl TrainStep for ConvNet {
+    type Input = Batch;
+    type Output = ClassificationOutput;
+
+    fn step(&self, batch: Batch) -> TrainOutput<ClassificationOutput> {
+        let output = self.classify(batch);
+        TrainOutput::new(self, output.loss.backward(), output)
+    }
+}
+
+impl InferenceStep for ConvNet {
+    type Input = Batch;
+    type Output = ClassificationOutput;
+
+    fn step(&self, batch: Batch) -> ClassificationOutput {
+        self.classify(batch)
+    }
+}
+
+/// The items of the data set are indices into the digits.
+struct ByIndex(Arc<Digits>);
+
+impl Batcher<usize, Batch> for ByIndex {
+    fn batch(&self, indices: Vec<usize>, device: &Device) -> Batch {
+        self.0.batch(&indices, device)
+    }
+}
+
+fn train(
+    worker: Worker,
+    args: &Args,
+    config: &CompressedOptimizerConfig,
+    digits: &[Arc<Digits>; 2],
+) -> Result<(), BoxError> {
+    let device = Device::flex().autodiff();
+    device.seed(1);
+    let [train, valid] = digits.clone().map(|digits| {
+        let indices = InMemDataset::new((0..digits.len()).collect());
+        DataLoaderBuilder::new(ByIndex(digits))
+            .batch_size(32)
+            .shuffle(1)
+            .build(indices)
+    });
+    let patience = StoppingCondition::NoImprovementSince { n_epochs: 2 };
+    let stopping = MetricEarlyStoppingStrategy::new(
+        &LossMetric::new(),
+        Aggregate::Mean,
+        Direction::Lowest,
+        Split::Valid,
+        patience,
+    );
+    let training = SupervisedTraining::new(&args.artifacts, train, valid)
+        .metrics((AccuracyMetric::new(), LossMetric::new()))
+        .early_stopping(stopping)
+        .num_epochs(args.epochs)
+        .summary();
+
+    // 1. Wrap the optimizer.
+    let optim = config.init(AdamConfig::new().init(), &worker)?;
+    // 2. In place of `training.launch(Learner::new(..))`.
+    let learner = CompressedLearner::new(ConvNet::new(&device), optim, 2e-3);
+    let result = learner
+        .with_checkpoints(args.artifacts.join("resume"))
+        .launch(training)?;
+
+    if worker.rank() == 0 {
+        result.model.save_file(args.artifacts.join("model"))?;
+    }
+    Ok(())
+}
+
+fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    let config = args
+        .config
+        .as_ref()
+        .map(CompressedOptimizerConfig::load)
+        .transpose()?
+        .unwrap_or_default();
+    let Mnist {
+        train: first, test, ..
+    } = Mnist::load(args.data.clone())?;
+    let digits = [first, test].map(Arc::new);
+    let work = |worker| train(worker, &args, &config, &digits);
+    match args.mpi {
+        true => run_mpi(Duration::from_secs(600), work)?,
+        false => drop(run_threads(args.workers, work)?),
+    }
+    Ok(())
+}

@@ -1,0 +1,122 @@
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use burn::optim::SgdConfig;
+use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
+use burn::train::logger::InMemoryMetricLogger;
+use burn::train::{Learner, LearnerModel, LearningResult, SupervisedTraining, TrainingStrategy};
+
+use super::fit::{Position, Rank};
+use super::ratio::RatioMetric;
+use super::silent::Silent;
+use super::strategy::Strategy;
+use crate::comm::{Call, lock};
+use crate::{CompressedOptimizer, StepError};
+
+/// Takes the place of Burn's `Learner`, to run a `SupervisedTraining` on every rank.
+///
+/// Each rank builds the same training, with loaders over all of the data, and trains on its share.
+/// Rank 0 has the dashboard, the logs and the metrics, with one for the compression ratio. It
+/// validates on the whole set, and its early stopping ends every rank.
+///
+/// ```no_run
+/// use burn::optim::AdamConfig;
+/// use burn::train::{LearnerModel, SupervisedTraining};
+/// use burn_compress::{BoxError, CompressedLearner, CompressedOptimizerConfig, Worker};
+///
+/// fn train<M: LearnerModel>(worker: Worker, model: M, training: SupervisedTraining<M>) -> Result<M, BoxError> {
+///     let optim = CompressedOptimizerConfig::default().init(AdamConfig::new().init(), &worker)?;
+///     // Was `training.launch(Learner::new(model, optim, 1e-3))`.
+///     let result = CompressedLearner::new(model, optim, 1e-3).launch(training)?;
+///     Ok(result.model)
+/// }
+/// ```
+pub struct CompressedLearner<M> {
+    model: M,
+    rank: Rank,
+}
+
+impl<M: LearnerModel> CompressedLearner<M> {
+    /// The model trains on its own device, which must have autodiff. It is broadcast from rank 0.
+    pub fn new(
+        model: M,
+        optim: CompressedOptimizer,
+        lr_scheduler: impl Into<ModuleLrScheduler>,
+    ) -> Self {
+        Self {
+            model,
+            rank: Rank::new(optim, lr_scheduler.into()),
+        }
+    }
+
+    /// Saves a checkpoint with every rank's residuals into `folder` after each epoch, and resumes
+    /// from it if it has one. Early stopping takes its history from Burn's logs, so keep those too.
+    #[must_use]
+    pub fn with_checkpoints(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.rank.folder = Some(folder.into());
+        self
+    }
+
+    /// Trains. Every rank calls it, and gets the same model.
+    ///
+    /// It replaces any strategy that `training` has, and does not call `TrainStep::optimize`.
+    ///
+    /// # Errors
+    ///
+    /// Those of the optimizer, and on every rank any that Burn would put into the result's `error`.
+    ///
+    /// `SupervisedTraining::checkpoint` is refused, since it would resume without the residuals.
+    /// Before that, Burn itself panics on a rank that lacks its files.
+    pub fn launch(
+        self,
+        training: SupervisedTraining<M>,
+    ) -> Result<LearningResult<M>, StepError<M>> {
+        let Self { model, mut rank } = self;
+        let mut model = rank.optim.broadcast(model)?;
+        if let Some(folder) = &rank.folder {
+            let position: Option<Position>;
+            (model, position) = rank.optim.load_checkpoint(folder, model)?;
+            rank.resume(position.unwrap_or_default());
+        }
+        let training = match rank.is_first() {
+            true => training.metric_train_numeric(RatioMetric::new(&rank.ratio)),
+            // They would fight over the terminal and the log files.
+            false => training
+                .renderer(Box::new(Silent))
+                .with_metric_logger(InMemoryMetricLogger::new())
+                .with_application_logger(None),
+        };
+        let rank = Arc::new(Mutex::new(rank));
+        let strategy = TrainingStrategy::Custom(Arc::new(Strategy(Arc::clone(&rank))));
+        // Burn's learner only carries the model there.
+        let result = training
+            .with_training_strategy(strategy)
+            .launch(Learner::new(model, SgdConfig::new().init(), 0.0));
+
+        let mut rank = lock(&rank);
+        // Burn's last writes can still fail after the ranks have agreed to end.
+        let ended = rank.error.take().map_or_else(
+            || {
+                let own = result
+                    .error
+                    .clone()
+                    .map_or(Ok(()), |error| Err(rank.failure(error)));
+                rank.optim.worker().together(Call::Learner, own)
+            },
+            Err,
+        );
+        match ended {
+            Ok(()) => Ok(result),
+            Err(error) => Err(StepError::new(error, result.model)),
+        }
+    }
+}
+
+impl<M> fmt::Debug for CompressedLearner<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompressedLearner")
+            .field("optim", &self.rank.optim)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,9 @@
+//! Runs Burn's `SupervisedTraining` on every rank, over a compressed optimizer.
+
+mod fit;
+mod learner;
+mod ratio;
+mod silent;
+mod strategy;
+
+pub use learner::CompressedLearner;

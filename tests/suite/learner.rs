@@ -1,0 +1,308 @@
+//! Burn's `SupervisedTraining` on several ranks: the same steps as a loop by hand, and one end.
+
+#![cfg(all(feature = "train", feature = "flex"))]
+
+use std::path::Path;
+use std::sync::Arc;
+
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataloader::{DataLoader, DataLoaderBuilder};
+use burn::data::dataset::{Dataset, DatasetError, InMemDataset};
+use burn::module::Param;
+use burn::optim::GradientsAccumulator;
+use burn::optim::lr_scheduler::exponential::ExponentialLrSchedulerConfig;
+use burn::prelude::*;
+use burn::train::metric::LossMetric;
+use burn::train::metric::store::{Aggregate, Direction, Split};
+use burn::train::{
+    InferenceStep, LearnerSummary, MetricEarlyStoppingStrategy, RegressionOutput,
+    StoppingCondition, SupervisedTraining, TrainOutput, TrainStep,
+};
+use burn_compress::{CompressedLearner, CompressedOptimizerConfig, Method, Worker, run_threads};
+use tempfile::TempDir;
+
+use crate::support::{
+    adam, assert_close, assert_mentions, fixture, random, sgd, small_config, tensor, values,
+};
+
+const WIDTH: usize = 256;
+
+/// It learns the mean of its items.
+#[derive(Module, Debug)]
+struct Centre {
+    point: Param<Tensor<2>>,
+}
+
+impl Centre {
+    fn new() -> Self {
+        Self {
+            point: Param::from_tensor(Tensor::zeros([1, WIDTH], &Device::flex().autodiff())),
+        }
+    }
+
+    fn output(&self, items: Tensor<2>) -> RegressionOutput {
+        let loss = (self.point.val() - items.clone())
+            .square()
+            .sum_dim(1)
+            .mean();
+        RegressionOutput::new(loss, self.point.val(), items)
+    }
+
+    fn weights(&self) -> Vec<f32> {
+        values(self.point.val())
+    }
+}
+
+impl TrainStep for Centre {
+    type Input = Tensor<2>;
+    type Output = RegressionOutput;
+
+    fn step(&self, items: Tensor<2>) -> TrainOutput<RegressionOutput> {
+        let output = self.output(items);
+        TrainOutput::new(self, output.loss.backward(), output)
+    }
+}
+
+impl InferenceStep for Centre {
+    type Input = Tensor<2>;
+    type Output = RegressionOutput;
+
+    fn step(&self, items: Tensor<2>) -> RegressionOutput {
+        self.output(items)
+    }
+}
+
+/// An item is the seed of its values, which lie around this.
+struct Around(f32);
+
+impl Batcher<u64, Tensor<2>> for Around {
+    fn batch(&self, seeds: Vec<u64>, device: &Device) -> Tensor<2> {
+        let items: Vec<f32> = seeds.iter().flat_map(|&seed| random(WIDTH, seed)).collect();
+        tensor(&items, [seeds.len(), WIDTH], device) + self.0
+    }
+}
+
+fn loader(centre: f32) -> DataLoaderBuilder<u64, Tensor<2>> {
+    DataLoaderBuilder::new(Around(centre)).batch_size(2)
+}
+
+fn seeds(items: u64) -> InMemDataset<u64> {
+    InMemDataset::new((0..items).collect())
+}
+
+/// The validation items lie the other way, so their loss only ever rises.
+fn training(folder: &Path, train: Arc<dyn DataLoader<Tensor<2>>>) -> SupervisedTraining<Centre> {
+    let training = SupervisedTraining::new(folder, train, loader(-3.0).build(seeds(5)));
+    training
+        .metrics((LossMetric::new(),))
+        .with_application_logger(None)
+}
+
+fn epochs_logged(folder: &Path) -> usize {
+    LearnerSummary::new(folder, &["Loss"]).unwrap().epochs
+}
+
+#[test]
+fn uneven_shards_take_the_steps_of_a_loop_by_hand() {
+    let local = small_config("1bit")
+        .with_method(Method::Updates)
+        .with_local_steps(2);
+    // With 2 items a rank has none at all.
+    for (config, items, accumulation) in [
+        (small_config("1bit"), 13, 1),
+        (small_config("1bit"), 2, 1),
+        (local, 25, 2),
+    ] {
+        let folder = TempDir::new().unwrap();
+        run_threads(3, |worker| {
+            let (mut optim, mut model) = (sgd(&config, &worker), Centre::new());
+            let edge = |rank: usize| (rank as u64 * items).div_ceil(3);
+            let shard: Vec<u64> = (edge(worker.rank())..edge(worker.rank() + 1)).collect();
+            for _ in 0..2 {
+                let mut steps = shard.chunks(2 * accumulation);
+                for _ in 0..(edge(1) as usize).div_ceil(2 * accumulation) {
+                    let (own, mut sum) = (
+                        steps.next().unwrap_or_default(),
+                        GradientsAccumulator::new(),
+                    );
+                    for batch in own.chunks(2) {
+                        let batch = Around(3.0).batch(batch.to_vec(), &Device::flex().autodiff());
+                        sum.accumulate(&model, TrainStep::step(&model, batch).grads);
+                    }
+                    model = optim.step_weighted(0.05, model, sum.grads(), own.len())?;
+                }
+                model = optim.flush(0.05, model)?;
+            }
+
+            let training = training(folder.path(), loader(3.0).build(seeds(items)));
+            let learner = CompressedLearner::new(Centre::new(), sgd(&config, &worker), 0.05);
+            let result = learner.launch(training.num_epochs(2).grads_accumulation(accumulation))?;
+            assert!(result.model.weights() == model.weights() && model.weights()[0] > 0.1);
+            Ok(())
+        })
+        .unwrap();
+    }
+}
+
+#[test]
+fn rank_0_logs_the_ratio_and_the_loss_on_the_whole_validation_set() {
+    let folder = TempDir::new().unwrap();
+    let config = small_config("1bit").with_block_size(128);
+    let models = run_threads(2, |worker| {
+        let training = training(folder.path(), loader(3.0).num_workers(2).build(seeds(200)));
+        let learner = CompressedLearner::new(Centre::new(), sgd(&config, &worker), 0.05);
+        Ok(learner.launch(training.with_default_checkpointers())?.model)
+    });
+    let metrics = LearnerSummary::new(folder.path(), &["Loss", "Compression Ratio"])
+        .unwrap()
+        .metrics;
+    let ratio = metrics
+        .train
+        .iter()
+        .find(|metric| metric.name == "Compression Ratio")
+        .unwrap();
+    assert!(ratio.entries[0].value > 3.0);
+
+    let model = models.unwrap().remove(1);
+    let loss = |batch: &[u64]| {
+        model
+            .output(Around(-3.0).batch(batch.to_vec(), &Device::flex()))
+            .loss
+            .into_scalar::<f64>()
+    };
+    let of_batches = (loss(&[0, 1]) + loss(&[2, 3]) + loss(&[4])) / 3.0;
+    assert_close(&[metrics.valid[0].entries[0].value], &[of_batches], 0.01);
+    assert_eq!(
+        Centre::new()
+            .load_file(folder.path().join("checkpoint/model-1"))
+            .weights(),
+        model.weights()
+    );
+}
+
+/// Shuffled, under a schedule, and with early stopping after `patience` epochs.
+fn launch(
+    worker: &Worker,
+    config: &CompressedOptimizerConfig,
+    folder: &Path,
+    (epochs, patience): (usize, usize),
+) -> Vec<f32> {
+    let patience = StoppingCondition::NoImprovementSince { n_epochs: patience };
+    let stopping = MetricEarlyStoppingStrategy::new(
+        &LossMetric::new(),
+        Aggregate::Mean,
+        Direction::Lowest,
+        Split::Valid,
+        patience,
+    );
+    let training = training(folder, loader(3.0).shuffle(5).build(seeds(11)))
+        .num_epochs(epochs)
+        .early_stopping(stopping);
+    let schedule = ExponentialLrSchedulerConfig::new(0.1, 0.9).init().unwrap();
+    let learner = CompressedLearner::new(Centre::new(), adam(config, worker), schedule);
+    learner
+        .with_checkpoints(folder.join("resume"))
+        .launch(training)
+        .unwrap()
+        .model
+        .weights()
+}
+
+#[test]
+fn a_resumed_training_has_the_same_bits_and_stops_early_at_the_same_epoch() {
+    let local = small_config("1bit")
+        .with_method(Method::Updates)
+        .with_local_steps(2);
+    for config in [small_config("1bit").with_delay(true), local] {
+        let [whole, broken] = [(); 2].map(|()| TempDir::new().unwrap());
+        let run = |folder: &TempDir, epochs| {
+            run_threads(2, |worker| {
+                Ok(launch(&worker, &config, folder.path(), (epochs, 3)))
+            })
+            .unwrap()
+        };
+        let unbroken = run(&whole, 50);
+        assert!(unbroken[0] == unbroken[1] && epochs_logged(whole.path()) == 4);
+        assert_ne!(run(&broken, 2), unbroken);
+        // The second time there is nothing left to do.
+        assert_eq!(
+            [run(&broken, 50), run(&broken, 50)],
+            [unbroken.clone(), unbroken]
+        );
+        assert_eq!(epochs_logged(broken.path()), 4);
+    }
+}
+
+/// It is `launch` on 2 ranks after one epoch, and has each rank's optimizer and the outer momentum.
+#[test]
+fn the_version_1_fixture_opens() {
+    let config = small_config("none")
+        .with_method(Method::Updates)
+        .with_local_steps(2)
+        .with_outer_momentum(0.5);
+    let run = |folder: &Path| {
+        run_threads(2, |worker| Ok(launch(&worker, &config, folder, (2, 9))))
+            .unwrap()
+            .remove(0)
+    };
+    let [fresh, resumed] = [(); 2].map(|()| TempDir::new().unwrap());
+    let copy = resumed.path().join("resume/burn-compress-000001");
+    std::fs::create_dir_all(&copy).unwrap();
+    for file in std::fs::read_dir(fixture("learner_v1/burn-compress-000001"))
+        .unwrap()
+        .flatten()
+    {
+        std::fs::copy(file.path(), copy.join(file.file_name())).unwrap();
+    }
+    assert_close(&run(resumed.path()), &run(fresh.path()), 1e-4);
+    assert!(
+        !resumed.path().join("train/epoch-1").exists()
+            && fresh.path().join("train/epoch-1").exists()
+    );
+}
+
+#[test]
+fn an_interruption_or_a_bad_item_on_one_rank_ends_all() {
+    struct Broken;
+    impl Dataset<u64> for Broken {
+        fn get(&self, index: usize) -> Result<u64, DatasetError> {
+            if index == 9 {
+                Err(DatasetError::new(std::io::Error::other("bad sector")))
+            } else {
+                Ok(0)
+            }
+        }
+
+        fn len(&self) -> usize {
+            12
+        }
+    }
+    let folder = TempDir::new().unwrap();
+    run_threads(3, |worker| {
+        let learner =
+            || CompressedLearner::new(Centre::new(), sgd(&small_config("1bit"), &worker), 0.05);
+        let sound = || training(folder.path(), loader(3.0).build(seeds(12))).num_epochs(1000);
+        let stopped = sound();
+        if worker.rank() == 1 {
+            stopped.interrupter().stop(Some("tea time"));
+        }
+        assert_eq!(
+            learner()
+                .launch(stopped)?
+                .interrupted
+                .unwrap()
+                .reason
+                .unwrap(),
+            "tea time"
+        );
+
+        let failed = learner().launch(training(folder.path(), loader(3.0).build(Broken)));
+        assert_mentions(failed.err().unwrap(), &["rank 2 failed", "bad sector"]);
+        assert_mentions(
+            learner().launch(sound().checkpoint(3)).err().unwrap(),
+            &["with_checkpoints"],
+        );
+        Ok(())
+    })
+    .unwrap();
+}
