@@ -99,7 +99,7 @@ impl Args {
         let (peak_rate, inner_momentum, outer_momentum, outer_rate) = match self.method {
             // The same momentum as the others have, but after the exchange.
             Method::Updates if self.local_steps == 1 => (0.012, 0.0, 0.8, 0.2),
-            Method::Updates => (0.008, 0.6, 0.5, 1.0),
+            Method::Updates => (0.009, 0.6, 0.4, 1.0),
             _ => (0.012, 0.8, 0.0, 1.0),
         };
         Tuning {

@@ -49,6 +49,14 @@ pub struct Shared {
     #[arg(long, value_name = "STEPS", default_value_t = 0)]
     density_warmup: u64,
 
+    /// Tensors with fewer values go uncompressed.
+    #[arg(long, value_name = "VALUES", default_value_t = 1024)]
+    dense_below: usize,
+
+    /// Values that share two bounds or one top-K selection.
+    #[arg(long, value_name = "VALUES", default_value_t = 512)]
+    block_size: usize,
+
     /// Exchange each step's gradients during the next step.
     #[arg(long)]
     pub delay: bool,
@@ -89,6 +97,8 @@ impl Shared {
     pub fn config(&self, compression: Compression) -> CompressedOptimizerConfig {
         let config = CompressedOptimizerConfig::new(compression)
             .with_density_warmup(self.density_warmup)
+            .with_dense_below(self.dense_below)
+            .with_block_size(self.block_size)
             .with_delay(self.delay);
         match self.gather_quota {
             Some(quota) => config.with_gather_quota(quota),
