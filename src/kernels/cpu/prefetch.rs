@@ -2,7 +2,8 @@
 //!
 //! A column is worked on in the cache, so the hardware's prefetcher sees no misses and idles. The
 //! first pass over a column therefore asks for the next one's input, and the second pass for its
-//! residual. At 1 bit the second pass is too short to hide that, so the first asks for both.
+//! residual. At 1 bit the second pass is too short to hide that, so the first asks for both. The
+//! integer products do likewise for their next row, weights and output.
 
 #![allow(unsafe_code)]
 

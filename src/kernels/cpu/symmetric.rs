@@ -7,6 +7,7 @@ use fearless_simd::{Level, dispatch};
 use num_traits::{Float, ToPrimitive};
 
 use super::panels::{LANES, Panels, Step, flipped_bits};
+use super::prefetch::prefetch;
 use super::select::key_of;
 use super::tasks::{self, TASK_LEN};
 use super::vector::{Real, Word};
@@ -14,6 +15,9 @@ use crate::layout::{Encoding, Width};
 
 /// The columns of a task: enough of each row for the hardware's prefetcher to follow.
 const TASK_COLUMNS: usize = 16 * LANES;
+
+/// The values between two requests for the next row.
+const STRETCH: usize = 128;
 
 /// Encodes rows of `len` values. Returns their padded words, and a scale for each.
 pub(crate) fn encode_rows<T: Real>(
@@ -120,17 +124,36 @@ fn encode_row<T: Real>(row: &[T], rule: Rule<T>, words: &mut [i32]) -> T {
     match rule.width {
         _ if factor == T::of(0.0) => {}
         Width::I8 => {
-            for (slot, &value) in bytemuck::cast_slice_mut(words).iter_mut().zip(row) {
-                *slot = code(value, factor) as u8;
-            }
+            encode_values(
+                row,
+                bytemuck::cast_slice_mut(words),
+                #[inline(always)]
+                |value| code(value, factor) as u8,
+            );
         }
         Width::I16 => {
-            for (slot, &value) in bytemuck::cast_slice_mut(words).iter_mut().zip(row) {
-                *slot = code(value, factor) as u16;
-            }
+            encode_values(
+                row,
+                bytemuck::cast_slice_mut(words),
+                #[inline(always)]
+                |value| code(value, factor) as u16,
+            );
         }
     }
     scale
+}
+
+/// This pass finds its row in the cache, so it asks for the next one meanwhile.
+#[inline(always)]
+fn encode_values<T: Copy, C>(row: &[T], codes: &mut [C], code: impl Fn(T) -> C) {
+    for (codes, values) in codes.chunks_mut(STRETCH).zip(row.chunks(STRETCH)) {
+        for line in (0..STRETCH).step_by(64 / size_of::<T>()) {
+            prefetch(values.as_ptr().wrapping_add(row.len() + line));
+        }
+        for (slot, &value) in codes.iter_mut().zip(values) {
+            *slot = code(value);
+        }
+    }
 }
 
 /// Encodes the first `scales.len()` columns of `values`, whose rows are `stride` apart.

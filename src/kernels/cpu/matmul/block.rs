@@ -1,5 +1,9 @@
 //! Cuts a product into blocks for the cache and the threads, and scales each block's sums.
 
+// The output is not zeroed first, which would be one more pass over it.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use fearless_simd::{Level, dispatch};
@@ -8,6 +12,7 @@ use num_traits::AsPrimitive;
 use super::Weights;
 use super::tile::{Lines, Sums};
 use crate::kernels::cpu::panels::{LANES, Step};
+use crate::kernels::cpu::prefetch::prefetch;
 use crate::kernels::cpu::tasks;
 use crate::kernels::cpu::vector::Real;
 use crate::layout::Product;
@@ -18,19 +23,24 @@ const GROUP: usize = 4;
 const ROW_UNIT: usize = 24;
 /// The words of a block's rows. Widened, they fill half of a 512 KiB L2 cache.
 const BLOCK_WORDS: usize = 36 << 10;
+/// How many rows ahead the output's cache lines are asked for.
+const ROWS_AHEAD: usize = 8;
 
 /// Some rows of the output, for some channels.
 pub(super) struct Block<'a, T> {
     pub rows: Range<usize>,
     first_channel: usize,
-    outputs: Vec<&'a mut [T]>,
+    outputs: Vec<&'a mut [MaybeUninit<T>]>,
 }
+
+/// Shows that all of a [`Block`] has been written. Only [`Block::fill`] makes one.
+pub(super) struct Filled(());
 
 /// Makes the output of `rows` rows by calling `work` on each of its blocks.
 pub(super) fn in_blocks<T: Real>(
     rows: usize,
     weights: &Weights<T>,
-    work: impl Fn(Block<T>) + Send + Sync,
+    work: impl Fn(Block<T>) -> Filled + Send + Sync,
 ) -> Vec<T> {
     let (channels, panels) = (weights.scales.len(), weights.panels());
     let most_rows = (BLOCK_WORDS / panels.len).clamp(2 * ROW_UNIT, 10 * ROW_UNIT);
@@ -43,7 +53,8 @@ pub(super) fn in_blocks<T: Real>(
     let cuts = tasks::wanted(cost).div_ceil(rows.div_ceil(block_rows));
     let block_channels = channels.div_ceil(cuts).next_multiple_of(GROUP * LANES);
 
-    let mut output = vec![T::of(0.0); rows * channels];
+    let mut result = Vec::with_capacity(rows * channels);
+    let output = &mut result.spare_capacity_mut()[..rows * channels];
     if block_rows >= rows && block_channels >= channels {
         // A tiny layer would spend a tenth of its time on being cut.
         let outputs = output.chunks_mut(channels).collect();
@@ -52,19 +63,21 @@ pub(super) fn in_blocks<T: Real>(
             first_channel: 0,
             outputs,
         });
-        return output;
+    } else {
+        let bands = output.chunks_mut(block_rows * channels).enumerate();
+        let blocks = bands.flat_map(|(band, output)| {
+            let cuts = tasks::tiles(output, channels, block_channels).enumerate();
+            cuts.map(move |(cut, outputs)| Block {
+                rows: band * block_rows..band * block_rows + outputs.len(),
+                first_channel: cut * block_channels,
+                outputs,
+            })
+        });
+        tasks::run(cost, blocks, work);
     }
-    let bands = output.chunks_mut(block_rows * channels).enumerate();
-    let blocks = bands.flat_map(|(band, output)| {
-        let cuts = tasks::tiles(output, channels, block_channels).enumerate();
-        cuts.map(move |(cut, outputs)| Block {
-            rows: band * block_rows..band * block_rows + outputs.len(),
-            first_channel: cut * block_channels,
-            outputs,
-        })
-    });
-    tasks::run(cost, blocks, work);
-    output
+    // SAFETY: the blocks cover the output, and `work` has returned `Filled` for each.
+    unsafe { result.set_len(rows * channels) };
+    result
 }
 
 /// The scale of each of a block's rows, and whether it is applied before the channel's.
@@ -82,7 +95,7 @@ impl<T: Real> Block<'_, T> {
         (weights, row_scales): (&Weights<T>, RowScales<T>),
         start: impl Fn(usize) -> S,
         add_products: impl Fn(Lines<Step>, &mut [Sums<S>]),
-    ) {
+    ) -> Filled {
         let (rows, channels) = (self.rows.len(), self.outputs[0].len());
         let starts: Vec<S> = (0..rows).map(start).collect();
         let mut sums = vec![[S::default(); LANES]; GROUP * rows];
@@ -102,6 +115,7 @@ impl<T: Real> Block<'_, T> {
             let channels = (&weights.scales[group.clone()], &weights.bias[group]);
             dispatch!(level, _simd => self.write(offset, sums, row_scales, channels));
         }
+        Filled(())
     }
 
     #[inline(always)]
@@ -112,48 +126,80 @@ impl<T: Real> Block<'_, T> {
         rows: RowScales<T>,
         (scales, bias): (&[T], &[T]),
     ) {
-        let (scales, last_scales) = scales.as_chunks::<LANES>();
-        let (bias, last_bias) = bias.as_chunks::<LANES>();
+        let channels = scales.len();
+        let (scales, bias) = (padded(scales), padded(bias));
         let count = self.outputs.len();
-        for (row, output) in self.outputs.iter_mut().enumerate() {
-            let (output, last_output) = output[offset..].split_at_mut(scales.len() * LANES);
-            let row_scale = (rows.scales[row], rows.are_first);
-            for (panel, output) in output.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                write_panel(
-                    &sums[panel * count + row],
-                    row_scale,
-                    &scales[panel],
-                    &bias[panel],
-                    output,
-                );
+        for row in 0..count {
+            if let Some(ahead) = self.outputs.get(row + ROWS_AHEAD) {
+                for panel in 0..GROUP {
+                    prefetch(ahead.as_ptr().wrapping_add(offset + panel * LANES));
+                }
             }
-            if !last_scales.is_empty() {
-                let sums = &sums[scales.len() * count + row];
-                write_panel(sums, row_scale, last_scales, last_bias, last_output);
+            let output = &mut self.outputs[row];
+            let row_scale = rows.of(row);
+            let (whole, last) = output[offset..][..channels].as_chunks_mut::<LANES>();
+            for (panel, output) in whole.iter_mut().enumerate() {
+                let sums = &sums[panel * count + row];
+                *output = row_scale
+                    .apply(sums, &scales[panel], &bias[panel])
+                    .map(MaybeUninit::new);
+            }
+            if !last.is_empty() {
+                let panel = whole.len();
+                let sums = &sums[panel * count + row];
+                let output = row_scale.apply(sums, &scales[panel], &bias[panel]);
+                last.write_copy_of_slice(&output[..last.len()]);
             }
         }
     }
 }
 
 #[inline(always)]
-fn write_panel<T: Real, S: AsPrimitive<T>>(
-    sums: &[S],
-    (row_scale, is_row_first): (T, bool),
-    scales: &[T],
-    bias: &[T],
-    output: &mut [T],
-) {
-    for ((output, sum), (&scale, &bias)) in output.iter_mut().zip(sums).zip(scales.iter().zip(bias))
-    {
-        *output = scaled(sum.as_(), [scale, row_scale], is_row_first) + bias;
+fn padded<T: Real>(values: &[T]) -> [[T; LANES]; GROUP] {
+    let mut panels = [[T::of(0.0); LANES]; GROUP];
+    panels.as_flattened_mut()[..values.len()].copy_from_slice(values);
+    panels
+}
+
+#[derive(Clone, Copy)]
+struct RowScale<T> {
+    scale: T,
+    /// It is applied before any channel's scale that is above this.
+    precedes_above: T,
+}
+
+impl<T: Real> RowScales<'_, T> {
+    #[inline(always)]
+    fn of(self, row: usize) -> RowScale<T> {
+        let (scale, huge) = (self.scales[row], T::of(Product::HUGE_SCALE.into()));
+        let precedes_above = match self.are_first {
+            true if scale <= huge => T::neg_infinity(),
+            true => T::infinity(),
+            false => huge,
+        };
+        RowScale {
+            scale,
+            precedes_above,
+        }
     }
 }
 
-#[inline(always)]
-fn scaled<T: Real>(sum: T, [channel, row]: [T; 2], is_row_first: bool) -> T {
-    let huge = T::of(Product::HUGE_SCALE.into());
-    let is_row_first = (is_row_first & (row <= huge)) | (!is_row_first & (channel > huge));
-    let first = if is_row_first { row } else { channel };
-    let second = if is_row_first { channel } else { row };
-    sum * first * second
+impl<T: Real> RowScale<T> {
+    /// Whole arrays by value and no branch, or the compiler does not vectorise this.
+    #[inline(always)]
+    fn apply<S: AsPrimitive<T>>(
+        self,
+        &sums: &Sums<S>,
+        &scales: &[T; LANES],
+        &bias: &[T; LANES],
+    ) -> [T; LANES] {
+        let mut output = bias;
+        for ((output, sum), channel) in output.iter_mut().zip(sums).zip(scales) {
+            let is_first = channel > self.precedes_above;
+            let first = if is_first { self.scale } else { channel };
+            let second = if is_first { channel } else { self.scale };
+            *output = sum.as_() * first * second + *output;
+        }
+        output
+    }
 }

@@ -17,7 +17,7 @@ use std::borrow::Cow;
 use fearless_simd::{Level, dispatch};
 use num_traits::AsPrimitive;
 
-use self::block::{Block, RowScales, in_blocks};
+use self::block::{Block, Filled, RowScales, in_blocks};
 use self::portable::{Int8, Int16};
 use self::tile::{Lines, sweep};
 use self::winograd::SplitRows;
@@ -77,7 +77,7 @@ where
             are_first: product.is_input_scale_first,
         };
         let rows = rows.select(block.rows.clone());
-        multiply_block(cpu, block, rows, (weights, row_scales), product.width());
+        multiply_block(cpu, block, rows, (weights, row_scales), product.width())
     })
 }
 
@@ -87,7 +87,8 @@ fn multiply_block<T: Real>(
     rows: Lines<i32>,
     scales: (&Weights<T>, RowScales<T>),
     width: Width,
-) where
+) -> Filled
+where
     i32: AsPrimitive<T>,
     i64: AsPrimitive<T>,
 {
@@ -102,9 +103,11 @@ fn multiply_block<T: Real>(
                 return block.fill(level, scales, start, add);
             }
             x86::ByteKernel::Avx2(avx2) => {
-                let safe = avx2.spill(rows);
-                if rows.count < MANY_ROWS || !safe.is_crowded() {
-                    let add = |panels: Lines<Step>, sums: &mut _| safe.add_products(panels, sums);
+                let are_many = rows.count >= MANY_ROWS;
+                let safe = dispatch!(level, simd => x86::SafeRows::new(simd, rows, are_many));
+                if !are_many || !safe.is_crowded() {
+                    let add =
+                        |panels: Lines<Step>, sums: &mut _| avx2.add_products(&safe, panels, sums);
                     return block.fill(level, scales, start, add);
                 }
             }
@@ -116,7 +119,7 @@ fn multiply_block<T: Real>(
         return block.fill(level, scales, |row| rows.starts[row], add);
     }
     let add = |panels: Lines<Step>, sums: &mut _| add_portable(level, width, rows, panels, sums);
-    block.fill(level, scales, |_| 0, add);
+    block.fill(level, scales, |_| 0, add)
 }
 
 // These two are apart from the float type, so that they are compiled once.
@@ -163,6 +166,6 @@ pub(crate) fn multiply_floats(
         let add = |panels: Lines<Step>, sums: &mut _| {
             dispatch!(level, simd => floats::add_products(simd, &rows, panels, sums));
         };
-        block.fill(level, (weights, row_scales), |_| 0.0, add);
+        block.fill(level, (weights, row_scales), |_| 0.0, add)
     })
 }

@@ -59,6 +59,11 @@ fn check_against_i64(width: Width, [rows, len, channels]: [usize; 3]) {
     let top = Encoding::PerLine(width).top() as i16;
     let input = extreme_codes(rows, len, [-top, top]);
     let weights = extreme_codes(channels, len, [-top - 1, top]);
+    check_codes(width, &input, &weights, len);
+}
+
+fn check_codes(width: Width, input: &[i16], weights: &[i16], len: usize) {
+    let (rows, channels) = (input.len() / len, weights.len() / len);
     let mut expected = Vec::new();
     for row in input.chunks(len) {
         for channel in weights.chunks(len) {
@@ -68,8 +73,8 @@ fn check_against_i64(width: Width, [rows, len, channels]: [usize; 3]) {
         }
     }
 
-    let input = (&words(&input, len, width)[..], &vec![1.0; rows][..]);
-    let mut panels = Panels::from_rows(&words(&weights, len, width), width.row_words(len), width);
+    let input = (&words(input, len, width)[..], &vec![1.0; rows][..]);
+    let mut panels = Panels::from_rows(&words(weights, len, width), width.row_words(len), width);
     let weights = Weights {
         panels: panels.steps().as_flattened(),
         scales: &vec![1.0; channels],
@@ -87,7 +92,7 @@ fn check_against_i64(width: Width, [rows, len, channels]: [usize; 3]) {
 #[test]
 fn every_kernel_equals_i64_around_each_tile_edge() {
     for width in [Width::I8, Width::I16] {
-        for rows in (1..=9).chain([16, 17]) {
+        for rows in (1..=13).chain([16, 17]) {
             check_against_i64(width, [rows, 33, 81]);
         }
         for channels in [1, 15, 16, 17, 32, 63, 64, 65] {
@@ -98,6 +103,28 @@ fn every_kernel_equals_i64_around_each_tile_edge() {
         }
         check_against_i64(width, [241, 4, 3]);
     }
+}
+
+/// AVX2 adds four products in 16 bits: two neighbours, and the same two of the next word. Each
+/// row has one such group, so that too few are spilled for another kernel to take over.
+#[test]
+fn every_kernel_equals_i64_where_i16_would_overflow() {
+    const VALUES: [i16; 7] = [-127, -65, -64, 0, 1, 64, 127];
+    const GROUP: [usize; 4] = [0, 1, 4, 5];
+    let (len, rows) = (64, VALUES.len().pow(4));
+    let mut input = vec![0; rows * len];
+    for (index, row) in input.chunks_mut(len).enumerate() {
+        let start = index % 8 * 8 + index / 8 % 2 * 2;
+        for (slot, offset) in (0..).zip(GROUP) {
+            row[start + offset] = VALUES[index / VALUES.len().pow(slot) % VALUES.len()];
+        }
+    }
+    let weight = |index: usize| {
+        let (channel, slot) = (index / len, index % 2 + index / 4 % 2 * 2);
+        [-128, 127][channel >> slot & 1]
+    };
+    let weights: Vec<i16> = (0..16 * len).map(weight).collect();
+    check_codes(Width::I8, &input, &weights, len);
 }
 
 #[test]

@@ -72,6 +72,18 @@ impl<'a, E> Lines<'a, E> {
         }
     }
 
+    /// The same lines, whose length is even, with two elements as one.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn in_twos(self) -> Lines<'a, [E; 2]> {
+        Lines {
+            elements: self.elements.as_chunks().0,
+            stride: self.stride / 2,
+            count: self.count,
+            len: self.len / 2,
+        }
+    }
+
     /// At most `len` elements of every line, from `start`.
     #[inline(always)]
     pub fn window(self, start: usize, len: usize) -> Self {
@@ -86,7 +98,8 @@ impl<'a, E> Lines<'a, E> {
 /// Adds every row's products with every panel to `sums[panel * rows.count + row]`.
 ///
 /// Rows go in tiles of `ROWS` by `PANELS`. Those left over go singly against `FEW_PANELS`, which
-/// is the few-rows kernel: it reads several streams of weights at once to keep memory busy.
+/// is the few-rows kernel: it reads several streams of weights at once to keep memory busy. If the
+/// tile is as wide as that, they go in twos first.
 #[inline(always)]
 pub(super) fn sweep<D: Dot, const ROWS: usize, const PANELS: usize, const FEW_PANELS: usize>(
     dot: D,
@@ -98,7 +111,12 @@ pub(super) fn sweep<D: Dot, const ROWS: usize, const PANELS: usize, const FEW_PA
     for start in (0..rows.len).step_by(D::SPAN) {
         let (rows, panels) = (rows.window(start, D::SPAN), panels.window(start, D::SPAN));
         sweep_rows::<D, ROWS, PANELS>(dot, rows, 0..tiled, panels, sums);
-        sweep_rows::<D, 1, FEW_PANELS>(dot, rows, tiled..rows.count, panels, sums);
+        let mut single = tiled;
+        if PANELS == FEW_PANELS {
+            single += (rows.count - tiled) / 2 * 2;
+            sweep_rows::<D, 2, PANELS>(dot, rows, tiled..single, panels, sums);
+        }
+        sweep_rows::<D, 1, FEW_PANELS>(dot, rows, single..rows.count, panels, sums);
     }
 }
 
@@ -148,7 +166,13 @@ fn tile<D: Dot, const ROWS: usize, const PANELS: usize>(
             running[row][panel] = dot.start(&sums[panel * all_rows.count + row]);
         }
     }
+    // Successive wide tiles each ask for one of the panels that come next.
+    let coming = (PANELS + first_row / ROWS % PANELS) * all_panels.stride;
+    let coming = panels[0].as_ptr().wrapping_add(coming);
     for step in 0..len {
+        if ROWS > 2 && PANELS > 1 {
+            prefetch(coming.wrapping_add(step));
+        }
         for panel in 0..PANELS {
             if ROWS == 1 {
                 prefetch(panels[panel].as_ptr().wrapping_add(step + AHEAD));

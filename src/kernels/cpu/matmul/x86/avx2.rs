@@ -1,107 +1,116 @@
-//! Exact int8 at full range on AVX2, whose `maddubs` saturates a pair of products at 16 bits.
+//! Exact int8 at full range on AVX2, whose `maddubs` adds a pair of products in 16 bits.
 //!
-//! Against weights of up to 255, a pair of inputs is safe if its sum is within 128 of zero. Of
-//! normally distributed inputs, only about one pair in fifty is not. The second value of such a pair
-//! is *spilled*: taken out of its row, and multiplied on its own afterwards.
+//! The usual kernel widens each such sum with a second multiplication. This one first adds those
+//! of two steps, which saves a quarter of the multiplications. [`SafeRows`] rules out overflow.
 
 use std::arch::x86_64::*;
 
+use super::spill::SafeRows;
 use crate::kernels::cpu::matmul::tile::{Dot, Lines, Sums, sweep};
 use crate::kernels::cpu::panels::Step;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
 
-/// Rows in which no pair can saturate, and what was taken out of them.
-pub(crate) struct SafeRows {
-    avx2: Avx2,
-    words: Vec<i32>,
-    len: usize,
-    /// Row by row.
-    spills: Vec<Spill>,
-}
-
-struct Spill {
-    row: u16,
-    step: u16,
-    word: i32,
-}
-
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         is_x86_feature_detected!("avx2").then_some(Self(()))
     }
 
-    pub fn spill(self, rows: Lines<i32>) -> SafeRows {
+    pub fn add_products(self, rows: &SafeRows, panels: Lines<Step>, sums: &mut [Sums<i32>]) {
         // SAFETY: `self` shows that the CPU has AVX2.
-        unsafe { SafeRows::new(self, rows) }
+        unsafe { self.add_with_avx2(rows, panels, sums) }
     }
-}
 
-impl SafeRows {
     #[target_feature(enable = "avx2")]
-    fn new(avx2: Avx2, rows: Lines<i32>) -> Self {
-        let mut words = vec![0; rows.count * rows.len];
-        assert!(rows.count.max(rows.len) <= u16::MAX.into());
-        let mut spills = Vec::new();
-        for (index, safe) in words.chunks_mut(rows.len).enumerate() {
-            let row = rows.line(index);
-            let pairs = bytemuck::cast_slice::<_, i16>(row);
-            for (safe, &pair) in bytemuck::cast_slice_mut(safe).iter_mut().zip(pairs) {
-                let sum = (pair << 8 >> 8) + (pair >> 8);
-                *safe = if sum.abs() > 128 { pair & 0xff } else { pair };
+    fn add_with_avx2(self, rows: &SafeRows, panels: Lines<Step>, sums: &mut [Sums<i32>]) {
+        let words = rows.words();
+        if rows.are_doubled {
+            sweep::<_, 4, 1, 2>(TwoSteps(self), words.in_twos(), panels.in_twos(), sums);
+        } else {
+            // Four rows take 8 of the 16 registers, which leaves room for products in flight.
+            sweep::<_, 4, 1, 4>(self, words, panels, sums);
+        }
+        let mut panel = 0;
+        while panel < panels.count {
+            let (rest, sums) = (
+                panels.select(panel..panels.count),
+                &mut sums[panel * words.count..],
+            );
+            panel += match rest.count {
+                2.. => self.add_spills::<2>(rows, rest, sums),
+                _ => self.add_spills::<1>(rows, rest, sums),
+            };
+        }
+    }
+
+    /// Serves the first `PANELS` panels, and returns that number.
+    #[allow(clippy::needless_range_loop, reason = "these loops unroll")]
+    #[inline(always)]
+    fn add_spills<const PANELS: usize>(
+        self,
+        rows: &SafeRows,
+        all_panels: Lines<Step>,
+        sums: &mut [Sums<i32>],
+    ) -> usize {
+        let words = rows.words();
+        assert_eq!(words.len, all_panels.len);
+        let panels: [&[Step]; PANELS] = std::array::from_fn(|panel| all_panels.line(panel));
+        for (row, spills) in rows.spills().enumerate() {
+            let mut running = [self.start(&sums[row]); PANELS];
+            for panel in 0..PANELS {
+                running[panel] = self.start(&sums[panel * words.count + row]);
             }
-            for (block, (row, safe)) in row.chunks(64).zip(safe.chunks(64)).enumerate() {
-                let mut changed = 0u64;
-                for (step, (word, safe)) in row.iter().zip(safe).enumerate() {
-                    changed |= u64::from(word != safe) << step;
-                }
-                while changed != 0 {
-                    let step = changed.trailing_zeros() as usize;
-                    spills.push(Spill {
-                        row: index as u16,
-                        step: (64 * block + step) as u16,
-                        word: row[step] ^ safe[step],
+            for spill in spills {
+                let word = bytemuck::cast(spill.pairs);
+                for panel in 0..PANELS {
+                    // SAFETY: an offset is that of a step of the row, and the panel is as long.
+                    let [low, high] = spill.offsets.map(|offset| unsafe {
+                        self.load(&*panels[panel].as_ptr().byte_add(offset as usize))
                     });
-                    changed &= changed - 1;
+                    running[panel] = self.add(running[panel], &word, self.join_halves(low, high));
                 }
             }
-        }
-        let len = rows.len;
-        Self {
-            avx2,
-            words,
-            len,
-            spills,
-        }
-    }
-
-    /// Whether so much was spilled that Winograd's kernel is faster for many rows.
-    pub fn is_crowded(&self) -> bool {
-        4 * self.spills.len() > self.words.len()
-    }
-
-    pub fn add_products(&self, panels: Lines<Step>, sums: &mut [Sums<i32>]) {
-        // SAFETY: `self.avx2` shows that the CPU has AVX2.
-        unsafe { self.add_with_avx2(panels, sums) }
-    }
-
-    #[target_feature(enable = "avx2")]
-    fn add_with_avx2(&self, panels: Lines<Step>, sums: &mut [Sums<i32>]) {
-        let (dot, rows) = (self.avx2, Lines::new(&self.words, self.len));
-        // Four rows take 8 of the 16 registers, which leaves room for products in flight.
-        sweep::<_, 4, 1, 4>(dot, rows, panels, sums);
-
-        for spills in self.spills.chunk_by(|a, b| a.row == b.row) {
-            let row = usize::from(spills[0].row);
-            for panel in 0..panels.count {
-                let (steps, sums) = (panels.line(panel), &mut sums[panel * rows.count + row]);
-                let mut running = dot.start(sums);
-                for Spill { step, word, .. } in spills {
-                    running = dot.add(running, word, dot.load(&steps[usize::from(*step)]));
-                }
-                dot.finish(running, sums);
+            for panel in 0..PANELS {
+                self.finish(running[panel], &mut sums[panel * words.count + row]);
             }
+        }
+        PANELS
+    }
+
+    #[inline(always)]
+    fn join_halves(self, low: [__m256i; 2], high: [__m256i; 2]) -> [__m256i; 2] {
+        // SAFETY: `self` shows that the CPU has AVX2.
+        unsafe {
+            [
+                _mm256_blend_epi16::<0xaa>(low[0], high[0]),
+                _mm256_blend_epi16::<0xaa>(low[1], high[1]),
+            ]
+        }
+    }
+
+    /// The 16-bit sum of each pair of products.
+    #[inline(always)]
+    fn pair_sums(self, word: i32, weights: [__m256i; 2]) -> [__m256i; 2] {
+        // SAFETY: `self` shows that the CPU has AVX2.
+        unsafe {
+            let word = _mm256_set1_epi32(word);
+            [
+                _mm256_maddubs_epi16(weights[0], word),
+                _mm256_maddubs_epi16(weights[1], word),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn add_widened(self, sums: [__m256i; 2], narrow: [__m256i; 2]) -> [__m256i; 2] {
+        // SAFETY: `self` shows that the CPU has AVX2.
+        unsafe {
+            let ones = _mm256_set1_epi16(1);
+            [
+                _mm256_add_epi32(sums[0], _mm256_madd_epi16(narrow[0], ones)),
+                _mm256_add_epi32(sums[1], _mm256_madd_epi16(narrow[1], ones)),
+            ]
         }
     }
 }
@@ -111,15 +120,46 @@ impl Dot for Avx2 {
 
     #[inline(always)]
     fn add(self, sums: Self::Running, &word: &i32, weights: Self::Weights) -> Self::Running {
-        // SAFETY: `self` shows that the CPU has AVX2.
-        unsafe {
-            let (word, ones) = (_mm256_set1_epi32(word), _mm256_set1_epi16(1));
-            let low = _mm256_madd_epi16(_mm256_maddubs_epi16(weights[0], word), ones);
-            let high = _mm256_madd_epi16(_mm256_maddubs_epi16(weights[1], word), ones);
+        self.add_widened(sums, self.pair_sums(word, weights))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct TwoSteps(Avx2);
+
+impl Dot for TwoSteps {
+    type Word = [i32; 2];
+    type Step = [Step; 2];
+    type Sum = i32;
+    type Weights = [[__m256i; 2]; 2];
+    type Running = [__m256i; 2];
+
+    #[inline(always)]
+    fn start(self, sums: &Sums<i32>) -> Self::Running {
+        self.0.start(sums)
+    }
+
+    #[inline(always)]
+    fn load(self, [first, second]: &Self::Step) -> Self::Weights {
+        [self.0.load(first), self.0.load(second)]
+    }
+
+    #[inline(always)]
+    fn add(self, sums: Self::Running, words: &[i32; 2], weights: Self::Weights) -> Self::Running {
+        let first = self.0.pair_sums(words[0], weights[0]);
+        let second = self.0.pair_sums(words[1], weights[1]);
+        // SAFETY: `self.0` shows that the CPU has AVX2.
+        let both = unsafe {
             [
-                _mm256_add_epi32(sums[0], low),
-                _mm256_add_epi32(sums[1], high),
+                _mm256_add_epi16(first[0], second[0]),
+                _mm256_add_epi16(first[1], second[1]),
             ]
-        }
+        };
+        self.0.add_widened(sums, both)
+    }
+
+    #[inline(always)]
+    fn finish(self, running: Self::Running, sums: &mut Sums<i32>) {
+        self.0.finish(running, sums);
     }
 }

@@ -33,9 +33,11 @@ macro_rules! i32_lanes_in {
 }
 
 mod avx2;
+mod spill;
 mod vnni;
 
 pub(super) use self::avx2::Avx2;
+pub(super) use self::spill::SafeRows;
 pub(super) use self::vnni::Vnni;
 
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +57,7 @@ impl ByteKernel {
 /// Where a row's sums must start, to take off the 128 that every weight carries.
 #[inline(always)]
 pub(super) fn start_of(row: &[i32]) -> i32 {
-    let codes = bytemuck::cast_slice::<_, i8>(row).iter();
-    -128 * codes.map(|&code| i32::from(code)).sum::<i32>()
+    let sum_of =
+        |&word: &i32| (word << 24 >> 24) + (word << 16 >> 24) + (word << 8 >> 24) + (word >> 24);
+    -128 * row.iter().map(sum_of).sum::<i32>()
 }

@@ -24,7 +24,7 @@ impl Vnni {
         // Each tile has enough sums to hide the instruction's latency on two ports.
         #[target_feature(enable = "avx512f,avx512vnni")]
         fn wide(dot: Avx512Vnni, rows: Lines<i32>, panels: Lines<Step>, sums: &mut [Sums<i32>]) {
-            sweep::<_, 8, 2, 4>(dot, rows, panels, sums);
+            sweep::<_, 6, 4, 4>(dot, rows, panels, sums);
         }
         #[target_feature(enable = "avx2,avxvnni")]
         fn narrow(dot: AvxVnni, rows: Lines<i32>, panels: Lines<Step>, sums: &mut [Sums<i32>]) {
