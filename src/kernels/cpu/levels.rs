@@ -2,17 +2,28 @@
 
 use fearless_simd::prelude::*;
 
-use super::prefetch::prefetch;
+use super::prefetch::{PAGE_BYTES, prefetch};
 use super::vector::{Floats, Real, Word, Words, load_partial, low_bits, mask_words, store_partial};
 use crate::layout::{RecordFormat, Statistic, WriteMode};
 
-/// Where the codes go.
-pub(super) enum Codes<'a, T: Real> {
+/// Where the codes are, or go. `W` is a slice of words.
+pub(super) enum Codes<W> {
     /// One to a word, with a spare vector at the end.
-    Loose(&'a mut [Word<T>]),
-    /// Straight into a record, which saves a pass. Only if the words are whole vectors, and the
-    /// values fill every slot that they reach.
-    Packed { words: &'a mut [Word<T>], bits: u32 },
+    Loose(W),
+    /// In a record, which saves a pass. Only for columns that [`fit_vectors`].
+    Packed { words: W, bits: u32 },
+}
+
+/// Whether a column's words are whole vectors, and its values fill every slot that they reach.
+#[inline(always)]
+pub(super) fn fit_vectors<S: Simd, T: Real>(len: usize, words: usize) -> bool {
+    words.is_multiple_of(Floats::<T, S>::LEN) && len.is_multiple_of(words)
+}
+
+/// At full width there is one slot, and a shift by the whole word would overflow.
+#[inline(always)]
+fn slot_shift<T>(bits: u32) -> u32 {
+    bits % (8 * size_of::<T>() as u32)
 }
 
 #[derive(Clone, Copy)]
@@ -61,7 +72,7 @@ impl<T: Real> Levels<T> {
         simd: S,
         statistic: Statistic,
         values: &mut [T],
-        codes: Codes<T>,
+        codes: Codes<&mut [Word<T>]>,
     ) {
         let zeros = Floats::<T, S>::splat(simd, T::zero());
         if self.format.is_verbatim() {
@@ -121,9 +132,15 @@ impl<T: Real> Levels<T> {
         }
     }
 
-    /// Decodes one code per value. `codes` needs a spare vector at its end.
+    /// Decodes one code per value.
     #[inline(always)]
-    pub fn decode<S: Simd>(&self, simd: S, codes: &[Word<T>], values: &mut [T], mode: WriteMode) {
+    pub fn decode<S: Simd>(
+        &self,
+        simd: S,
+        codes: Codes<&[Word<T>]>,
+        values: &mut [T],
+        mode: WriteMode,
+    ) {
         if self.format.is_verbatim() {
             decode_each::<S, T>(
                 simd,
@@ -163,15 +180,14 @@ impl<T: Real> Levels<T> {
 fn encode_each<S: Simd, T: Real>(
     simd: S,
     values: &mut [T],
-    codes: Codes<T>,
+    codes: Codes<&mut [Word<T>]>,
     encode: impl Fn(Floats<T, S>) -> (Words<T, S>, Floats<T, S>),
 ) {
     let (len, lanes) = (values.len(), Floats::<T, S>::LEN);
     let codes = match codes {
         Codes::Loose(codes) => codes,
         Codes::Packed { words, bits } => {
-            // At full width there is one slot, and a shift by the whole word would overflow.
-            let (count, shift) = (words.len(), bits % (8 * size_of::<T>() as u32));
+            let (count, shift) = (words.len(), slot_shift::<T>(bits));
             let mut ahead = values.as_ptr_range().end;
             for (index, words) in words.chunks_exact_mut(lanes).enumerate() {
                 let mut word = Words::<T, S>::splat(simd, Default::default());
@@ -210,20 +226,44 @@ fn encode_each<S: Simd, T: Real>(
 #[inline(always)]
 fn decode_each<S: Simd, T: Real>(
     simd: S,
-    codes: &[Word<T>],
+    codes: Codes<&[Word<T>]>,
     values: &mut [T],
     mode: WriteMode,
     decode: impl Fn(Words<T, S>) -> Floats<T, S>,
 ) {
     let lanes = Floats::<T, S>::LEN;
+    let distance = size_of_val(values).max(PAGE_BYTES);
+    let mut ahead = values.as_ptr().wrapping_byte_add(distance);
+    let mut write = {
+        #[inline(always)]
+        |code, values: &mut [T]| {
+            prefetch(ahead);
+            ahead = ahead.wrapping_add(lanes);
+            let mut decoded = decode(code);
+            if mode == WriteMode::Add {
+                decoded += Floats::<T, S>::from_slice(simd, values);
+            }
+            decoded.store_slice(values);
+        }
+    };
+    let codes = match codes {
+        Codes::Loose(codes) => codes,
+        Codes::Packed { words, bits } => {
+            let (mask, shift) = (low_bits::<T>(bits), slot_shift::<T>(bits));
+            for (index, word) in words.chunks_exact(lanes).enumerate() {
+                let mut word = Words::<T, S>::from_slice(simd, word);
+                for slot in values.chunks_exact_mut(words.len()) {
+                    write(word & mask, &mut slot[index * lanes..][..lanes]);
+                    word >>= shift;
+                }
+            }
+            return;
+        }
+    };
     let whole = values.len() / lanes * lanes;
     let (body, tail) = values.split_at_mut(whole);
     for (values, codes) in body.chunks_exact_mut(lanes).zip(codes.chunks_exact(lanes)) {
-        let mut decoded = decode(Words::<T, S>::from_slice(simd, codes));
-        if mode == WriteMode::Add {
-            decoded += Floats::<T, S>::from_slice(simd, values);
-        }
-        decoded.store_slice(values);
+        write(Words::<T, S>::from_slice(simd, codes), values);
     }
     if !tail.is_empty() {
         let mut decoded = decode(Words::<T, S>::from_slice(simd, &codes[whole..][..lanes]));

@@ -7,6 +7,9 @@
 
 #![allow(unsafe_code)]
 
+/// How far a single pass looks ahead, since the hardware's prefetcher starts afresh on each page.
+pub(super) const PAGE_BYTES: usize = 4096;
+
 /// Asks for the cache line at `address`, which need not exist.
 #[inline(always)]
 #[allow(unused_variables, reason = "other CPUs do without")]

@@ -6,10 +6,10 @@
 use fearless_simd::{Level, dispatch, prelude::*};
 
 use super::interleave::{pack, unpack};
-use super::levels::{Codes, Levels};
+use super::levels::{Codes, Levels, fit_vectors};
 use super::range::{Input, bounds, merge, summarize};
 use super::tasks::{self, decoding_groups, encoding_groups, tiles};
-use super::vector::{Floats, MAX_LANES, Real, Word};
+use super::vector::{MAX_LANES, Real, Word};
 use crate::layout::{Columns, RecordFormat, Statistic, WriteMode};
 
 /// Values in a tile. With their codes they fit any L2 cache.
@@ -55,6 +55,7 @@ fn quantize_short<'a, S: Simd, T: Real>(
 ) {
     let words = format.code_words(len);
     let slots = len.div_ceil(words);
+    let is_packed = fit_vectors::<S, T>(len, words);
     let mut codes = code_buffer::<T>(slots * words);
     for (input, values, record) in columns {
         let bounds = bounds(
@@ -74,7 +75,7 @@ fn quantize_short<'a, S: Simd, T: Real>(
         );
         let packed = write_bounds(record, bounds);
         let levels = Levels::new(format, bounds);
-        if words.is_multiple_of(Floats::<T, S>::LEN) && len == slots * words {
+        if is_packed {
             levels.encode(
                 simd,
                 statistic,
@@ -158,11 +159,17 @@ fn unquantize_short<'a, S: Simd, T: Real>(
 ) {
     let words = format.code_words(len);
     let slots = len.div_ceil(words);
+    let is_packed = fit_vectors::<S, T>(len, words);
     let mut codes = code_buffer::<T>(slots * words);
     for (record, values) in columns {
         let (levels, packed) = read_levels::<T>(record, format);
-        unpack::<S, T>(simd, packed, format.bits, slots, &mut codes);
-        levels.decode(simd, &codes, values, mode);
+        if is_packed {
+            let (words, bits) = (packed, format.bits);
+            levels.decode(simd, Codes::Packed { words, bits }, values, mode);
+        } else {
+            unpack::<S, T>(simd, packed, format.bits, slots, &mut codes);
+            levels.decode(simd, Codes::Loose(&codes), values, mode);
+        }
     }
 }
 
@@ -183,7 +190,7 @@ fn unquantize_long<T: Real>(
         dispatch!(level, simd => {
             unpack::<_, T>(simd, packed, format.bits, slots, &mut codes);
             for (slot, values) in tile.into_iter().enumerate() {
-                levels.decode(simd, &codes[slot * words..], values, mode);
+                levels.decode(simd, Codes::Loose(&codes[slot * words..]), values, mode);
             }
         });
     });

@@ -3,6 +3,7 @@
 use fearless_simd::{Level, dispatch, prelude::*};
 use num_traits::WrappingAdd;
 
+use super::prefetch::{PAGE_BYTES, prefetch};
 use super::tasks;
 use super::vector::{Real, Word, Words, load_partial, low_bits};
 use crate::layout::scan_parts;
@@ -24,6 +25,7 @@ fn scan_part<S: Simd, T: Real>(simd: S, words: &[Word<T>]) -> [Word<T>; 2] {
     let mut sum: Words<T, S> = load_partial(simd, vectors.remainder());
     let mut largest = sum & magnitude;
     for words in vectors {
+        prefetch(words.as_ptr().wrapping_byte_add(PAGE_BYTES));
         let words = Words::<T, S>::from_slice(simd, words);
         largest = largest.max(words & magnitude);
         sum += words;
