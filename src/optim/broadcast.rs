@@ -9,6 +9,7 @@ use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
 use serde::{Deserialize, Serialize};
 
 use super::outline::Outline;
+use super::walk::{Kind, Visit, tensor_for, walk};
 use crate::comm::Call;
 use crate::{Error, Result, Worker};
 
@@ -58,12 +59,9 @@ pub(super) fn exchange(model: &impl Module, worker: &Worker) -> Result<Weights> 
     Outline::check_alike(&outlines)?;
 
     // Reading fixes the order in which the weights are drawn, so a lone worker does it too.
-    let mut reader = Reader(Vec::new());
-    if worker.rank() == 0 {
-        model.visit(&mut reader);
-    }
+    let read = (worker.rank() == 0).then(|| walk(model, Reader));
     let mut own = Vec::new();
-    let headers = reader.0.into_iter().map(|data| {
+    let headers = read.into_iter().flatten().map(|data| {
         let data = own.push_mut(data?);
         let (dtype, shape) = (data.dtype(), data.shape().to_vec());
         Ok(Header {
@@ -126,25 +124,21 @@ fn transfer(
     Ok(received)
 }
 
-struct Reader(Vec<Result<TensorData>>);
+struct Reader;
 
-impl Reader {
-    fn read<const D: usize, K: Basic>(&mut self, tensor: Tensor<D, K>) {
-        self.0.push(tensor.try_into_data().map_err(Error::from));
-    }
-}
+impl Visit for Reader {
+    type Output = Result<TensorData>;
 
-impl ModuleVisitor for Reader {
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.read(param.val());
-    }
-
-    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        self.read(param.val());
-    }
-
-    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        self.read(param.val());
+    fn visit<const D: usize, K: Basic>(
+        &mut self,
+        _: String,
+        _: Kind,
+        param: &Param<Tensor<D, K>>,
+    ) -> Self::Output
+    where
+        Tensor<D, K>: Parameter,
+    {
+        Ok(param.val().try_into_data()?)
     }
 }
 
@@ -159,8 +153,7 @@ impl Weights {
         let Some(data) = self.0.next() else {
             return param;
         };
-        let (id, dtype) = (param.id, data.dtype());
-        let tensor = Tensor::<D, K>::from_data(data, (&param.lazy_device(), dtype));
+        let (id, tensor) = (param.id, tensor_for(&param, data));
         // Only loading keeps a parameter's settings without drawing its weights. It also applies
         // the layer's file layout, which these weights are not in, so that is undone.
         param

@@ -20,6 +20,7 @@ mod residuals;
 mod statistics;
 mod step_error;
 mod updates;
+mod walk;
 
 pub use all_reduce::{AllReduce, PendingAllReduce};
 pub use config::CompressedOptimizerConfig;

@@ -1,18 +1,17 @@
 //! Compares the ranks' models without drawing their lazy weights.
 
-use burn::module::{Module, ModuleVisitor, Param, Parameter};
+use burn::module::{Module, Param, Parameter};
 use burn::tensor::kind::Basic;
-use burn::tensor::{Bool, DType, Int, Tensor};
+use burn::tensor::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
+use super::walk::{Kind, Visit, walk};
 use crate::comm::{Description, odd_one_out};
 use crate::{Error, Result};
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(super) struct Outline {
     entries: Vec<Entry>,
-    #[serde(skip)]
-    path: Vec<String>,
     #[serde(skip)]
     has_lazy_floats: bool,
 }
@@ -28,9 +27,13 @@ struct Entry {
 
 impl Outline {
     pub fn of(model: &impl Module) -> Self {
-        let mut outline = Self::default();
-        model.visit(&mut outline);
-        outline
+        let tensors = walk(model, Describer);
+        let is_lazy_float =
+            |(kind, entry): &(Kind, Entry)| *kind == Kind::Float && entry.dtype.is_none();
+        Self {
+            has_lazy_floats: tensors.iter().any(is_lazy_float),
+            entries: tensors.into_iter().map(|(_, entry)| entry).collect(),
+        }
     }
 
     /// Whether the float parameters are. A frozen layer's integers are always lazy.
@@ -80,38 +83,32 @@ impl Outline {
         }
         Ok(())
     }
+}
 
-    fn add<const D: usize, K: Basic>(&mut self, kind: &str, param: &Param<Tensor<D, K>>)
+struct Describer;
+
+impl Visit for Describer {
+    type Output = (Kind, Entry);
+
+    fn visit<const D: usize, K: Basic>(
+        &mut self,
+        path: String,
+        kind: Kind,
+        param: &Param<Tensor<D, K>>,
+    ) -> Self::Output
     where
         Tensor<D, K>: Parameter,
     {
-        self.entries.push(Entry {
-            name: format!("{kind} `{}`", self.path.join(".")),
+        let adjective = match kind {
+            Kind::Float => "",
+            Kind::Int => "integer ",
+            Kind::Bool => "boolean ",
+        };
+        let entry = Entry {
+            name: format!("{adjective}parameter `{path}`"),
             shape: param.lazy_shape().to_vec(),
             dtype: param.is_initialized().then(|| param.dtype()),
-        });
-    }
-}
-
-impl ModuleVisitor for Outline {
-    fn enter_module(&mut self, name: &str, _: &str) {
-        self.path.push(name.into());
-    }
-
-    fn exit_module(&mut self, _: &str, _: &str) {
-        self.path.pop();
-    }
-
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.has_lazy_floats |= !param.is_initialized();
-        self.add("parameter", param);
-    }
-
-    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        self.add("integer parameter", param);
-    }
-
-    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        self.add("boolean parameter", param);
+        };
+        (kind, entry)
     }
 }

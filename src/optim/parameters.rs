@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::module::{self, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Shape, Tensor};
 
+use super::walk::{Kind, Visit, walk};
 use crate::backends::check_support;
 use crate::comm::Description;
 use crate::layout::Precision;
@@ -43,34 +45,30 @@ impl Parameter {
 
 /// The model's float parameters. Everything below goes in this order.
 pub(super) fn list(model: &impl Module) -> Vec<Parameter> {
-    #[derive(Default)]
-    struct Lister {
-        path: Vec<String>,
-        parameters: Vec<Parameter>,
-    }
-    impl ModuleVisitor for Lister {
-        fn enter_module(&mut self, name: &str, _: &str) {
-            self.path.push(name.into());
-        }
+    struct Lister;
+    impl Visit for Lister {
+        type Output = Option<Parameter>;
 
-        fn exit_module(&mut self, _: &str, _: &str) {
-            self.path.pop();
-        }
-
-        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.parameters.push(Parameter {
-                path: self.path.join("."),
+        fn visit<const D: usize, K: Basic>(
+            &mut self,
+            path: String,
+            kind: Kind,
+            param: &Param<Tensor<D, K>>,
+        ) -> Self::Output
+        where
+            Tensor<D, K>: module::Parameter,
+        {
+            (kind == Kind::Float).then(|| Parameter {
+                path,
                 id: param.id,
                 shape: param.shape(),
                 dtype: param.dtype(),
-                is_trained: param.is_require_grad(),
+                is_trained: module::Parameter::is_require_grad(&**param),
                 device: param.device().without_autodiff(),
-            });
+            })
         }
     }
-    let mut lister = Lister::default();
-    model.visit(&mut lister);
-    lister.parameters
+    walk(model, Lister).into_iter().flatten().collect()
 }
 
 pub(super) fn describe(parameters: &[Parameter]) -> Description {

@@ -5,12 +5,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId, Parameter};
+use burn::module::{Module, ModuleMapper, Param, ParamId, Parameter};
 use burn::tensor::kind::Basic;
-use burn::tensor::{Bool, Bytes, DType, Int, Tensor, TensorData};
+use burn::tensor::{Bool, Bytes, Int, Tensor, TensorData};
 use burn_pack::{Reader, Writer};
 
 use crate::Result;
+use crate::optim::walk::{Kind, Visit, tensor_for, walk};
 
 /// One of the model's tensors. Its values are not read, or drawn, until asked for.
 trait Stored {
@@ -53,74 +54,36 @@ where
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Float,
-    Int,
-    Bool,
-}
-
-impl Kind {
-    fn of(dtype: DType) -> Self {
-        match dtype {
-            DType::Bool(_) => Self::Bool,
-            _ if dtype.is_int() || dtype.is_uint() => Self::Int,
-            _ => Self::Float,
-        }
-    }
-}
-
 /// What `each` gives for every tensor and its path, in the model's order.
-fn walk<T>(model: &impl Module, each: impl FnMut(String, &dyn Stored) -> T) -> Vec<T> {
-    struct Walker<F, T> {
-        path: Vec<String>,
-        each: F,
-        results: Vec<T>,
-    }
-    impl<T, F: FnMut(String, &dyn Stored) -> T> Walker<F, T> {
-        fn add(&mut self, tensor: &dyn Stored) {
-            self.results.push((self.each)(self.path.join("."), tensor));
-        }
-    }
-    impl<T, F: FnMut(String, &dyn Stored) -> T> ModuleVisitor for Walker<F, T> {
-        fn enter_module(&mut self, name: &str, _: &str) {
-            self.path.push(name.into());
-        }
+fn for_each<T>(model: &impl Module, each: impl FnMut(String, &dyn Stored) -> T) -> Vec<T> {
+    struct Each<F>(F);
+    impl<T, F: FnMut(String, &dyn Stored) -> T> Visit for Each<F> {
+        type Output = T;
 
-        fn exit_module(&mut self, _: &str, _: &str) {
-            self.path.pop();
-        }
-
-        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.add(&(param, Kind::Float));
-        }
-
-        fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-            self.add(&(param, Kind::Int));
-        }
-
-        fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-            self.add(&(param, Kind::Bool));
+        fn visit<const D: usize, K: Basic>(
+            &mut self,
+            path: String,
+            kind: Kind,
+            param: &Param<Tensor<D, K>>,
+        ) -> Self::Output
+        where
+            Tensor<D, K>: Parameter,
+        {
+            self.0(path, &(param, kind))
         }
     }
-    let mut walker = Walker {
-        path: Vec::new(),
-        each,
-        results: Vec::new(),
-    };
-    model.visit(&mut walker);
-    walker.results
+    walk(model, Each(each))
 }
 
 pub(super) fn checksums(model: &impl Module) -> Result<Vec<u32>> {
     let checksum = |_, tensor: &dyn Stored| Ok(crc32fast::hash(tensor.read()?.as_bytes()));
-    walk(model, checksum).into_iter().collect()
+    for_each(model, checksum).into_iter().collect()
 }
 
 /// A burnpack file of the tensors whose positions are `wanted`.
 pub(super) fn pack(model: &impl Module, wanted: impl Fn(usize) -> bool) -> Result<Bytes, String> {
     let mut positions = 0..;
-    let tensors = walk(model, |path, tensor| {
+    let tensors = for_each(model, |path, tensor| {
         positions.next().is_some_and(&wanted).then(|| {
             let (bytes, shape, dtype) = tensor
                 .read()
@@ -173,7 +136,7 @@ impl Weights {
         let another =
             |path: &str, reason: &str| format!("it is of another model: `{path}` {reason}");
         let mut ids = HashMap::new();
-        let tensors = walk(model, |path, tensor| match saved.remove(&path) {
+        let tensors = for_each(model, |path, tensor| match saved.remove(&path) {
             Some((id, data)) => {
                 tensor
                     .accepts(&data)
@@ -213,8 +176,7 @@ impl Weights {
         let Some(data) = self.tensors.get_mut(self.next - 1).and_then(Option::take) else {
             return param;
         };
-        let (id, dtype) = (param.id, data.dtype());
-        let tensor = Tensor::<D, K>::from_data(data, (&param.lazy_device(), dtype));
+        let (id, tensor) = (param.id, tensor_for(&param, data));
         param.transform_for_load(tensor, id)
     }
 }
