@@ -6,6 +6,40 @@ use crate::CommError;
 /// [`Worker::new`](crate::Worker::new).
 ///
 /// Dropping it must fail the other ranks' exchanges, if the transport can tell them.
+///
+/// ```
+/// use std::{thread, time::Duration};
+/// use burn_compress::{CommError, Communicator, ThreadCommunicator, Worker};
+///
+/// /// Another transport, with a millisecond of latency.
+/// struct Slow(ThreadCommunicator);
+///
+/// impl Communicator for Slow {
+///     fn rank(&self) -> usize { self.0.rank() }
+///     fn size(&self) -> usize { self.0.size() }
+///     fn abort(&mut self, reason: &str) { self.0.abort(reason) }
+///
+///     fn exchange(
+///         &mut self,
+///         outgoing: &[&[u8]],
+///         incoming: &mut [Vec<u8>],
+///         timeout: Duration,
+///     ) -> Result<(), CommError> {
+///         thread::sleep(Duration::from_millis(1));
+///         self.0.exchange(outgoing, incoming, timeout)
+///     }
+/// }
+///
+/// let start = |end| thread::spawn(|| {
+///     let worker = Worker::new(Slow(end))?;
+///     worker.mean([worker.rank() as f64], 1)
+/// });
+/// let threads: Vec<_> = ThreadCommunicator::group(2)?.into_iter().map(start).collect();
+/// for thread in threads {
+///     assert_eq!(thread.join().unwrap()?, [0.5]);
+/// }
+/// # Ok::<(), burn_compress::Error>(())
+/// ```
 pub trait Communicator: Send {
     /// This rank, below [`size`](Self::size). It never changes.
     fn rank(&self) -> usize;

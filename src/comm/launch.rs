@@ -97,13 +97,16 @@ where
 ///
 /// # Example
 ///
-/// ```no_run
+/// ```
 /// use std::time::Duration;
 ///
+/// # #[cfg(feature = "mpi")] {
 /// let mean = burn_compress::run_mpi(Duration::from_secs(600), |worker| {
 ///     let [mean] = worker.mean([worker.rank() as f64], 1)?;
 ///     Ok(mean)
 /// })?;
+/// assert_eq!(mean, 0.0); // with no launcher
+/// # }
 /// # Ok::<(), burn_compress::Error>(())
 /// ```
 pub fn run_mpi<T, F>(timeout: Duration, work: F) -> Result<T>

@@ -19,6 +19,17 @@ use crate::{Error, Result};
 /// [`barrier`](Self::barrier), [`mean`](Self::mean) and the optimizer's exchanges are
 /// *collective*: every rank makes the same calls in the same order. A rank that strays is named
 /// in an error on all of them. Clones share one connection.
+///
+/// ```
+/// let data = [1.0, 2.0, 3.0, 4.0, 10.0];
+/// let means = burn_compress::run_threads(2, |worker| {
+///     let own: Vec<usize> = worker.batches(data.len(), 2)?.flatten().collect();
+///     let sum: f64 = own.iter().map(|&index| data[index]).sum();
+///     Ok(worker.mean([sum / own.len() as f64], own.len())?)
+/// })?;
+/// assert_eq!(means, [[4.0]; 2]);
+/// # Ok::<(), burn_compress::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Worker {
     rank: usize,

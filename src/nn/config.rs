@@ -42,6 +42,16 @@ impl LinearPrecision {
 /// The settings of Burn's [`LinearConfig`], with its defaults, and a precision.
 ///
 /// A saved `LinearConfig` loads as one of these.
+///
+/// ```
+/// use burn::prelude::*;
+/// use burn_compress::{LinearPrecision, QuantizedLinearConfig};
+///
+/// let config = QuantizedLinearConfig::new(8, 4).with_bias(false);
+/// let layer = config.with_precision(LinearPrecision::Int16).init(&Device::default());
+/// assert_eq!(layer.weight().dims(), [8, 4]);
+/// assert!(layer.bias().is_none());
+/// ```
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]

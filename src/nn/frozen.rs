@@ -85,7 +85,7 @@ impl FrozenLinear {
         }
         let output = or_panic(NAME, weights.multiply(NAME, input.clone(), product));
         let weight = match input.is_tracked() {
-            true => weights.dequantize(),
+            true => weights.unquantize(),
             // Never read. The call only keeps the output in the input's autodiff mode.
             false => weights.bias().unsqueeze::<2>().expand(weights.dims()),
         };

@@ -18,6 +18,24 @@ use crate::{Error, Result, Worker};
 ///
 /// Take it with [`CompressedOptimizer::residuals`](crate::CompressedOptimizer::residuals), and
 /// store it in any serde format. Each rank's is different.
+///
+/// ```
+/// use burn::{prelude::*, tensor::Distribution};
+/// use burn_compress::{AllReduce, Compression, Residuals, run_threads};
+///
+/// run_threads(2, |worker| {
+///     let tensors = vec![Tensor::<1>::random([4096], Distribution::Default, &Device::flex())];
+///     let mut first = AllReduce::mean(Compression::one_bit(), &worker)?;
+///     first.start(tensors.clone()).wait()?;
+///     let json = serde_json::to_string(&first.residuals()?)?;
+///
+///     let mut second = AllReduce::mean(Compression::one_bit(), &worker)?;
+///     second.load_residuals(&tensors, &serde_json::from_str::<Residuals>(&json)?)?;
+///     assert_eq!(second.residuals()?, first.residuals()?);
+///     Ok(())
+/// })?;
+/// # Ok::<(), burn_compress::Error>(())
+/// ```
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Residuals {

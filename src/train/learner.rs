@@ -20,17 +20,53 @@ use crate::{CompressedOptimizer, StepError};
 /// Rank 0 has the dashboard, the logs and the metrics, with one for the compression ratio. It
 /// validates on the whole set, and its early stopping ends every rank.
 ///
-/// ```no_run
-/// use burn::optim::AdamConfig;
-/// use burn::train::{LearnerModel, SupervisedTraining};
-/// use burn_compress::{BoxError, CompressedLearner, CompressedOptimizerConfig, Worker};
+/// ```
+/// # use burn::data::dataloader::{DataLoaderBuilder, batcher::Batcher};
+/// # use burn::data::dataset::InMemDataset;
+/// # use burn::{module::Param, prelude::*};
+/// # use burn::train::{InferenceStep, RegressionOutput, TrainOutput, TrainStep};
+/// # #[derive(Module, Debug)]
+/// # struct Mean { value: Param<Tensor<2>> }
+/// # impl InferenceStep for Mean {
+/// #     type Input = Tensor<2>;
+/// #     type Output = RegressionOutput;
+/// #     fn step(&self, items: Tensor<2>) -> RegressionOutput {
+/// #         let loss = (self.value.val() - items.clone()).square().mean();
+/// #         RegressionOutput::new(loss, self.value.val(), items)
+/// #     }
+/// # }
+/// # impl TrainStep for Mean {
+/// #     type Input = Tensor<2>;
+/// #     type Output = RegressionOutput;
+/// #     fn step(&self, items: Tensor<2>) -> TrainOutput<RegressionOutput> {
+/// #         let output = InferenceStep::step(self, items);
+/// #         TrainOutput::new(self, output.loss.backward(), output)
+/// #     }
+/// # }
+/// # struct Column;
+/// # impl Batcher<f32, Tensor<2>> for Column {
+/// #     fn batch(&self, items: Vec<f32>, device: &Device) -> Tensor<2> {
+/// #         Tensor::<1>::from_floats(items.as_slice(), device).unsqueeze_dim(1)
+/// #     }
+/// # }
+/// # let loader = |items: [f32; 4]| DataLoaderBuilder::new(Column).batch_size(2).build(InMemDataset::new(items.into()));
+/// # let model = || Mean { value: Param::from_tensor(Tensor::zeros([1, 1], &Device::flex().autodiff())) };
+/// # let folder = tempfile::tempdir()?;
+/// use burn::optim::SgdConfig;
+/// use burn::train::SupervisedTraining;
+/// use burn_compress::{CompressedLearner, CompressedOptimizerConfig, run_threads};
 ///
-/// fn train<M: LearnerModel>(worker: Worker, model: M, training: SupervisedTraining<M>) -> Result<M, BoxError> {
-///     let optim = CompressedOptimizerConfig::default().init(AdamConfig::new().init(), &worker)?;
-///     // Was `training.launch(Learner::new(model, optim, 1e-3))`.
-///     let result = CompressedLearner::new(model, optim, 1e-3).launch(training)?;
-///     Ok(result.model)
-/// }
+/// // The model learns the mean of its data.
+/// let data = [1.0, 2.0, 4.0, 5.0];
+/// let learnt = run_threads(2, |worker| {
+///     let training = SupervisedTraining::new(folder.path(), loader(data), loader(data));
+///     let optim = CompressedOptimizerConfig::default().init(SgdConfig::new().init(), &worker)?;
+///     // Was `training.launch(Learner::new(model(), optim, 0.5))`.
+///     let result = CompressedLearner::new(model(), optim, 0.5).launch(training)?;
+///     Ok(result.model.value.val().into_scalar::<f32>())
+/// })?;
+/// assert_eq!(learnt, [3.0; 2]);
+/// # Ok::<(), burn_compress::BoxError>(())
 /// ```
 pub struct CompressedLearner<M> {
     model: M,

@@ -70,7 +70,7 @@ fn codes_match_the_vectors(device: &Device) {
                 .unwrap();
             assert_codes(quantized.codes(), &case.quantized, &case.name);
             assert_matches::<T, 1>(quantized.scale(), &case.inverse_scale, &case.name);
-            assert_matches::<T, 1>(quantized.dequantize(), &case.dequantized, &case.name);
+            assert_matches::<T, 1>(quantized.unquantize(), &case.dequantized, &case.name);
         }
     }
     for_each_float!(test(device));

@@ -98,7 +98,7 @@ fn one_scale_covers_a_large_tensor(device: &Device) {
         .collect();
     assert_eq!(quantized.codes().dims(), [3, 1, 30_001]);
     assert!(quantized.codes().try_into_vec_as::<i32>().unwrap() == expected);
-    assert_close(&values(quantized.dequantize()), &input, 0.5 / 4096.0);
+    assert_close(&values(quantized.unquantize()), &input, 0.5 / 4096.0);
 }
 
 fn a_value_that_is_not_finite_gives_nan(device: &Device) {
@@ -126,7 +126,7 @@ fn empty_operands_work(device: &Device) {
         .quantize(Tensor::<2>::ones([0, 3], device))
         .unwrap();
     assert_eq!(
-        [quantized.codes().dims(), quantized.dequantize().dims()],
+        [quantized.codes().dims(), quantized.unquantize().dims()],
         [[0, 3]; 2]
     );
 }

@@ -22,7 +22,7 @@ const LINGER: Duration = Duration::from_secs(1);
 /// After an error, end the process without finalizing MPI, which would wait for a lost rank for
 /// ever. If you make a [`Worker`] of it yourself, drop that and its optimizers before MPI ends.
 ///
-/// ```no_run
+/// ```
 /// use std::time::Duration;
 ///
 /// use burn_compress::{MpiCommunicator, mpi};

@@ -164,7 +164,7 @@ impl PackedWeights {
     }
 
     /// The matrix that the codes stand for.
-    pub fn dequantize(&self) -> Tensor<2> {
+    pub fn unquantize(&self) -> Tensor<2> {
         let [len, channels] = self.dims;
         let codes = codes_of(self.rows(), [channels, len], self.width);
         (codes.cast(FloatDType::from(self.precision.float())) * self.scales().unsqueeze_dim(1))

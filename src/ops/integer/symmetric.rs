@@ -108,7 +108,7 @@ impl<const D: usize> SymmetricTensor<D> {
     }
 
     /// The codes times the scale, in the tensor's own type.
-    pub fn dequantize(&self) -> Tensor<D> {
+    pub fn unquantize(&self) -> Tensor<D> {
         if self.words.is_none() {
             return Tensor::zeros(self.dims, (&self.scale.device(), self.dtype));
         }
