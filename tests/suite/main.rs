@@ -23,6 +23,7 @@ macro_rules! on_every_backend {
 }
 
 mod all_reduce;
+mod bad_bytes;
 mod broadcast;
 mod checkpoint_faults;
 mod checkpoints;
@@ -42,6 +43,8 @@ mod models;
 mod mpi;
 mod multiplier;
 mod overlap;
+#[cfg(feature = "flex")]
+mod parsers;
 mod plain_tensors;
 #[cfg(all(unix, feature = "flex"))]
 mod process;
