@@ -1,5 +1,5 @@
 //! Times the public ops beside the least that error feedback can cost: one plain `r[i] += g[i]`
-//! pass over the same number of values.
+//! pass over the same number of values. A copy is timed too, as a measure of the memory's speed.
 
 mod timing;
 
@@ -10,23 +10,29 @@ use burn::tensor::Distribution;
 use burn_compress::{Quantization, TopK, ValueFormat, quantize, top_k, unquantize_add};
 use timing::{Case, is_gpu};
 
-/// A GPU needs more values before they outweigh a launch and leave its cache.
-fn shape(device: &Device) -> [usize; 2] {
-    [if is_gpu(device) { 32_768 } else { 2048 }, 2048]
+/// Normal values, all of one shape and on one device.
+struct Inputs<'a> {
+    shape: [usize; 2],
+    device: &'a Device,
 }
 
-fn random(device: &Device) -> Tensor<2> {
-    Tensor::random(shape(device), Distribution::Normal(0.0, 1.0), device)
-}
-
-fn plain_pass(device: &Device) -> Case {
-    if is_gpu(device) {
-        let gradient = random(device);
-        return Case::new("plain_add", random(device), move |r| r + gradient.clone());
+impl Inputs<'_> {
+    fn tensor(&self) -> Tensor<2> {
+        Tensor::random(self.shape, Distribution::Normal(0.0, 1.0), self.device)
     }
-    let values = || random(device).try_into_vec_as::<f32>().unwrap();
-    let gradient = values();
-    Case::new("plain_add", values(), move |mut residual| {
+
+    fn values(&self) -> Vec<f32> {
+        self.tensor().try_into_vec_as().unwrap()
+    }
+}
+
+fn plain_pass(inputs: &Inputs) -> Case {
+    if is_gpu(inputs.device) {
+        let gradient = inputs.tensor();
+        return Case::new("plain_add", inputs.tensor(), move |r| r + gradient.clone());
+    }
+    let gradient = inputs.values();
+    Case::new("plain_add", inputs.values(), move |mut residual| {
         for (r, g) in residual.iter_mut().zip(&gradient) {
             *r += g;
         }
@@ -34,11 +40,27 @@ fn plain_pass(device: &Device) -> Case {
     })
 }
 
-fn quantize_case(bits: u32, device: &Device) -> Case {
-    let (gradient, quantization) = (random(device), Quantization::new(bits).unwrap());
+fn copy(inputs: &Inputs) -> Case {
+    if is_gpu(inputs.device) {
+        let source = inputs.tensor();
+        // Burn has no op that only copies. This one moves the same bytes.
+        return Case::new("copy", inputs.tensor(), move |last| {
+            drop(last);
+            source.clone().neg()
+        });
+    }
+    let source = inputs.values();
+    Case::new("copy", inputs.values(), move |mut destination| {
+        destination.copy_from_slice(&source);
+        destination
+    })
+}
+
+fn quantize_case(bits: u32, inputs: &Inputs) -> Case {
+    let (gradient, quantization) = (inputs.tensor(), Quantization::new(bits).unwrap());
     Case::new(
         format!("quantize_{bits}bit"),
-        random(device),
+        inputs.tensor(),
         move |residual| {
             let (matrix, residual) = quantize(gradient.clone(), residual, quantization).unwrap();
             black_box(matrix);
@@ -47,52 +69,52 @@ fn quantize_case(bits: u32, device: &Device) -> Case {
     )
 }
 
-fn unquantize_add_case(bits: u32, device: &Device) -> Case {
-    let (matrix, _) = quantize(
-        random(device),
-        random(device),
-        Quantization::new(bits).unwrap(),
-    )
-    .unwrap();
+fn unquantize_add_case(bits: u32, inputs: &Inputs) -> Case {
+    let quantization = Quantization::new(bits).unwrap();
+    let (matrix, _) = quantize(inputs.tensor(), inputs.tensor(), quantization).unwrap();
     Case::new(
         format!("unquantize_add_{bits}bit"),
-        random(device),
+        inputs.tensor(),
         move |sum| unquantize_add(&matrix, sum),
     )
 }
 
-fn top_k_case(name: &str, selection: TopK, device: &Device) -> Case {
-    let (gradient, selection) = (random(device), selection.with_values(ValueFormat::Bf16));
-    Case::new(name, random(device), move |residual| {
+fn top_k_case(name: &str, selection: TopK, inputs: &Inputs) -> Case {
+    let (gradient, selection) = (inputs.tensor(), selection.with_values(ValueFormat::Bf16));
+    Case::new(name, inputs.tensor(), move |residual| {
         let (sparse, residual) = top_k(gradient.clone(), residual, selection).unwrap();
         black_box(sparse);
         residual
     })
 }
 
-fn measure(device: &Device) {
-    let values = shape(device).iter().product::<usize>();
-    let mut cases = vec![plain_pass(device)];
-    cases.extend([1, 2, 4, 8].map(|bits| quantize_case(bits, device)));
-    cases.extend([1, 4].map(|bits| unquantize_add_case(bits, device)));
-    cases.push(top_k_case("topk_block", TopK::per_block(5), device));
+fn measure(device: &Device, divisor: usize) {
+    // A GPU needs more values before they outweigh a launch and leave its cache.
+    let columns = if is_gpu(device) { 32_768 } else { 2048 };
+    let shape = [columns / divisor, 2048];
+    let (inputs, values) = (&Inputs { shape, device }, shape[0] * shape[1]);
+    let mut cases = vec![plain_pass(inputs), copy(inputs)];
+    cases.extend([1, 2, 4, 8].map(|bits| quantize_case(bits, inputs)));
+    cases.extend([1, 4].map(|bits| unquantize_add_case(bits, inputs)));
+    cases.push(top_k_case("topk_block", TopK::per_block(5), inputs));
     cases.push(top_k_case(
         "topk_global",
         TopK::global(values / 100),
-        device,
+        inputs,
     ));
     let medians = timing::medians(&mut cases, device);
 
-    println!("{:?} f32", shape(device));
-    for (case, seconds) in cases.iter().zip(&medians) {
+    println!("{shape:?} f32");
+    let results = || cases.iter().map(|case| &case.name).zip(&medians);
+    for (name, seconds) in results() {
         println!(
-            "{:<22}{:.4} ns per value",
-            case.name,
+            "{name:<22}{:.4} ns per value",
             seconds * 1e9 / values as f64
         );
     }
-    for (case, seconds) in cases.iter().zip(&medians).skip(1) {
-        println!("ratio {} {:.2}", case.name, seconds / medians[0]);
+    for (name, seconds) in results().skip(2) {
+        println!("ratio {name} {:.2}", seconds / medians[0]);
+        println!("over_copy {name} {:.2}", seconds / medians[1]);
     }
 }
 

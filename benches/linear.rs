@@ -85,12 +85,14 @@ fn measure([rows, d_input, d_output]: [usize; 3], device: &Device) {
 }
 
 fn main() {
-    timing::run(|device| {
+    timing::run(|device, divisor| {
         let shapes: &[_] = if is_gpu(device) {
             &GPU_SHAPES
         } else {
             &CPU_SHAPES
         };
-        shapes.iter().for_each(|&shape| measure(shape, device));
+        shapes
+            .iter()
+            .for_each(|&shape| measure(shape.map(|size| size.div_ceil(divisor)), device));
     });
 }

@@ -3,6 +3,7 @@
 //!
 //! The cases take turns in rounds, so a noisy moment hits them all.
 
+use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use burn::nn::loss::CrossEntropyLossConfig;
@@ -13,17 +14,28 @@ use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn::tensor::activation::relu;
 use burn_compress::{BoxError, CompressedOptimizer, CompressedOptimizerConfig, Worker, run_mpi};
+use clap::Parser;
 
 const WIDTHS: [usize; 4] = [784, 2048, 2048, 10];
 const BATCH_SIZE: usize = 64;
 const RATE: f64 = 0.01;
-const CODECS: [&str; 5] = ["none", "bf16", "4bit", "1bit", "topk"];
-const DELAYED_CODECS: [&str; 2] = ["none", "1bit"];
 
-const ROUNDS: usize = 4;
 /// They fill the pipeline of a delayed case, and use up the burst that an idle link has saved.
 const WARM_UP_STEPS: usize = 2;
 const TIMED_STEPS: usize = 6;
+
+#[derive(Parser)]
+struct Args {
+    /// `local` for no exchange, or a compression, which may end in `_delayed`.
+    #[arg(default_values = ["local", "none", "bf16", "4bit", "1bit", "topk", "none_delayed", "1bit_delayed"])]
+    cases: Vec<String>,
+    /// The turns of each case.
+    #[arg(long, default_value = "4")]
+    rounds: NonZeroUsize,
+    /// Cargo passes this.
+    #[arg(long = "bench", hide = true)]
+    _bench: bool,
+}
 
 #[derive(Module, Debug)]
 struct Mlp {
@@ -77,6 +89,27 @@ struct Case {
 }
 
 impl Case {
+    fn new(name: &str, worker: &Worker, device: &Device) -> Result<Self, BoxError> {
+        let momentum = MomentumConfig::new().with_momentum(0.9).with_dampening(0.0);
+        let sgd = SgdConfig::new().with_momentum(Some(momentum)).init();
+        let (optimizer, model) = if name == "local" {
+            (Optimizer::Local(sgd), Mlp::new(device))
+        } else {
+            let codec = name.strip_suffix("_delayed");
+            let mut optimizer = CompressedOptimizerConfig::new(codec.unwrap_or(name).parse()?)
+                .with_delay(codec.is_some())
+                .init(sgd, worker)?;
+            let model = optimizer.broadcast(Mlp::new(device))?;
+            (Optimizer::Compressed(Box::new(optimizer)), model)
+        };
+        Ok(Self {
+            name: name.into(),
+            optimizer,
+            model: Some(model),
+            times: Vec::new(),
+        })
+    }
+
     fn take_turn(&mut self, worker: &Worker, device: &Device) -> Result<(), BoxError> {
         let batches: Vec<Batch> = (0..WARM_UP_STEPS + TIMED_STEPS)
             .map(|_| batch(device))
@@ -107,42 +140,15 @@ impl Case {
     }
 }
 
-fn cases(worker: &Worker, device: &Device) -> Result<Vec<Case>, BoxError> {
-    let momentum = MomentumConfig::new().with_momentum(0.9).with_dampening(0.0);
-    let sgd = SgdConfig::new().with_momentum(Some(momentum));
-    let case = |name, optimizer, model| Case {
-        name,
-        optimizer,
-        model: Some(model),
-        times: Vec::new(),
-    };
-
-    let mut cases = vec![case(
-        "local".into(),
-        Optimizer::Local(sgd.init()),
-        Mlp::new(device),
-    )];
-    for (codecs, delay) in [(CODECS.as_slice(), false), (&DELAYED_CODECS, true)] {
-        for codec in codecs {
-            let config = CompressedOptimizerConfig::new(codec.parse()?).with_delay(delay);
-            let mut optimizer = config.init(sgd.init(), worker)?;
-            let model = optimizer.broadcast(Mlp::new(device))?;
-            let name = format!("{codec}{}", if delay { "_delayed" } else { "" });
-            cases.push(case(
-                name,
-                Optimizer::Compressed(Box::new(optimizer)),
-                model,
-            ));
-        }
-    }
-    Ok(cases)
-}
-
-fn measure(worker: Worker) -> Result<(), BoxError> {
+fn measure(args: &Args, worker: Worker) -> Result<(), BoxError> {
     let device = Device::flex().autodiff();
     device.seed(worker.rank() as u64);
-    let mut cases = cases(&worker, &device)?;
-    for _ in 0..ROUNDS {
+    let cases = args
+        .cases
+        .iter()
+        .map(|name| Case::new(name, &worker, &device));
+    let mut cases = cases.collect::<Result<Vec<_>, _>>()?;
+    for _ in 0..args.rounds.get() {
         for case in &mut cases {
             case.take_turn(&worker, &device)?;
         }
@@ -153,7 +159,8 @@ fn measure(worker: Worker) -> Result<(), BoxError> {
     } in cases
     {
         times.sort_unstable();
-        let [median] = worker.mean([times[times.len() / 2].as_secs_f64() * 1e3], 1)?;
+        let middle = (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2;
+        let [median] = worker.mean([middle.as_secs_f64() * 1e3], 1)?;
         medians.push((name, median));
     }
     if worker.rank() == 0 {
@@ -167,17 +174,20 @@ fn measure(worker: Worker) -> Result<(), BoxError> {
                 .map_or(f64::NAN, |case| case.1)
         };
         let added = |name| of(name) - of("local");
-        println!(
-            "ratio added_1bit_over_none {:.3}",
-            added("1bit") / added("none")
-        );
+        let ratio = added("1bit") / added("none");
+        if ratio.is_finite() {
+            println!("ratio added_1bit_over_none {ratio:.3}");
+        }
     }
     Ok(())
 }
 
 fn main() -> Result<(), BoxError> {
+    let args = Args::parse();
     rayon::ThreadPoolBuilder::new()
         .num_threads(1)
         .build_global()?;
-    Ok(run_mpi(Duration::from_secs(120), measure)?)
+    Ok(run_mpi(Duration::from_secs(120), |worker| {
+        measure(&args, worker)
+    })?)
 }

@@ -23,6 +23,9 @@ struct Args {
     /// Threads for the CPU kernels.
     #[arg(long, default_value_t = 1)]
     threads: usize,
+    /// Only tries the benchmark, on small sizes. Its figures mean nothing.
+    #[arg(long)]
+    smoke: bool,
     /// Cargo passes this.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
@@ -39,8 +42,9 @@ fn device_named(name: &str) -> Result<Device, &'static str> {
     }
 }
 
-/// Calls `measure` on the device and the threads that the command line names.
-pub fn run(measure: impl FnOnce(&Device) + Send) {
+/// Calls `measure` on the device and the threads that the command line names, with what to divide
+/// its sizes by.
+pub fn run(measure: impl FnOnce(&Device, usize) + Send) {
     let args = Args::parse();
     args.device.seed(1);
     println!(
@@ -49,9 +53,12 @@ pub fn run(measure: impl FnOnce(&Device) + Send) {
         args.threads,
         ROUNDS * TIMED_SAMPLES
     );
+    if let Some(identity) = args.device.identity() {
+        println!("device {}", identity.name);
+    }
     let pool = rayon::ThreadPoolBuilder::new().num_threads(args.threads);
     let pool = pool.build().expect("the threads start");
-    pool.install(|| measure(&args.device));
+    pool.install(|| measure(&args.device, if args.smoke { 64 } else { 1 }));
 }
 
 pub fn is_gpu(device: &Device) -> bool {

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Times this crate beside PyTorch and ONNX Runtime: the int8 layer, and a training step at 1 Gbit/s.
+# Needs Linux, two cores and Python 3.11 or later. The step also needs what link.sh does.
+# The peers take some gigabytes in a scratch folder, which PEERS_DIR can name.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source benches/common.sh
+
+part=${1:-both}
+if [[ $# -gt 1 || ! $part =~ ^(linear|step|both)$ ]]; then
+    echo "usage: $0 [linear|step]" >&2
+    exit 2
+fi
+need cargo python3
+features=flex
+if [ "$part" != linear ]; then
+    need mpirun unshare ip tc
+    features=mpi
+fi
+
+peers=${PEERS_DIR:-${CARGO_TARGET_DIR:-target}/peers}
+[ -x "$peers/bin/pip" ] || python3 -m venv "$peers"
+"$peers/bin/pip" install --quiet --disable-pip-version-check -r benches/peers/requirements.txt
+
+grep -m1 'model name' /proc/cpuinfo || true
+if [ "$part" != step ]; then
+    program=$(program_of peers $features)
+    "$peers/bin/python" benches/peers/linear.py "$program"
+fi
+if [ "$part" != linear ]; then
+    program=$(program_of link $features)
+    on_link 1gbit env GLOO_SOCKET_IFNAME=lo \
+        "$peers/bin/python" benches/peers/step.py "${TWO_RANKS_OVER_TCP[@]}" "$program"
+fi
