@@ -1,6 +1,6 @@
 //! Cuts work into tasks, and runs them on Rayon's current pool when that pays.
 
-use rayon::prelude::*;
+use std::sync::Mutex;
 
 use crate::layout::Columns;
 
@@ -28,7 +28,22 @@ pub(super) fn run<Task: Send, Output: Send>(
         return tasks.map(work).collect();
     }
     let tasks: Vec<Task> = tasks.collect();
-    tasks.into_par_iter().map(work).collect()
+    let threads = rayon::current_num_threads().min(tasks.len());
+    let mut outputs: Vec<Option<Output>> = tasks.iter().map(|_| None).collect();
+    let queue = Mutex::new(tasks.into_iter().zip(&mut outputs));
+    let next = || queue.lock().expect("no work is done under the lock").next();
+    let take_tasks = || {
+        while let Some((task, output)) = next() {
+            *output = Some(work(task));
+        }
+    };
+    // The caller works too. With `par_iter` it would sleep, and wait for two threads to wake.
+    rayon::in_place_scope(|scope| {
+        (1..threads).for_each(|_| scope.spawn(|_| take_tasks()));
+        take_tasks();
+    });
+    let done = |output: Option<Output>| output.expect("the queue is empty");
+    outputs.into_iter().map(done).collect()
 }
 
 /// Groups whole columns into tasks, each given as its column length and its column count.

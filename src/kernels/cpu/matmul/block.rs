@@ -49,13 +49,17 @@ pub(super) fn in_blocks<T: Real>(
         .next_multiple_of(ROW_UNIT);
     // A step of one row costs about what a value costs a codec.
     let cost = rows * panels.count * panels.len;
-    // Each cut prepares its rows again, so cut only as far as the threads need.
-    let cuts = tasks::wanted(cost).div_ceil(rows.div_ceil(block_rows));
-    let block_channels = channels.div_ceil(cuts).next_multiple_of(GROUP * LANES);
+    // Each cut prepares its rows again, so only the last bands are cut, for the threads to end
+    // together.
+    let (bands, wanted) = (rows.div_ceil(block_rows), tasks::wanted(cost));
+    let cut_bands = wanted.div_ceil(2).min(bands);
+    let cut_channels = channels
+        .div_ceil(wanted.div_ceil(cut_bands))
+        .next_multiple_of(GROUP * LANES);
 
     let mut result = Vec::with_capacity(rows * channels);
     let output = &mut result.spare_capacity_mut()[..rows * channels];
-    if block_rows >= rows && block_channels >= channels {
+    if bands == 1 && cut_channels >= channels {
         // A tiny layer would spend a tenth of its time on being cut.
         let outputs = output.chunks_mut(channels).collect();
         work(Block {
@@ -64,8 +68,10 @@ pub(super) fn in_blocks<T: Real>(
             outputs,
         });
     } else {
-        let bands = output.chunks_mut(block_rows * channels).enumerate();
-        let blocks = bands.flat_map(|(band, output)| {
+        let outputs = output.chunks_mut(block_rows * channels).enumerate();
+        let blocks = outputs.flat_map(|(band, output)| {
+            let is_cut = band + cut_bands >= bands;
+            let block_channels = if is_cut { cut_channels } else { channels };
             let cuts = tasks::tiles(output, channels, block_channels).enumerate();
             cuts.map(move |(cut, outputs)| Block {
                 rows: band * block_rows..band * block_rows + outputs.len(),

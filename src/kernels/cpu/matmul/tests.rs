@@ -174,10 +174,12 @@ fn every_instruction_set_gives_the_same_bits() {
 
 #[test]
 fn threads_give_the_same_bits() {
-    let on_threads = |threads| {
+    let on_threads = |threads, dims| {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
-        pool.unwrap()
-            .install(|| outputs(Cpu::detect(), [30, 520, 1100]))
+        pool.unwrap().install(|| outputs(Cpu::detect(), dims))
     };
-    assert!(on_threads(1) == on_threads(3));
+    // One band of rows, and three of which only the last two are cut.
+    for (threads, dims) in [(3, [30, 520, 1100]), (2, [500, 130, 250])] {
+        assert!(on_threads(1, dims) == on_threads(threads, dims), "{dims:?}");
+    }
 }
