@@ -152,6 +152,25 @@ fn mpi_that_has_no_threads_or_has_ended_is_refused() {
     }
 }
 
+#[test]
+fn ending_mpi_fails_an_exchange_that_is_under_way() {
+    let cast = cast!(|role| {
+        let (universe, _) = mpi::initialize_with_threading(Threading::Multiple).unwrap();
+        let mut communicator = MpiCommunicator::new(&universe.world(), PATIENT).unwrap();
+        if communicator.rank() > 0 {
+            return drop(universe);
+        }
+        let waiting = std::thread::spawn(move || {
+            communicator.exchange(&[&[], &[]], &mut [vec![], vec![]], PATIENT)
+        });
+        std::thread::sleep(Duration::from_millis(100));
+        drop(universe);
+        role.report("error", waiting.join().unwrap().unwrap_err());
+    });
+    cast.succeed(&mpirun("2"), "any");
+    assert_mentions(cast.take("error").unwrap(), &["MPI is not running"]);
+}
+
 /// It takes about 6 GB of memory.
 #[test]
 fn messages_of_any_length_arrive_whole() {

@@ -6,7 +6,6 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::channel::check_running;
 use crate::CommError;
 
 /// A nap takes about this long however short it is asked to be, so spinning is quicker.
@@ -43,7 +42,6 @@ impl Backoff {
         let (mut last_work, mut was_busy) = (start, false);
         loop {
             let before = Instant::now();
-            check_running()?;
             if is_done()? {
                 return Ok(true);
             }

@@ -3,9 +3,9 @@
 //! The `mpi` crate's requests must run to completion, and its calls ignore error codes. A rank
 //! that has met its deadline can do neither, so this goes to the C interface.
 //!
-//! Every call here needs MPI to be running, with leave to call it from this thread. `Channel::open`
-//! checks both, and `check_running` is repeated before each poll. Each pointer that is passed is to
-//! a live local, unless a comment says more.
+//! Every call here needs MPI to be running, with leave to call it from this thread. Each holds a
+//! [`Running`] for the first, and `Channel::open` checks the second. Each pointer that is passed is
+//! to a live local, unless a comment says more.
 
 #![allow(unsafe_code)]
 
@@ -18,6 +18,7 @@ use mpi::Threading;
 use mpi::ffi::{self, MPI_Comm, MPI_Request};
 
 use super::backoff::Backoff;
+use super::running::Running;
 use crate::CommError;
 
 /// A private duplicate of a communicator, so that our messages and the user's never meet.
@@ -41,22 +42,13 @@ unsafe impl Send for Channel {}
 // SAFETY: as for `Channel`.
 unsafe impl<B: Send> Send for Transfer<B> {}
 
-pub(super) fn check_running() -> Result<(), CommError> {
-    match mpi::is_initialized() && !mpi::is_finalized() {
-        true => Ok(()),
-        false => Err(CommError::transport(
-            "MPI is not running; keep its `Universe` for as long as the worker",
-        )),
-    }
-}
-
 impl Channel {
     /// Collective.
     pub fn open(
         parent: &impl mpi::traits::Communicator,
         timeout: Duration,
     ) -> Result<Self, CommError> {
-        check_running()?;
+        let running = Running::hold()?;
         let threading = mpi::environment::threading_support();
         if threading < Threading::Multiple {
             return Err(CommError::transport(format!(
@@ -69,11 +61,13 @@ impl Channel {
                 "an intercommunicator has two groups; merge it first",
             ));
         }
+        running.watch_for_end();
         // SAFETY: these are constants of the library.
         let (null, mut request) = unsafe { (ffi::RSMPI_COMM_NULL, ffi::RSMPI_REQUEST_NULL) };
         let mut raw = Box::new(null);
         // SAFETY: MPI may write `raw` until the request completes, so the transfer keeps the box.
         check(unsafe { ffi::MPI_Comm_idup(parent.as_raw(), &raw mut *raw, &mut request) })?;
+        drop(running);
         let mut duplication = Transfer {
             peer: 0,
             request,
@@ -87,6 +81,7 @@ impl Channel {
         let raw = *raw.ok_or_else(|| {
             CommError::transport(format!("not every rank joined within {timeout:?}"))
         })?;
+        let _running = Running::hold()?;
         // SAFETY: the duplicate is complete.
         check(unsafe { ffi::MPI_Comm_set_errhandler(raw, ffi::RSMPI_ERRORS_RETURN) })?;
         Ok(Self { raw })
@@ -98,6 +93,7 @@ impl Channel {
         peer: usize,
         tag: c_int,
     ) -> Result<Sending, CommError> {
+        let _running = Running::hold()?;
         let count = c_int::try_from(bytes.len()).map_err(CommError::transport)?;
         // SAFETY: `bytes` holds `count` bytes, and the transfer keeps them until MPI is done.
         let (code, request) = unsafe {
@@ -122,6 +118,7 @@ impl Channel {
         tag: c_int,
         buffer: impl FnOnce(usize) -> Vec<u8>,
     ) -> Result<Option<Receiving>, CommError> {
+        let _running = Running::hold()?;
         // SAFETY: a status is plain integers, and the others are constants of the library.
         let (mut status, mut message, mut request, any, byte) = unsafe {
             (
@@ -173,14 +170,17 @@ impl Channel {
     /// Only once every message has arrived. MPI would deliver a stray one to whichever
     /// communicator takes this one's place.
     pub fn free(&mut self) {
-        // SAFETY: the handle is ours alone. It becomes the null handle, which MPI refuses.
-        unsafe { ffi::MPI_Comm_free(&mut self.raw) };
+        if let Ok(_running) = Running::hold() {
+            // SAFETY: the handle is ours alone. It becomes the null handle, which MPI refuses.
+            unsafe { ffi::MPI_Comm_free(&mut self.raw) };
+        }
     }
 }
 
 impl<B> Transfer<B> {
     /// Lets MPI work, and returns the buffer once, when the transfer is complete.
     pub fn finish(&mut self) -> Result<Option<B>, CommError> {
+        let _running = Running::hold()?;
         let mut is_complete = 0;
         // SAFETY: the request is live or null, and the buffer stays until it is complete.
         let code = unsafe {

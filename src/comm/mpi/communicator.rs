@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::backoff::Backoff;
-use super::channel::{Channel, Receiving, Sending, check_running};
+use super::channel::{Channel, Receiving, Sending};
 use super::farewell::Farewell;
 use super::pieces::{Inbox, pieces};
+use super::running::Running;
 use crate::comm::{launcher, reason_for_drop};
 use crate::{BoxError, CommError, Communicator, Result, Worker};
 
@@ -114,7 +115,7 @@ impl MpiCommunicator {
         incoming: &mut [Vec<u8>],
         timeout: Duration,
     ) -> Result<(), CommError> {
-        check_running()?;
+        Running::hold()?;
         if outgoing.len() != self.size() || incoming.len() != self.size() {
             return Err(CommError::transport(
                 "an exchange takes one buffer per rank",
@@ -178,7 +179,7 @@ impl MpiCommunicator {
 
     /// Tells the others, once, that this rank makes no more exchanges.
     fn leave(&mut self, cause: &CommError, is_failure: bool) {
-        if self.farewells[self.rank].is_some() || check_running().is_err() {
+        if self.farewells[self.rank].is_some() || Running::hold().is_err() {
             return;
         }
         let farewell = Farewell::new(self.rank, self.exchanges, cause, is_failure);

@@ -5,6 +5,7 @@ mod channel;
 mod communicator;
 mod farewell;
 mod pieces;
+mod running;
 mod world;
 
 pub use communicator::MpiCommunicator;

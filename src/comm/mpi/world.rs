@@ -9,7 +9,6 @@ use mpi::Threading;
 use mpi::topology::SimpleCommunicator;
 
 use super::MpiCommunicator;
-use super::channel::check_running;
 use crate::comm::launch::{blame, run_caught};
 use crate::comm::launcher::refuse_separate_runs;
 use crate::comm::{LEFT_EARLY, STACK_BYTES, lock};
@@ -28,9 +27,9 @@ pub(in crate::comm) fn run<T>(
         ));
     }
     // If the caller has started MPI, the caller ends it.
-    let runtime = match check_running() {
-        Ok(()) => lock(&LEFT_RUNNING).take(),
-        Err(_) => Some(Runtime::start(timeout)?),
+    let runtime = match mpi::is_initialized() {
+        true => lock(&LEFT_RUNNING).take(),
+        false => Some(Runtime::start(timeout)?),
     };
     let mut timeout_to_end = timeout;
     let result = MpiCommunicator::new(&SimpleCommunicator::world(), timeout).and_then(|world| {
