@@ -101,6 +101,13 @@ fn a_wrong_key_or_value_is_named() {
             r#""groups": [{ "compresion": "1bit" }]"#,
             ["groups[0]", "compresion"],
         ),
+        (
+            r#""groups": [{
+                "compression": "1bit",
+                "parameters": { "matcher": "All", "exclude": "All" }
+            }]"#,
+            ["groups.0.parameters.exclude", "unknown"],
+        ),
         (r#""version": 2"#, ["version 2", "unknown"]),
     ] {
         let loaded = CompressedOptimizerConfig::load_binary(format!("{{ {members} }}").as_bytes());

@@ -16,8 +16,15 @@ impl Serialize for CompressedOptimizerConfig {
 /// Names the key of a value that is of the wrong type or out of range.
 impl<'de> Deserialize<'de> for CompressedOptimizerConfig {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // Burn's `ParamGroup` would pass over a misspelt key.
+        let mut ignored = Vec::new();
+        let mut note = |key: serde_ignored::Path| ignored.push(key.to_string());
+        let deserializer = serde_ignored::Deserializer::new(deserializer, &mut note);
         let settings: super::Settings =
             serde_path_to_error::deserialize(deserializer).map_err(de::Error::custom)?;
+        if let Some(key) = ignored.first() {
+            return Err(de::Error::custom(format!("unknown field `{key}`")));
+        }
         settings.validate().map_err(de::Error::custom)?;
         Ok(Self(settings))
     }
