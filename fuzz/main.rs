@@ -7,7 +7,7 @@ mod parsers;
 
 use std::path::Path;
 use std::sync::LazyLock;
-use std::{env, fs, process};
+use std::{env, fs, panic, process};
 
 use parsers::{TARGETS, Target};
 
@@ -20,11 +20,13 @@ static TARGET: LazyLock<&Target> = LazyLock::new(|| {
     })
 });
 
-libfuzzer_sys::fuzz_target!(init: write_seeds(), |bytes: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: prepare(), |bytes: &[u8]| {
     (TARGET.check)(bytes);
 });
 
-fn write_seeds() {
+fn prepare() {
+    // libFuzzer's hook aborts even on a panic that the crate turns into an error.
+    drop(panic::take_hook());
     let corpus = env::var_os("FUZZ_CORPUS").expect("`fuzz/run` sets FUZZ_CORPUS");
     for (index, seed) in (TARGET.seeds)().iter().enumerate() {
         let path = Path::new(&corpus).join(format!("seed-{index}"));

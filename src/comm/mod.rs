@@ -22,6 +22,7 @@ pub use batches::Batches;
 pub use communicator::Communicator;
 pub(crate) use consensus::{Description, odd_one_out};
 pub(crate) use lane::Pending;
+pub(crate) use launch::panicked;
 pub use launch::{run_mpi, run_threads};
 pub(crate) use link::{Exchanges, Outgoing};
 pub use threads::ThreadCommunicator;

@@ -207,7 +207,7 @@ impl Feedback {
                 false => residuals = Some((binding, Arc::clone(&self.state))),
             }
         }
-        self.steps += 1;
+        self.steps = self.steps.saturating_add(1);
         let weighting = Weighting {
             scale,
             momentum,

@@ -7,7 +7,7 @@ use burn::tensor::{Bytes, DType};
 use burn_compress::{FrozenLinear, LinearPrecision, QuantizedLinearConfig};
 
 use crate::integer_reference::{PRECISIONS, Plain};
-use crate::support::{assert_close, assert_mentions, fixture, random, tensor, values};
+use crate::support::{assert_close, assert_mentions, fixture, panic_of, random, tensor, values};
 
 on_every_backend!(
     outputs_survive_freezing_and_files,
@@ -15,6 +15,7 @@ on_every_backend!(
     the_file_is_a_quarter_of_the_size,
     version_1_opens_and_is_what_is_written,
     another_layers_file_is_refused,
+    a_code_out_of_range_is_named,
     casts_of_a_models_tensors_leave_the_weights_whole,
 );
 
@@ -215,4 +216,20 @@ fn another_layers_file_is_refused(device: &Device) {
             &["Missing", "int8_codes_v1"],
         );
     }
+}
+
+fn a_code_out_of_range_is_named(device: &Device) {
+    struct Fill(i32);
+    impl ModuleMapper for Fill {
+        fn map_int<const D: usize>(
+            &mut self,
+            param: Param<Tensor<D, Int>>,
+        ) -> Param<Tensor<D, Int>> {
+            param.map(|tensor| Tensor::full(tensor.shape(), self.0, (&tensor.device(), DType::I32)))
+        }
+    }
+    let fill = |code| blank([3, 2], LinearPrecision::Int8, device).map(&mut Fill(code));
+    fill(127);
+    fill(-128);
+    assert_mentions(panic_of(|| fill(128)), &["are i8", "i32 value 128"]);
 }

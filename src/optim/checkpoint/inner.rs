@@ -4,12 +4,14 @@
 //! it cannot match or rebuild.
 
 use std::collections::{BTreeMap, HashMap};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use burn::optim::ModuleOptimizer;
 use burn::tensor::{Bytes, DType, Device};
 use burn_pack::{Reader, Scalar, Writer};
 
 use crate::BoxError;
+use crate::comm::panicked;
 
 /// The state of `optimizer`, under the ids that `ids` leads to. It refuses now what could not be
 /// loaded later.
@@ -41,7 +43,10 @@ pub(super) fn restore(
 ) -> Result<ModuleOptimizer, BoxError> {
     let saved = State::read(Bytes::from_bytes_vec(bytes))?.renamed(ids);
     let (mut expected, paths) = (saved.contents(), saved.paths.clone());
-    let restored = optimizer.clone().from_bytes(saved.into_bytes()?)?;
+    // Burn panics on a tensor whose rank or type is not what the optimizer has under that name.
+    let bytes = saved.into_bytes()?;
+    let restored = catch_unwind(AssertUnwindSafe(|| optimizer.clone().from_bytes(bytes)))
+        .map_err(|panic| format!("it is of another optimizer: this one {}", panicked(&*panic)))??;
     let kept = State::read(restored.into_bytes()?)?.contents();
     expected.retain(|name, dtype| kept.get(name) != Some(dtype));
     // A tensor makes a better example than Burn's own bookkeeping.

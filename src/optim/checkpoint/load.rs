@@ -213,7 +213,7 @@ impl<'a> Source<'a> {
         }
         let mut own = None;
         for rank in 0..self.worker.size() {
-            let name = optimizer_of(rank % self.manifest.ranks.max(1));
+            let name = optimizer_of(rank % self.manifest.ranks);
             own = self.fetch(&name, Receiver::Only(rank), &restore)?.or(own);
         }
         Ok(own.expect("every rank has had its turn"))

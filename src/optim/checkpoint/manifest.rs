@@ -11,6 +11,8 @@ pub(super) const NAME: &str = "manifest";
 
 const MAGIC: &[u8; 8] = b"BURNCOMP";
 const VERSION: u32 = 1;
+/// Leaves room to count on.
+const MAX_COUNT: u64 = u64::MAX / 2;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -70,12 +72,28 @@ impl Manifest {
             Some((u32::from_le_bytes(*version), body, is_intact))
         };
         match split() {
-            Some((VERSION, body, true)) => from_cbor(body),
+            Some((VERSION, body, true)) => from_cbor(body).and_then(Self::checked),
             Some((version, _, true)) => Err(format!(
                 "format version {version} is unknown; this release of burn-compress reads version {VERSION}"
             )),
             Some(_) => Err("it is damaged: its checksum is wrong".into()),
             None => Err("it is damaged, or not a manifest".into()),
+        }
+    }
+
+    fn checked(self) -> Result<Self, String> {
+        let counts = [
+            self.steps,
+            self.skipped_steps,
+            self.non_finite_run,
+            self.moments_age,
+        ];
+        if self.ranks == 0 {
+            Err("it is of no ranks".into())
+        } else if let Some(count) = counts.into_iter().find(|&count| count > MAX_COUNT) {
+            Err(format!("no run has taken {count} steps"))
+        } else {
+            Ok(self)
         }
     }
 }
