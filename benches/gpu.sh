@@ -18,8 +18,10 @@ tests=passed
 cargo test "${build[@]}" --no-fail-fast --lib --test suite >&2 || tests=FAILED
 cargo bench "${build[@]}" --bench codecs --bench linear -- --device "$@" | tee "$figures" >&2
 
-awk -v tests=$tests '
-    function verdict(target, is_met) { return target (is_met ? ": met" : ": MISSED") }
+is_trial=0
+[[ " $* " != *" --smoke "* ]] || is_trial=1
+awk -v tests=$tests -v is_trial=$is_trial '
+    function verdict(target, is_met) { return target (is_trial ? ": only a trial" : is_met ? ": met" : ": MISSED") }
     BEGIN { limit["quantize_1bit"] = 2; limit["topk_block"] = 3 }
     $1 == "device" { device = substr($0, 8) }
     $1 == "ratio" { ratio[$2] = $3 }

@@ -169,7 +169,7 @@ def measure(program: str, shape: tuple[int, int, int]) -> None:
     problem = draw(*shape)
     with ExitStack() as stack:
         teams = []
-        for threads in [1, 2] if shape[0] == TWO_THREAD_ROWS else [1]:
+        for threads in [1, 2] if shape[0] == TWO_THREAD_ROWS and len(CORES) > 1 else [1]:
             # New threads and processes inherit this.
             use_cores(threads)
             us = stack.enter_context(ours(program, problem, threads))
@@ -196,6 +196,8 @@ def main() -> None:
     warnings.filterwarnings("ignore")
     logging.disable(logging.WARNING)
     torch.set_grad_enabled(False)
+    # Or its second thread would start now, and stay on the one core that is allowed now.
+    torch.set_num_threads(1)
     print(f"PyTorch {torch.__version__}, ONNX Runtime {ort.__version__}\n")
     print("| Shape | Threads | Ours, ms | PyTorch | ONNX Runtime | Speed-up | Errors |")
     print("|---" * 7 + "|")

@@ -53,6 +53,7 @@ pub fn run(measure: impl FnOnce(&Device, usize) + Send) {
         args.threads,
         ROUNDS * TIMED_SAMPLES
     );
+    #[cfg(feature = "_cube")]
     if let Some(identity) = args.device.identity() {
         println!("device {}", identity.name);
     }
