@@ -52,7 +52,7 @@ pub enum Error {
     },
 
     /// The device failed to run queued work.
-    #[error("the device failed: {0}")]
+    #[error(transparent)]
     Device(#[from] ExecutionError),
 
     /// Bytes could not be exchanged with the other ranks.
@@ -100,7 +100,7 @@ pub enum Error {
     #[non_exhaustive]
     Diverged {
         /// The length of the run of skipped steps.
-        steps: usize,
+        steps: u64,
         /// The ranks at fault in the last step.
         ranks: Vec<usize>,
         /// One parameter at fault in the last step.
@@ -199,6 +199,7 @@ impl Error {
 pub enum CommError {
     /// A rank will never send its message.
     #[error("rank {rank} is gone: {reason}")]
+    #[non_exhaustive]
     RankLost {
         /// The missing rank.
         rank: usize,
@@ -211,6 +212,7 @@ pub enum CommError {
         "no message from ranks {ranks:?} within {timeout:?}; if they are only slow, raise the \
          limit with `Worker::set_timeout`"
     )]
+    #[non_exhaustive]
     Timeout {
         /// The ranks that stayed silent, as far as they are known.
         ranks: Vec<usize>,
@@ -228,6 +230,17 @@ pub enum CommError {
 }
 
 impl CommError {
+    /// `rank` will never send its message.
+    pub fn rank_lost(rank: usize, reason: impl ToString) -> Self {
+        let reason = reason.to_string();
+        Self::RankLost { rank, reason }
+    }
+
+    /// `ranks` stayed silent for `timeout`.
+    pub fn timeout(ranks: Vec<usize>, timeout: Duration) -> Self {
+        Self::Timeout { ranks, timeout }
+    }
+
     /// A failure of the transport itself.
     pub fn transport(reason: impl ToString) -> Self {
         let reason = reason.to_string();

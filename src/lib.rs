@@ -7,6 +7,26 @@
 //! [`CompressedOptimizer`], which averages gradients over all ranks under a [`Compression`], and
 //! carries what the codec drops into later steps. Start at [`CompressedOptimizer`].
 //!
+//! ```
+//! use burn::nn::LinearConfig;
+//! use burn::optim::{AdamConfig, GradientsParams};
+//! use burn::prelude::*;
+//! use burn_compress::{CompressedOptimizerConfig, run_threads};
+//!
+//! let weights = run_threads(2, |worker| {
+//!     let device = Device::flex().autodiff();
+//!     let mut optim = CompressedOptimizerConfig::default().init(AdamConfig::new().init(), &worker)?;
+//!     let model = optim.broadcast(LinearConfig::new(64, 64).init(&device))?;
+//!
+//!     let input = Tensor::<2>::full([8, 64], worker.rank() as f32, &device);
+//!     let grads = model.forward(input).square().mean().backward();
+//!     let grads = GradientsParams::from_grads(grads, &model);
+//!     Ok(optim.step(0.01, model, grads)?.weight.to_data())
+//! })?;
+//! assert_eq!(weights[0], weights[1]);
+//! # Ok::<(), burn_compress::Error>(())
+//! ```
+//!
 //! [`run_mpi`] runs the same closure as one rank of an MPI job. For any other transport, implement
 //! [`Communicator`]. [`AllReduce`] is the compressed exchange alone, on plain tensors.
 //!

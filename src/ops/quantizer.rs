@@ -54,7 +54,7 @@ impl<const D: usize> Quantizer<D> {
     }
 
     /// Discards the residual. The next input may have any shape and device.
-    pub fn reset(&mut self) {
+    pub fn reset_residual(&mut self) {
         self.residual = None;
     }
 }

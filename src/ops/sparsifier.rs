@@ -55,7 +55,7 @@ impl<const D: usize> Sparsifier<D> {
     }
 
     /// Discards the residual. The next input may have any shape and device.
-    pub fn reset(&mut self) {
+    pub fn reset_residual(&mut self) {
         self.residual = None;
     }
 }

@@ -404,7 +404,7 @@ impl CompressedOptimizer {
         if self.worker.rank() == 0 {
             log::warn!("skipping a step: {skip}");
         }
-        let steps = self.reducer.counts.non_finite_run as usize;
+        let steps = self.reducer.counts.non_finite_run;
         match skip {
             Skip::NonFinite { ranks, path }
                 if steps > self.reducer.feedback.config.max_skipped_steps =>

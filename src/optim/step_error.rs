@@ -7,6 +7,24 @@ use crate::Error;
 ///
 /// `?` converts it to an [`Error`] or to a boxed error. Use [`into_parts`](Self::into_parts) to
 /// save the model first.
+///
+/// ```
+/// use burn::nn::LinearConfig;
+/// use burn::optim::SgdConfig;
+/// use burn::prelude::*;
+/// use burn_compress::{CompressedOptimizerConfig, run_threads};
+///
+/// run_threads(2, |worker| {
+///     let mut optim = CompressedOptimizerConfig::default().init(SgdConfig::new().init(), &worker)?;
+///     // By mistake, the ranks' models differ.
+///     let model = LinearConfig::new(4, 2 + worker.rank()).init(&Device::flex().autodiff());
+///     let (error, model) = optim.broadcast(model).unwrap_err().into_parts();
+///     assert!(error.to_string().contains("weight"));
+///     assert_eq!(model.weight.dims(), [4, 2 + worker.rank()]);
+///     Ok(())
+/// })?;
+/// # Ok::<(), burn_compress::Error>(())
+/// ```
 pub struct StepError<M>(Box<Parts<M>>);
 
 struct Parts<M> {

@@ -391,7 +391,7 @@ fn a_refused_call_keeps_the_residual(device: &Device) {
     );
     assert_eq!(values::<f32, 2>(quantizer.residual().unwrap()), before);
 
-    quantizer.reset();
+    quantizer.reset_residual();
     assert!(quantizer.residual().is_none());
     assert_eq!(
         quantizer.quantize(input.transpose()).unwrap().dims(),

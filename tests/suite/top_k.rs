@@ -222,7 +222,7 @@ fn sent_plus_residual_is_what_came_in(device: &Device) {
                 &came_in,
                 2e-5,
             );
-            sparsifier.reset();
+            sparsifier.reset_residual();
             assert!(sparsifier.residual().is_none());
         },
     );

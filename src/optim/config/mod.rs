@@ -13,7 +13,8 @@ use crate::{CompressedOptimizer, Compression, Method, Result, ValueFormat, Worke
 /// Only the [`Compression`] and the [`Method`] need choosing. The default is 4-bit gradients, which
 /// cost no accuracy in any of our runs. Sizes count values, not bytes.
 ///
-/// It is a Burn `Config`. Each key in its JSON is the name of a `with_` method, and may be left out.
+/// It is a Burn `Config`. Each key in its JSON is the name of a `with_` method, or `groups`, and
+/// may be left out.
 ///
 /// ```
 /// use burn::config::Config;
@@ -202,7 +203,7 @@ impl CompressedOptimizerConfig {
     /// How many steps in a row may be skipped for NaN or infinite gradients. The next one is
     /// [`Error::Diverged`](crate::Error::Diverged). The default is 10.
     #[must_use]
-    pub fn with_max_skipped_steps(mut self, max_skipped_steps: usize) -> Self {
+    pub fn with_max_skipped_steps(mut self, max_skipped_steps: u64) -> Self {
         self.0.max_skipped_steps = max_skipped_steps;
         self
     }

@@ -34,7 +34,7 @@ pub(in crate::optim) struct Settings {
     pub dense_below: usize,
     pub block_size: usize,
     pub bucket_size: usize,
-    pub max_skipped_steps: usize,
+    pub max_skipped_steps: u64,
     pub replica_check: bool,
 }
 
