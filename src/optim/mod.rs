@@ -7,6 +7,7 @@ mod checkpoint;
 mod config;
 mod feedback;
 mod gradients;
+mod heap;
 mod method;
 mod moments;
 mod one_bit_adam;

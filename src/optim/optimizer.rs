@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::config::Settings;
+use super::heap::keep_freed_memory;
 use super::parameters::{self, Flat, Parameter};
 use super::reducer::{Contribution, Reducer, Weight};
 use super::updates::Round;
@@ -58,6 +59,7 @@ pub struct CompressedOptimizer {
 
 impl CompressedOptimizer {
     pub(super) fn new(inner: ModuleOptimizer, config: &Settings, worker: &Worker) -> Result<Self> {
+        keep_freed_memory();
         Ok(Self {
             inner,
             reducer: Reducer::new(config, "an optimizer", worker)?,

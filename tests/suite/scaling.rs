@@ -209,3 +209,39 @@ fn a_step_needs_the_residuals_and_under_half_a_copy_more() {
         assert!((2.5..3.0).contains(&copies), "{role}: {copies}");
     }
 }
+
+/// In a process of its own, since glibc's limits depend on all that has been freed before.
+#[test]
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn steps_reuse_the_pages_of_their_temporaries() {
+    use burn::optim::{SgdConfig, momentum::MomentumConfig};
+
+    const VALUES: usize = 1 << 18;
+    const STEPS: usize = 10;
+    fn page_faults() -> usize {
+        let stat = std::fs::read_to_string("/proc/self/stat").unwrap();
+        let mut after_name = stat.rsplit_once(')').unwrap().1.split_whitespace();
+        after_name.nth(7).unwrap().parse().unwrap()
+    }
+    let cast = crate::process::cast!(|role| {
+        let faults = burn_compress::run_threads(1, |worker| {
+            let sgd = SgdConfig::new().with_momentum(Some(MomentumConfig::new()));
+            let mut optim = CompressedOptimizerConfig::default().init(sgd.init(), &worker)?;
+            let (mut model, mut before) = (Bag::new(&[VALUES; 4], &Device::flex()), 0);
+            for step in 0..2 * STEPS {
+                if step == STEPS {
+                    before = page_faults();
+                }
+                let gradients = model.gradients(&vec![Some(vec![0.5f32; VALUES]); 4]);
+                model = optim.step(0.1, model, gradients)?;
+            }
+            Ok(page_faults() - before)
+        });
+        role.report("faults", faults.unwrap()[0]);
+    });
+    cast.succeed(&[], "train");
+    let faults: usize = cast.take("faults").unwrap().parse().unwrap();
+    // The heap may still grow by a tensor now and then.
+    let pages_of_a_tensor = VALUES * size_of::<f32>() / 4096;
+    assert!(faults < 3 * pages_of_a_tensor, "{faults} in {STEPS} steps");
+}
