@@ -217,7 +217,10 @@ fn fitted(data: TensorData, shape: &[usize], dtype: DType) -> TensorData {
     );
     if data.dtype() != dtype {
         let end = f64::from(1u32 << (8 * dtype.size() - 1));
-        if let Some(value) = data.iter().find(|value| !(-end..end).contains(value)) {
+        if let Some(value) = data
+            .iter::<f64>()
+            .find(|value| !(-end..end).contains(value))
+        {
             let (found, dtype) = (data.dtype().name(), dtype.name());
             panic!("packed weights are {dtype}, and the {found} value {value} does not fit");
         }
