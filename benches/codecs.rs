@@ -5,9 +5,14 @@ mod timing;
 
 use std::hint::black_box;
 
+use burn::module::Param;
+use burn::optim::{GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::Distribution;
-use burn_compress::{Quantization, TopK, ValueFormat, quantize, top_k, unquantize_add};
+use burn_compress::{
+    CompressedOptimizerConfig, Compression, Quantization, ThreadCommunicator, TopK, ValueFormat,
+    Worker, quantize, top_k, unquantize_add,
+};
 use timing::{Case, is_gpu};
 
 /// Normal values, all of one shape and on one device.
@@ -88,6 +93,24 @@ fn top_k_case(name: &str, selection: TopK, inputs: &Inputs) -> Case {
     })
 }
 
+/// The scan for values that are not finite has no public op. It is all that a lone worker's
+/// `reduce` does on the device, so this includes reading its result.
+fn scan_case(inputs: &Inputs) -> Case {
+    let worker = Worker::new(ThreadCommunicator::group(1).unwrap().remove(0)).unwrap();
+    let config = CompressedOptimizerConfig::new(Compression::one_bit());
+    let mut optimizer = config.init(SgdConfig::new().init(), &worker).unwrap();
+    let (model, gradient) = (
+        Param::initialized(Default::default(), inputs.tensor()),
+        inputs.tensor(),
+    );
+    Case::new("scan", (), move |()| {
+        let mut gradients = GradientsParams::new();
+        gradients.register(model.id, gradient.clone());
+        let mean = optimizer.reduce(&model, gradients).unwrap();
+        black_box(mean.expect("the values are finite"));
+    })
+}
+
 fn measure(device: &Device, divisor: usize) {
     // A GPU needs more values before they outweigh a launch and leave its cache.
     let columns = if is_gpu(device) { 32_768 } else { 2048 };
@@ -96,6 +119,7 @@ fn measure(device: &Device, divisor: usize) {
     let mut cases = vec![plain_pass(inputs), copy(inputs)];
     cases.extend([1, 2, 4, 8].map(|bits| quantize_case(bits, inputs)));
     cases.extend([1, 4].map(|bits| unquantize_add_case(bits, inputs)));
+    cases.push(scan_case(inputs));
     cases.push(top_k_case("topk_block", TopK::per_block(5), inputs));
     cases.push(top_k_case(
         "topk_global",
@@ -112,10 +136,14 @@ fn measure(device: &Device, divisor: usize) {
             seconds * 1e9 / values as f64
         );
     }
+    for (name, seconds) in results() {
+        println!("ms {name} {:.6}", seconds * 1e3);
+    }
     for (name, seconds) in results().skip(2) {
         println!("ratio {name} {:.2}", seconds / medians[0]);
         println!("over_copy {name} {:.2}", seconds / medians[1]);
     }
+    timing::print_queued(&mut cases, device);
 }
 
 fn main() {

@@ -19,7 +19,12 @@ const CPU_SHAPES: [[usize; 3]; 5] = [
     [128, 768, 3072],
     [1, 32, 64],
 ];
-const GPU_SHAPES: [[usize; 3]; 3] = [[1, 4096, 4096], [1, 16_384, 16_384], [4096, 4096, 4096]];
+const GPU_SHAPES: [[usize; 3]; 4] = [
+    [1, 4096, 4096],
+    [1, 8192, 8192],
+    [1, 16_384, 16_384],
+    [4096, 4096, 4096],
+];
 
 const PRECISIONS: [(&str, LinearPrecision); 3] = [
     ("linear", LinearPrecision::Int8),
@@ -82,6 +87,7 @@ fn measure([rows, d_input, d_output]: [usize; 3], device: &Device) {
     for (case, seconds) in cases.iter().zip(&medians).skip(1) {
         println!("ratio {} {:.2}", case.name, medians[0] / seconds);
     }
+    timing::print_queued(&mut cases, device);
 }
 
 fn main() {

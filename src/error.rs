@@ -1,5 +1,6 @@
 //! The crate's error types.
 
+use std::any::Any;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -191,6 +192,13 @@ impl Error {
     pub(crate) fn bytes_from(rank: usize, reason: impl std::fmt::Display) -> Self {
         Self::bytes(format!("in the message from rank {rank}, {reason}"))
     }
+}
+
+/// What a caught panic said.
+pub(crate) fn message_of(panic: &(dyn Any + Send)) -> &str {
+    let owned = panic.downcast_ref::<String>().map(String::as_str);
+    let text = owned.or(panic.downcast_ref::<&str>().copied());
+    text.unwrap_or("no message")
 }
 
 /// Why a [`Communicator`](crate::Communicator) could not complete an exchange.

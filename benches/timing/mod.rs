@@ -14,10 +14,12 @@ const WARM_UP_SAMPLES: usize = 2;
 const TIMED_SAMPLES: usize = 5;
 /// A sample repeats a quick call for this long, so that reading the clock does not count.
 const SAMPLE_SECONDS: f64 = 1e-4;
+const QUEUED_CALLS: usize = 20;
+const QUEUED_SAMPLES: usize = 9;
 
 #[derive(Parser)]
 struct Args {
-    /// flex, wgpu or cuda. The last two need the Cargo feature of the same name.
+    /// flex, wgpu, cuda or cpu. All but flex need the Cargo feature of the same name.
     #[arg(long, default_value = "flex", value_parser = device_named)]
     device: Device,
     /// Threads for the CPU kernels.
@@ -38,6 +40,8 @@ fn device_named(name: &str) -> Result<Device, &'static str> {
         "wgpu" => Ok(Device::wgpu(Default::default())),
         #[cfg(feature = "cuda")]
         "cuda" => Ok(Device::cuda(0)),
+        #[cfg(feature = "cpu")]
+        "cpu" => Ok(Device::cpu()),
         _ => Err("this build has no such device"),
     }
 }
@@ -53,13 +57,25 @@ pub fn run(measure: impl FnOnce(&Device, usize) + Send) {
         args.threads,
         ROUNDS * TIMED_SAMPLES
     );
-    #[cfg(feature = "_cube")]
-    if let Some(identity) = args.device.identity() {
-        println!("device {}", identity.name);
+    let is_software = describe_gpu(&args.device);
+    let is_trial = args.smoke || is_software;
+    if is_trial {
+        println!("trial on small sizes, whose figures mean nothing");
     }
     let pool = rayon::ThreadPoolBuilder::new().num_threads(args.threads);
     let pool = pool.build().expect("the threads start");
-    pool.install(|| measure(&args.device, if args.smoke { 64 } else { 1 }));
+    pool.install(|| measure(&args.device, if is_trial { 64 } else { 1 }));
+}
+
+/// Prints the name of a GPU. Returns whether it is Mesa's stand-in, on which full sizes take hours.
+#[cfg_attr(not(feature = "_cube"), allow(unused_variables))]
+fn describe_gpu(device: &Device) -> bool {
+    #[cfg(feature = "_cube")]
+    if let Some(identity) = device.identity() {
+        println!("device {}", identity.name);
+        return identity.name.starts_with("llvmpipe");
+    }
+    false
 }
 
 pub fn is_gpu(device: &Device) -> bool {
@@ -95,6 +111,18 @@ impl Case {
         }
         start.elapsed().as_secs_f64() / calls as f64
     }
+
+    /// Seconds per call if the host runs ahead of the device, as it does in a model.
+    fn queued_sample(&mut self, device: &Device) -> f64 {
+        let start = Instant::now();
+        for _ in 0..QUEUED_CALLS {
+            (self.call)();
+            // Or fusion would merge the calls, and skip those whose results are dropped.
+            device.flush().expect("the device works");
+        }
+        device.sync().expect("the device works");
+        start.elapsed().as_secs_f64() / QUEUED_CALLS as f64
+    }
 }
 
 /// The median seconds of one call of each case.
@@ -109,9 +137,26 @@ pub fn medians(cases: &mut [Case], device: &Device) -> Vec<f64> {
             samples.extend((0..TIMED_SAMPLES).map(|_| case.sample(calls, device)));
         }
     }
-    let median = |mut samples: Vec<f64>| {
-        samples.sort_by(f64::total_cmp);
-        samples[samples.len() / 2]
-    };
     samples.into_iter().map(median).collect()
+}
+
+/// On a GPU, prints each case's median time in a queue of calls with one wait at its end.
+pub fn print_queued(cases: &mut [Case], device: &Device) {
+    if !is_gpu(device) {
+        return;
+    }
+    let mut samples = vec![Vec::new(); cases.len()];
+    for _ in 0..QUEUED_SAMPLES {
+        for (case, samples) in cases.iter_mut().zip(&mut samples) {
+            samples.push(case.queued_sample(device));
+        }
+    }
+    for (case, samples) in cases.iter().zip(samples) {
+        println!("queued_ms {} {:.6}", case.name, median(samples) * 1e3);
+    }
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
 }

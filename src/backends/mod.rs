@@ -13,4 +13,4 @@ mod host_integer;
 mod ndarray;
 mod support;
 
-pub(crate) use support::check_support;
+pub(crate) use support::{check_support, len_limit};

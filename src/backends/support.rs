@@ -10,6 +10,15 @@ use crate::{Error, Result};
 #[cfg(feature = "_cube")]
 const CUBE_LEN_LIMIT: usize = 1 << 30;
 
+/// The kernels of `device` take fewer values than this.
+pub(crate) fn len_limit(device: &Device) -> usize {
+    match device.clone().without_autodiff().as_dispatch() {
+        #[cfg(feature = "_cube")]
+        DispatchDevice::Cube(_) => CUBE_LEN_LIMIT,
+        _ => usize::MAX,
+    }
+}
+
 /// Checks that this build has kernels for `len` values on `device`.
 #[cfg_attr(not(feature = "_cube"), allow(unused_variables))]
 pub(crate) fn check_support(device: &Device, precision: Precision, len: usize) -> Result<()> {

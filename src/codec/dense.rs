@@ -3,6 +3,7 @@ use burn::tensor::{Tensor, TensorData};
 use super::{Codec, Payload, Target, validate_finite};
 use crate::Result;
 use crate::layout::{Columns, Precision};
+use crate::ops::device::download;
 
 /// The values as they are. Nothing is lost, so it leaves no residual.
 pub(super) struct Dense(pub Precision);
@@ -25,7 +26,7 @@ impl Codec for Dense {
         if let Some(residual) = residual.take() {
             values = values + residual;
         }
-        Ok(values.try_into_data()?)
+        download(values)
     }
 
     fn validate(&self, payload: &[u8], _: &Columns) -> Result<(), String> {

@@ -16,6 +16,7 @@ pub(crate) use payload::Payload;
 
 use crate::Result;
 use crate::layout::{Columns, Precision, WriteMode};
+use crate::ops::device::download;
 use crate::ops::flat;
 
 /// A way to send flat tensors of one precision.
@@ -93,5 +94,5 @@ fn encode_with(
     let before = residual.take().unwrap_or_else(zeros);
     let (payload, after) = kernel(input, before);
     *residual = Some(after);
-    Ok(payload.try_into_data()?)
+    download(payload)
 }

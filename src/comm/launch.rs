@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::launcher::refuse_separate_runs;
 use super::{LEFT_EARLY, STACK_BYTES};
+use crate::error::message_of;
 use crate::{BoxError, CommError, Communicator, Error, Result, ThreadCommunicator, Worker};
 
 /// Runs `work` on `workers` threads, and returns their results in rank order.
@@ -157,7 +158,5 @@ fn culprit(error: &BoxError) -> Option<usize> {
 }
 
 pub(crate) fn panicked(panic: &(dyn Any + Send)) -> String {
-    let owned = panic.downcast_ref::<String>().map(String::as_str);
-    let text = owned.or(panic.downcast_ref::<&str>().copied());
-    format!("panicked: {}", text.unwrap_or("no message"))
+    format!("panicked: {}", message_of(panic))
 }

@@ -265,6 +265,11 @@ impl Worker {
         self.ids.fetch_add(1, Ordering::Relaxed) + 1
     }
 
+    /// For work that can fail on this rank alone, with no exchange after it to tell the others.
+    pub(crate) fn alone<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|error| self.abort(error))
+    }
+
     /// A clone whose traffic is counted apart.
     pub(crate) fn metered(&self) -> Self {
         Self {

@@ -84,8 +84,8 @@ impl QuantizedLinear {
     /// # Panics
     ///
     /// If the input's last dimension or its device is not the layer's, if a size of the layer is
-    /// zero, or if this build has no kernels for the device. On a GPU, also if the input, the
-    /// weights or the output have 2^30 values or more.
+    /// zero, or if this build has no kernels for the device. On a GPU, also if one row of the
+    /// input has 2^30 values or more.
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let (packed, product) = (self.packed(), self.precision.product());

@@ -151,7 +151,9 @@ impl QuantizedMultiplier {
             a.0[1] == b.0[0] && a.1 == b.1 && a.2 == b.2,
             "{NAME}: cannot multiply {a:?} with {b:?}"
         );
-        let Some(packed) = &operand.packed else {
+        // CubeCL's CPU runtime cannot read an empty tensor that has been transposed.
+        let has_values = !other.dims().contains(&0);
+        let Some(packed) = operand.packed.as_ref().filter(|_| has_values) else {
             return Ok(Tensor::zeros(
                 [a.0[0], b.0[1]],
                 (&operand.device, operand.dtype),

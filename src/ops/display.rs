@@ -5,6 +5,7 @@ use std::ops::{Range, RangeBounds};
 
 use super::{QuantizedMatrix, unquantize};
 use crate::BoxError;
+use crate::ops::device::download;
 
 /// Columns, and values in each, that `Display` shows of a large matrix.
 const PREVIEW: usize = 8;
@@ -67,9 +68,9 @@ impl QuantizedMatrix {
     fn read_lines(&self, values: Range<usize>) -> Result<Vec<Line>, BoxError> {
         let mut decoded = Vec::new();
         if self.dims()[0] * values.len() > 0 {
-            decoded = unquantize(self)
-                .narrow(1, values.start, values.len())
-                .try_into_vec_as()?;
+            decoded = download(unquantize(self).narrow(1, values.start, values.len()))?
+                .iter()
+                .collect();
         }
         let line = |(index, bounds)| Line {
             bounds,

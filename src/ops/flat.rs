@@ -21,6 +21,17 @@ pub(crate) fn cast<const D: usize>(tensor: Tensor<D>, dtype: DType) -> Tensor<D>
     }
 }
 
+/// Burn's `cat` copies even a single tensor.
+pub(crate) fn joined<const D: usize, K: Basic>(
+    parts: Vec<Tensor<D, K>>,
+    axis: usize,
+) -> Tensor<D, K> {
+    match <[_; 1]>::try_from(parts) {
+        Ok([whole]) => whole,
+        Err(parts) => Tensor::cat(parts, axis),
+    }
+}
+
 /// Flex's own `zeros` and `empty` allocate twice and copy, which for a moment takes double.
 pub(crate) fn zeros(len: usize, dtype: DType, device: &Device) -> Tensor<1> {
     Tensor::full([len], 0.0, (device, dtype))

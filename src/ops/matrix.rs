@@ -5,6 +5,7 @@ use burn::tensor::{DType, Device, Int, Tensor};
 use super::flat;
 use crate::backends::check_support;
 use crate::layout::{Columns, Precision, RecordFormat};
+use crate::ops::device::{download, moved, wait_for};
 use crate::{Error, Result};
 
 /// Packed codes with two bounds per column, kept on the device that made them.
@@ -106,7 +107,7 @@ impl QuantizedMatrix {
     /// The column records in CNTK's layout, little-endian. Waits for the device.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         Ok(match self.records() {
-            Some(records) => records.try_into_data()?.as_bytes().to_vec(),
+            Some(records) => download(records)?.as_bytes().to_vec(),
             None => vec![0; self.size_in_bytes()],
         })
     }
@@ -140,7 +141,10 @@ impl QuantizedMatrix {
     pub fn to_device(&self, device: &Device) -> Result<Self> {
         let device = device.clone().without_autodiff();
         check_support(&device, self.format.precision, self.columns().values())?;
-        let records = self.records().map(|records| records.to_device(&device));
+        let records = self
+            .records()
+            .map(|records| moved(records, &device))
+            .transpose()?;
         Ok(Self {
             records,
             device,
@@ -152,7 +156,7 @@ impl QuantizedMatrix {
     ///
     /// Ops and reads keep their order without it. Use it to time work or to see its errors early.
     pub fn wait(&self) -> Result<()> {
-        Ok(self.device.sync()?)
+        wait_for(&self.device)
     }
 
     /// Each column's lower and upper bound. Reads back only those.
@@ -164,7 +168,7 @@ impl QuantizedMatrix {
             return Ok(vec![(0.0, 0.0); count]);
         };
         let records = records.reshape([count, self.format.record_words(len)]);
-        let bounds = records.narrow(1, 0, RecordFormat::BOUNDS).try_into_data()?;
+        let bounds = download(records.narrow(1, 0, RecordFormat::BOUNDS))?;
         let pairs = bounds
             .as_bytes()
             .chunks_exact(RecordFormat::BOUNDS * self.format.precision.bytes());

@@ -1,6 +1,7 @@
 //! Tensor operations: the backend extension, and the public functions that check arguments.
 
 mod arguments;
+pub(crate) mod device;
 mod display;
 mod extension;
 pub(crate) mod flat;

@@ -6,6 +6,8 @@ use burn::tensor::{Int, Tensor};
 use super::CompressionOps;
 use crate::Result;
 use crate::layout::{Precision, scan_parts};
+use crate::ops::device::download;
+use crate::ops::flat::joined;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Scan {
@@ -30,7 +32,7 @@ pub(crate) fn scan(tensors: &[&Tensor<1>]) -> Result<Vec<Scan>> {
             let result = Dispatch::scan_bits(tensor.clone().into_dispatch(), precision);
             Tensor::<1, Int>::from_dispatch(result)
         });
-        let results = Tensor::cat(results.collect(), 0).try_into_data()?;
+        let results = download(joined(results.collect(), 0))?;
 
         let size = precision.bytes();
         let mut parts = results.as_bytes().chunks_exact(2 * size);

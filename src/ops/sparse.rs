@@ -5,6 +5,7 @@ use burn::tensor::{DType, Device, Int, Tensor};
 use super::flat;
 use crate::backends::check_support;
 use crate::layout::{Columns, Precision, Quota, SparseFormat};
+use crate::ops::device::{self, download};
 use crate::{Error, Result, TopK};
 
 /// The values that [`top_k`](crate::top_k) selected, with their indices, kept on its device.
@@ -97,7 +98,7 @@ impl SparseTensor {
     /// The records, little-endian. Waits for the device.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         match self.records.clone() {
-            Some(records) => Ok(records.try_into_data()?.as_bytes().to_vec()),
+            Some(records) => Ok(download(records)?.as_bytes().to_vec()),
             None => Ok(Vec::new()),
         }
     }
@@ -159,13 +160,14 @@ impl SparseTensor {
         moved.records = self
             .records
             .clone()
-            .map(|records| records.to_device(&moved.device));
+            .map(|records| device::moved(records, &moved.device))
+            .transpose()?;
         Ok(moved)
     }
 
     /// Blocks until the device has finished the work queued so far, this selection included.
     pub fn wait(&self) -> Result<()> {
-        Ok(self.device.sync()?)
+        device::wait_for(&self.device)
     }
 
     pub(super) fn format(&self) -> SparseFormat {

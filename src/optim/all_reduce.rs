@@ -94,7 +94,7 @@ impl AllReduce {
         let tensors = devices.release().map(|()| tensors);
         let job = move |worker: &Worker| {
             let results = reduce(&mut lock(&reducer), (tensors, &parameters), weight, worker)?;
-            devices.release().map(|()| results)
+            worker.alone(devices.release()).map(|()| results)
         };
         PendingAllReduce(self.worker.spawn(job))
     }
@@ -178,6 +178,7 @@ fn reduce<const D: usize>(
         Outcome::Skipped(skip) => return Err(Error::bytes(skip.to_string())),
     };
     reducer.counts.steps += 1;
+    let results = worker.alone(parameters::send_home(results, parameters))?;
     let restore = |(flat, parameter): (Option<Tensor<1>>, &Parameter)| match flat {
         // A sum can really be too large for its type, and must then show it.
         Some(flat) => parameters::from_working_form(flat, parameter, weight != Weight::Whole),

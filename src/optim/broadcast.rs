@@ -9,15 +9,17 @@ use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
 use serde::{Deserialize, Serialize};
 
 use super::outline::Outline;
-use super::walk::{Kind, Visit, tensor_for, walk};
+use super::upload::{tensor_for, upload_into};
+use super::walk::{Kind, Visit, walk};
 use crate::comm::Call;
+use crate::ops::device::{catch_fault, download};
 use crate::{Error, Result, Worker};
 
 /// Tensors share a message up to this size.
 const MESSAGE_BYTES: usize = 1 << 24;
 
 /// Rank 0's tensors in the model's order, or none for a lone worker.
-pub(super) struct Weights(std::vec::IntoIter<TensorData>);
+struct Weights(std::vec::IntoIter<TensorData>);
 
 /// One of rank 0's tensors, without its bytes.
 #[derive(Serialize, Deserialize)]
@@ -47,8 +49,14 @@ pub(super) fn build_in_turn<M: Module>(build: impl FnOnce() -> M, worker: &Worke
     meet().map(|_| model)
 }
 
+/// A copy of `model` with the weights of rank 0, once every rank's device holds them.
+pub(super) fn run<M: Module>(model: &M, worker: &Worker) -> Result<M> {
+    let mut weights = exchange(model, worker)?;
+    upload_into(model, &mut weights, Call::Broadcast, worker)
+}
+
 /// Fetches the weights without touching `model`, so that a failure leaves it whole.
-pub(super) fn exchange(model: &impl Module, worker: &Worker) -> Result<Weights> {
+fn exchange(model: &impl Module, worker: &Worker) -> Result<Weights> {
     let outline = Outline::of(model);
     if outline.is_drawn() {
         // Applies pending batch-norm updates, which would otherwise replace the new statistics.
@@ -81,7 +89,7 @@ pub(super) fn exchange(model: &impl Module, worker: &Worker) -> Result<Weights> 
     if worker.size() == 1 {
         return Ok(Weights(Vec::new().into_iter()));
     }
-    let received = transfer(worker, own, headers).inspect_err(|error| worker.abort(error))?;
+    let received = worker.alone(transfer(worker, own, headers))?;
     Ok(Weights(received.into_iter()))
 }
 
@@ -138,7 +146,7 @@ impl Visit for Reader {
     where
         Tensor<D, K>: Parameter,
     {
-        Ok(param.val().try_into_data()?)
+        download(catch_fault(|| param.val())?)
     }
 }
 

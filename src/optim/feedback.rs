@@ -6,6 +6,7 @@ use super::Residuals;
 use super::config::Settings;
 use super::parameters::{self, Flat, Parameter};
 use crate::comm::{Description, lock};
+use crate::ops::device::download;
 use crate::reduce::{Buckets, Residual, Slot, Weighting, Work};
 use crate::{Compression, Error, Method, Result, Worker};
 
@@ -270,7 +271,7 @@ impl Feedback {
         let (state, mut squares) = (self.state(worker), 0.0f64);
         let buckets = state.binding()?.map(|binding| &binding.buckets);
         for tensor in buckets.into_iter().flat_map(Buckets::unsent) {
-            let sum = (tensor.clone() * tensor.clone()).sum().try_into_data()?;
+            let sum = download((tensor.clone() * tensor.clone()).sum())?;
             squares += sum.iter::<f64>().sum::<f64>();
         }
         Ok(squares.sqrt())

@@ -40,7 +40,8 @@ impl CompressedOptimizer {
             Outcome::Agreed(agreed) => reducer.sum(&parameters, agreed, worker)?,
         };
         reducer.counts.steps += 1;
-        Ok(mean.map(|mean| self.hand_over(model, &parameters, mean)))
+        mean.map(|mean| self.hand_over(model, &parameters, mean))
+            .transpose()
     }
 
     /// The delayed mean, if there is one. The ranks must have met.
@@ -48,9 +49,10 @@ impl CompressedOptimizer {
         &mut self,
         model: &impl Module,
         parameters: &[Parameter],
-    ) -> Option<GradientsParams> {
-        let late = self.reducer.late.take()?;
-        Some(self.hand_over(model, parameters, late))
+    ) -> Result<Option<GradientsParams>> {
+        let late = self.reducer.late.take();
+        late.map(|late| self.hand_over(model, parameters, late))
+            .transpose()
     }
 
     pub(super) fn refuse_updates(&self) -> Result<()> {
@@ -68,9 +70,10 @@ impl CompressedOptimizer {
         model: &impl Module,
         parameters: &[Parameter],
         mean: Flat,
-    ) -> GradientsParams {
+    ) -> Result<GradientsParams> {
         self.updated = mean.iter().map(Option::is_some).collect();
-        parameters::restore_gradients(model, parameters, mean)
+        self.worker
+            .alone(parameters::restore_gradients(model, parameters, mean))
     }
 
     pub(super) fn step_on_the_mean<M: Module>(

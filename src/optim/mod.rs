@@ -21,6 +21,7 @@ mod residuals;
 mod statistics;
 mod step_error;
 mod updates;
+mod upload;
 mod walk;
 
 pub use all_reduce::{AllReduce, PendingAllReduce};

@@ -9,6 +9,7 @@ use burn::tensor::{Device, Tensor};
 
 use super::parameters::{Flat, Parameter};
 use super::reducer::{Agreed, Reducer};
+use crate::ops::device::catch_fault;
 use crate::ops::flat;
 use crate::{Error, Result, Worker};
 
@@ -23,7 +24,7 @@ pub(super) fn refuse_state(inner: &ModuleOptimizer, device: &Device) -> Result<(
     let mut gradients = GradientsParams::new();
     gradients.register(param.id, ones());
     probe.step(0.0, param, gradients);
-    match probe.to_record().is_empty() {
+    match catch_fault(|| probe.to_record())?.is_empty() {
         true => Ok(()),
         false => Err(Error::setting(
             "inner optimizer",

@@ -78,10 +78,7 @@ impl CompressedOptimizer {
     ///
     /// If the ranks' models differ, or a rank is lost.
     pub fn broadcast<M: Module>(&mut self, model: M) -> Result<M, StepError<M>> {
-        match broadcast::exchange(&model, &self.worker) {
-            Ok(mut weights) => Ok(model.map(&mut weights)),
-            Err(error) => Err(StepError::new(error, model)),
-        }
+        broadcast::run(&model, &self.worker).map_err(|error| StepError::new(error, model))
     }
 
     /// Builds the model on rank 0 first, then on the others, and [broadcasts](Self::broadcast) it.
@@ -160,10 +157,11 @@ impl CompressedOptimizer {
             }),
             Err(error) => return Err(StepError::new(error, model)),
         };
-        Ok(match self.take_late(&model, &parameters) {
-            Some(mean) => self.inner.step(lr, model, mean),
-            None => model,
-        })
+        match self.take_late(&model, &parameters) {
+            Ok(Some(mean)) => Ok(self.inner.step(lr, model, mean)),
+            Ok(None) => Ok(model),
+            Err(error) => Err(StepError::new(error, model)),
+        }
     }
 
     /// The first half of [`step`](Self::step): the mean gradients, the same on every rank, or
@@ -195,7 +193,7 @@ impl CompressedOptimizer {
         self.refuse_updates()?;
         let parameters = parameters::list(model);
         self.reducer.meet(Call::Flush, &parameters, &self.worker)?;
-        Ok(self.take_late(model, &parameters))
+        self.take_late(model, &parameters)
     }
 
     /// Saves the model, the inner optimizer, the step count and every rank's residuals into
@@ -371,6 +369,9 @@ impl CompressedOptimizer {
             |index: usize| !parameters[index].is_trained && !self.round.has_moved(index);
         let eligible: Vec<bool> = (0..parameters.len()).map(is_statistic).collect();
         let statistics = statistics::means(model, parameters, &eligible, &self.worker)?;
+        let statistics = self
+            .worker
+            .alone(parameters::send_home(statistics, parameters))?;
         match self.round.steps {
             0 => Ok([statistics, Flat::new()]),
             _ => Ok([statistics, self.exchange_updates(model, parameters)?]),

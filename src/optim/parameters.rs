@@ -12,6 +12,7 @@ use super::walk::{Kind, Visit, walk};
 use crate::backends::check_support;
 use crate::comm::Description;
 use crate::layout::Precision;
+use crate::ops::device::{moved, wait_for};
 use crate::ops::flat;
 use crate::{Error, Result};
 
@@ -99,7 +100,7 @@ impl Devices {
     /// On a GPU each thread has a stream. CubeCL makes a reader wait for the stream that allocated a
     /// buffer, and not for one that has since written to it in place, as our kernels do.
     pub fn release(&self) -> Result<()> {
-        Ok(self.0.iter().try_for_each(Device::sync)?)
+        self.0.iter().try_for_each(wait_for)
     }
 }
 
@@ -160,7 +161,7 @@ pub(super) fn to_working_form(
 ) -> Result<Tensor<1>> {
     let precision = Precision::of(parameter.dtype)?;
     check_support(device, precision, parameter.len())?;
-    Ok(flat::cast(flat, precision.float()).to_device(device))
+    moved(flat::cast(flat, precision.float()), device)
 }
 
 pub(super) fn from_working_form<const D: usize>(
@@ -172,8 +173,17 @@ pub(super) fn from_working_form<const D: usize>(
         // With its residual, a mean of finite f16 values can lie beyond them all.
         flat = flat.clamp(-F16_MAX, F16_MAX);
     }
-    let tensor = flat::cast(flat, parameter.dtype).reshape(parameter.shape.clone());
-    tensor.to_device(&parameter.device)
+    flat::cast(flat, parameter.dtype).reshape(parameter.shape.clone())
+}
+
+/// Moves each tensor to its parameter's device.
+pub(super) fn send_home(flat: Flat, parameters: &[Parameter]) -> Result<Flat> {
+    let send = |(tensor, parameter): (Option<Tensor<1>>, &Parameter)| {
+        tensor
+            .map(|tensor| moved(tensor, &parameter.device))
+            .transpose()
+    };
+    flat.into_iter().zip(parameters).map(send).collect()
 }
 
 /// Burn updates only the first use of a cloned `Param`, so such a model silently comes untied.
@@ -198,7 +208,7 @@ pub(super) fn restore_gradients(
     model: &impl Module,
     parameters: &[Parameter],
     flat: Flat,
-) -> GradientsParams {
+) -> Result<GradientsParams> {
     struct Restorer<I> {
         flat: I,
         gradients: GradientsParams,
@@ -212,15 +222,15 @@ pub(super) fn restore_gradients(
         }
     }
     let mut restorer = Restorer {
-        flat: flat.into_iter().zip(parameters),
+        flat: send_home(flat, parameters)?.into_iter().zip(parameters),
         gradients: GradientsParams::new(),
     };
     model.visit(&mut restorer);
-    restorer.gradients
+    Ok(restorer.gradients)
 }
 
 /// The weights of the chosen parameters, in working form.
-pub(super) fn read(model: &impl Module, parameters: &[Parameter], chosen: &[bool]) -> Flat {
+pub(super) fn read(model: &impl Module, parameters: &[Parameter], chosen: &[bool]) -> Result<Flat> {
     struct Reader<'a> {
         chosen: std::slice::Iter<'a, bool>,
         weights: Flat,
@@ -238,11 +248,15 @@ pub(super) fn read(model: &impl Module, parameters: &[Parameter], chosen: &[bool
         weights: Vec::new(),
     };
     model.visit(&mut reader);
-    let moved = |weights: Option<Tensor<1>>| Some(weights?.to_device(&parameters[0].device));
-    reader.weights.into_iter().map(moved).collect()
+    let gather = |weights: Option<Tensor<1>>| {
+        weights
+            .map(|weights| moved(weights, &parameters[0].device))
+            .transpose()
+    };
+    reader.weights.into_iter().map(gather).collect()
 }
 
-/// The reverse of `read`. The other parameters stay as they are.
+/// The reverse of `read`, after `send_home`. The other parameters stay as they are.
 pub(super) fn write<M: Module>(model: M, parameters: &[Parameter], weights: Flat) -> M {
     struct Writer<I>(I);
     impl<'a, I: Iterator<Item = (Option<Tensor<1>>, &'a Parameter)>> ModuleMapper for Writer<I> {

@@ -133,7 +133,7 @@ impl Reducer {
         let offers = self.agree(call, parameters, offer, worker)?;
 
         let verdict = agreement::decide(&offers, worker.rank(), parameters);
-        let (active, share) = match verdict.inspect_err(|error| worker.abort(error))? {
+        let (active, share) = match worker.alone(verdict)? {
             Verdict::Reduce { active, share } => (active, share),
             Verdict::Skip(skip) => {
                 self.counts.skipped_steps += 1;
@@ -165,7 +165,7 @@ impl Reducer {
             let devices = Devices::of(parameters);
             let job = move |worker: &Worker| {
                 let summed = summation.run(worker)?;
-                devices.release().map(|()| summed)
+                worker.alone(devices.release()).map(|()| summed)
             };
             self.in_flight = Some(worker.spawn(job)?);
             self.late.take()

@@ -24,7 +24,7 @@ impl CompressedOptimizer {
         if !(is_due && is_wanted && parameters::describe(parameters) == self.reducer.agreed_model) {
             return Ok(None);
         }
-        let weights = parameters::read(model, parameters, &self.updated);
+        let weights = parameters::read(model, parameters, &self.updated)?;
         let scans = scan(&weights.iter().flatten().collect::<Vec<_>>())?;
         Ok(Some(scans.iter().fold(0, |sum: u64, scan| {
             sum.rotate_left(7) ^ scan.checksum

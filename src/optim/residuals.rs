@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::parameters::Parameter;
 use crate::backends::check_support;
 use crate::layout::{Precision, Version};
+use crate::ops::device::{confirm, download};
 use crate::ops::flat;
 use crate::reduce::{Residual, Slot};
 use crate::{Error, Result, Worker};
@@ -78,7 +79,7 @@ impl Residuals {
         let read = |tensors: Vec<Option<Tensor<1>>>| {
             let mut bytes = Vec::new();
             for tensor in tensors.into_iter().flatten() {
-                bytes.extend_from_slice(tensor.try_into_data()?.as_bytes());
+                bytes.extend_from_slice(download(tensor)?.as_bytes());
             }
             Ok::<_, Error>(bytes)
         };
@@ -189,6 +190,10 @@ impl Residuals {
                 owner: (0..slot.parts).map(part).collect(),
                 velocity: upload(&entry.velocity),
             };
+            let residual = &residuals[index];
+            for tensor in residual.unsent().chain(&residual.velocity) {
+                confirm(tensor.clone())?;
+            }
         }
         Ok(residuals)
     }

@@ -22,14 +22,14 @@ pub(super) fn means(
     }
     // Applies pending batch-norm updates.
     model.valid();
-    let mut own = parameters::read(model, parameters, eligible);
-    let summaries = scan(&own.iter().flatten().collect::<Vec<_>>()).map(|scans| {
-        let mut scans = scans
+    let mut own = Flat::new();
+    let summaries = parameters::read(model, parameters, eligible).and_then(|tensors| {
+        own = tensors;
+        let mut scans = scan(&own.iter().flatten().collect::<Vec<_>>())?
             .into_iter()
             .map(|scan| (scan.checksum, scan.largest.is_finite()));
-        own.iter()
-            .map(|tensor| tensor.as_ref().and_then(|_| scans.next()))
-            .collect::<Vec<_>>()
+        let summary = |tensor: &Option<_>| tensor.as_ref().and_then(|_| scans.next());
+        Ok(own.iter().map(summary).collect::<Vec<_>>())
     });
     let all = worker.all_gather(Call::Flush, summaries)?;
     odd_one_out(&all, Vec::len, |odd, usual| {

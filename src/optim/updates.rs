@@ -60,27 +60,10 @@ impl CompressedOptimizer {
             };
         // An exchange that fails gives the model back as it was.
         let before = is_last.then(|| (model.clone(), self.round.clone()));
-
-        let round = &mut self.round;
-        round.anchors.resize(parameters.len(), None);
-        let is_new =
-            |(anchor, gradient): (&Option<_>, &Option<_>)| anchor.is_none() && gradient.is_some();
-        let new: Vec<bool> = round.anchors.iter().zip(&gradients).map(is_new).collect();
-        for (anchor, weights) in
-            round
-                .anchors
-                .iter_mut()
-                .zip(parameters::read(&model, &parameters, &new))
-        {
-            *anchor = anchor.take().or(weights);
-        }
-        round.steps += 1;
-        round.samples += match weight {
-            _ if self.reducer.last_skip.is_some() => 0,
-            Weight::Samples(samples) => samples,
-            _ => 1,
+        let gradients = match self.count_local_step(&model, &parameters, (gradients, weight)) {
+            Ok(gradients) => gradients,
+            Err(error) => return Err(StepError::new(error, model)),
         };
-        let gradients = parameters::restore_gradients(&model, &parameters, gradients);
         let mut model = self.inner.step(lr, model, gradients);
 
         if let Some((unchanged, round)) = before {
@@ -94,6 +77,36 @@ impl CompressedOptimizer {
         }
         self.reducer.counts.steps += 1;
         Ok(model)
+    }
+
+    /// Anchors the weights that are about to move for the first time in this round.
+    fn count_local_step(
+        &mut self,
+        model: &impl Module,
+        parameters: &[Parameter],
+        (gradients, weight): (Flat, Weight),
+    ) -> Result<GradientsParams> {
+        let round = &mut self.round;
+        round.anchors.resize(parameters.len(), None);
+        let is_new =
+            |(anchor, gradient): (&Option<_>, &Option<_>)| anchor.is_none() && gradient.is_some();
+        let new: Vec<bool> = round.anchors.iter().zip(&gradients).map(is_new).collect();
+        let weights = self
+            .worker
+            .alone(parameters::read(model, parameters, &new))?;
+        let gradients = parameters::restore_gradients(model, parameters, gradients);
+        let gradients = self.worker.alone(gradients)?;
+
+        for (anchor, weights) in round.anchors.iter_mut().zip(weights) {
+            *anchor = anchor.take().or(weights);
+        }
+        round.steps += 1;
+        round.samples += match weight {
+            _ if self.reducer.last_skip.is_some() => 0,
+            Weight::Samples(samples) => samples,
+            _ => 1,
+        };
+        Ok(gradients)
     }
 
     /// The gradients to step on, or `None` if all ranks skip. They agree on the step that has an
@@ -125,11 +138,17 @@ impl CompressedOptimizer {
                 Outcome::Skipped(skip) => self.report(skip).map(|()| None),
             };
         }
-        let gradients = own?.gradients;
-        let Some(index) =
-            self.reducer
-                .first_non_finite(&gradients, parameters, weight, &self.worker)?
-        else {
+        let scanned = own.and_then(|Contribution { gradients, .. }| {
+            let (reducer, worker) = (&self.reducer, &self.worker);
+            let index = reducer.first_non_finite(&gradients, parameters, weight, worker)?;
+            Ok((gradients, index))
+        });
+        // The others would wait for this rank at the next exchange.
+        if let Err(error @ Error::Device(_)) = &scanned {
+            self.worker.abort(error);
+        }
+        let (gradients, index) = scanned?;
+        let Some(index) = index else {
             return Ok(Some(gradients));
         };
         let skip = Skip::NonFinite {
@@ -151,17 +170,17 @@ impl CompressedOptimizer {
         let moved: Vec<bool> = (0..parameters.len())
             .map(|index| self.round.has_moved(index))
             .collect();
-        let own = self.round.check(parameters).map(|()| {
-            let weights = parameters::read(model, parameters, &moved).into_iter();
+        let own = self.round.check(parameters).and_then(|()| {
+            let weights = parameters::read(model, parameters, &moved)?.into_iter();
             let update = |(now, anchor): (Option<Tensor<1>>, &Option<Tensor<1>>)| {
                 Some(now? - anchor.clone()?)
             };
-            Contribution {
+            Ok(Contribution {
                 gradients: weights.zip(&self.round.anchors).map(update).collect(),
                 weight: Weight::Samples(self.round.samples),
                 checksum: self.round.checksum,
                 ..Contribution::default()
-            }
+            })
         });
         let mut agreed = match self
             .reducer
@@ -170,9 +189,11 @@ impl CompressedOptimizer {
             Outcome::Agreed(agreed) => agreed,
             // Some rank's weights have overflowed, so all go back to where they last agreed.
             Outcome::Skipped(skip) => {
+                self.report(skip)?;
+                let anchors = std::mem::take(&mut self.round).anchors;
                 return self
-                    .report(skip)
-                    .map(|()| std::mem::take(&mut self.round).anchors);
+                    .worker
+                    .alone(parameters::send_home(anchors, parameters));
             }
         };
         let config = &self.reducer.feedback.config;
@@ -202,9 +223,10 @@ impl CompressedOptimizer {
             .zip(moved)
             .map(|(&is_active, moved)| is_active && !moved)
             .collect();
-        let anchors = anchors
-            .into_iter()
-            .zip(parameters::read(model, parameters, &resting));
+        let resting = self
+            .worker
+            .alone(parameters::read(model, parameters, &resting))?;
+        let anchors = anchors.into_iter().zip(resting);
         let velocities = &mut self.reducer.moments.of(parameters).first;
 
         let mut weights = Flat::new();
@@ -214,7 +236,8 @@ impl CompressedOptimizer {
                 anchor + if rate == 1.0 { step } else { step * rate }
             }));
         }
-        Ok(weights)
+        self.worker
+            .alone(parameters::send_home(weights, parameters))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use burn::module::{Module, ModuleVisitor, Param, Parameter};
 use burn::tensor::kind::Basic;
-use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
+use burn::tensor::{Bool, DType, Int, Tensor};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -44,18 +44,6 @@ pub(super) fn walk<V: Visit>(model: &impl Module, visitor: V) -> Vec<V::Output> 
     };
     model.visit(&mut walker);
     walker.outputs
-}
-
-/// `data` on the device of `param`, which is not drawn for it.
-pub(super) fn tensor_for<const D: usize, K: Basic>(
-    param: &Param<Tensor<D, K>>,
-    data: TensorData,
-) -> Tensor<D, K>
-where
-    Tensor<D, K>: Parameter,
-{
-    let dtype = data.dtype();
-    Tensor::from_data(data, (&param.lazy_device(), dtype))
 }
 
 struct Walker<V: Visit> {

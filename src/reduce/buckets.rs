@@ -58,7 +58,7 @@ impl Buckets {
             self.plan(active, worker.rank());
         }
         let work = Pipeline::new(&mut self.buckets, tensors, &self.device, worker).run(weighting);
-        work.inspect_err(|error| worker.abort(error))
+        worker.alone(work)
     }
 
     /// One per slot.

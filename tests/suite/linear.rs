@@ -202,7 +202,8 @@ fn zeros_and_subnormals_give_finite_results(device: &Device) {
 
 fn huge_and_tiny_operands_do_not_overflow(device: &Device) {
     for precision in [LinearPrecision::Int8, LinearPrecision::Int16] {
-        for (x, w) in [(1e37f32, 1e-30), (1e-30, 1e37)] {
+        // Vulkan and WGSL may give zero for a division by as much as the last.
+        for (x, w) in [(1e37f32, 1e-30), (1e-30, 1e37), (2e38, 5e-32)] {
             let plain = Plain {
                 dims: [100, 1],
                 weight: vec![w; 100],

@@ -2,22 +2,23 @@
 //! accumulation, clipping, schedules, half precision and ties.
 
 use burn::grad_clipping::GradientClippingConfig;
-use burn::module::{Initializer, Param};
+use burn::module::{Initializer, Param, RunningState};
 use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::{BatchNorm, BatchNormConfig, Embedding};
 use burn::optim::{GradientsAccumulator, GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn_compress::{CompressedOptimizerConfig, Compression, Method, run_threads};
+use burn_compress::{CommError, CompressedOptimizerConfig, Compression, Method, run_threads};
 
 use crate::job::bits;
 use crate::support::{
-    Bag, adam, assert_close, assert_mentions, is_exact, random, setting, small_config, tensor,
-    values,
+    Bag, adam, assert_close, assert_mentions, is_exact, random, run_tapped, setting, small_config,
+    tensor, values,
 };
 
 on_every_backend!(
     flush_averages_running_statistics_and_mends_spoilt_ones,
+    a_failed_broadcast_or_load_keeps_the_running_statistics,
     a_layer_frozen_mid_run_stays_put_and_can_thaw,
     accumulated_branches_that_differ_by_rank_count_as_zero,
     clipping_and_a_schedule_apply_or_are_refused,
@@ -129,6 +130,49 @@ fn flush_averages_running_statistics_and_mends_spoilt_ones(device: &Device) {
             Ok(mended)
         });
         assert_alike(&results.unwrap());
+    }
+}
+
+fn a_failed_broadcast_or_load_keeps_the_running_statistics(device: &Device) {
+    let (config, folder) = (small_config("1bit"), tempfile::TempDir::new().unwrap());
+    let with_mean = |mean: f32| BatchNorm {
+        running_mean: RunningState::new(Tensor::full([2], mean, device)),
+        ..BatchNormConfig::new(2).init(device)
+    };
+    let mean_of = |model: &BatchNorm| values::<f32, 1>(model.running_mean.value())[0];
+    run_threads(2, |worker| {
+        Ok(adam(&config, &worker).save_checkpoint(&folder, &with_mean(7.0), &())?)
+    })
+    .unwrap();
+
+    for (loads, replaced) in [(false, 1.0), (true, 7.0)] {
+        // The first exchange makes the optimizer.
+        for cut_at in 1.. {
+            let cut = move |_, exchange, _: &mut [Vec<u8>]| match exchange == cut_at {
+                true => Err(CommError::transport("cut")),
+                false => Ok(()),
+            };
+            let succeeded = run_tapped(2, cut, |worker| {
+                let own = 1.0 + worker.rank() as f32;
+                let (mut optim, model) = (adam(&config, &worker), with_mean(own));
+                let result = match loads {
+                    true => (optim.load_checkpoint::<_, ()>(&folder, model)).map(|both| both.0),
+                    false => optim.broadcast(model),
+                };
+                match result {
+                    Ok(model) => assert_eq!(mean_of(&model), replaced),
+                    Err(error) => {
+                        assert_eq!(mean_of(&error.into_parts().1), own, "exchange {cut_at}");
+                        return false;
+                    }
+                }
+                true
+            });
+            if succeeded == [true; 2] {
+                assert!(cut_at > 3, "it ended before exchange {cut_at}");
+                break;
+            }
+        }
     }
 }
 

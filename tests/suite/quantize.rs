@@ -28,6 +28,7 @@ on_every_backend!(
     empty_tensors_work,
     a_non_finite_value_spoils_only_its_column,
     a_tiny_range_stays_finite,
+    a_huge_range_keeps_its_levels,
     autodiff_inputs_are_accepted,
     a_refused_call_keeps_the_residual,
 );
@@ -99,7 +100,7 @@ fn compare<T: Real>(device: &Device, dims @ [count, len]: [usize; 2], rule: Rule
 fn every_rule_matches_the_reference(device: &Device) {
     fn run<T: Real>(device: &Device) {
         for rule in Rule::all(T::BITS) {
-            for len in [1, 15, 17, 64, 129, 512, 700] {
+            for len in [1, 15, 17, 64, 129, 512, 700, 768] {
                 compare::<T>(device, [3, len], rule);
             }
         }
@@ -127,7 +128,10 @@ fn one_huge_column_matches_the_reference(device: &Device) {
         },
     );
     for rule in Rule::all(4) {
-        for_each_float!(compare(device, [2, 40_001], rule));
+        // The second can be read as vectors, and ends in part of a tile.
+        for len in [40_001, 40_192] {
+            for_each_float!(compare(device, [2, len], rule));
+        }
     }
 }
 
@@ -355,6 +359,14 @@ fn a_tiny_range_stays_finite(device: &Device) {
     )
     .unwrap();
     assert_close(&values(unquantize_add(&matrix, residual)), &input, 1e-37);
+}
+
+/// Vulkan and WGSL may give zero for a division by more than 2^126.
+fn a_huge_range_keeps_its_levels(device: &Device) {
+    let input = [-9e37f32, -3e37, 3e37, 9e37];
+    let zeros = Tensor::zeros([4], device);
+    let (matrix, _) = quantize(tensor(&input, [4], device), zeros, width(2)).unwrap();
+    assert_close(&values(unquantize(&matrix)), &input, 1e32);
 }
 
 fn autodiff_inputs_are_accepted(device: &Device) {

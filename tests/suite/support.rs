@@ -48,9 +48,9 @@ pub fn is_exact(device: &Device) -> bool {
 }
 
 pub fn fixture(name: &str) -> PathBuf {
-    [env!("CARGO_MANIFEST_DIR"), "tests", "fixtures", name]
-        .iter()
-        .collect()
+    // Read when the test runs, so that it can run away from the checkout.
+    let root = std::env::var("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
+    [&root, "tests", "fixtures", name].iter().collect()
 }
 
 /// Runs `test` on the same `cases` values every time.

@@ -22,6 +22,7 @@ on_every_backend!(
     empty_tensors_work,
     nan_and_infinity_come_first,
     a_value_too_large_to_send_waits_in_the_residual,
+    huge_values_keep_their_int8_codes,
     bytes_and_serde_round_trip,
     bad_bytes_are_refused_with_the_cause,
     arbitrary_bytes_never_panic,
@@ -170,6 +171,11 @@ fn every_pattern_matches_a_sort(device: &Device) {
             (5, Some(512)),
             ValueFormat::Bf16
         ));
+        // These can be read as vectors, by one plane and by several.
+        compare::<f32>(device, pattern, 1100, (5, Some(512)), ValueFormat::F32);
+        compare::<f32>(device, pattern, 6000, (300, Some(4096)), ValueFormat::F32);
+        // As vectors too, in a last chunk that ends within a plane.
+        compare::<f32>(device, pattern, 6316, (2, None), ValueFormat::F32);
         compare::<f32>(device, pattern, 70_001, (700, None), ValueFormat::F32);
     }
 }
@@ -302,6 +308,15 @@ fn a_value_too_large_to_send_waits_in_the_residual(device: &Device) {
         }
     }
     for_each_float!(run(device));
+}
+
+/// Vulkan and WGSL may give zero for a division by more than 2^126.
+fn huge_values_keep_their_int8_codes(device: &Device) {
+    let input = [2.54e38f32, -1e38, 0.0, 5e37];
+    let (selection, zeros) = (TopK::global(3), Tensor::zeros([4], device));
+    let selection = selection.with_values(ValueFormat::Int8);
+    let (sparse, _) = top_k(tensor(&input, [4], device), zeros, selection).unwrap();
+    assert_close(&values(scatter(&sparse)), &input, 1e33);
 }
 
 fn bytes_and_serde_round_trip(device: &Device) {

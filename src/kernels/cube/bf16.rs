@@ -8,7 +8,6 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::launch::{Grid, allocate, buffer, scalar, writable};
-use super::unquantize::write;
 use crate::layout::{Precision, WriteMode};
 
 /// Rounds `scale * input + residual`, which must be finite. Returns two values to a word, and the
@@ -86,7 +85,11 @@ fn widen_values<F: Float>(
     let index = ABSOLUTE_POS;
     if index < values.len() {
         let half = words[index / 2] >> (16 * (index % 2) as u32);
-        write::<F>(values, index, value_of::<F>(half), mode);
+        if comptime!(mode == WriteMode::Add) {
+            values[index] += value_of::<F>(half);
+        } else {
+            values[index] = value_of::<F>(half);
+        }
     }
 }
 

@@ -6,11 +6,15 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
+use cubecl::server::CubeCountSelection;
 
 use crate::layout::{Precision, WriteMode};
 
 /// Units that reach memory together on most GPUs.
 pub(super) const WARP: usize = 32;
+
+/// The widest load or store of a unit.
+const VECTOR_BYTES: usize = 16;
 
 /// The cubes for a number of units. The last cubes may reach past that number.
 pub(super) struct Grid {
@@ -27,16 +31,35 @@ impl Grid {
     pub fn of_cubes(like: &CubeTensor, cubes: usize, units: usize) -> Self {
         let dim = CubeDim::new_1d(units as u32);
         // This spreads over the other axes beyond the 65,535 cubes that one axis may hold.
-        let count = cubecl::calculate_cube_count_elemwise(&like.client, cubes * units, dim);
+        let count = CubeCountSelection::new(&like.client, cubes as u32).cube_count();
         Self { count, dim }
     }
 }
 
 /// Units in a cube: a power of two.
 pub(super) fn cube_units(like: &CubeTensor) -> usize {
+    most_cube_units(like).min(256)
+}
+
+/// Units in the largest cube that the device takes: a power of two.
+pub(super) fn most_cube_units(like: &CubeTensor) -> usize {
     let hardware = &like.client.properties().hardware;
     let limit = hardware.max_units_per_cube.min(hardware.max_cube_dim.0);
-    1 << limit.min(256).ilog2()
+    1 << limit.ilog2()
+}
+
+/// The values in a vector of `tensors`, which are of one type and are cut at multiples of `len`:
+/// 128 bits of them if that leaves every vector aligned, or else one.
+pub(super) fn lanes_for(tensors: &[&CubeTensor], len: usize) -> usize {
+    let lanes = VECTOR_BYTES / tensors[0].dtype.size();
+    let is_aligned = |tensor: &&CubeTensor| {
+        let offset = tensor.handle.offset_start.unwrap_or(0);
+        offset.is_multiple_of(VECTOR_BYTES as u64)
+    };
+    match len.is_multiple_of(lanes) && tensors.iter().all(is_aligned) {
+        true => lanes,
+        false => 1,
+    }
 }
 
 /// The float type and the word type.
@@ -72,20 +95,23 @@ pub(super) fn zeros(like: &CubeTensor, len: usize, dtype: DType) -> CubeTensor {
 }
 
 pub(super) fn fill_with_zeros(tensor: &CubeTensor) {
-    let Grid { count, dim } = Grid::covering(tensor, tensor.meta.num_elements());
+    let len = tensor.meta.num_elements();
+    let lanes = lanes_for(&[tensor], len);
+    let Grid { count, dim } = Grid::covering(tensor, len / lanes);
     clear::launch(
         &tensor.client,
         count,
         dim,
+        lanes,
         buffer(tensor),
         dtype_to_storage_type(tensor.dtype),
     );
 }
 
 #[cube(launch)]
-fn clear<N: Numeric>(values: &mut [N], #[define(N)] _type: ElemType) {
+fn clear<E: Numeric, N: Size>(values: &mut [Vector<E, N>], #[define(E)] _type: ElemType) {
     if ABSOLUTE_POS < values.len() {
-        values[ABSOLUTE_POS] = N::from_int(0);
+        values[ABSOLUTE_POS] = Vector::new(E::from_int(0));
     }
 }
 

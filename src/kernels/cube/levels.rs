@@ -1,7 +1,8 @@
-//! Maps one value to its code and back, given its column's bounds.
+//! Maps values to their codes and back, given their column's bounds.
 
 use cubecl::prelude::*;
 
+use super::floats::shrink_for;
 use crate::layout::RecordFormat;
 
 const MIN_RANGE: f32 = RecordFormat::MIN_RANGE;
@@ -41,66 +42,72 @@ pub(super) fn cells<F: Float>(#[comptime] codes: Codes) -> F {
 pub(super) struct Levels<F: Float> {
     lower: F,
     upper: F,
-    /// The width of a cell, and its inverse.
     cell: F,
+    /// A distance times these two is in cells.
+    shrink: F,
     per_cell: F,
 }
 
+/// The levels between two bounds, given as bit patterns.
 #[cube]
-pub(super) fn read_levels<F: Float, W: Int>(
-    records: &[W],
-    record: usize,
+pub(super) fn levels_between<F: Float, W: Int>(
+    lower: W,
+    upper: W,
     #[comptime] codes: Codes,
 ) -> Levels<F> {
-    let lower = F::reinterpret(records[record]);
-    levels_between::<F>(lower, F::reinterpret(records[record + 1]), codes)
-}
-
-#[cube]
-pub(super) fn levels_between<F: Float>(lower: F, upper: F, #[comptime] codes: Codes) -> Levels<F> {
+    let (lower, upper) = (F::reinterpret(lower), F::reinterpret(upper));
     let range = upper - lower;
-    let cells = cells::<F>(codes);
+    let (cells, shrink) = (cells::<F>(codes), shrink_for::<F>(range));
     let is_flat = range < F::new(MIN_RANGE);
     Levels::<F> {
         lower,
         upper,
         cell: select(is_flat, F::new(0.0f32), range / cells),
-        per_cell: select(is_flat, F::new(0.0f32), cells / range),
+        shrink,
+        per_cell: select(is_flat, F::new(0.0f32), cells / (range * shrink)),
     }
 }
 
 #[cube]
-pub(super) fn code_of<F: Float, W: Int>(
+pub(super) fn codes_of<F: Float, W: Int, N: Size>(
     levels: &Levels<F>,
-    value: F,
+    values: Vector<F, N>,
     #[comptime] codes: Codes,
     #[comptime] splits_at_zero: bool,
-) -> W {
-    let zero = F::new(0.0f32);
+) -> Vector<W, N> {
+    let zero = Vector::new(F::new(0.0f32));
+    let (lower, upper) = (Vector::new(levels.lower), Vector::new(levels.upper));
     if comptime!(codes.is_verbatim) {
-        W::reinterpret(value)
+        Vector::<W, N>::reinterpret(values)
     } else if comptime!(splits_at_zero) {
-        W::cast_from(value >= zero)
+        Vector::<W, N>::cast_from(values.greater_equal(&zero))
     } else if comptime!(codes.bits == 1) {
-        W::cast_from(value >= F::new(0.5f32) * (levels.upper + levels.lower))
+        let middle = Vector::new(F::new(0.5f32)) * (upper + lower);
+        Vector::<W, N>::cast_from(values.greater_equal(&middle))
     } else {
-        let top = F::cast_from(comptime!(codes.top));
+        let top = Vector::new(F::cast_from(comptime!(codes.top)));
+        let distance = (values - lower) * Vector::new(levels.shrink);
         // The `min` is for ranges so narrow that `per_cell` overflows.
-        let inside = min((value - levels.lower) * levels.per_cell, top);
-        let capped = select(value >= levels.upper, top, inside);
-        W::cast_from(select(value > levels.lower, capped, zero))
+        let inside = min(distance * Vector::new(levels.per_cell), top);
+        let capped = select_many(values.greater_equal(&upper), top, inside);
+        let code =
+            Vector::<W, N>::cast_from(select_many(values.greater_than(&lower), capped, zero));
+        // Whatever a NaN becomes must stay in its slot.
+        code & Vector::new(W::cast_from(comptime!(codes.top)))
     }
 }
 
+/// The explicit `fma` makes the encoder and the decoder round alike.
 #[cube]
-pub(super) fn value_of<F: Float, W: Int>(
+pub(super) fn values_of<F: Float, W: Int, N: Size>(
     levels: &Levels<F>,
-    code: W,
+    code: Vector<W, N>,
     #[comptime] codes: Codes,
-) -> F {
+) -> Vector<F, N> {
     if comptime!(codes.is_verbatim) {
-        F::reinterpret(code)
+        Vector::<F, N>::reinterpret(code)
     } else {
-        (F::cast_from(code) + F::new(0.5f32)) * levels.cell + levels.lower
+        let cells = Vector::<F, N>::cast_from(code) + Vector::new(F::new(0.5f32));
+        fma(cells, Vector::new(levels.cell), Vector::new(levels.lower))
     }
 }

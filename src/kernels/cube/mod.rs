@@ -1,8 +1,9 @@
 //! CubeCL kernels for every GPU runtime.
 //!
-//! They use shared memory and no plane operations, which some adapters lack. Sizes are run-time
-//! arguments, so a new shape seldom compiles anything. Nothing here reads back to the host.
+//! Sizes are run-time arguments, so a new shape seldom compiles anything. Nothing here reads back
+//! to the host. The kernels that pass over whole tensors are launched without bounds checks.
 
+#![allow(unsafe_code)]
 // A kernel's buffers and sizes cannot be grouped as freely as a function's arguments.
 #![allow(clippy::too_many_arguments)]
 // Nor does a kernel have iterator adapters.
@@ -10,6 +11,8 @@
 
 pub(crate) mod bf16;
 mod columns;
+mod crew;
+mod floats;
 mod launch;
 mod levels;
 pub(crate) mod matmul;
@@ -19,6 +22,8 @@ pub(crate) mod scan;
 mod select_long;
 mod select_short;
 pub(crate) mod symmetric;
+#[cfg(all(test, feature = "_checks"))]
+mod targets;
+mod tiles;
 pub(crate) mod top_k;
 pub(crate) mod unquantize;
-mod words;

@@ -1,14 +1,20 @@
-//! Packs the codes and updates the residual.
+//! Finds the bounds, packs the codes and updates the residual.
+//!
+//! A column of one tile takes one kernel, and one pass over memory. For longer ones, teams summarise
+//! the tiles, a second kernel merges those summaries, and a third packs.
 
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::columns::{BOUNDS, ColumnTable};
-use super::launch::{Grid, WARP, allocate, buffer, cube_units, element_types, scalar, writable};
-use super::levels::{Codes, Levels, code_of, levels_between, read_levels, value_of};
-use super::range::{CHUNK_LEN, team_bounds, team_for, write_bounds};
-use super::words::{Seat, Teams, take_seat};
+use super::columns::{BOUNDS, ColumnTable, Table, column_at};
+use super::crew::{Crew, exchange};
+use super::launch::{Grid, allocate, buffer, element_types, scalar, writable};
+use super::levels::{Codes, codes_of, levels_between, values_of};
+use super::range::{
+    SUMMARY_WORDS, Summary, bounds, empty_summary, mean_of, merge, merge_team, summarize,
+};
+use super::tiles::{Seat, Share, Teams, Tiling, place_of, take_seat, word_of};
 use crate::layout::{Columns, RecordFormat, Statistic, WriteMode};
 
 /// Quantizes `scale * input + residual`. Returns the records and the new residual.
@@ -23,134 +29,262 @@ pub(crate) fn quantize(
     let residual = writable(residual, WriteMode::Add);
     let records = allocate(&input, format.words(columns), format.precision.word());
     let table = ColumnTable::quantized(&input, columns, format);
-    let units = cube_units(&input);
+    let tiling = Tiling::of(&[&input, &residual], &table, format);
 
-    // One team does all for a short column, so its second pass reads from the cache.
-    let is_short = table.longest <= CHUNK_LEN;
-    let (teams, teams_per_column) = if is_short {
-        (Teams::of(&table, format, team_for(table.longest, units)), 1)
-    } else {
-        write_bounds(
-            (&input, scale),
-            &residual,
-            &records,
-            &table,
-            format,
+    let is_whole = tiling.teams.per_column == 1;
+    if !is_whole {
+        let mean_first = (statistic == Statistic::SplitAtMean).then_some(Statistic::Sum);
+        for statistic in mean_first.into_iter().chain([statistic]) {
+            let tensors = [&input, &residual, &records];
+            write_bounds(tensors, scale, &table, &tiling, format, statistic);
+        }
+    }
+    let Grid { count, dim } = tiling.grid(&input);
+    // SAFETY: a seat's places and words lie within its column, and the table covers the tensors.
+    unsafe {
+        encode::launch_unchecked(
+            &input.client,
+            count,
+            dim,
+            tiling.share.lanes,
+            buffer(&input),
+            buffer(&residual),
+            buffer(&records),
+            table.argument(),
+            scalar(scale, format.precision),
+            tiling.argument(),
+            is_whole,
+            Codes::from(format),
             statistic,
+            tiling.share,
+            tiling.crew,
+            element_types(format.precision),
         );
-        let teams = Teams::of(&table, format, WARP.min(units));
-        (teams, teams.per_column)
-    };
-    let grid = Grid::covering(&input, table.count * teams_per_column * teams.units());
-    encode::launch(
-        &input.client,
-        grid.count,
-        grid.dim,
-        buffer(&input),
-        buffer(&table.runs),
-        buffer(&residual),
-        buffer(&records),
-        scalar(scale, format.precision),
-        teams.argument(),
-        is_short,
-        Codes::from(format),
-        statistic,
-        units,
-        element_types(format.precision),
-    );
+    }
     (records, residual)
 }
 
-#[cube(launch)]
-fn encode<F: Float, W: Int>(
-    input: &[F],
-    runs: &[u32],
-    residual: &mut [F],
+/// For [`Statistic::Sum`], it writes the mean in the lower bound's place.
+fn write_bounds(
+    [input, residual, records]: [&CubeTensor; 3],
+    scale: f64,
+    table: &ColumnTable,
+    tiling: &Tiling,
+    format: RecordFormat,
+    statistic: Statistic,
+) {
+    let summaries = allocate(input, tiling.tiles * SUMMARY_WORDS, records.dtype);
+    let Grid { count, dim } = tiling.grid(input);
+    // SAFETY: as for `encode`, and there is a summary for each tile.
+    unsafe {
+        summarize_tiles::launch_unchecked(
+            &input.client,
+            count,
+            dim,
+            tiling.share.lanes,
+            buffer(input),
+            buffer(residual),
+            buffer(records),
+            buffer(&summaries),
+            table.argument(),
+            scalar(scale, format.precision),
+            tiling.argument(),
+            statistic,
+            tiling.share,
+            tiling.crew,
+            element_types(format.precision),
+        );
+    }
+    let (units, per_column) = (tiling.crew.units, tiling.teams.per_column);
+    let team = per_column.next_power_of_two().min(units);
+    let Grid { count, dim } = Grid::of_cubes(input, table.count.div_ceil(units / team), units);
+    merge_tiles::launch(
+        &input.client,
+        count,
+        dim,
+        buffer(&summaries),
+        buffer(records),
+        table.argument(),
+        per_column,
+        team.ilog2() as usize,
+        statistic,
+        Codes::from(format),
+        tiling.crew,
+        element_types(format.precision),
+    );
+}
+
+/// If a tile `is_whole` column, it finds the bounds too. Otherwise they are in the records.
+#[cube(launch_unchecked)]
+fn encode<F: Float, W: Int, N: Size>(
+    input: &[Vector<F, N>],
+    residual: &mut [Vector<F, N>],
     records: &mut [W],
+    table: &Table,
     scale: InputScalar,
     teams: Teams,
-    #[comptime] is_short: bool,
+    #[comptime] is_whole: bool,
     #[comptime] codes: Codes,
     #[comptime] statistic: Statistic,
-    #[comptime] units: usize,
+    #[comptime] share: Share,
+    #[comptime] crew: Crew,
     #[define(F, W)] _types: [ElemType; 2],
 ) {
-    let scale = scale.get::<F>();
-    if is_short {
-        let mut seat = take_seat(runs, &teams, 1, units);
-        let (start, team) = (seat.column.start, teams.words * teams.sharers);
-        let len = select(seat.has_column, seat.column.len, 0);
-        let (lower, upper) = team_bounds::<F, W>(
-            input, &*residual, scale, start, len, team, statistic, codes, units,
-        );
-        if seat.has_column && seat.word == 0 && seat.sharer == 0 {
-            records[seat.column.record] = W::reinterpret(lower);
-            records[seat.column.record + 1] = W::reinterpret(upper);
+    let seat = take_seat(table, &teams, share, crew);
+    let values = load::<F, N>(input, &*residual, scale.get::<F>(), &seat, share);
+    let record = seat.column.record;
+    let levels = if comptime!(is_whole) {
+        let (lower, upper) =
+            team_bounds::<F, W, N>(&values, &seat, &teams, statistic, codes, share, crew);
+        if seat.is_leader {
+            records[record] = lower;
+            records[record + 1] = upper;
         }
-        let levels = levels_between::<F>(lower, upper, codes);
-        for _ in 0..teams.per_column {
-            encode_word::<F, W>(
-                input, residual, records, scale, &levels, &seat, &teams, codes, statistic, units,
-            );
-            seat.word += teams.words;
-        }
+        levels_between::<F, W>(lower, upper, codes)
     } else {
-        let seat = take_seat(runs, &teams, teams.per_column, units);
-        let levels = read_levels::<F, W>(
-            &*records,
-            select(seat.has_column, seat.column.record, 0),
-            codes,
-        );
-        encode_word::<F, W>(
-            input, residual, records, scale, &levels, &seat, &teams, codes, statistic, units,
-        );
+        levels_between::<F, W>(records[record], records[record + 1], codes)
+    };
+
+    let splits_at_zero = comptime!(statistic == Statistic::SplitAtZero);
+    #[unroll]
+    for word_turn in 0..share.words {
+        let nothing = Vector::<W, N>::new(W::new(0));
+        let mut packed = nothing;
+        #[unroll]
+        for slot_turn in 0..share.slots {
+            let turn = word_turn * share.slots + slot_turn;
+            let place = place_of(&seat, turn, share);
+            let code = codes_of::<F, W, N>(&levels, values[turn], codes, splits_at_zero);
+            let shift = Vector::new(W::cast_from(place.slot * codes.bits));
+            packed |= select(place.is_live, code << shift, nothing);
+            let left = if comptime!(codes.is_verbatim) {
+                Vector::new(F::new(0.0f32))
+            } else {
+                values[turn] - values_of::<F, W, N>(&levels, code, codes)
+            };
+            // With these choices, neither of CUDA's compilers spills in a hot variant.
+            let index = if comptime!(statistic == Statistic::Squares) {
+                place.live_index
+            } else {
+                place.index
+            };
+            if place.is_live {
+                residual[index] = left;
+            }
+        }
+        // A unit with several words has all their slots.
+        if comptime!(share.words == 1) {
+            for round in teams.word_bits..teams.team_bits {
+                packed |= exchange::<Vector<W, N>>(packed, 1usize << round, crew);
+            }
+        }
+        let word = word_of(&seat, word_turn, share);
+        if seat.has_tile && seat.sharer == 0 && word < seat.column.items {
+            // The bounds put the words out of line for a vector store.
+            #[unroll]
+            for lane in 0..N::value() {
+                records[record + BOUNDS + word + lane] = packed.extract(lane);
+            }
+        }
     }
 }
 
-/// Every unit of the cube must call it. Words are shared only if one team covers a column, so
-/// repeated calls never meet in shared memory.
-#[cube]
-fn encode_word<F: Float, W: Int>(
-    input: &[F],
-    residual: &mut [F],
+#[cube(launch_unchecked)]
+fn summarize_tiles<F: Float, W: Int, N: Size>(
+    input: &[Vector<F, N>],
+    residual: &[Vector<F, N>],
+    records: &[W],
+    summaries: &mut [Summary<W>],
+    table: &Table,
+    scale: InputScalar,
+    teams: Teams,
+    #[comptime] statistic: Statistic,
+    #[comptime] share: Share,
+    #[comptime] crew: Crew,
+    #[define(F, W)] _types: [ElemType; 2],
+) {
+    let seat = take_seat(table, &teams, share, crew);
+    let values = load::<F, N>(input, residual, scale.get::<F>(), &seat, share);
+    let mut threshold = F::new(0.0f32);
+    if comptime!(statistic == Statistic::SplitAtMean) {
+        threshold = F::reinterpret(records[seat.column.record]);
+    }
+    let own = summarize::<F, W, N>(&values, &seat, threshold, statistic, share);
+    let summary = merge_team::<F, W>(own, teams.team_bits, statistic, crew);
+    if seat.is_leader {
+        summaries[seat.tile] = summary;
+    }
+}
+
+#[cube(launch)]
+fn merge_tiles<F: Float, W: Int>(
+    summaries: &[Summary<W>],
     records: &mut [W],
+    table: &Table,
+    per_column: usize,
+    team_bits: usize,
+    #[comptime] statistic: Statistic,
+    #[comptime] codes: Codes,
+    #[comptime] crew: Crew,
+    #[define(F, W)] _types: [ElemType; 2],
+) {
+    let (index, team) = (ABSOLUTE_POS >> team_bits, 1usize << team_bits);
+    let member = ABSOLUTE_POS & (team - 1);
+    let column = column_at(table, min(index, table.columns - 1));
+    let mut own = empty_summary::<F, W>(statistic);
+    for tile in range_stepped(member, per_column, team) {
+        own = merge::<F, W>(own, summaries[column.index * per_column + tile], statistic);
+    }
+    let summary = merge_team::<F, W>(own, team_bits, statistic, crew);
+    if index < table.columns && member == 0 {
+        if comptime!(statistic == Statistic::Sum) {
+            records[column.record] = W::reinterpret(mean_of::<F, W>(summary, column.len));
+        } else {
+            let mean = F::reinterpret(records[column.record]);
+            let (lower, upper) = bounds::<F, W>(summary, column.len, mean, statistic, codes);
+            records[column.record] = lower;
+            records[column.record + 1] = upper;
+        }
+    }
+}
+
+/// The explicit `fma` gives every kernel the same sums.
+#[cube]
+fn load<F: Float, N: Size>(
+    input: &[Vector<F, N>],
+    residual: &[Vector<F, N>],
     scale: F,
-    levels: &Levels<F>,
+    seat: &Seat,
+    #[comptime] share: Share,
+) -> Array<Vector<F, N>> {
+    let mut values = Array::<Vector<F, N>>::new(comptime!(share.vectors()));
+    #[unroll]
+    for turn in 0..comptime!(share.vectors()) {
+        let index = place_of(seat, turn, share).index;
+        values[turn] = fma(input[index], Vector::new(scale), residual[index]);
+    }
+    values
+}
+
+/// The bounds of a column that one team holds. All units of the cube must call it.
+#[cube]
+fn team_bounds<F: Float, W: Int, N: Size>(
+    values: &Array<Vector<F, N>>,
     seat: &Seat,
     teams: &Teams,
-    #[comptime] codes: Codes,
     #[comptime] statistic: Statistic,
-    #[comptime] units: usize,
-) {
-    let column = &seat.column;
-    let is_live = seat.has_column && seat.word < column.items;
-    let mut packed = W::new(0);
-    if is_live {
-        let mut slot = seat.sharer;
-        while slot * column.items + seat.word < column.len {
-            let index = column.start + slot * column.items + seat.word;
-            let value = input[index] * scale + residual[index];
-            let splits_at_zero = comptime!(statistic == Statistic::SplitAtZero);
-            let code = code_of::<F, W>(levels, value, codes, splits_at_zero);
-            if comptime!(codes.is_verbatim) {
-                residual[index] = F::new(0.0f32);
-            } else {
-                residual[index] = value - value_of::<F, W>(levels, code, codes);
-            }
-            packed |= code << W::cast_from(slot * comptime!(codes.bits));
-            slot += teams.sharers;
-        }
+    #[comptime] codes: Codes,
+    #[comptime] share: Share,
+    #[comptime] crew: Crew,
+) -> (W, W) {
+    let mut mean = F::new(0.0f32);
+    if comptime!(statistic == Statistic::SplitAtMean) {
+        let only_sum = comptime!(Statistic::Sum);
+        let own = summarize::<F, W, N>(values, seat, mean, only_sum, share);
+        let sum = merge_team::<F, W>(own, teams.team_bits, only_sum, crew);
+        mean = mean_of::<F, W>(sum, seat.column.len);
     }
-
-    let mut shared = Shared::<[W]>::new_slice(units);
-    if teams.sharers > 1 {
-        shared[UNIT_POS as usize] = packed;
-        sync_cube();
-    }
-    if is_live && seat.sharer == 0 {
-        for other in 1..teams.sharers {
-            packed |= shared[UNIT_POS as usize + other * teams.words];
-        }
-        records[column.record + BOUNDS + seat.word] = packed;
-    }
+    let own = summarize::<F, W, N>(values, seat, mean, statistic, share);
+    let summary = merge_team::<F, W>(own, teams.team_bits, statistic, crew);
+    bounds::<F, W>(summary, seat.column.len, mean, statistic, codes)
 }

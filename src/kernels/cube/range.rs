@@ -1,366 +1,184 @@
-//! Finds every column's bounds.
-//!
-//! A short column is reduced by one team of units, and many teams share a cube. For a long one, a
-//! team summarises each chunk, and in a second launch a team merges those summaries.
+//! Summarises values, and turns a column's summary into its bounds.
 
-use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::columns::{ColumnTable, column_at};
-use super::launch::{Grid, WARP, allocate, buffer, cube_units, element_types, scalar};
+use super::crew::{Crew, exchange};
+use super::floats::{is_finite, magnitudes_of, nan};
 use super::levels::{Codes, cells};
-use crate::layout::{RecordFormat, Statistic};
+use super::tiles::{Seat, Share, place_of};
+use crate::layout::Statistic;
 
-pub(super) const CHUNK_LEN: usize = 4096;
-/// Values that a unit takes before a team grows beyond a warp, to outweigh the merge.
-const VALUES_PER_UNIT: usize = 8;
-/// Values that a unit asks for at once, to hide the latency of memory.
-const LOADS: usize = 4;
-/// The numbers that a [`Statistic`] names.
-const SUMMARY: usize = 4;
+/// The bit patterns of two floats that a [`Statistic`] names, the count of values below the
+/// threshold, and the largest magnitude.
+pub(super) type Summary<W> = Vector<W, Const<SUMMARY_WORDS>>;
+pub(super) const SUMMARY_WORDS: usize = 4;
 
-/// The units that reduce `len` values together: a power of two.
-pub(super) fn team_for(len: usize, units: usize) -> usize {
-    let len = len.next_power_of_two();
-    (len / VALUES_PER_UNIT).max(len.min(WARP)).min(units)
-}
-
-/// Writes the bounds of `scale * input + residual` into `records`.
-pub(super) fn write_bounds(
-    (input, scale): (&CubeTensor, f64),
-    residual: &CubeTensor,
-    records: &CubeTensor,
-    table: &ColumnTable,
-    format: RecordFormat,
-    statistic: Statistic,
-) {
-    let units = cube_units(input);
-    let chunks = table.longest.div_ceil(CHUNK_LEN);
-    let summaries = allocate(input, table.count * chunks * SUMMARY, input.dtype);
-
-    let mean_first = (statistic == Statistic::SplitAtMean).then_some(Statistic::Sum);
-    for statistic in mean_first.into_iter().chain([statistic]) {
-        let team = team_for(CHUNK_LEN, units);
-        let grid = Grid::covering(input, table.count * chunks * team);
-        summarize_chunks::launch(
-            &input.client,
-            grid.count,
-            grid.dim,
-            buffer(input),
-            buffer(residual),
-            buffer(records),
-            buffer(&table.runs),
-            buffer(&summaries),
-            scalar(scale, format.precision),
-            chunks,
-            team,
-            statistic,
-            units,
-            element_types(format.precision),
-        );
-        let team = team_for(chunks, units);
-        let grid = Grid::covering(input, table.count * team);
-        finish_columns::launch(
-            &input.client,
-            grid.count,
-            grid.dim,
-            buffer(&summaries),
-            buffer(&table.runs),
-            buffer(records),
-            chunks,
-            team,
-            statistic,
-            Codes::from(format),
-            units,
-            element_types(format.precision),
-        );
-    }
-}
-
-#[cube(launch)]
-fn summarize_chunks<F: Float, W: Int>(
-    input: &[F],
-    residual: &[F],
-    records: &[W],
-    runs: &[u32],
-    summaries: &mut [F],
-    scale: InputScalar,
-    chunks: usize,
-    team: usize,
-    #[comptime] statistic: Statistic,
-    #[comptime] units: usize,
-    #[define(F, W)] _types: [ElemType; 2],
-) {
-    // Grouped so that no product outgrows 32 bits when there are many short columns.
-    let task = CUBE_POS * (units / team) + UNIT_POS as usize / team;
-    let member = UNIT_POS as usize % team;
-    let is_live = task < summaries.len() / SUMMARY;
-
-    let mut summary = empty_summary::<F>(statistic);
-    if is_live {
-        let column = column_at(runs, task / chunks);
-        let mut threshold = F::new(0.0f32);
-        if comptime!(statistic == Statistic::SplitAtMean) {
-            threshold = F::reinterpret(records[column.record]);
-        }
-        let first = task % chunks * CHUNK_LEN;
-        let end = column.start + min(first + CHUNK_LEN, column.len);
-        let (start, scale) = (column.start + first + member, scale.get::<F>());
-        add_values::<F, W>(
-            &mut summary,
-            input,
-            residual,
-            scale,
-            start,
-            end,
-            team,
-            threshold,
-            statistic,
-        );
-    }
-
-    merge_team::<F>(&mut summary, team, statistic, units);
-    if is_live && member == 0 {
-        #[unroll]
-        for field in 0..SUMMARY {
-            summaries[task * SUMMARY + field] = summary[field];
-        }
-    }
-}
-
-#[cube(launch)]
-fn finish_columns<F: Float, W: Int>(
-    summaries: &[F],
-    runs: &[u32],
-    records: &mut [W],
-    chunks: usize,
-    team: usize,
-    #[comptime] statistic: Statistic,
-    #[comptime] codes: Codes,
-    #[comptime] units: usize,
-    #[define(F, W)] _types: [ElemType; 2],
-) {
-    let index = ABSOLUTE_POS / team;
-    let member = ABSOLUTE_POS % team;
-    let is_live = index < summaries.len() / SUMMARY / chunks;
-
-    let mut summary = empty_summary::<F>(statistic);
-    let mut chunk = member;
-    while is_live && chunk < chunks {
-        #[unroll]
-        for field in 0..SUMMARY {
-            let other = summaries[(index * chunks + chunk) * SUMMARY + field];
-            summary[field] = merge::<F>(summary[field], other, field, statistic);
-        }
-        chunk += team;
-    }
-
-    merge_team::<F>(&mut summary, team, statistic, units);
-    if is_live && member == 0 {
-        let column = column_at(runs, index);
-        let len = F::cast_from(column.len);
-        if comptime!(statistic == Statistic::Sum) {
-            // The lower bound's place holds the mean until the second pass is done.
-            records[column.record] = W::reinterpret(summary[0] / len);
-        } else {
-            let mean = F::reinterpret(records[column.record]);
-            let (lower, upper) = bounds::<F>(&summary, len, mean, statistic, codes);
-            records[column.record] = W::reinterpret(lower);
-            records[column.record + 1] = W::reinterpret(upper);
-        }
-    }
-}
-
-/// The bounds of the `len` values from `start`, for every member of the team that calls it. Every
-/// unit of the cube must do so.
 #[cube]
-pub(super) fn team_bounds<F: Float, W: Int>(
-    input: &[F],
-    residual: &[F],
-    scale: F,
-    start: usize,
-    len: usize,
-    team: usize,
-    #[comptime] statistic: Statistic,
-    #[comptime] codes: Codes,
-    #[comptime] units: usize,
-) -> (F, F) {
-    let (first, end) = (start + UNIT_POS as usize % team, start + len);
-    let mut mean = F::new(0.0f32);
-    if comptime!(statistic == Statistic::SplitAtMean) {
-        let only_sum = comptime!(Statistic::Sum);
-        let mut sum = empty_summary::<F>(only_sum);
-        add_values::<F, W>(
-            &mut sum, input, residual, scale, first, end, team, mean, only_sum,
-        );
-        merge_team::<F>(&mut sum, team, only_sum, units);
-        mean = sum[0] / F::cast_from(len);
-    }
-    let mut summary = empty_summary::<F>(statistic);
-    add_values::<F, W>(
-        &mut summary,
-        input,
-        residual,
-        scale,
-        first,
-        end,
-        team,
-        mean,
-        statistic,
-    );
-    merge_team::<F>(&mut summary, team, statistic, units);
-    bounds::<F>(&summary, F::cast_from(len), mean, statistic, codes)
+fn summary_of<F: Float, W: Int>(first: F, second: F, lows: W, largest: W) -> Summary<W> {
+    let mut summary = Vector::new(W::reinterpret(first));
+    summary.insert(1usize, W::reinterpret(second));
+    summary.insert(2usize, lows);
+    summary.insert(3usize, largest);
+    summary
 }
 
 #[cube]
-fn add_values<F: Float, W: Int>(
-    summary: &mut Array<F>,
-    input: &[F],
-    residual: &[F],
-    scale: F,
-    start: usize,
-    end: usize,
-    stride: usize,
+fn floats_of<F: Float, W: Int>(summary: Summary<W>) -> (F, F) {
+    (
+        F::reinterpret(summary.extract(0usize)),
+        F::reinterpret(summary.extract(1usize)),
+    )
+}
+
+#[cube]
+pub(super) fn empty_summary<F: Float, W: Int>(#[comptime] statistic: Statistic) -> Summary<W> {
+    if comptime!(statistic == Statistic::Extremes) {
+        summary_of::<F, W>(F::max_value(), F::min_value(), W::new(0), W::new(0))
+    } else {
+        Vector::new(W::new(0))
+    }
+}
+
+/// The summary of a unit's own `values`.
+#[cube]
+pub(super) fn summarize<F: Float, W: Int, N: Size>(
+    values: &Array<Vector<F, N>>,
+    seat: &Seat,
     threshold: F,
     #[comptime] statistic: Statistic,
-) {
-    for first in range_stepped(start, end, LOADS * stride) {
-        let mut values = Array::<F>::new(LOADS);
-        #[unroll]
-        for load in 0..LOADS {
-            let index = min(first + load * stride, end - 1);
-            values[load] = input[index] * scale + residual[index];
-        }
-        #[unroll]
-        for load in 0..LOADS {
-            if first + load * stride < end {
-                add_value::<F, W>(summary, values[load], threshold, statistic);
-            }
-        }
-    }
-}
-
-#[cube]
-fn empty_summary<F: Float>(#[comptime] statistic: Statistic) -> Array<F> {
-    let mut summary = Array::<F>::new(SUMMARY);
+    #[comptime] share: Share,
+) -> Summary<W> {
+    let zero = Vector::<F, N>::new(F::new(0.0f32));
+    let (first, second) = floats_of::<F, W>(empty_summary::<F, W>(statistic));
+    let mut first = Vector::<F, N>::new(first);
+    let mut second = Vector::<F, N>::new(second);
+    let mut lows = Vector::<W, N>::new(W::new(0));
+    let mut largest = Vector::<W, N>::new(W::new(0));
     #[unroll]
-    for field in 0..SUMMARY {
-        summary[field] = F::new(0.0f32);
+    for turn in 0..comptime!(share.vectors()) {
+        // A vector that is not live repeats the column's first, which matters only to sums.
+        let (value, is_live) = (values[turn], place_of(seat, turn, share).is_live);
+        let counted = select(is_live, value, zero);
+        largest = max(largest, magnitudes_of::<F, W, N>(value));
+        if comptime!(statistic == Statistic::Sum) {
+            first += counted;
+        } else if comptime!(statistic == Statistic::Squares) {
+            first += counted * counted;
+        } else if comptime!(statistic == Statistic::Extremes) {
+            first = min(first, value);
+            second = max(second, value);
+        } else {
+            let is_low = counted.less_than(&select(is_live, Vector::new(threshold), zero));
+            first += select_many(is_low, counted, zero);
+            second += select_many(is_low, zero, counted);
+            lows += Vector::<W, N>::cast_from(is_low);
+        }
     }
-    if comptime!(statistic == Statistic::Extremes) {
-        summary[0] = F::max_value();
-        summary[1] = F::min_value();
+
+    let mut summary = empty_summary::<F, W>(statistic);
+    #[unroll]
+    for lane in 0..N::value() {
+        let own = summary_of::<F, W>(
+            first.extract(lane),
+            second.extract(lane),
+            lows.extract(lane),
+            largest.extract(lane),
+        );
+        summary = merge::<F, W>(summary, own, statistic);
     }
     summary
 }
 
 #[cube]
-fn add_value<F: Float, W: Int>(
-    summary: &mut Array<F>,
-    value: F,
-    threshold: F,
+pub(super) fn merge<F: Float, W: Int>(
+    a: Summary<W>,
+    b: Summary<W>,
     #[comptime] statistic: Statistic,
-) {
-    let zero = F::new(0.0f32);
-    if comptime!(statistic == Statistic::Sum) {
-        summary[0] += value;
-    } else if comptime!(statistic == Statistic::Squares) {
-        summary[0] += value * value;
-    } else if comptime!(statistic == Statistic::Extremes) {
-        summary[0] = min(summary[0], value);
-        summary[1] = max(summary[1], value);
-        // `min` and `max` may drop a NaN, and a compiler may assume that no float is one.
-        let magnitude = W::reinterpret(value) << W::new(1);
-        let is_finite = magnitude <= W::reinterpret(F::max_value()) << W::new(1);
-        summary[2] += select(is_finite, zero, value);
+) -> Summary<W> {
+    let (a_first, a_second) = floats_of::<F, W>(a);
+    let (b_first, b_second) = floats_of::<F, W>(b);
+    let lows = a.extract(2usize) + b.extract(2usize);
+    let largest = max(a.extract(3usize), b.extract(3usize));
+    if comptime!(statistic == Statistic::Extremes) {
+        summary_of::<F, W>(
+            min(a_first, b_first),
+            max(a_second, b_second),
+            lows,
+            largest,
+        )
     } else {
-        let is_low = value < threshold;
-        summary[0] += select(is_low, value, zero);
-        summary[1] += select(is_low, zero, value);
-        summary[2] += F::cast_from(is_low);
-        summary[3] += F::cast_from(!is_low);
+        summary_of::<F, W>(a_first + b_first, a_second + b_second, lows, largest)
     }
 }
 
+/// The summary of a team of `2^team_bits` units, for each of them. All units of the cube must
+/// call it.
 #[cube]
-fn merge<F: Float>(a: F, b: F, #[comptime] field: usize, #[comptime] statistic: Statistic) -> F {
-    if comptime!(statistic == Statistic::Extremes && field == 0) {
-        min(a, b)
-    } else if comptime!(statistic == Statistic::Extremes && field == 1) {
-        max(a, b)
-    } else {
-        a + b
+pub(super) fn merge_team<F: Float, W: Int>(
+    own: Summary<W>,
+    team_bits: usize,
+    #[comptime] statistic: Statistic,
+    #[comptime] crew: Crew,
+) -> Summary<W> {
+    let mut summary = own;
+    for round in 0..team_bits {
+        let other = exchange::<Summary<W>>(summary, 1usize << round, crew);
+        summary = merge::<F, W>(summary, other, statistic);
     }
+    summary
 }
 
-/// Leaves each team's merged summary with all its members. Every unit of the cube must call it.
+/// Of a summary for [`Statistic::Sum`].
 #[cube]
-fn merge_team<F: Float>(
-    summary: &mut Array<F>,
-    team: usize,
+pub(super) fn mean_of<F: Float, W: Int>(summary: Summary<W>, len: usize) -> F {
+    F::reinterpret(summary.extract(0usize)) / F::cast_from(len)
+}
+
+/// The bit patterns of a column's bounds, which are NaN if any value is not finite.
+#[cube]
+pub(super) fn bounds<F: Float, W: Int>(
+    summary: Summary<W>,
+    len: usize,
+    mean: F,
     #[comptime] statistic: Statistic,
-    #[comptime] units: usize,
-) {
-    let mut shared = Shared::<[F]>::new_slice(SUMMARY * units);
-    let (unit, member) = (UNIT_POS as usize, UNIT_POS as usize % team);
-    let mut stride = team / 2;
-    while stride > 0 {
-        // A round writes only places that no earlier round reads, so one barrier is enough.
-        if member >= stride && member < 2 * stride {
-            #[unroll]
-            for field in 0..SUMMARY {
-                shared[field * units + unit] = summary[field];
-            }
-        }
-        sync_cube();
-        if member < stride {
-            #[unroll]
-            for field in 0..SUMMARY {
-                let other = shared[field * units + unit + stride];
-                summary[field] = merge::<F>(summary[field], other, field, statistic);
-            }
-        }
-        stride /= 2;
-    }
-    if member == 0 {
-        #[unroll]
-        for field in 0..SUMMARY {
-            shared[field * units + unit] = summary[field];
-        }
-    }
-    sync_cube();
-    #[unroll]
-    for field in 0..SUMMARY {
-        summary[field] = shared[field * units + unit - member];
-    }
+    #[comptime] codes: Codes,
+) -> (W, W) {
+    let (lower, upper) = finite_bounds::<F, W>(summary, len, mean, statistic, codes);
+    let is_finite = is_finite::<F, W>(summary.extract(3usize));
+    (
+        select(is_finite, W::reinterpret(lower), nan::<W>()),
+        select(is_finite, W::reinterpret(upper), nan::<W>()),
+    )
 }
 
 /// The same formulas as on the CPU, in CNTK's order of operations.
 #[cube]
-fn bounds<F: Float>(
-    summary: &Array<F>,
-    len: F,
+fn finite_bounds<F: Float, W: Int>(
+    summary: Summary<W>,
+    len: usize,
     mean: F,
     #[comptime] statistic: Statistic,
     #[comptime] codes: Codes,
 ) -> (F, F) {
     let (half, one, two) = (F::new(0.5f32), F::new(1.0f32), F::new(2.0f32));
+    let (first, second) = floats_of::<F, W>(summary);
+    let lows = F::cast_from(summary.extract(2usize));
+    let highs = F::cast_from(W::cast_from(len) - summary.extract(2usize));
+    let len = F::cast_from(len);
     if comptime!(statistic == Statistic::SplitAtZero) {
-        let low = summary[0] / max(summary[2], one);
-        let high = summary[1] / max(summary[3], one);
+        let (low, high) = (first / max(lows, one), second / max(highs, one));
         let centre = half * (low + high);
         let reach = two * (high - centre);
         (centre - reach, centre + reach)
     } else if comptime!(statistic == Statistic::SplitAtMean) {
-        let deviation = (summary[2] * mean - summary[0]) + (summary[1] - summary[3] * mean);
+        let deviation = (lows * mean - first) + (second - highs * mean);
         let reach = two * (deviation / len);
         (mean - reach, mean + reach)
     } else if comptime!(statistic == Statistic::Squares) {
-        let reach = F::new(4.0f32) * (summary[0] / len).sqrt();
+        let reach = F::new(4.0f32) * (first / len).sqrt();
         (F::new(0.0f32) - reach, reach)
     } else {
-        let cell = (summary[1] - summary[0]) / cells::<F>(codes);
-        let shift = half * cell + summary[2];
-        (summary[0] - shift, summary[1] - shift)
+        let shift = half * ((second - first) / cells::<F>(codes));
+        (first - shift, second - shift)
     }
 }

@@ -1,66 +1,72 @@
-//! One read-only pass for a tensor's largest magnitude and a checksum. It works on bit patterns,
-//! since a GPU compiler may assume that no float is NaN.
+//! One read-only pass for a tensor's largest magnitude and a checksum.
 
+use burn::backend::cubecl::dtype_to_storage_type;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::launch::{Grid, allocate, buffer, cube_units, element_types};
+use super::crew::{Crew, cube_max, cube_sum};
+use super::floats::{largest_lane, magnitudes};
+use super::launch::{Grid, allocate, buffer, lanes_for, most_cube_units};
 use crate::layout::{Precision, scan_parts};
+
+/// Vectors that a unit asks for at once, to hide the latency of memory.
+const LOADS: usize = 4;
 
 /// For each part, the largest bit pattern without its sign and the wrapping sum of all patterns.
 pub(crate) fn scan(values: CubeTensor, precision: Precision) -> CubeTensor {
     let values = into_contiguous(values);
-    let parts = scan_parts(values.meta.num_elements());
-    let results = allocate(&values, 2 * parts, precision.word());
-    let units = cube_units(&values);
-    let grid = Grid::covering(&values, parts * units);
-    scan_part::launch(
-        &values.client,
-        grid.count,
-        grid.dim,
-        buffer(&values),
-        buffer(&results),
-        units,
-        element_types(precision),
-    );
+    let len = values.meta.num_elements();
+    let results = allocate(&values, 2 * scan_parts(len), precision.word());
+    // There are few parts, so only large cubes fill the device.
+    let crew = Crew::of(&values, precision).with_units(most_cube_units(&values));
+    let Grid { count, dim } = Grid::of_cubes(&values, scan_parts(len), crew.units);
+    // SAFETY: the kernel clamps its reads, and there is one cube for each part, on one axis.
+    unsafe {
+        scan_part::launch_unchecked(
+            &values.client,
+            count,
+            dim,
+            lanes_for(&[&values], len),
+            buffer(&values),
+            buffer(&results),
+            crew,
+            dtype_to_storage_type(precision.word()),
+        );
+    }
     results
 }
 
-#[cube(launch)]
-fn scan_part<F: Float, W: Int>(
-    values: &[F],
+#[cube(launch_unchecked)]
+fn scan_part<W: Int, N: Size>(
+    patterns: &[Vector<W, N>],
     results: &mut [W],
-    #[comptime] units: usize,
-    #[define(F, W)] _types: [ElemType; 2],
+    #[comptime] crew: Crew,
+    #[define(W)] _type: ElemType,
 ) {
-    let one = W::new(1);
-    let mut largest = W::new(0);
-    let mut sum = W::new(0);
-    let mut index = ABSOLUTE_POS;
-    while index < values.len() {
-        let word = W::reinterpret(values[index]);
-        largest = max(largest, (word << one) >> one);
-        sum += word;
-        index += results.len() / 2 * units;
+    let (len, per_cube) = (patterns.len(), comptime!(LOADS * crew.units));
+    let zero = Vector::<W, N>::new(W::new(0));
+    let mut largest = zero;
+    let mut sums = zero;
+    let start = CUBE_POS * per_cube + UNIT_POS as usize;
+    for first in range_stepped(start, len, results.len() / 2 * per_cube) {
+        #[unroll]
+        for load in 0..LOADS {
+            let index = first + load * crew.units;
+            let pattern = patterns[min(index, len - 1)];
+            largest = max(largest, magnitudes::<W, N>(pattern));
+            sums += select(index < len, pattern, zero);
+        }
     }
 
-    let unit = UNIT_POS as usize;
-    let mut shared = Shared::<[W]>::new_slice(2 * units);
+    let mut sum = W::new(0);
     #[unroll]
-    for round in 0..comptime!(units.ilog2() as usize) {
-        let stride = units >> (round + 1);
-        if unit >= stride && unit < 2 * stride {
-            shared[unit] = largest;
-            shared[units + unit] = sum;
-        }
-        sync_cube();
-        if unit < stride {
-            largest = max(largest, shared[unit + stride]);
-            sum += shared[units + unit + stride];
-        }
+    for lane in 0..N::value() {
+        sum += sums.extract(lane);
     }
-    if unit == 0 {
+    let largest = cube_max::<W>(largest_lane::<W, N>(largest), crew);
+    let sum = cube_sum::<W>(sum, crew);
+    if UNIT_POS == 0 {
         results[2 * CUBE_POS] = largest;
         results[2 * CUBE_POS + 1] = sum;
     }

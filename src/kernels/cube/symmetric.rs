@@ -5,12 +5,19 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::launch::{Grid, WARP, allocate, buffer, cube_units, element_types, scalar};
+use super::crew::{Crew, cube_max};
+use super::floats::{divide, is_finite, largest_lane, magnitudes, nan};
+use super::launch::{Grid, WARP, allocate, buffer, element_types, lanes_for, scalar};
 use super::scan::scan;
 use crate::layout::{Encoding, Precision};
 
-/// The words of a cube, where the scale is known beforehand and cubes can share a row.
-const PIECE_WORDS: usize = 4096;
+/// Four values, which make one word of int8 codes or two of int16.
+type Quad<E> = Vector<E, Const<4>>;
+
+/// The quads of a cube, where the scale is known beforehand and cubes can share a row.
+const PIECE_QUADS: usize = 4096;
+/// Quads that a unit asks for at once, to hide the latency of memory.
+const LOADS: usize = 4;
 
 /// Encodes along the last dimension. Returns the padded words of the rows, and a scale for each.
 pub(crate) fn encode_rows(
@@ -28,132 +35,160 @@ pub(crate) fn encode_rows(
     let scales = allocate(&values, rows, values.dtype);
 
     let is_whole = matches!(encoding, Encoding::Whole { .. });
-    let (scanned, piece_words) = match is_whole {
-        true => (scan(values.clone(), precision), PIECE_WORDS),
-        false => (values.clone(), row_words),
+    let row_quads = row_words * encoding.width().per_word() / 4;
+    let (scanned, piece_quads) = match is_whole {
+        true => (scan(values.clone(), precision), PIECE_QUADS),
+        false => (values.clone(), row_quads),
     };
-    let units = match row_words {
-        ..=128 => WARP.min(cube_units(&values)),
-        _ => cube_units(&values),
+    let crew = Crew::of(&values, precision);
+    let crew = match row_quads <= LOADS * WARP {
+        true => crew.with_units(WARP.min(crew.units)),
+        false => crew,
     };
-    let grid = Grid::of_cubes(&values, rows * row_words.div_ceil(piece_words), units);
-    let [float, word] = element_types(precision);
+    let cubes = rows * row_quads.div_ceil(piece_quads);
+    let Grid { count, dim } = Grid::of_cubes(&values, cubes, crew.units);
     let smallest = match precision {
         Precision::F32 => f32::MIN_POSITIVE.into(),
         Precision::F64 => f64::MIN_POSITIVE,
     };
-    encode::launch(
-        &values.client,
-        grid.count,
-        grid.dim,
-        buffer(&values),
-        buffer(&scanned),
-        buffer(&words),
-        buffer(&scales),
-        scalar(encoding.top(), precision),
-        scalar(encoding.top() * smallest, precision),
-        len,
-        row_words,
-        piece_words,
-        encoding.width().per_word(),
-        is_whole,
-        units,
-        [float, word],
-    );
+    // SAFETY: the kernel clamps its reads to a row, and writes only that row's words and scale.
+    unsafe {
+        encode_row::launch_unchecked(
+            &values.client,
+            count,
+            dim,
+            lanes_for(&[&values], len),
+            buffer(&values),
+            buffer(&scanned),
+            buffer(&words),
+            buffer(&scales),
+            scalar(encoding.top(), precision),
+            scalar(encoding.top() * smallest, precision),
+            len,
+            row_quads,
+            piece_quads,
+            encoding.width().per_word(),
+            is_whole,
+            crew,
+            element_types(precision),
+        );
+    }
     (words, scales)
 }
 
-/// Floats are read as bit patterns, since a GPU compiler may assume that none is NaN.
-#[cube(launch)]
-fn encode<F: Float, W: Int>(
-    values: &[W],
+#[cube(launch_unchecked)]
+fn encode_row<F: Float, W: Int, N: Size>(
+    patterns: &[Vector<W, N>],
     scanned: &[W],
     words: &mut [u32],
     scales: &mut [W],
     top: InputScalar,
     floor: InputScalar,
     len: usize,
-    row_words: usize,
-    piece_words: usize,
+    row_quads: usize,
+    piece_quads: usize,
     #[comptime] per_word: usize,
     #[comptime] is_whole: bool,
-    #[comptime] units: usize,
+    #[comptime] crew: Crew,
     #[define(F, W)] _types: [ElemType; 2],
 ) {
-    let pieces = row_words.div_ceil(piece_words);
-    let row = CUBE_POS / pieces;
+    let pieces = row_quads.div_ceil(piece_quads);
+    let (row, unit) = (CUBE_POS / pieces, UNIT_POS as usize);
     if row >= scales.len() {
         terminate!();
     }
-    let (unit, one) = (UNIT_POS as usize, W::new(1));
-    let first = CUBE_POS % pieces * piece_words + unit;
-    let end = min(first - unit + piece_words, row_words);
+    let start = CUBE_POS % pieces * piece_quads + unit;
+    let end = min(start - unit + piece_quads, row_quads);
 
     let mut own = W::new(0);
     if is_whole {
-        for part in range_stepped(unit, scanned.len() / 2, units) {
+        for part in range_stepped(unit, scanned.len() / 2, crew.units) {
             own = max(own, scanned[2 * part]);
         }
     } else {
-        for word in range_stepped(first, end, units) {
+        for first in range_stepped(start, end, LOADS * crew.units) {
             #[unroll]
-            for slot in 0..per_word {
-                let pattern = values[row * len + min(word * per_word + slot, len - 1)];
-                own = max(own, (pattern << one) >> one);
+            for load in 0..LOADS {
+                let quad = quad_at::<W, N>(patterns, row, len, first + load * crew.units);
+                own = max(own, largest_lane(magnitudes(quad)));
             }
         }
     }
-    let largest = cube_max::<W>(own, units);
-    let is_finite = largest <= W::reinterpret(F::max_value());
-    let factor = top.get::<F>() / max(F::reinterpret(largest), floor.get::<F>());
-    if first == 0 {
-        let scale = W::reinterpret(F::new(1.0f32) / factor);
-        let nan = (W::new(0) - one) >> one;
-        scales[row] = select(
-            is_finite,
-            select(largest > W::new(0), scale, W::new(0)),
-            nan,
-        );
+    let largest = cube_max::<W>(own, crew);
+    let is_finite = is_finite::<F, W>(largest);
+    let divisor = max(F::reinterpret(largest), floor.get::<F>());
+    let factor = divide::<F>(top.get::<F>(), divisor);
+    if start == 0 {
+        let scale = W::reinterpret(divide::<F>(F::new(1.0f32), factor));
+        let scale = select(largest > W::new(0), scale, W::new(0));
+        scales[row] = select(is_finite, scale, nan::<W>());
     }
 
-    let bits = comptime!(32 / per_word as u32);
-    for word in range_stepped(first, end, units) {
-        let mut packed = 0u32;
+    let quad_words = comptime!(4 / per_word);
+    for first in range_stepped(start, end, LOADS * crew.units) {
+        let mut quads = Array::<Quad<W>>::new(LOADS);
         #[unroll]
-        for slot in 0..per_word {
-            let index = word * per_word + slot;
-            let value = F::reinterpret(values[row * len + min(index, len - 1)]);
-            // Counting halves rounds them away from zero with no float addition to be fused.
-            let halves = i32::cast_from(value * (factor + factor));
-            let code = select(halves < 0, halves >> 1, (halves + 1) >> 1);
-            let code = u32::reinterpret(code) & comptime!(u32::MAX >> (32 - bits));
-            packed |= select(index < len, code, 0) << (slot as u32 * bits);
+        for load in 0..LOADS {
+            quads[load] = quad_at::<W, N>(patterns, row, len, first + load * crew.units);
         }
-        words[row * row_words + word] = select(is_finite, packed, 0);
+        #[unroll]
+        for load in 0..LOADS {
+            let (quad, values) = (
+                first + load * crew.units,
+                Quad::<F>::reinterpret(quads[load]),
+            );
+            #[unroll]
+            for word in 0..quad_words {
+                let packed = select(is_finite, pack::<F>(values, factor, word, per_word), 0);
+                if quad < end {
+                    words[(row * row_quads + quad) * quad_words + word] = packed;
+                }
+            }
+        }
     }
 }
 
-/// The largest `own` of all units. Every unit of the cube must call it.
+/// Quad number `quad` of a row, with zeros beyond the row's end.
 #[cube]
-fn cube_max<W: Int>(own: W, #[comptime] units: usize) -> W {
-    let fan = comptime!(1usize << units.ilog2().div_ceil(2));
-    let groups = comptime!(units / fan);
-    let unit = UNIT_POS as usize;
-    let mut shared = Shared::<[W]>::new_slice(units + groups);
-    shared[unit] = own;
-    sync_cube();
-    let mut largest = own;
-    if unit < groups {
-        #[unroll]
-        for member in 1..fan {
-            largest = max(largest, shared[unit + member * groups]);
-        }
-        shared[units + unit] = largest;
-    }
-    sync_cube();
+fn quad_at<W: Int, N: Size>(
+    patterns: &[Vector<W, N>],
+    row: usize,
+    len: usize,
+    quad: usize,
+) -> Quad<W> {
+    let lanes = N::value();
+    let mut result = Quad::<W>::new(W::new(0));
     #[unroll]
-    for group in 0..groups {
-        largest = max(largest, shared[units + group]);
+    for part in 0..comptime!(4 / lanes) {
+        let index = 4 * quad + part * lanes;
+        let vector = patterns[(row * len + min(index, len - lanes)) / lanes];
+        #[unroll]
+        for lane in 0..lanes {
+            let pattern = select(index < len, vector.extract(lane), W::new(0));
+            result.insert(comptime!(part * lanes + lane), pattern);
+        }
     }
-    largest
+    result
+}
+
+/// Word number `word` of a quad's codes.
+#[cube]
+fn pack<F: Float>(
+    values: Quad<F>,
+    factor: F,
+    #[comptime] word: usize,
+    #[comptime] per_word: usize,
+) -> u32 {
+    let bits = comptime!(32 / per_word as u32);
+    let mut packed = 0u32;
+    #[unroll]
+    for slot in 0..per_word {
+        let value = values.extract(comptime!(word * per_word + slot));
+        // Counting halves rounds them away from zero with no float addition to be fused.
+        let halves = i32::cast_from(value * (factor + factor));
+        let code = select(halves < 0, halves >> 1, (halves + 1) >> 1);
+        let code = u32::reinterpret(code) & comptime!(u32::MAX >> (32 - bits));
+        packed |= code << (slot as u32 * bits);
+    }
+    packed
 }

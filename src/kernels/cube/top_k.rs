@@ -7,8 +7,9 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::bf16::round_to_bf16;
-use super::columns::{Column, ColumnTable, ITEMS, WORDS, column_of};
-use super::launch::{Grid, allocate, buffer, fill_with_zeros, scalar, writable, zeros};
+use super::columns::{Column, ColumnTable, ITEMS, Table, WORDS, column_of};
+use super::floats::{divide, is_finite};
+use super::launch::{Grid, allocate, buffer, element_types, fill_with_zeros, writable, zeros};
 use super::{select_long, select_short};
 use crate::layout::{Columns, SparseFormat, ValueFormat, WriteMode};
 
@@ -24,32 +25,20 @@ pub(crate) fn top_k(
 ) -> (CubeTensor, CubeTensor) {
     let input = into_contiguous(input);
     let values = writable(residual, WriteMode::Add);
-    let (client, float) = (&input.client, dtype_to_storage_type(input.dtype));
+    let (client, types) = (&input.client, element_types(format.precision));
     let table = ColumnTable::sparse(&input, columns, format);
     let entries = columns.sum(|len| format.entries(len));
-    let chosen = if select_short::fits(&input, &table) {
-        select_short::add_and_choose((&input, scale), &values, &table, entries, format.precision)
-    } else {
-        let Grid { count, dim } = Grid::covering(&input, columns.values());
-        let scale = scalar(scale, format.precision);
-        add_input::launch(
-            client,
-            count,
-            dim,
-            buffer(&input),
-            buffer(&values),
-            scale,
-            float,
-        );
-        select_long::choose(&values, &table, entries, format.precision)
+    let add_and_choose = match select_short::fits(&input, &table) {
+        true => select_short::add_and_choose,
+        false => select_long::add_and_choose,
     };
+    let chosen = add_and_choose((&input, scale), &values, &table, entries, format.precision);
 
     let is_scaled = format.values == ValueFormat::Int8;
     let largest = match is_scaled {
         true => zeros(&input, table.count, DType::U32),
         false => allocate(&input, 1, DType::U32),
     };
-    let runs = || buffer(&table.runs);
     if is_scaled {
         let Grid { count, dim } = Grid::covering(&input, entries);
         find_largest::launch(
@@ -57,11 +46,11 @@ pub(crate) fn top_k(
             count,
             dim,
             buffer(&values),
-            runs(),
+            table.argument(),
             buffer(&chosen),
             buffer(&largest),
             format.values,
-            float,
+            types,
         );
     }
     let codes = allocate(&input, entries, DType::U32);
@@ -70,13 +59,13 @@ pub(crate) fn top_k(
         client,
         count,
         dim,
-        runs(),
+        table.argument(),
         buffer(&chosen),
         buffer(&largest),
         buffer(&values),
         buffer(&codes),
         format.values,
-        float,
+        types,
     );
 
     let records = allocate(&input, format.words(columns), DType::U32);
@@ -85,7 +74,7 @@ pub(crate) fn top_k(
         client,
         count,
         dim,
-        runs(),
+        table.argument(),
         buffer(&chosen),
         buffer(&codes),
         buffer(&largest),
@@ -117,7 +106,7 @@ pub(crate) fn scatter(
         count,
         dim,
         buffer(&records),
-        buffer(&table.runs),
+        table.argument(),
         buffer(&values),
         entries,
         format.values,
@@ -127,48 +116,36 @@ pub(crate) fn scatter(
 }
 
 #[cube(launch)]
-fn add_input<F: Float>(
-    input: &[F],
-    values: &mut [F],
-    scale: InputScalar,
-    #[define(F)] _type: ElemType,
-) {
-    if ABSOLUTE_POS < values.len() {
-        values[ABSOLUTE_POS] += input[ABSOLUTE_POS] * scale.get::<F>();
-    }
-}
-
-#[cube(launch)]
-fn find_largest<F: Float>(
+fn find_largest<F: Float, W: Int>(
     values: &[F],
-    runs: &[u32],
+    table: &Table,
     chosen: &[u32],
     largest: &mut [Atomic<u32>],
     #[comptime] format: ValueFormat,
-    #[define(F)] _type: ElemType,
+    #[define(F, W)] _types: [ElemType; 2],
 ) {
     if ABSOLUTE_POS < chosen.len() {
-        let column = column_of(runs, ABSOLUTE_POS, ITEMS);
-        let value = narrow::<F>(values[column.start + chosen[ABSOLUTE_POS] as usize], format);
+        let column = column_of(table, ABSOLUTE_POS, ITEMS);
+        let value = narrow::<F, W>(values[column.start + chosen[ABSOLUTE_POS] as usize], format);
         largest[column.index].fetch_max(u32::reinterpret(value) & 0x7fff_ffff);
     }
 }
 
 /// Encodes each chosen value, and leaves only its rounding error behind.
 #[cube(launch)]
-fn take_values<F: Float>(
-    runs: &[u32],
+fn take_values<F: Float, W: Int>(
+    table: &Table,
     chosen: &[u32],
     largest: &[u32],
     values: &mut [F],
     codes: &mut [u32],
     #[comptime] format: ValueFormat,
-    #[define(F)] _type: ElemType,
+    #[define(F, W)] _types: [ElemType; 2],
 ) {
     if ABSOLUTE_POS < chosen.len() {
-        let column = column_of(runs, ABSOLUTE_POS, ITEMS);
+        let column = column_of(table, ABSOLUTE_POS, ITEMS);
         let index = column.start + chosen[ABSOLUTE_POS] as usize;
-        let single = narrow::<F>(values[index], format);
+        let single = narrow::<F, W>(values[index], format);
         let mut code = u32::reinterpret(single);
         let mut scale = 0.0f32;
         if comptime!(format == ValueFormat::Bf16) {
@@ -179,7 +156,7 @@ fn take_values<F: Float>(
             );
         } else if comptime!(format == ValueFormat::Int8) {
             scale = f32::reinterpret(largest[column.index]);
-            let steps = select(scale > 0.0, single / scale * INT8_TOP, 0.0).round();
+            let steps = select(scale > 0.0, divide::<f32>(single, scale) * INT8_TOP, 0.0).round();
             code = u32::reinterpret(i32::cast_from(steps)) & 0xff;
         }
         values[index] -= F::cast_from(value_of(code, scale, format));
@@ -190,7 +167,7 @@ fn take_values<F: Float>(
 /// One unit to a word, so that no two write the same one.
 #[cube(launch)]
 fn pack_entries(
-    runs: &[u32],
+    table: &Table,
     chosen: &[u32],
     codes: &[u32],
     largest: &[u32],
@@ -198,7 +175,7 @@ fn pack_entries(
     #[comptime] format: ValueFormat,
 ) {
     if ABSOLUTE_POS < records.len() {
-        let column = column_of(runs, ABSOLUTE_POS, WORDS);
+        let column = column_of(table, ABSOLUTE_POS, WORDS);
         let stream = column.record + comptime!(format.header_words());
         if ABSOLUTE_POS < stream {
             records[ABSOLUTE_POS] = largest[column.index];
@@ -225,14 +202,14 @@ fn pack_entries(
 #[cube(launch)]
 fn add_entries<F: Float>(
     records: &[u32],
-    runs: &[u32],
+    table: &Table,
     values: &mut [F],
     entries: usize,
     #[comptime] format: ValueFormat,
     #[define(F)] _type: ElemType,
 ) {
     if ABSOLUTE_POS < entries {
-        let column = column_of(runs, ABSOLUTE_POS, ITEMS);
+        let column = column_of(table, ABSOLUTE_POS, ITEMS);
         let entry = ABSOLUTE_POS - column.first_item;
         let index_bits = index_bits(&column);
         let entry_bits = index_bits + comptime!(format.bits());
@@ -247,9 +224,10 @@ fn add_entries<F: Float>(
 
 /// The nearest f32 that `format` can carry, unless `value` is not finite.
 #[cube]
-fn narrow<F: Float>(value: F, #[comptime] format: ValueFormat) -> f32 {
+fn narrow<F: Float, W: Int>(value: F, #[comptime] format: ValueFormat) -> f32 {
     let limit = F::new(comptime!(format.largest()));
-    let is_too_large = value.abs() > limit && value.abs() <= F::max_value();
+    let magnitude = (W::reinterpret(value) << W::new(1)) >> W::new(1);
+    let is_too_large = magnitude > W::reinterpret(limit) && is_finite::<F, W>(magnitude);
     f32::cast_from(select(
         is_too_large,
         select(value > limit, limit, -limit),

@@ -4,10 +4,11 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::columns::{BOUNDS, ColumnTable};
-use super::launch::{Grid, WARP, buffer, cube_units, element_types, writable};
-use super::levels::{Codes, read_levels, value_of};
-use super::words::{Teams, take_seat};
+use super::columns::{BOUNDS, ColumnTable, Table};
+use super::crew::Crew;
+use super::launch::{Grid, buffer, element_types, writable};
+use super::levels::{Codes, levels_between, values_of};
+use super::tiles::{Share, Teams, Tiling, place_of, take_seat, word_of};
 use crate::layout::{Columns, RecordFormat, WriteMode};
 
 /// Decodes `records` over, or onto, `values`.
@@ -21,65 +22,84 @@ pub(crate) fn unquantize(
     let records = into_contiguous(records);
     let values = writable(values, mode);
     let table = ColumnTable::quantized(&values, columns, format);
-    let units = cube_units(&values);
-    let teams = Teams::of(&table, format, WARP.min(units));
-    let grid = Grid::covering(&values, table.count * teams.per_column * teams.units());
-    decode::launch(
-        &values.client,
-        grid.count,
-        grid.dim,
-        buffer(&records),
-        buffer(&table.runs),
-        buffer(&values),
-        teams.argument(),
-        Codes::from(format),
-        mode,
-        units,
-        element_types(format.precision),
+    let tiling = Tiling::of(&[&values], &table, format);
+    let Grid { count, dim } = tiling.grid(&values);
+    assert!(
+        records.meta.num_elements() >= format.words(columns),
+        "unquantize: the records are too short for their columns"
     );
+    // SAFETY: a seat's places and words lie within its column, and the table covers the tensors.
+    // No index depends on what the records hold.
+    unsafe {
+        decode::launch_unchecked(
+            &values.client,
+            count,
+            dim,
+            tiling.share.lanes,
+            buffer(&records),
+            buffer(&values),
+            table.argument(),
+            tiling.argument(),
+            Codes::from(format),
+            mode,
+            tiling.share,
+            tiling.crew,
+            element_types(format.precision),
+        );
+    }
     values
 }
 
-#[cube(launch)]
-fn decode<F: Float, W: Int>(
+#[cube(launch_unchecked)]
+fn decode<F: Float, W: Int, N: Size>(
     records: &[W],
-    runs: &[u32],
-    values: &mut [F],
+    values: &mut [Vector<F, N>],
+    table: &Table,
     teams: Teams,
     #[comptime] codes: Codes,
     #[comptime] mode: WriteMode,
-    #[comptime] units: usize,
+    #[comptime] share: Share,
+    #[comptime] crew: Crew,
     #[define(F, W)] _types: [ElemType; 2],
 ) {
-    let seat = take_seat(runs, &teams, teams.per_column, units);
-    let column = &seat.column;
-    if seat.has_column && seat.word < column.items {
-        let levels = read_levels::<F, W>(records, column.record, codes);
-        let word = records[column.record + BOUNDS + seat.word];
-        let mut slot = seat.sharer;
-        while slot * column.items + seat.word < column.len {
-            let mut code = word;
-            if comptime!(!codes.is_verbatim) {
-                let shift = W::cast_from(slot * comptime!(codes.bits));
-                code = (word >> shift) & W::cast_from(comptime!(codes.top));
-            }
-            let index = column.start + slot * column.items + seat.word;
-            write::<F>(values, index, value_of::<F, W>(&levels, code, codes), mode);
-            slot += teams.sharers;
+    let seat = take_seat(table, &teams, share, crew);
+    let record = seat.column.record;
+
+    // All loads come before any store, so that they can be in flight together.
+    let mut before = Array::<Vector<F, N>>::new(comptime!(share.vectors()));
+    if comptime!(mode == WriteMode::Add) {
+        #[unroll]
+        for turn in 0..comptime!(share.vectors()) {
+            before[turn] = values[place_of(&seat, turn, share).index];
         }
     }
-}
+    let mut words = Array::<Vector<W, N>>::new(share.words);
+    #[unroll]
+    for turn in 0..share.words {
+        let first = min(word_of(&seat, turn, share), seat.column.items - share.lanes);
+        let mut packed = Vector::<W, N>::new(W::new(0));
+        #[unroll]
+        for lane in 0..N::value() {
+            packed.insert(lane, records[record + BOUNDS + first + lane]);
+        }
+        words[turn] = packed;
+    }
+    let levels = levels_between::<F, W>(records[record], records[record + 1], codes);
 
-#[cube]
-pub(super) fn write<F: Float>(
-    values: &mut [F],
-    index: usize,
-    value: F,
-    #[comptime] mode: WriteMode,
-) {
-    if comptime!(mode == WriteMode::Add) {
-        values[index] += value;
-    } else {
-        values[index] = value;
+    #[unroll]
+    for turn in 0..comptime!(share.vectors()) {
+        let place = place_of(&seat, turn, share);
+        let mut code = words[turn / share.slots];
+        if comptime!(!codes.is_verbatim) {
+            code >>= Vector::new(W::cast_from(place.slot * codes.bits));
+            code &= Vector::new(W::cast_from(comptime!(codes.top)));
+        }
+        let mut value = values_of::<F, W, N>(&levels, code, codes);
+        if comptime!(mode == WriteMode::Add) {
+            value += before[turn];
+        }
+        if place.is_live {
+            values[place.index] = value;
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Integer matrix products, for the layers in `nn`.
 
+mod bands;
 mod extension;
 mod packed;
 mod straight_through;

@@ -2,9 +2,11 @@ use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
 
 use super::IntegerOps;
+use super::bands::{self, largest_len, padded_len};
 use super::symmetric::codes_of;
-use crate::backends::check_support;
+use crate::backends::{check_support, len_limit};
 use crate::layout::{Encoding, Precision, Product, Width};
+use crate::ops::device::{download, moved};
 use crate::ops::flat::{cast, upload};
 use crate::{Error, Result};
 
@@ -24,10 +26,14 @@ pub(crate) struct PackedWeights {
 impl PackedWeights {
     pub fn encode(matrix: Tensor<2>, encoding: Encoding, precision: Precision) -> Result<Self> {
         let (dims, width) = (matrix.dims(), encoding.width());
-        check_weights(&matrix.device(), precision, dims)?;
-        let matrix = cast(matrix.without_autodiff(), precision.float()).into_dispatch();
-        let (packed, scales) = Dispatch::pack_columns(matrix, encoding, precision);
-        let (packed, scales) = (Tensor::from_dispatch(packed), Tensor::from_dispatch(scales));
+        let device = matrix.device();
+        check_weights(&device, precision, dims)?;
+        if matches!(encoding, Encoding::Whole { .. }) {
+            // One scale for all cannot be found in bands.
+            check_support(&device, precision, padded_len(dims))?;
+        }
+        let matrix = cast(matrix.without_autodiff(), precision.float());
+        let (packed, scales) = bands::pack(matrix, (encoding, precision), len_limit(&device));
         Ok(Self::unbiased(packed, scales, dims, width, precision))
     }
 
@@ -94,7 +100,7 @@ impl PackedWeights {
 
     /// The bit patterns of f32 scales, as i32. Waits for the device.
     pub fn scale_bits(&self) -> Result<TensorData> {
-        let bytes = self.scales().try_into_data()?.as_bytes().to_vec();
+        let bytes = download(self.scales())?.as_bytes().to_vec();
         Ok(TensorData::from_bytes_vec(
             bytes,
             [self.dims[1]],
@@ -121,7 +127,7 @@ impl PackedWeights {
     /// The codes as i8 or i16, with a row for each channel and no padding. Waits for the device.
     pub fn codes(&self) -> Result<TensorData> {
         let ([len, channels], dtype) = (self.dims, self.width.dtype());
-        let words = self.rows().try_into_data()?;
+        let words = download(self.rows())?;
         let rows = words.as_bytes().chunks(4 * self.row_words());
         let rows: Vec<_> = rows.map(|row| &row[..len * dtype.size()]).collect();
         Ok(TensorData::from_bytes_vec(
@@ -156,9 +162,9 @@ impl PackedWeights {
         }
         check_weights(&device, self.precision, self.dims)?;
         Ok(Self {
-            packed: pack(self.rows().to_device(&device), self.row_words(), self.width),
-            scales: self.scales().to_device(&device),
-            bias: self.bias().to_device(&device),
+            packed: pack(moved(self.rows(), &device)?, self.row_words(), self.width),
+            scales: moved(self.scales(), &device)?,
+            bias: moved(self.bias(), &device)?,
             ..*self
         })
     }
@@ -193,17 +199,16 @@ impl PackedWeights {
             dims[D - 1] = self.dims[1];
             return Ok(Tensor::zeros(dims, (&device, dtype)));
         }
-        let largest = padded_len([self.dims[0], rows]).max(rows.saturating_mul(self.dims[1]));
-        check_support(&device, self.precision, largest)?;
-        let output = Dispatch::multiply_packed(
-            cast(input, self.precision.float()).into_dispatch(),
-            self.packed.clone().into_dispatch(),
-            self.scales().into_dispatch(),
-            self.bias().into_dispatch(),
-            product,
-            self.precision,
+        if matches!(product.input, Some(Encoding::Whole { .. })) {
+            check_support(&device, self.precision, largest_len(rows, self.dims))?;
+        }
+        let output = bands::multiply(
+            cast(input, self.precision.float()),
+            (self.packed.clone(), self.scales(), self.bias()),
+            (product, self.precision),
+            len_limit(&device),
         );
-        Ok(cast(Tensor::from_dispatch(output), dtype))
+        Ok(cast(output, dtype))
     }
 }
 
@@ -235,14 +240,9 @@ fn check_weights(device: &Device, precision: Precision, dims: [usize; 2]) -> Res
             format!("weights of {dims:?} are empty"),
         ));
     }
-    check_support(device, precision, padded_len(dims))
+    check_support(device, precision, padded_len([dims[0], 1]))
 }
 
 fn pack(rows: Tensor<1, Int>, row_words: usize, width: Width) -> Tensor<1, Int> {
     Tensor::from_dispatch(Dispatch::pack_rows(rows.into_dispatch(), row_words, width))
-}
-
-/// The most codes that `lines` lines of `len` values take with their padding.
-fn padded_len([len, lines]: [usize; 2]) -> usize {
-    (Width::I8.per_word() * Width::I8.row_words(len)).saturating_mul(lines)
 }

@@ -12,6 +12,7 @@ use burn_pack::{Reader, Scalar, Writer};
 
 use crate::BoxError;
 use crate::comm::panicked;
+use crate::ops::device::catch_fault;
 
 /// The state of `optimizer`, under the ids that `ids` leads to. It refuses now what could not be
 /// loaded later.
@@ -19,7 +20,7 @@ pub(super) fn pack(
     optimizer: &ModuleOptimizer,
     ids: &HashMap<u64, u64>,
 ) -> Result<Bytes, BoxError> {
-    let state = State::read(optimizer.into_bytes()?)?.renamed(ids);
+    let state = State::of(optimizer)?.renamed(ids);
     for tensor in state
         .tensors
         .iter()
@@ -47,7 +48,7 @@ pub(super) fn restore(
     let bytes = saved.into_bytes()?;
     let restored = catch_unwind(AssertUnwindSafe(|| optimizer.clone().from_bytes(bytes)))
         .map_err(|panic| format!("it is of another optimizer: this one {}", panicked(&*panic)))??;
-    let kept = State::read(restored.into_bytes()?)?.contents();
+    let kept = State::of(&restored)?.contents();
     expected.retain(|name, dtype| kept.get(name) != Some(dtype));
     // A tensor makes a better example than Burn's own bookkeeping.
     let Some((name, dtype)) = expected.iter().max_by_key(|(_, dtype)| dtype.is_some()) else {
@@ -85,6 +86,10 @@ struct State {
 }
 
 impl State {
+    fn of(optimizer: &ModuleOptimizer) -> Result<Self, BoxError> {
+        Self::read(catch_fault(|| optimizer.into_bytes())??)
+    }
+
     fn read(bytes: Bytes) -> Result<Self, BoxError> {
         let reader = Reader::from_bytes(bytes)?;
         let (scalars, paths) = (reader.scalars().clone(), reader.metadata().clone());

@@ -14,10 +14,10 @@ use super::{
     DELAYED, MODEL, MOMENTS, OPTIMIZER, from_cbor, inner, model_of, optimizer_of, residuals_of,
 };
 use crate::comm::{Call, Receiver, odd_one_out};
-
 use crate::optim::moments::Moments;
 use crate::optim::parameters::{self, Flat, Parameter};
 use crate::optim::reducer::{Counts, Reducer};
+use crate::optim::upload::upload_into;
 use crate::reduce::Residual;
 use crate::{
     BoxError, CompressedOptimizer, Compression, Error, Method, Residuals, Result, StepError, Worker,
@@ -45,7 +45,8 @@ pub(in crate::optim) fn load<M: Module, P: DeserializeOwned>(
     };
     // Applies pending batch-norm updates, which would otherwise replace the restored statistics.
     model.valid();
-    let model = model.map(&mut share.weights);
+    let model = upload_into(&model, &mut share.weights, Call::Load, worker)
+        .map_err(|error| StepError::new(error, model))?;
     *optimizer = share.optimizer;
     (reducer.run, reducer.counts) = (share.run, share.counts);
     reducer.saved_at = Some(share.counts.steps);

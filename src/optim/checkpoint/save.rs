@@ -115,7 +115,7 @@ fn refuse_overflow(
     parameters: &[Parameter],
     updated: &[bool],
 ) -> Result<()> {
-    let weights = parameters::read(model, parameters, &vec![true; parameters.len()]);
+    let weights = parameters::read(model, parameters, &vec![true; parameters.len()])?;
     let scans = scan(&weights.iter().flatten().collect::<Vec<_>>())?;
     let scanned = (0..weights.len()).filter(|&index| weights[index].is_some());
     // What is not trained may be infinite on purpose, as a mask is.

@@ -11,7 +11,9 @@ use burn::tensor::{Bool, Bytes, Int, Tensor, TensorData};
 use burn_pack::{Reader, Writer};
 
 use crate::Result;
-use crate::optim::walk::{Kind, Visit, tensor_for, walk};
+use crate::ops::device::{catch_fault, download};
+use crate::optim::upload::tensor_for;
+use crate::optim::walk::{Kind, Visit, walk};
 
 /// One of the model's tensors. Its values are not read, or drawn, until asked for.
 trait Stored {
@@ -29,7 +31,7 @@ where
     }
 
     fn read(&self) -> Result<TensorData> {
-        Ok(self.0.transform_for_save().val().try_into_data()?)
+        download(catch_fault(|| self.0.transform_for_save().val())?)
     }
 
     fn accepts(&self, saved: &TensorData) -> Result<(), String> {

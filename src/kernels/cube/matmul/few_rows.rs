@@ -12,6 +12,8 @@ use crate::kernels::cube::launch::{Grid, WARP, buffer, cube_units};
 
 /// Rows that share one read of the weights.
 const BAND: usize = 4;
+/// Chunks that a unit asks for at once, to hide the latency of memory.
+const LOADS: usize = 4;
 
 pub(super) fn launch(operands: &Operands) {
     let output = &operands.output;
@@ -20,29 +22,32 @@ pub(super) fn launch(operands: &Operands) {
     let band = if operands.rows == 1 { 1 } else { BAND };
     let cubes = operands.channels.div_ceil(units / team) * operands.rows.div_ceil(band);
     let grid = Grid::of_cubes(output, cubes, units);
-    multiply::launch(
-        &output.client,
-        grid.count,
-        grid.dim,
-        buffer(&operands.input),
-        buffer(&operands.row_scales),
-        buffer(&operands.weights),
-        buffer(&operands.scales),
-        buffer(&operands.bias),
-        buffer(output),
-        operands.rows,
-        operands.chunks(),
-        operands.terms,
-        operands.is_row_first,
-        band,
-        team,
-        units,
-        operands.element_types(),
-    );
+    // SAFETY: the kernel clamps every line and chunk that it reads, and tests each output's place.
+    unsafe {
+        multiply_few_rows::launch_unchecked(
+            &output.client,
+            grid.count,
+            grid.dim,
+            buffer(&operands.input),
+            buffer(&operands.row_scales),
+            buffer(&operands.weights),
+            buffer(&operands.scales),
+            buffer(&operands.bias),
+            buffer(output),
+            operands.rows,
+            operands.chunks(),
+            operands.terms,
+            operands.is_row_first,
+            band,
+            team,
+            units,
+            operands.element_types(),
+        );
+    }
 }
 
-#[cube(launch)]
-fn multiply<L: Numeric, F: Float>(
+#[cube(launch_unchecked)]
+fn multiply_few_rows<L: Numeric, F: Float>(
     input: &[Quad<L>],
     row_scales: &[F],
     weights: &[Quad<i32>],
@@ -66,17 +71,26 @@ fn multiply<L: Numeric, F: Float>(
     let parts = comptime!(terms.quads_per_chunk());
 
     let mut sums = zero_sums::<L>(band);
-    if channel < channels {
-        for chunk in range_stepped(member, chunks, team) {
-            let codes = weights[channel * chunks + chunk];
+    let weights_start = min(channel, channels - 1) * chunks;
+    for first in range_stepped(member, chunks, LOADS * team) {
+        let mut codes = Array::<Quad<i32>>::new(LOADS);
+        #[unroll]
+        for load in 0..LOADS {
+            codes[load] = weights[weights_start + min(first + load * team, chunks - 1)];
+        }
+        #[unroll]
+        for load in 0..LOADS {
+            let chunk = min(first + load * team, chunks - 1);
             #[unroll]
-            for part in 0..parts {
-                let quad = weights_of::<L>(codes, part, terms);
+            for row in 0..band {
+                let start = (min(first_row + row, rows - 1) * chunks + chunk) * parts;
+                let mut sum = sums[row];
                 #[unroll]
-                for row in 0..band {
-                    let index = (min(first_row + row, rows - 1) * chunks + chunk) * parts + part;
-                    sums[row] = add_products::<L>(sums[row], input[index], quad, terms);
+                for part in 0..parts {
+                    let quad = weights_of::<L>(codes[load], part, terms);
+                    sum = add_products::<L>(sum, input[start + part], quad, terms);
                 }
+                sums[row] = select(first + load * team < chunks, sum, sums[row]);
             }
         }
     }

@@ -8,7 +8,6 @@ mod tests;
 mod tiled;
 
 use burn::backend::cubecl::dtype_to_storage_type;
-
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
@@ -21,6 +20,7 @@ use crate::layout::{Precision, Product, Width};
 /// Up to this many rows, a tile would be mostly empty.
 const FEW_ROWS: usize = 16;
 
+#[derive(Clone)]
 struct Operands {
     /// Words or floats, padded like the weights.
     input: CubeTensor,
@@ -100,16 +100,36 @@ pub(crate) fn multiply(
 }
 
 fn launch(operands: &Operands) {
-    if operands.rows <= FEW_ROWS || cube_units(&operands.output) < tiled::UNITS {
-        return few_rows::launch(operands);
+    if operands.terms == Terms::Int8 && tensor_cores::launch(operands) {
+        return;
     }
-    if operands.terms == Terms::Int8 && tensor_cores::are_present(&operands.output) {
-        match tensor_cores::launch(operands) {
-            Ok(()) => return,
-            Err(error) => log::debug!("multiplying without tensor cores: {error}"),
+    match operands.rows <= FEW_ROWS || cube_units(&operands.output) < tiled::UNITS {
+        true => few_rows::launch(operands),
+        false => tiled::launch(operands),
+    }
+}
+
+/// Launches each kernel that [`multiply`] could pick.
+#[cfg(all(test, feature = "_checks"))]
+pub(super) fn launch_every_kernel(
+    input: CubeTensor,
+    weights: [CubeTensor; 3],
+    product: Product,
+    precision: Precision,
+) {
+    let operands = &Operands::new(input, weights, product, precision);
+    few_rows::launch(operands);
+    tiled::launch(operands);
+    if operands.terms == Terms::Int8 {
+        let sums = allocate(&operands.output, 1, burn::tensor::DType::I32);
+        tensor_cores::scale(operands, &sums);
+        for strategy in tensor_cores::Strategy::all(&operands.output) {
+            // The library's own kernels are not ours to check.
+            if strategy != tensor_cores::Strategy::Library {
+                strategy.launch(operands).unwrap();
+            }
         }
     }
-    tiled::launch(operands);
 }
 
 /// The rows of `len` values, contiguous and filled up with zeros.

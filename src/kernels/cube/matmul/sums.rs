@@ -180,6 +180,27 @@ pub(super) fn output_of<F: Float>(
     )
 }
 
+/// [`output_of`] for neighbouring channels of one row.
+#[cube]
+pub(super) fn outputs_of<F: Float, N: Size>(
+    sums: Vector<F, N>,
+    row_scale: F,
+    scales: Vector<F, N>,
+    bias: Vector<F, N>,
+    #[comptime] is_row_first: bool,
+) -> Vector<F, N> {
+    let mut outputs = sums;
+    #[unroll]
+    for lane in 0..N::value() {
+        let (sum, scale, bias) = (sums.extract(lane), scales.extract(lane), bias.extract(lane));
+        outputs.insert(
+            lane,
+            output_of::<F>(sum, row_scale, scale, bias, is_row_first),
+        );
+    }
+    outputs
+}
+
 #[cube]
 pub(super) fn row_scale_of<F: Float>(scales: &[F], row: usize, #[comptime] terms: Terms) -> F {
     if comptime!(terms == Terms::Floats) {

@@ -3,7 +3,8 @@
 
 use burn::tensor::{DType, Shape};
 
-use super::{Operands, few_rows, tensor_cores, tiled};
+use super::tensor_cores::{Strategy, launch_fastest};
+use super::{Operands, few_rows, tiled};
 use crate::kernels::cube::launch::{cube_units, fill_with_zeros, test_tensor};
 use crate::kernels::cube::symmetric::encode_rows;
 use crate::layout::{Encoding, Precision, Product, Width};
@@ -30,7 +31,7 @@ fn every_kernel_equals_i64() {
         is_input_scale_first: false,
     };
 
-    for [rows, len, channels] in [[17, 33, 15], [65, 1040, 68]] {
+    for [rows, len, channels] in [[1, 2100, 37], [17, 33, 15], [65, 1040, 68], [300, 200, 270]] {
         let (input, weights) = (extreme_codes(rows, len), extreme_codes(channels, len));
         let dot = |row: &[i64], channel: &[i64]| {
             row.iter().zip(channel).map(|(x, w)| x * w).sum::<i64>() as f32
@@ -49,7 +50,7 @@ fn every_kernel_equals_i64() {
             precision,
         );
         let output = &operands.output;
-        let check = |name: &str, launch: fn(&Operands)| {
+        let check = |name: &str, launch: &dyn Fn(&Operands)| {
             fill_with_zeros(output);
             launch(&operands);
             let bytes = output.client.read_one(output.handle.clone()).unwrap();
@@ -58,14 +59,15 @@ fn every_kernel_equals_i64() {
                 "{name}, {rows}x{len}x{channels}"
             );
         };
-        check("few rows", few_rows::launch);
+        check("few rows", &few_rows::launch);
         if cube_units(output) >= tiled::UNITS {
-            check("tiled", tiled::launch);
-        }
-        if tensor_cores::are_present(output) {
-            check("tensor cores", |operands| {
-                tensor_cores::launch(operands).unwrap()
-            });
+            check("tiled", &tiled::launch);
+            check("autotuned", &launch_fastest);
+            for strategy in Strategy::all(output) {
+                check(&strategy.to_string(), &|operands| {
+                    strategy.launch(operands).unwrap()
+                });
+            }
         }
     }
 }

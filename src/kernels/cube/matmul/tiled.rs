@@ -8,7 +8,7 @@ use cubecl::prelude::*;
 
 use super::Operands;
 use super::sums::{
-    Quad, Terms, add_products, merge, output_of, row_scale_of, value_of, weights_of, zero_sums,
+    Quad, Sum, Terms, add_products, merge, output_of, row_scale_of, value_of, weights_of, zero_sums,
 };
 use crate::kernels::cube::launch::{Grid, WARP, buffer};
 
@@ -25,26 +25,29 @@ pub(super) fn launch(operands: &Operands) {
     let output = &operands.output;
     let cubes = operands.rows.div_ceil(TILE) * operands.channels.div_ceil(TILE);
     let grid = Grid::of_cubes(output, cubes, UNITS);
-    multiply::launch(
-        &output.client,
-        grid.count,
-        grid.dim,
-        buffer(&operands.input),
-        buffer(&operands.row_scales),
-        buffer(&operands.weights),
-        buffer(&operands.scales),
-        buffer(&operands.bias),
-        buffer(output),
-        operands.rows,
-        operands.chunks(),
-        operands.terms,
-        operands.is_row_first,
-        operands.element_types(),
-    );
+    // SAFETY: the kernel clamps or tests every line and chunk that it reads, and each output's place.
+    unsafe {
+        multiply_tiles::launch_unchecked(
+            &output.client,
+            grid.count,
+            grid.dim,
+            buffer(&operands.input),
+            buffer(&operands.row_scales),
+            buffer(&operands.weights),
+            buffer(&operands.scales),
+            buffer(&operands.bias),
+            buffer(output),
+            operands.rows,
+            operands.chunks(),
+            operands.terms,
+            operands.is_row_first,
+            operands.element_types(),
+        );
+    }
 }
 
-#[cube(launch)]
-fn multiply<L: Numeric, F: Float>(
+#[cube(launch_unchecked)]
+fn multiply_tiles<L: Numeric, F: Float>(
     input: &[Quad<L>],
     row_scales: &[F],
     weights: &[Quad<i32>],
@@ -83,22 +86,15 @@ fn multiply<L: Numeric, F: Float>(
                 staged_weights[place] = Vector::new(L::from_int(0));
             }
             sync_cube();
-            #[unroll]
-            for step in 0..STAGE {
-                let mut own_weights = Array::<Quad<L>>::new(PER_UNIT);
-                #[unroll]
-                for j in 0..PER_UNIT {
-                    own_weights[j] = staged_weights[(unit % SIDE + j * SIDE) * PITCH + step];
+            if comptime!(terms == Terms::Int16) {
+                // With a bound that it could unroll, NVRTC runs out of registers.
+                for step in 0..min(quads - stage * STAGE, STAGE) {
+                    add_step::<L>(&mut sums, &staged_input, &staged_weights, step, terms);
                 }
+            } else {
                 #[unroll]
-                for i in 0..PER_UNIT {
-                    let own_input = staged_input[(unit / SIDE + i * SIDE) * PITCH + step];
-                    #[unroll]
-                    for j in 0..PER_UNIT {
-                        let sum = sums[i * PER_UNIT + j];
-                        sums[i * PER_UNIT + j] =
-                            add_products::<L>(sum, own_input, own_weights[j], terms);
-                    }
+                for step in 0..STAGE {
+                    add_step::<L>(&mut sums, &staged_input, &staged_weights, step, terms);
                 }
             }
             sync_cube();
@@ -121,6 +117,32 @@ fn multiply<L: Numeric, F: Float>(
                 bias[channel],
                 is_row_first,
             );
+        }
+    }
+}
+
+/// Adds the products of quad number `step` of this unit's staged lines.
+#[cube]
+fn add_step<L: Numeric>(
+    sums: &mut Array<Sum<L>>,
+    input: &[Quad<L>],
+    weights: &[Quad<L>],
+    step: usize,
+    #[comptime] terms: Terms,
+) {
+    let unit = UNIT_POS as usize;
+    let mut own_weights = Array::<Quad<L>>::new(PER_UNIT);
+    #[unroll]
+    for j in 0..PER_UNIT {
+        own_weights[j] = weights[(unit % SIDE + j * SIDE) * PITCH + step];
+    }
+    #[unroll]
+    for i in 0..PER_UNIT {
+        let own_input = input[(unit / SIDE + i * SIDE) * PITCH + step];
+        #[unroll]
+        for j in 0..PER_UNIT {
+            let sum = sums[i * PER_UNIT + j];
+            sums[i * PER_UNIT + j] = add_products::<L>(sum, own_input, own_weights[j], terms);
         }
     }
 }

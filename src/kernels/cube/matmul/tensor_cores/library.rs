@@ -1,28 +1,28 @@
-//! Int8 on tensor cores: cubek-matmul makes the i32 sums, and one pass scales them.
+//! Int8 through cubek-matmul, which knows more makers' tensor cores than our own kernels do. It has
+//! no place for scales, so it makes the i32 sums, and one more pass scales them.
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
-use cubek::matmul::definition::{MatmulElems, MatmulGlobalElems, MatmulSetupError};
+use cubek::matmul::definition::{MatmulElems, MatmulGlobalElems};
 use cubek::matmul::launch::launch_ref;
-
 use cubek::matmul::multi_level::Strategy;
 use cubek::std::InputBinding;
 
-use super::Operands;
-use super::sums::output_of;
-use crate::kernels::cube::launch::{Grid, allocate, buffer};
+use crate::kernels::cube::launch::{Grid, allocate, buffer, lanes_for};
+use crate::kernels::cube::matmul::Operands;
+use crate::kernels::cube::matmul::sums::outputs_of;
 
-pub(super) fn are_present(like: &CubeTensor) -> bool {
+/// Its strategies for opaque fragments (`cmma`) are left out, since no test has run them in int8.
+pub(super) fn can_run(like: &CubeTensor) -> bool {
     let [code, sum] = [DType::I8, DType::I32].map(dtype_to_storage_type);
-    let mut forms = like.client.properties().features.matmul.mma.iter();
+    let mut forms = like.client.features().matmul.mma.iter();
     forms.any(|form| (form.a_type, form.b_type, form.cd_type) == (code, code, sum))
 }
 
 /// Launches nothing if cubek-matmul declines the device or the shape.
-#[allow(clippy::result_large_err)]
-pub(super) fn launch(operands: &Operands) -> Result<(), MatmulSetupError> {
+pub(super) fn launch(operands: &Operands) -> Result<(), String> {
     let Operands {
         rows,
         channels,
@@ -57,16 +57,22 @@ pub(super) fn launch(operands: &Operands) -> Result<(), MatmulSetupError> {
             rhs: code,
             out: sum,
         }),
-    )?;
+    )
+    .map_err(|error| error.to_string())?;
+    scale(operands, &sums);
+    Ok(())
+}
 
-    let lanes = if channels.is_multiple_of(4) { 4 } else { 1 };
+pub(in crate::kernels::cube::matmul) fn scale(operands: &Operands, sums: &CubeTensor) {
+    let (rows, channels, output) = (operands.rows, operands.channels, &operands.output);
+    let lanes = lanes_for(&[output, &operands.scales, &operands.bias], channels);
     let grid = Grid::covering(output, rows * channels / lanes);
     scale_sums::launch(
         &output.client,
         grid.count,
         grid.dim,
         lanes,
-        buffer(&sums),
+        buffer(sums),
         buffer(&operands.row_scales),
         buffer(&operands.scales),
         buffer(&operands.bias),
@@ -74,7 +80,6 @@ pub(super) fn launch(operands: &Operands) -> Result<(), MatmulSetupError> {
         operands.is_row_first,
         dtype_to_storage_type(output.dtype),
     );
-    Ok(())
 }
 
 #[cube(launch)]
@@ -89,14 +94,12 @@ fn scale_sums<F: Float, N: Size>(
 ) {
     if ABSOLUTE_POS < output.len() {
         let (row, channels) = (ABSOLUTE_POS / scales.len(), ABSOLUTE_POS % scales.len());
-        let (row_scale, scales, bias) = (row_scales[row], scales[channels], bias[channels]);
-        let mut values = Vector::<F, N>::cast_from(sums[ABSOLUTE_POS]);
-        #[unroll]
-        for lane in 0..N::value() {
-            let (scale, bias) = (scales.extract(lane), bias.extract(lane));
-            let value = output_of::<F>(values.extract(lane), row_scale, scale, bias, is_row_first);
-            values.insert(lane, value);
-        }
-        output[ABSOLUTE_POS] = values;
+        output[ABSOLUTE_POS] = outputs_of::<F, N>(
+            Vector::<F, N>::cast_from(sums[ABSOLUTE_POS]),
+            row_scales[row],
+            scales[channels],
+            bias[channels],
+            is_row_first,
+        );
     }
 }

@@ -1,0 +1,20 @@
+//! Times a whole training step under each codec, on two threads that share one device. There is no
+//! link, so it shows what the codecs and the host cost.
+
+#[allow(dead_code, reason = "it needs only the command line")]
+mod timing;
+mod training;
+
+use burn_compress::run_threads;
+
+const WORKERS: usize = 2;
+const CASES: [&str; 6] = ["local", "none", "bf16", "4bit", "1bit", "topk"];
+const ROUNDS: usize = 4;
+
+fn main() {
+    timing::run(|device, divisor| {
+        let cases = CASES.map(String::from);
+        let measure = |worker| training::measure(&cases, (ROUNDS, divisor), worker, device);
+        run_threads(WORKERS, measure).expect("the steps succeed");
+    });
+}

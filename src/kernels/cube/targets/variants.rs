@@ -1,0 +1,153 @@
+//! Calls every op with every setting and kind of shape that selects another kernel.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::{DType, Shape};
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+use crate::kernels::cube::{bf16, matmul, quantize, scan, symmetric, top_k, unquantize};
+use crate::layout::{
+    Columns, Encoding, Precision, Product, Quota, RecordFormat, SparseFormat, Statistic,
+    ValueFormat, Width, WriteMode,
+};
+
+const MODES: [WriteMode; 2] = [WriteMode::Overwrite, WriteMode::Add];
+
+struct Calls<'a, F> {
+    client: &'a Client,
+    precision: Precision,
+    done: F,
+}
+
+/// After each call, `done` gets a name for it.
+pub(super) fn launch_all(client: &Client, mut done: impl FnMut(&str)) {
+    for precision in [Precision::F32, Precision::F64] {
+        let float = dtype_to_storage_type(precision.float());
+        if !client.features().types.elem.contains_key(&float) {
+            continue;
+        }
+        let mut calls = Calls {
+            client,
+            precision,
+            done: &mut done,
+        };
+        // Lengths that are one too long cannot be read as vectors.
+        for extra in [0, 1] {
+            calls.quantized(extra);
+            calls.sparse(extra);
+            calls.plain(extra);
+            calls.integer(extra);
+        }
+    }
+}
+
+impl<F: FnMut(&str)> Calls<'_, F> {
+    fn tensor<const D: usize>(&self, dims: [usize; D], dtype: DType) -> CubeTensor {
+        let shape = Shape::new(dims);
+        let handle = self.client.empty(shape.num_elements() * dtype.size());
+        let device = cubecl::Device::Wgpu(Default::default());
+        CubeTensor::new_contiguous(self.client.clone(), device, shape, handle, dtype)
+    }
+
+    fn floats(&self, len: usize) -> CubeTensor {
+        self.tensor([len], self.precision.float())
+    }
+
+    fn name(&mut self, extra: usize, settings: String) {
+        let reads = ["vector", "scalar"][extra];
+        let name = format!("{}-{reads}-{settings}", self.precision.float().name());
+        (self.done)(&name.to_lowercase());
+    }
+
+    fn quantized(&mut self, extra: usize) {
+        let precision = self.precision;
+        for bits in (0..=precision.bits().ilog2()).map(|power| 1 << power) {
+            let format = RecordFormat { bits, precision };
+            let statistics = match bits {
+                1 => [Statistic::SplitAtZero, Statistic::SplitAtMean],
+                _ => [Statistic::Extremes, Statistic::Squares],
+            };
+            for (size, len) in [("short", 512 + extra), ("long", 16_384 + extra)] {
+                let columns = Columns::uniform(1, len);
+                for statistic in statistics {
+                    let (input, residual) = ((self.floats(len), 1.0), self.floats(len));
+                    quantize::quantize(input, residual, &columns, format, statistic);
+                    self.name(extra, format!("{bits}bit-{statistic:?}-{size}"));
+                }
+                for mode in MODES {
+                    let records = self.tensor([format.words(&columns)], precision.word());
+                    unquantize::unquantize(records, self.floats(len), &columns, format, mode);
+                    self.name(extra, format!("{bits}bit-{mode:?}"));
+                }
+            }
+        }
+    }
+
+    fn sparse(&mut self, extra: usize) {
+        for values in [ValueFormat::F32, ValueFormat::Bf16, ValueFormat::Int8] {
+            let format = SparseFormat {
+                quota: Quota::Count(5),
+                values,
+                precision: self.precision,
+            };
+            for block in [512, 1024, 2048, 4096, 8192] {
+                let (len, columns) = (block - extra, Columns::uniform(1, block - extra));
+                let (input, residual) = ((self.floats(len), 1.0), self.floats(len));
+                let (records, _) = top_k::top_k(input, residual, &columns, format);
+                top_k::scatter(records, self.floats(len), &columns, format, MODES[0]);
+                self.name(extra, format!("{values:?}-{block}"));
+            }
+        }
+    }
+
+    fn plain(&mut self, extra: usize) {
+        let len = 512 + extra;
+        scan::scan(self.floats(len), self.precision);
+        let (words, _) = bf16::narrow((self.floats(len), 1.0), self.floats(len), self.precision);
+        for mode in MODES {
+            bf16::widen(words.clone(), self.floats(len), mode);
+            self.name(extra, format!("{mode:?}"));
+        }
+    }
+
+    fn integer(&mut self, extra: usize) {
+        let (int8, int16) = (Encoding::PerLine(Width::I8), Encoding::PerLine(Width::I16));
+        let (whole, longest) = (Encoding::Whole { shift: 1 }, 8 * Width::I32_ROW_WORDS);
+        // The layers work in f32, and only CNTK's multiplier takes f64 or scales the input first.
+        let layers = [
+            ("int8", Some(int8), 4096),
+            ("longint8", Some(int8), longest),
+            ("int16", Some(int16), 4096),
+            ("int8weights", None, 4096),
+        ];
+        let layers = layers
+            .into_iter()
+            .filter(|_| self.precision == Precision::F32);
+        let cases: Vec<_> = layers.chain([("cntk", Some(whole), 4096)]).collect();
+        for (name, input, len) in cases {
+            let (float, encoding) = (self.precision.float(), input.unwrap_or(int8));
+            let (len, channels) = (len + extra, 64 + extra);
+            let encode = |len| {
+                symmetric::encode_rows(
+                    self.tensor([channels, len], float),
+                    encoding,
+                    self.precision,
+                )
+            };
+            encode(64 + extra);
+            let (words, scales) = encode(len);
+            for is_input_scale_first in [false, encoding == whole] {
+                let product = Product {
+                    input,
+                    is_input_scale_first,
+                };
+                for rows in [1, 64] {
+                    let weights = [words.clone(), scales.clone(), scales.clone()];
+                    let input = self.tensor([rows, len], float);
+                    matmul::launch_every_kernel(input, weights, product, self.precision);
+                    self.name(extra, format!("{name}-{rows}rows-{is_input_scale_first}"));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! The calls at which a device's fault, such as a lack of memory or a lost card, comes to light.
+//! Burn would panic at each, and here it is an error.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use burn::tensor::kind::Basic;
+use burn::tensor::{Device, ExecutionError, Tensor, TensorData};
+
+use crate::Result;
+use crate::error::message_of;
+
+/// Waits for the device.
+pub(crate) fn download<const D: usize, K: Basic>(tensor: Tensor<D, K>) -> Result<TensorData> {
+    let data = catch_fault(|| tensor.try_into_data())??;
+    // A GPU's bytes are fetched at their first use, which panics if that fails.
+    catch_fault(|| data.bytes().read(Default::default()).map(drop))?
+        .map_err(|error| ExecutionError::with_context(error.to_string()))?;
+    Ok(data)
+}
+
+pub(crate) fn wait_for(device: &Device) -> Result<()> {
+    Ok(catch_fault(|| device.sync())??)
+}
+
+/// Fails if the device could not make `tensor`. On a GPU it neither waits nor copies.
+pub(crate) fn confirm<const D: usize, K: Basic>(tensor: Tensor<D, K>) -> Result<()> {
+    Ok(catch_fault(|| tensor.try_into_data())?.map(drop)?)
+}
+
+pub(crate) fn moved<const D: usize, K: Basic>(
+    tensor: Tensor<D, K>,
+    device: &Device,
+) -> Result<Tensor<D, K>> {
+    if tensor.device() == *device {
+        return Ok(tensor);
+    }
+    confirm(tensor.clone())?;
+    catch_fault(|| tensor.to_device(device))
+}
+
+/// For a call into Burn that reads from a device, and has no way to return its fault.
+pub(crate) fn catch_fault<T>(read: impl FnOnce() -> T) -> Result<T> {
+    let fault = |panic: Box<dyn Any + Send>| ExecutionError::with_context(message_of(&*panic));
+    Ok(catch_unwind(AssertUnwindSafe(read)).map_err(fault)?)
+}
