@@ -43,15 +43,12 @@ impl Worker {
             self.exchange(&outgoing, &mut incoming)?;
             if is_audience {
                 let piece = &incoming[sender];
-                Error::check_len(sender, piece, piece_len)
-                    .inspect_err(|error| self.abort(error))?;
+                self.alone(Error::check_len(sender, piece, piece_len))?;
                 bytes.extend_from_slice(piece);
             }
         }
         if is_audience && crc32fast::hash(&bytes) != checksum {
-            let error = Error::bytes_from(sender, "the checksum is wrong");
-            self.abort(&error);
-            return Err(error);
+            return self.alone(Err(Error::bytes_from(sender, "the checksum is wrong")));
         }
         Ok(receives(self.rank()).then_some(bytes))
     }

@@ -183,9 +183,7 @@ impl Worker {
                 .map_err(|error| Error::bytes_from(rank, error))
         };
         let opened = messages.iter().map(Vec::as_slice).enumerate().map(open);
-        let opened = opened
-            .collect::<Result<Vec<_>>>()
-            .inspect_err(|error| self.abort(error))?;
+        let opened = self.alone(opened.collect::<Result<Vec<_>>>())?;
         odd_one_out(
             &opened,
             |(call, _)| *call,
@@ -194,9 +192,7 @@ impl Worker {
 
         let read = |(rank, (_, body))| match postcard::from_bytes::<Result<T, Report>>(body) {
             Ok(value) => value.map_err(|report| report.into_error(rank)),
-            Err(error) => {
-                Err(Error::bytes_from(rank, error)).inspect_err(|error| self.abort(error))
-            }
+            Err(error) => self.alone(Err(Error::bytes_from(rank, error))),
         };
         opened.into_iter().enumerate().map(read).collect()
     }
