@@ -32,6 +32,7 @@ mod cntk_symmetric;
 mod device_faults;
 mod faults;
 mod frozen;
+mod hashes;
 mod huge;
 mod integer_reference;
 mod job;

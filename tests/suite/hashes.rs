@@ -1,0 +1,95 @@
+//! The bits that training gives on a CPU, for every method and codec. A change to one of them
+//! changes what users' seeded runs give, so it must never be an accident.
+
+#![cfg(feature = "flex")]
+
+use burn::module::ParamGroup;
+use burn::optim::SgdConfig;
+use burn::optim::momentum::MomentumConfig;
+use burn::prelude::*;
+use burn_compress::{
+    BoxError, CompressedOptimizerConfig, Compression, Method, ValueFormat, Worker, run_threads,
+};
+use sha2::{Digest, Sha256};
+
+use crate::support::{Bag, CODECS, Real, fixture, setting, small_config, values};
+
+/// Dense and compressed tensors that share buckets, one that is alone, and one that goes in parts.
+const LENS: [usize; 7] = [3, 9, 33, 20, 150, 7, 1100];
+const STEPS: usize = 7;
+
+fn modes() -> Vec<(String, CompressedOptimizerConfig)> {
+    let mut modes = Vec::new();
+    for codec in CODECS {
+        let gradients = small_config(codec).with_bucket_size(160);
+        let updates = gradients.clone().with_method(Method::Updates);
+        let local_steps = updates.clone().with_local_steps(3);
+        let adam = gradients.clone().with_method(Method::OneBitAdam);
+        let methods = [
+            ("gradients", gradients.clone()),
+            ("delay", gradients.clone().with_delay(true)),
+            ("momentum", gradients.clone().with_local_momentum(0.5)),
+            ("decay", gradients.with_residual_decay(0.1)),
+            ("updates", updates),
+            ("local", local_steps.with_outer_momentum(0.5)),
+            ("adam", adam.with_dense_warmup(2)),
+        ];
+        modes.extend(methods.map(|(name, config)| (format!("{codec} {name}"), config)));
+    }
+    let top_k = || small_config("topk:0.1");
+    let group = ParamGroup::from_predicate("tensors.4");
+    let others = [
+        ("f32", top_k().with_top_k_values(ValueFormat::F32)),
+        ("int8", top_k().with_top_k_values(ValueFormat::Int8)),
+        ("quota", top_k().with_gather_quota(1)),
+        ("warm-up", small_config("topk:0.03").with_density_warmup(5)),
+        ("group", top_k().with_group(group, Compression::one_bit())),
+    ];
+    modes.extend(others.map(|(name, config)| (format!("topk {name}"), config)));
+    modes
+}
+
+/// The weights after each step, and the residuals at the end where they can be had.
+fn train<T: Real>(config: &CompressedOptimizerConfig, worker: Worker) -> Result<Vec<u8>, BoxError> {
+    let has_momentum = setting(config, "method") != "onebit-adam";
+    let inner = SgdConfig::new().with_momentum(has_momentum.then(MomentumConfig::new));
+    let mut optim = config.init(inner.init(), &worker)?;
+    let mut model = Bag::of_type(&LENS, T::dtype(), &Device::flex());
+    let mut bytes = Vec::new();
+    for step in 0..=STEPS {
+        let mut gradients = model.random_values::<T>(worker.rank(), step);
+        gradients[(step + worker.rank()) % LENS.len()] = None;
+        if step == 3 {
+            gradients[2] = None;
+        }
+        let (gradients, samples) = (model.gradients(&gradients), 1 + worker.rank() + step);
+        model = match step {
+            STEPS => optim.flush(0.125, model)?,
+            _ => optim.step_weighted(0.125, model, gradients, samples)?,
+        };
+        for param in &model.tensors {
+            bytes.extend(bytemuck::cast_slice::<T, u8>(&values(param.val())));
+        }
+    }
+    bytes.extend(serde_json::to_vec(&optim.residuals().ok())?);
+    Ok(bytes)
+}
+
+#[test]
+fn every_method_and_codec_gives_the_recorded_bits() {
+    let line = |(name, config): (String, CompressedOptimizerConfig)| {
+        let mut hash = Sha256::new();
+        for ranks in [1, 2, 5] {
+            let results = run_threads(ranks, |worker| train::<f32>(&config, worker));
+            hash.update(results.unwrap().concat());
+        }
+        let results = run_threads(3, |worker| train::<f64>(&config, worker));
+        hash.update(results.unwrap().concat());
+        format!("{} {name}", hex::encode(&hash.finalize()[..8]))
+    };
+    let actual: Vec<String> = modes().into_iter().map(line).collect();
+    let recorded = std::fs::read_to_string(fixture("training_hashes.txt")).unwrap();
+    let is_new = |line: &&String| !recorded.lines().any(|known| known == *line);
+    let new: Vec<&str> = actual.iter().filter(is_new).map(String::as_str).collect();
+    assert!(new.is_empty(), "not recorded:\n{}", new.join("\n"));
+}
