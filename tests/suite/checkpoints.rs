@@ -1,6 +1,7 @@
 //! A checkpoint must bring back the very same run, and on other ranks must lose nothing.
 
 use std::path::Path;
+use std::process::Command;
 
 use burn::grad_clipping::GradientClippingConfig;
 use burn::module::{Lora, Param, ParamGroup};
@@ -16,7 +17,7 @@ use burn_compress::{
 use tempfile::TempDir;
 
 use crate::job::{self, Net, STEPS, bits};
-use crate::support::{Bag, assert_close, fixture, is_exact, setting, sgd, small_config};
+use crate::support::{Bag, assert_close, assert_mentions, fixture, is_exact, setting, sgd, small_config};
 
 on_every_backend!(
     resuming_gives_the_same_bits_and_saving_changes_none,
@@ -26,7 +27,24 @@ on_every_backend!(
     the_version_1_fixture_opens,
 );
 
+/// With 0, Burn fuses no ops. It reads this once in a process.
+const FUSION_LIMIT: &str = "BURN_FUSION_MAX_EXPLORATIONS";
+
+/// Which ops Burn fuses depends on what ran before, and a fused multiply-add rounds only once.
+fn run_this_test_without_fusion() {
+    let program = std::env::args_os().next().unwrap();
+    let output = Command::new(program)
+        .args([std::thread::current().name().unwrap(), "--exact"])
+        .env(FUSION_LIMIT, "0")
+        .output()
+        .unwrap();
+    assert_mentions(String::from_utf8_lossy(&output.stdout), &["1 passed"]);
+}
+
 fn resuming_gives_the_same_bits_and_saving_changes_none(device: &Device) {
+    if !is_exact(device) && std::env::var_os(FUSION_LIMIT).is_none() {
+        return run_this_test_without_fusion();
+    }
     let mut modes = job::every_mode();
     if !is_exact(device) {
         // Each codec's kernels take long to compile, and have no part in saving.
@@ -40,6 +58,8 @@ fn resuming_gives_the_same_bits_and_saving_changes_none(device: &Device) {
             })
             .unwrap()
         };
+        // While one thread autotunes an op of Burn's, the others run another kernel in its place.
+        run(None, 2, Net::fixed);
         let unbroken = run(None, STEPS, Net::fixed);
         assert!(
             ranks == 1 || setting(&config, "local_steps") != 1 || unbroken[0] != unbroken[1],
