@@ -184,9 +184,10 @@ fn main() -> anyhow::Result<()> {
     } = Mnist::load(args.data.clone())?;
     let digits = [first, test].map(Arc::new);
     let work = |worker| train(worker, &args, &config, &digits);
-    match args.mpi {
-        true => run_mpi(Duration::from_secs(600), work)?,
-        false => drop(run_threads(args.workers, work)?),
+    if args.mpi {
+        run_mpi(Duration::from_secs(600), work)?
+    } else {
+        drop(run_threads(args.workers, work)?)
     }
     Ok(())
 }

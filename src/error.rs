@@ -108,9 +108,9 @@ pub enum Error {
         path: String,
     },
 
-    /// A step failed after it had begun to update the residuals.
+    /// A step panicked while it held the residuals. A step that returns an error leaves them whole.
     #[error(
-        "a failed step left the residuals half updated; call `reset_residuals`, `load_residuals` or \
+        "a panic in a step left the residuals half updated; call `reset_residuals`, `load_residuals` or \
          `load_checkpoint`"
     )]
     ResidualsDamaged,

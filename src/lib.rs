@@ -67,11 +67,16 @@
 compile_error!("burn-compress stores little-endian words and needs a little-endian target");
 
 mod backends;
+mod checkpoint;
 mod codec;
+mod collective;
 mod comm;
 mod error;
+mod heap;
 mod kernels;
 mod layout;
+mod method;
+mod model;
 mod nn;
 mod ops;
 mod optim;
@@ -80,11 +85,15 @@ mod reduce;
 mod train;
 
 pub use codec::Compression;
+pub use collective::{Residuals, Skip, Stats};
 #[cfg(feature = "mpi")]
 pub use comm::MpiCommunicator;
-pub use comm::{Batches, Communicator, ThreadCommunicator, Worker, run_mpi, run_threads};
+pub use comm::{
+    Batches, BulkChannel, Communicator, ThreadCommunicator, Worker, run_mpi, run_threads,
+};
 pub use error::{BoxError, CommError, Error, Result};
 pub use layout::{Quantization, RangeRule, Threshold, TopK, ValueFormat};
+pub use method::Method;
 /// The release of the `mpi` crate whose communicators [`MpiCommunicator`] takes.
 #[cfg(feature = "mpi")]
 pub use mpi;
@@ -97,8 +106,7 @@ pub use ops::{
     unquantize_into,
 };
 pub use optim::{
-    AllReduce, CompressedOptimizer, CompressedOptimizerConfig, Method, PendingAllReduce, Residuals,
-    Skip, Stats, StepError,
+    AllReduce, CompressedOptimizer, CompressedOptimizerConfig, PendingAllReduce, StepError,
 };
 
 #[cfg(feature = "train")]

@@ -94,18 +94,18 @@ impl Example for Args {
                 if let Some(folder) = checkpoint {
                     optim.save_checkpoint(folder, &model, &done)?;
                 }
-                let loss = evaluate(worker, &model, (&text.validation, QUICK_WINDOWS), device)?;
+                let loss = evaluate(worker, &model, &text.validation, QUICK_WINDOWS, device)?;
                 let line = format!("step {done}/{}: loss {loss:.3}", self.steps);
-                progress.evaluated(worker, &optim, (loss, line))?;
+                progress.evaluated(worker, &optim, loss, line)?;
             }
         }
-        let value = evaluate(worker, &model, (&text.validation, usize::MAX), device)?;
+        let value = evaluate(worker, &model, &text.validation, usize::MAX, device)?;
         let score = Score {
             key: "validation_loss",
             value,
             text: format!("{value:.4}"),
         };
-        Outcome::new(worker, (&model, &optim), progress, score)
+        Outcome::new(worker, &model, &optim, progress, score)
     }
 }
 
@@ -113,7 +113,8 @@ impl Example for Args {
 fn evaluate(
     worker: &Worker,
     model: &Transformer,
-    (windows, limit): (&Windows, usize),
+    windows: &Windows,
+    limit: usize,
     device: &Device,
 ) -> Result<f64, BoxError> {
     let (model, device) = (model.valid(), device.clone().without_autodiff());

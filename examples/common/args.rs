@@ -61,6 +61,10 @@ pub struct Shared {
     #[arg(long)]
     pub delay: bool,
 
+    /// With --delay, agree on each step in the background too.
+    #[arg(long, requires = "delay")]
+    delayed_agreement: bool,
+
     /// Save into this folder at each evaluation, and resume from it if it has a checkpoint.
     #[arg(long, value_name = "DIR")]
     pub checkpoint: Option<PathBuf>,
@@ -99,7 +103,8 @@ impl Shared {
             .with_density_warmup(self.density_warmup)
             .with_dense_below(self.dense_below)
             .with_block_size(self.block_size)
-            .with_delay(self.delay);
+            .with_delay(self.delay)
+            .with_delayed_agreement(self.delayed_agreement);
         match self.gather_quota {
             Some(quota) => config.with_gather_quota(quota),
             None => config,

@@ -49,8 +49,9 @@ fn wgpu_devices() -> Vec<Device> {
     let all = Device::enumerate(DeviceType::Wgpu);
     let discrete = (0..).map(|index| Device::wgpu(DeviceKind::DiscreteGpu(index)));
     let discrete: Vec<_> = discrete.take_while(|device| all.contains(device)).collect();
-    match discrete.is_empty() && !all.is_empty() {
-        true => vec![Device::wgpu(DeviceKind::DefaultDevice)],
-        false => discrete,
+    if discrete.is_empty() && !all.is_empty() {
+        vec![Device::wgpu(DeviceKind::DefaultDevice)]
+    } else {
+        discrete
     }
 }

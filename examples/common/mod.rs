@@ -66,7 +66,7 @@ fn run_on_threads<E: Example>(example: &E, compressions: &[Compression]) -> Resu
     example.download()?;
     let data = example.load()?;
 
-    let work = |worker| train_each(example, &worker, (&devices, &data), compressions);
+    let work = |worker| train_each(example, &worker, &devices, &data, compressions);
     report::conclude(args, &run_threads(args.workers, work)?[0])
 }
 
@@ -88,7 +88,7 @@ fn run_as_rank<E: Example>(example: &E, compressions: &[Compression]) -> Result<
             anyhow::Ok((args.device.devices()?, example.load()?))
         };
         let (devices, data) = prepare().map_err(|error| format!("{error:#}"))?;
-        let runs = train_each(example, &worker, (&devices, &data), compressions)?;
+        let runs = train_each(example, &worker, &devices, &data, compressions)?;
         Ok(is_first.then_some(runs))
     })?;
     runs.map_or(Ok(()), |runs| report::conclude(args, &runs))
@@ -97,7 +97,8 @@ fn run_as_rank<E: Example>(example: &E, compressions: &[Compression]) -> Result<
 fn train_each<E: Example>(
     example: &E,
     worker: &Worker,
-    (devices, data): (&[Device], &E::Data),
+    devices: &[Device],
+    data: &E::Data,
     compressions: &[Compression],
 ) -> Result<Vec<(Compression, Outcome)>, BoxError> {
     let (args, is_first) = (example.shared(), worker.rank() == 0);

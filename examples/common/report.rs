@@ -60,7 +60,8 @@ impl Progress {
         &mut self,
         worker: &Worker,
         optim: &CompressedOptimizer,
-        (loss, text): (f64, String),
+        loss: f64,
+        text: String,
     ) -> Result<(), BoxError> {
         let [bytes] = worker.mean([optim.stats().bytes_sent as f64], 1)?;
         self.curve.push((bytes, loss));
@@ -98,7 +99,8 @@ impl Outcome {
     /// Every worker calls it.
     pub fn new(
         worker: &Worker,
-        (model, optim): (&impl Module, &CompressedOptimizer),
+        model: &impl Module,
+        optim: &CompressedOptimizer,
         progress: Progress,
         score: Score,
     ) -> Result<Self, BoxError> {

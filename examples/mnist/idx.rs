@@ -10,9 +10,10 @@ const UNSIGNED_BYTES: u8 = 0x08;
 
 /// Goes by content, since browsers unpack files without renaming them.
 pub fn unpack<'a>(mut file: impl BufRead + 'a) -> Result<Box<dyn Read + 'a>> {
-    Ok(match file.fill_buf()?.starts_with(&GZIP_MAGIC) {
-        true => Box::new(MultiGzDecoder::new(file)),
-        false => Box::new(file),
+    Ok(if file.fill_buf()?.starts_with(&GZIP_MAGIC) {
+        Box::new(MultiGzDecoder::new(file))
+    } else {
+        Box::new(file)
     })
 }
 

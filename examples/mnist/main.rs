@@ -37,7 +37,8 @@ fn train(
     worker: &Worker,
     device: &Device,
     mnist: &Mnist,
-    (args, compression): (&Args, Compression),
+    args: &Args,
+    compression: Compression,
 ) -> Result<Outcome, BoxError> {
     let (seed, checkpoint) = (args.shared.seed, &args.shared.checkpoint);
     device.seed(seed);
@@ -83,7 +84,7 @@ fn train(
         }
         let [loss, accuracy] = evaluate(worker, &model, &mnist.test, device)?;
         let text = format!("epoch {}/{}: {accuracy:.2}%", epoch + 1, args.epochs);
-        progress.evaluated(worker, &optim, (loss, text))?;
+        progress.evaluated(worker, &optim, loss, text)?;
     }
     let [_, value] = evaluate(worker, &model, &mnist.test, device)?;
     let score = Score {
@@ -91,7 +92,7 @@ fn train(
         value,
         text: format!("{value:.2}%"),
     };
-    Outcome::new(worker, (&model, &optim), progress, score)
+    Outcome::new(worker, &model, &optim, progress, score)
 }
 
 /// The loss, and the percentage of `digits` that the model gets right. Each worker scores its share.
@@ -157,7 +158,7 @@ impl Example for Args {
         mnist: &Mnist,
         compression: Compression,
     ) -> Result<Outcome, BoxError> {
-        train(worker, device, mnist, (self, compression))
+        train(worker, device, mnist, self, compression)
     }
 }
 

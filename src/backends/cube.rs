@@ -1,7 +1,7 @@
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 
-use crate::kernels::cube::{bf16, matmul, quantize, scan, symmetric, top_k, unquantize};
+use crate::kernels::cube::{bf16, dense, matmul, quantize, scan, symmetric, top_k, unquantize};
 use crate::layout::{
     Columns, Encoding, Precision, Product, RecordFormat, SparseFormat, Statistic, WriteMode,
 };
@@ -9,14 +9,14 @@ use crate::ops::{CompressionOps, IntegerOps, StraightThrough};
 
 impl CompressionOps for CubeBackend {
     fn quantize_columns(
-        input: CubeTensor,
+        values: CubeTensor,
         scale: f64,
-        residual: CubeTensor,
+        addend: CubeTensor,
         columns: Columns,
         format: RecordFormat,
         statistic: Statistic,
     ) -> (CubeTensor, CubeTensor) {
-        quantize::quantize((input, scale), residual, &columns, format, statistic)
+        quantize::quantize(values, scale, addend, &columns, format, statistic)
     }
 
     fn unquantize_columns(
@@ -30,13 +30,13 @@ impl CompressionOps for CubeBackend {
     }
 
     fn select_columns(
-        input: CubeTensor,
+        values: CubeTensor,
         scale: f64,
-        residual: CubeTensor,
+        addend: CubeTensor,
         columns: Columns,
         format: SparseFormat,
     ) -> (CubeTensor, CubeTensor) {
-        top_k::top_k((input, scale), residual, &columns, format)
+        top_k::top_k(values, scale, addend, &columns, format)
     }
 
     fn scatter_columns(
@@ -50,12 +50,12 @@ impl CompressionOps for CubeBackend {
     }
 
     fn narrow_to_bf16(
-        input: CubeTensor,
+        values: CubeTensor,
         scale: f64,
-        residual: CubeTensor,
+        addend: CubeTensor,
         precision: Precision,
     ) -> (CubeTensor, CubeTensor) {
-        bf16::narrow((input, scale), residual, precision)
+        bf16::narrow(values, scale, addend, precision)
     }
 
     fn widen_from_bf16(
@@ -67,8 +67,19 @@ impl CompressionOps for CubeBackend {
         bf16::widen(words, values, mode)
     }
 
-    fn scan_bits(values: CubeTensor, precision: Precision) -> CubeTensor {
-        scan::scan(values, precision)
+    fn add_rows(rows: CubeTensor, len: usize, _: Precision) -> CubeTensor {
+        dense::add_rows(rows, len)
+    }
+
+    fn scan_bits(
+        first: CubeTensor,
+        second: CubeTensor,
+        third: CubeTensor,
+        fourth: CubeTensor,
+        count: usize,
+        precision: Precision,
+    ) -> CubeTensor {
+        scan::scan([first, second, third, fourth], count, precision)
     }
 }
 

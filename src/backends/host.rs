@@ -1,13 +1,14 @@
 //! The compression ops for any backend that keeps its tensors in host memory.
 
 use std::borrow::Cow;
+use std::iter;
 
 use burn::backend::{Backend, BackendTypes, TensorMetadata};
 use burn::tensor::{Element, Shape, TensorData};
 use bytemuck::Pod;
 use fearless_simd::Level;
 
-use crate::kernels::cpu::{Real, Word, bf16, quantize, scan, top_k};
+use crate::kernels::cpu::{Input, Real, Word, bf16, dense, quantize, scan, top_k};
 use crate::layout::{Columns, Precision, RecordFormat, SparseFormat, Statistic, WriteMode};
 use crate::ops::CompressionOps;
 
@@ -61,21 +62,31 @@ fn destination<B: HostBackend, T: Real>(tensor: &mut B::Tensor, mode: WriteMode)
     B::modify(tensor)
 }
 
+/// The payloads of `len` words, each with its mode: all but the first are added.
+fn payloads<W>(
+    words: &[W],
+    len: usize,
+    mode: WriteMode,
+) -> impl Iterator<Item = (&[W], WriteMode)> {
+    let modes = iter::once(mode).chain(iter::repeat(WriteMode::Add));
+    words.chunks_exact(len).zip(modes)
+}
+
 impl<B: HostBackend> CompressionOps for B {
     fn quantize_columns(
-        input: B::Tensor,
+        mut values: B::Tensor,
         scale: f64,
-        mut residual: B::Tensor,
+        addend: B::Tensor,
         columns: Columns,
         format: RecordFormat,
         statistic: Statistic,
     ) -> (B::Tensor, B::Tensor) {
         let records = with_float!(format.precision, T => {
-            let (input, residual) = (B::read::<T>(&input), B::modify(&mut residual));
-            let input = (&*input, T::of(scale));
-            B::from_vec(quantize::quantize(Level::new(), input, residual, &columns, format, statistic))
+            let (values, addend) = (B::modify(&mut values), B::read::<T>(&addend));
+            let input = Input { addend: &addend, scale: T::of(scale) };
+            B::from_vec(quantize::quantize(Level::new(), values, input, &columns, format, statistic))
         });
-        (records, residual)
+        (records, values)
     }
 
     fn unquantize_columns(
@@ -88,23 +99,26 @@ impl<B: HostBackend> CompressionOps for B {
         with_float!(format.precision, T => {
             let records = B::read::<Word<T>>(&records);
             let values = destination::<B, T>(&mut values, mode);
-            quantize::unquantize(Level::new(), &records, values, &columns, format, mode);
+            for (payload, mode) in payloads(&records, format.words(&columns), mode) {
+                quantize::unquantize(Level::new(), payload, values, &columns, format, mode);
+            }
         });
         values
     }
 
     fn select_columns(
-        input: B::Tensor,
+        mut values: B::Tensor,
         scale: f64,
-        mut residual: B::Tensor,
+        addend: B::Tensor,
         columns: Columns,
         format: SparseFormat,
     ) -> (B::Tensor, B::Tensor) {
         let records = with_float!(format.precision, T => {
-            let (input, residual) = (B::read::<T>(&input), B::modify(&mut residual));
-            top_k::top_k(Level::new(), (&input, T::of(scale)), residual, &columns, format)
+            let (values, addend) = (B::modify(&mut values), B::read::<T>(&addend));
+            let input = Input { addend: &addend, scale: T::of(scale) };
+            top_k::top_k(Level::new(), values, input, &columns, format)
         });
-        (B::from_vec(records), residual)
+        (B::from_vec(records), values)
     }
 
     fn scatter_columns(
@@ -116,22 +130,25 @@ impl<B: HostBackend> CompressionOps for B {
     ) -> B::Tensor {
         with_float!(format.precision, T => {
             let values = destination::<B, T>(&mut values, mode);
-            top_k::scatter(&B::read(&records), values, &columns, format, mode);
+            for (payload, mode) in payloads(&B::read(&records), format.words(&columns), mode) {
+                top_k::scatter(payload, values, &columns, format, mode);
+            }
         });
         values
     }
 
     fn narrow_to_bf16(
-        input: B::Tensor,
+        mut values: B::Tensor,
         scale: f64,
-        mut residual: B::Tensor,
+        addend: B::Tensor,
         precision: Precision,
     ) -> (B::Tensor, B::Tensor) {
         let words = with_float!(precision, T => {
-            let (input, residual) = (B::read::<T>(&input), B::modify(&mut residual));
-            bf16::narrow(Level::new(), (&input, T::of(scale)), residual)
+            let (values, addend) = (B::modify(&mut values), B::read::<T>(&addend));
+            let input = Input { addend: &addend, scale: T::of(scale) };
+            bf16::narrow(Level::new(), values, input)
         });
-        (B::from_vec(words), residual)
+        (B::from_vec(words), values)
     }
 
     fn widen_from_bf16(
@@ -142,12 +159,31 @@ impl<B: HostBackend> CompressionOps for B {
     ) -> B::Tensor {
         with_float!(precision, T => {
             let values = destination::<B, T>(&mut values, mode);
-            bf16::widen(Level::new(), &B::read(&words), values, mode);
+            for (payload, mode) in payloads(&B::read(&words), values.len().div_ceil(2), mode) {
+                bf16::widen(Level::new(), payload, values, mode);
+            }
         });
         values
     }
 
-    fn scan_bits(values: B::Tensor, precision: Precision) -> B::Tensor {
-        with_float!(precision, T => B::from_vec(scan::scan(Level::new(), &B::read::<T>(&values))))
+    fn add_rows(rows: B::Tensor, len: usize, precision: Precision) -> B::Tensor {
+        with_float!(precision, T => {
+            B::from_vec(dense::add_rows(Level::new(), &B::read::<T>(&rows), len))
+        })
+    }
+
+    fn scan_bits(
+        first: B::Tensor,
+        second: B::Tensor,
+        third: B::Tensor,
+        fourth: B::Tensor,
+        count: usize,
+        precision: Precision,
+    ) -> B::Tensor {
+        let tensors = &[first, second, third, fourth][..count];
+        with_float!(precision, T => {
+            let scan = |tensor| scan::scan(Level::new(), &B::read::<T>(tensor));
+            B::from_vec(tensors.iter().flat_map(scan).collect())
+        })
     }
 }

@@ -13,4 +13,4 @@ mod host_integer;
 mod ndarray;
 mod support;
 
-pub(crate) use support::{check_support, len_limit};
+pub(crate) use support::{check_support, is_gpu, len_limit};

@@ -19,6 +19,11 @@ pub(crate) fn len_limit(device: &Device) -> usize {
     }
 }
 
+/// Whether `device` runs CubeCL's kernels, where each launch and each wait has a price.
+pub(crate) fn is_gpu(device: &Device) -> bool {
+    len_limit(device) < usize::MAX
+}
+
 /// Checks that this build has kernels for `len` values on `device`.
 #[cfg_attr(not(feature = "_cube"), allow(unused_variables))]
 pub(crate) fn check_support(device: &Device, precision: Precision, len: usize) -> Result<()> {

@@ -1,37 +1,63 @@
-use burn::tensor::{DType, Tensor, TensorData};
+use burn::tensor::{DType, Tensor};
 
-use super::{Codec, Payload, Target, encode_with, validate_finite};
+use super::{
+    Choice, Codec, Compression, Encoded, Family, Input, Payload, decode_with, encode_with,
+    validate_finite,
+};
 use crate::Result;
-use crate::layout::{Columns, Precision};
+use crate::layout::{Columns, Precision, WriteMode};
 use crate::ops::flat;
 
+impl Compression {
+    /// Rounds every value to bf16.
+    pub fn bf16() -> Self {
+        Self::new(&Bf16Family, 0.0)
+    }
+}
+
+pub(super) struct Bf16Family;
+
+impl Family for Bf16Family {
+    fn names(&self) -> &'static str {
+        "bf16"
+    }
+
+    fn parse(&self, name: &str) -> Option<Result<Compression>> {
+        (name == self.names()).then(|| Ok(Compression::bf16()))
+    }
+
+    fn codec(&self, choice: Choice) -> Box<dyn Codec> {
+        Box::new(Bf16(choice.precision))
+    }
+}
+
 /// The upper half of each f32, rounded to nearest.
-pub(super) struct Bf16(pub Precision);
+struct Bf16(Precision);
 
 impl Codec for Bf16 {
     fn column_bytes(&self, len: usize) -> usize {
         2 * len
     }
 
-    fn encode(
-        &self,
-        input: (Tensor<1>, f64),
-        residual: &mut Option<Tensor<1>>,
-        _: &Columns,
-    ) -> Result<TensorData> {
-        encode_with(input, residual, |input, before| {
-            flat::narrow_to_bf16(input, before, self.0)
-        })
+    fn payload_type(&self) -> DType {
+        DType::U32
+    }
+
+    fn largest_input(&self) -> f64 {
+        Precision::F32.max() / 2.0
+    }
+
+    fn encode(&self, input: Input, _: &Columns) -> Encoded {
+        encode_with(input, |operands| flat::narrow_to_bf16(operands, self.0))
     }
 
     fn validate(&self, payload: &[u8], _: &Columns) -> Result<(), String> {
         validate_finite(payload, (f32::INFINITY.to_bits() >> 16) as u16)
     }
 
-    fn decode(&self, payload: Payload, columns: &Columns, target: Target) -> Tensor<1> {
-        let (values, mode) = target.resolve(columns, self.0);
-
-        let words = payload.upload(DType::U32, &values.device());
-        flat::widen_from_bf16(words, values, self.0, mode)
+    fn decode(&self, payloads: Payload, columns: &Columns, spare: Option<Tensor<1>>) -> Tensor<1> {
+        decode_with(payloads, spare, columns, self.0.float(), |words, values| {
+            flat::widen_from_bf16(words, values, self.0, WriteMode::Overwrite)
+        })
     }
 }

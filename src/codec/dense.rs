@@ -1,32 +1,62 @@
-use burn::tensor::{Tensor, TensorData};
+use burn::tensor::{DType, Tensor};
 
-use super::{Codec, Payload, Target, validate_finite};
+use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload, validate_finite};
 use crate::Result;
 use crate::layout::{Columns, Precision};
-use crate::ops::device::download;
+use crate::ops::flat;
+
+impl Compression {
+    /// Sends every value exactly: as f64 for f64 parameters, and as f32 for the others.
+    pub fn none() -> Self {
+        Self::new(&DenseFamily, 0.0)
+    }
+}
+
+pub(super) struct DenseFamily;
+
+impl Family for DenseFamily {
+    fn names(&self) -> &'static str {
+        "none"
+    }
+
+    fn parse(&self, name: &str) -> Option<Result<Compression>> {
+        (name == self.names()).then(|| Ok(Compression::none()))
+    }
+
+    fn codec(&self, choice: Choice) -> Box<dyn Codec> {
+        Box::new(Dense(choice.precision))
+    }
+}
 
 /// The values as they are. Nothing is lost, so it leaves no residual.
-pub(super) struct Dense(pub Precision);
+struct Dense(Precision);
 
 impl Codec for Dense {
     fn column_bytes(&self, len: usize) -> usize {
         len * self.0.bytes()
     }
 
-    fn encode(
-        &self,
-        (mut values, scale): (Tensor<1>, f64),
-        residual: &mut Option<Tensor<1>>,
-        _: &Columns,
-    ) -> Result<TensorData> {
-        if scale != 1.0 {
-            values = values * scale;
+    fn payload_type(&self) -> DType {
+        self.0.float()
+    }
+
+    fn largest_input(&self) -> f64 {
+        self.0.max()
+    }
+
+    fn encode(&self, input: Input, _: &Columns) -> Encoded {
+        let mut values = input.values;
+        if input.scale != 1.0 {
+            values = values * input.scale;
         }
-        // One that was saved under another codec.
-        if let Some(residual) = residual.take() {
+        // An earlier codec may have left a residual.
+        if let Some(residual) = input.residual {
             values = values + residual;
         }
-        download(values)
+        Encoded {
+            payload: Payload::Floats(values),
+            residual: None,
+        }
     }
 
     fn validate(&self, payload: &[u8], _: &Columns) -> Result<(), String> {
@@ -36,19 +66,11 @@ impl Codec for Dense {
         }
     }
 
-    fn decode(&self, payload: Payload, _: &Columns, target: Target) -> Tensor<1> {
-        let upload = |device: &_| payload.upload(self.0.float(), device);
-        match target {
-            Target::New(device) => upload(device),
-            Target::Over(values) => upload(&values.device()),
-            Target::Onto(values) => {
-                let decoded = upload(&values.device());
-                values + decoded
-            }
+    fn decode(&self, payloads: Payload, columns: &Columns, _: Option<Tensor<1>>) -> Tensor<1> {
+        match payloads {
+            Payload::Floats(only) if only.dims() == [columns.values()] => only,
+            Payload::Floats(rows) => flat::add_rows(rows, columns.values(), self.0),
+            Payload::Words(_) => unreachable!("the codec's payload type is a float"),
         }
-    }
-
-    fn decodes_in_place(&self) -> bool {
-        false
     }
 }

@@ -1,4 +1,4 @@
-//! Turns values and a residual into bytes, and back. Knows nothing of ranks.
+//! Turns values and a residual into a payload on their device, and back. Knows nothing of ranks.
 
 mod bf16;
 mod compression;
@@ -9,15 +9,22 @@ mod sparse;
 
 use std::ops::BitAnd;
 
-use burn::tensor::{Device, Int, Tensor, TensorData};
+use burn::tensor::{DType, Int, Tensor};
 use bytemuck::Pod;
 pub use compression::Compression;
+use compression::Family;
+pub(crate) use compression::{Choice, Stage};
 pub(crate) use payload::Payload;
 
-use crate::Result;
-use crate::layout::{Columns, Precision, WriteMode};
-use crate::ops::device::download;
-use crate::ops::flat;
+use crate::layout::Columns;
+use crate::ops::flat::{self, Operands};
+
+const FAMILIES: &[&dyn Family] = &[
+    &dense::DenseFamily,
+    &bf16::Bf16Family,
+    &quantized::QuantizedFamily,
+    &sparse::SparseFamily,
+];
 
 /// A way to send flat tensors of one precision.
 ///
@@ -26,48 +33,43 @@ use crate::ops::flat;
 pub(crate) trait Codec: Send {
     fn column_bytes(&self, len: usize) -> usize;
 
-    /// Encodes `scale * values + residual` and updates the residual, where `None` is zero.
-    /// The result may have padding after the payload.
-    fn encode(
-        &self,
-        input: (Tensor<1>, f64),
-        residual: &mut Option<Tensor<1>>,
-        columns: &Columns,
-    ) -> Result<TensorData>;
+    /// The type of the tensor that holds a payload.
+    fn payload_type(&self) -> DType;
+
+    /// The largest magnitude that is sure not to overflow inside the codec.
+    fn largest_input(&self) -> f64;
+
+    /// Whether a GPU needs more than one launch to encode or decode.
+    fn takes_many_launches(&self) -> bool {
+        false
+    }
+
+    /// It may write over the values, and never over the old residual.
+    fn encode(&self, input: Input, columns: &Columns) -> Encoded;
 
     /// Says why a payload of the right length cannot have come from `encode`.
-    fn validate(&self, _payload: &[u8], _columns: &Columns) -> Result<(), String> {
-        Ok(())
-    }
+    fn validate(&self, payload: &[u8], columns: &Columns) -> Result<(), String>;
 
-    fn decode(&self, payload: Payload, columns: &Columns, target: Target) -> Tensor<1>;
-
-    /// Whether `Target::Over` saves an allocation.
-    fn decodes_in_place(&self) -> bool {
-        true
-    }
+    /// The sum of one or more payloads that lie back to back, added in that order. `spare` is a
+    /// tensor of that size whose memory it may take.
+    fn decode(&self, payloads: Payload, columns: &Columns, spare: Option<Tensor<1>>) -> Tensor<1>;
 }
 
-/// Where decoded values go.
-pub(crate) enum Target<'a> {
-    New(&'a Device),
-    Over(Tensor<1>),
-    /// They are added.
-    Onto(Tensor<1>),
+/// Stands for `scale * values + residual`, where no residual is zero.
+pub(crate) struct Input {
+    pub values: Tensor<1>,
+    pub scale: f64,
+    pub residual: Option<Tensor<1>>,
 }
 
-impl Target<'_> {
-    fn resolve(self, columns: &Columns, precision: Precision) -> (Tensor<1>, WriteMode) {
-        match self {
-            Self::New(device) => {
-                let values = flat::zeros(columns.values(), precision.float(), device);
-                (values, WriteMode::Overwrite)
-            }
-            Self::Over(values) => (values, WriteMode::Overwrite),
-            Self::Onto(values) => (values, WriteMode::Add),
-        }
-    }
+pub(crate) struct Encoded {
+    pub payload: Payload,
+    /// What the payload lacks, if anything.
+    pub residual: Option<Tensor<1>>,
 }
+
+/// Room in a float for a block's sum, and for residuals far above the gradients.
+const HEADROOM: f64 = (1u64 << 26) as f64;
 
 /// [`Codec::validate`] for bare floats, whose `exponent` bits are all set unless they are finite.
 fn validate_finite<W>(payload: &[u8], exponent: W) -> Result<(), String>
@@ -78,21 +80,45 @@ where
         .chunks_exact(size_of::<W>())
         .map(bytemuck::pod_read_unaligned::<W>);
     // No early exit, so that it vectorises.
-    match words.fold(false, |found, word| found | (word & exponent == exponent)) {
-        true => Err("a value is not finite".into()),
-        false => Ok(()),
+    if words.fold(false, |found, word| found | (word & exponent == exponent)) {
+        return Err("a value is not finite".into());
+    }
+    Ok(())
+}
+
+/// [`Codec::encode`] for a kernel that returns its records and the new residual.
+fn encode_with(
+    Input {
+        values,
+        scale,
+        residual,
+    }: Input,
+    kernel: impl FnOnce(Operands) -> (Tensor<1, Int>, Tensor<1>),
+) -> Encoded {
+    let zeros = || flat::zeros(values.dims()[0], values.dtype(), &values.device());
+    let addend = residual.unwrap_or_else(zeros);
+    let (records, residual) = kernel(Operands {
+        values,
+        scale,
+        addend,
+    });
+    Encoded {
+        payload: Payload::Words(records),
+        residual: Some(residual),
     }
 }
 
-/// [`Codec::encode`] for a kernel that returns its payload and the new residual.
-fn encode_with(
-    input: (Tensor<1>, f64),
-    residual: &mut Option<Tensor<1>>,
-    kernel: impl FnOnce((Tensor<1>, f64), Tensor<1>) -> (Tensor<1, Int>, Tensor<1>),
-) -> Result<TensorData> {
-    let zeros = || flat::zeros(input.0.dims()[0], input.0.dtype(), &input.0.device());
-    let before = residual.take().unwrap_or_else(zeros);
-    let (payload, after) = kernel(input, before);
-    *residual = Some(after);
-    download(payload)
+/// [`Codec::decode`] for a kernel that takes records and a tensor of `dtype` to write over.
+fn decode_with(
+    payloads: Payload,
+    spare: Option<Tensor<1>>,
+    columns: &Columns,
+    dtype: DType,
+    kernel: impl FnOnce(Tensor<1, Int>, Tensor<1>) -> Tensor<1>,
+) -> Tensor<1> {
+    let Payload::Words(records) = payloads else {
+        unreachable!("the codec's payload type is an integer");
+    };
+    let values = spare.unwrap_or_else(|| flat::scratch(columns.values(), dtype, &records.device()));
+    kernel(records, values)
 }

@@ -1,33 +1,58 @@
-use burn::tensor::kind::Basic;
-use burn::tensor::{Bytes, DType, Device, Tensor, TensorData};
+use burn::tensor::{Bytes, DType, Device, Int, Tensor, TensorData, Transaction};
 
-/// Bytes to decode, aligned and padded to whole words, so that a host tensor can take them over.
-pub(crate) struct Payload(Bytes);
+use crate::Result;
+use crate::ops::device::download_all;
 
-impl Payload {
-    pub fn zeros(len: usize) -> Self {
-        Self(match len % 8 {
-            0 => Bytes::from_elems(vec![0u64; len / 8]),
-            _ => Bytes::from_elems(vec![0u32; len.div_ceil(4)]),
-        })
-    }
-
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut self.0
-    }
-
-    pub(super) fn upload<K: Basic>(self, dtype: DType, device: &Device) -> Tensor<1, K> {
-        let len = self.0.len() / dtype.size();
-        Tensor::from_data(
-            TensorData::from_bytes(self.0, [len], dtype),
-            (device, dtype),
-        )
-    }
+/// Encoded values on a device. Each payload in it is padded to whole elements.
+#[derive(Clone)]
+pub(crate) enum Payload {
+    Words(Tensor<1, Int>),
+    Floats(Tensor<1>),
 }
 
-impl From<Vec<u8>> for Payload {
-    fn from(mut bytes: Vec<u8>) -> Self {
-        bytes.resize(bytes.len().next_multiple_of(4), 0);
-        Self(Bytes::from_bytes_vec(bytes))
+impl Payload {
+    /// `count` payloads of `len` bytes. `fill` gets the number of each, and its bytes as zeros.
+    pub fn upload(
+        count: usize,
+        len: usize,
+        dtype: DType,
+        device: &Device,
+        mut fill: impl FnMut(usize, &mut [u8]),
+    ) -> Self {
+        let elements = len.div_ceil(dtype.size());
+        // Aligned for the type, so that a host tensor can take the memory over.
+        let mut bytes = match dtype.size() {
+            8 => Bytes::from_elems(vec![0u64; count * elements]),
+            _ => Bytes::from_elems(vec![0u32; count * elements]),
+        };
+        for (index, payload) in bytes.chunks_exact_mut(elements * dtype.size()).enumerate() {
+            fill(index, &mut payload[..len]);
+        }
+        let data = TensorData::from_bytes(bytes, [count * elements], dtype);
+        if dtype.is_float() {
+            Self::Floats(Tensor::from_data(data, (device, dtype)))
+        } else {
+            Self::Words(Tensor::from_data(data, (device, dtype)))
+        }
+    }
+
+    /// Only for a payload on a CPU, where this cannot fail.
+    pub fn into_host(self) -> TensorData {
+        match self {
+            Self::Words(words) => words.into_data(),
+            Self::Floats(floats) => floats.into_data(),
+        }
+    }
+
+    /// The bytes of each payload, with its padding. It waits for the device once.
+    pub fn download(payloads: Vec<Self>) -> Result<Vec<TensorData>> {
+        if payloads.is_empty() {
+            return Ok(Vec::new());
+        }
+        let register = |transaction: Transaction, payload| match payload {
+            Self::Words(words) => transaction.register(words),
+            Self::Floats(floats) => transaction.register(floats),
+        };
+        download_all(payloads.into_iter().fold(Transaction::default(), register))
     }
 }

@@ -1,27 +1,72 @@
-use burn::tensor::{Tensor, TensorData};
+use burn::tensor::{DType, Tensor};
 
-use super::{Codec, Payload, Target, encode_with};
-use crate::layout::{Columns, Precision, RecordFormat, Statistic};
+use super::{
+    Choice, Codec, Compression, Encoded, Family, HEADROOM, Input, Payload, decode_with, encode_with,
+};
+use crate::layout::{Columns, RecordFormat, Statistic, WriteMode};
 use crate::ops::flat;
-use crate::{Quantization, Result};
+use crate::{Error, Quantization, Result};
 
-/// One CNTK record for each column.
-pub(super) struct Quantized {
-    format: RecordFormat,
-    statistic: Statistic,
+const WIDTHS: [u32; 4] = [1, 2, 4, 8];
+
+impl Compression {
+    /// Sends each value's sign, and for each block the mean of either sign.
+    pub fn one_bit() -> Self {
+        Self::new(&QuantizedFamily, 1.0)
+    }
+
+    /// Sends 1, 2, 4 or 8 bits per value. Above 1 bit the levels are spread evenly from each
+    /// block's minimum to its maximum.
+    pub fn bits(bits: u32) -> Result<Self> {
+        if !WIDTHS.contains(&bits) {
+            return Err(Error::setting(
+                "bits",
+                format!("{bits} is not one of 1, 2, 4 and 8"),
+            ));
+        }
+        Ok(Self::new(&QuantizedFamily, bits.into()))
+    }
 }
 
-impl Quantized {
-    pub fn new(quantization: Quantization, precision: Precision) -> Self {
-        let format = RecordFormat {
-            bits: quantization.bits(),
-            precision,
-        };
-        Self {
-            format,
-            statistic: quantization.statistic(),
-        }
+/// 4 bits.
+impl Default for Compression {
+    fn default() -> Self {
+        Self::new(&QuantizedFamily, 4.0)
     }
+}
+
+/// Its parameter is the number of bits.
+pub(super) struct QuantizedFamily;
+
+impl Family for QuantizedFamily {
+    fn names(&self) -> &'static str {
+        "1bit, 2bit, 4bit, 8bit"
+    }
+
+    fn name(&self, bits: f64) -> String {
+        format!("{bits}bit")
+    }
+
+    fn parse(&self, name: &str) -> Option<Result<Compression>> {
+        let bits = WIDTHS
+            .into_iter()
+            .find(|&bits| self.name(bits.into()) == name);
+        bits.map(Compression::bits)
+    }
+
+    fn codec(&self, choice: Choice) -> Box<dyn Codec> {
+        let (bits, precision) = (choice.compression.parameter as u32, choice.precision);
+        Box::new(Quantized {
+            format: RecordFormat { bits, precision },
+            statistic: Quantization::of_valid_width(bits).statistic(),
+        })
+    }
+}
+
+/// One CNTK record for each column.
+struct Quantized {
+    format: RecordFormat,
+    statistic: Statistic,
 }
 
 impl Codec for Quantized {
@@ -29,14 +74,17 @@ impl Codec for Quantized {
         self.format.record_words(len) * self.format.precision.bytes()
     }
 
-    fn encode(
-        &self,
-        input: (Tensor<1>, f64),
-        residual: &mut Option<Tensor<1>>,
-        columns: &Columns,
-    ) -> Result<TensorData> {
-        encode_with(input, residual, |input, before| {
-            flat::quantize(input, before, columns, self.format, self.statistic)
+    fn payload_type(&self) -> DType {
+        self.format.precision.word()
+    }
+
+    fn largest_input(&self) -> f64 {
+        self.format.precision.max() / HEADROOM
+    }
+
+    fn encode(&self, input: Input, columns: &Columns) -> Encoded {
+        encode_with(input, |operands| {
+            flat::quantize(operands, columns, self.format, self.statistic)
         })
     }
 
@@ -44,9 +92,10 @@ impl Codec for Quantized {
         self.format.validate(payload, columns)
     }
 
-    fn decode(&self, payload: Payload, columns: &Columns, target: Target) -> Tensor<1> {
-        let (values, mode) = target.resolve(columns, self.format.precision);
-        let records = payload.upload(self.format.precision.word(), &values.device());
-        flat::unquantize(records, values, columns, self.format, mode)
+    fn decode(&self, payloads: Payload, columns: &Columns, spare: Option<Tensor<1>>) -> Tensor<1> {
+        let dtype = self.format.precision.float();
+        decode_with(payloads, spare, columns, dtype, |records, values| {
+            flat::unquantize(records, values, columns, self.format, WriteMode::Overwrite)
+        })
     }
 }

@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use crate::CommError;
 
 /// One rank's end of a transport. Implement it to train over your own, and hand it to
@@ -72,5 +74,39 @@ pub trait Communicator: Send {
 
     /// Gives up for good. Later exchanges fail here, and the other ranks fail with `reason` and do
     /// not wait for this one.
+    fn abort(&mut self, reason: &str);
+
+    /// A second channel to the same ranks, for gradients. [`Worker::new`](crate::Worker::new) asks
+    /// once, and the call must not wait for other ranks. It is used only if every rank has one.
+    ///
+    /// Without it, a step holds all its messages at once, the codec does not overlap the wire, and
+    /// small collectives wait for an exchange in the background.
+    fn bulk_channel(&mut self) -> Option<Box<dyn BulkChannel>> {
+        None
+    }
+}
+
+/// A channel on which many exchanges can be under way. See [`Communicator::bulk_channel`].
+///
+/// Its messages are the [`Bytes`] of the `bytes` crate.
+///
+/// One thread uses it while another uses the communicator, so neither may block the other. Any
+/// error is final, and acts as [`abort`](Self::abort) does.
+pub trait BulkChannel: Send {
+    /// Starts to send `outgoing[r]` to every other rank `r`, and waits for none of them.
+    fn send(&mut self, outgoing: Vec<Bytes>) -> Result<(), CommError>;
+
+    /// Finishes the oldest exchange that [`send`](Self::send) has started, and returns what each
+    /// rank sent in it. This rank's own entry is ignored.
+    ///
+    /// The caller may stay away for a long time afterwards, so this rank's messages of that
+    /// exchange must need no further call to arrive.
+    ///
+    /// # Errors
+    ///
+    /// If a rank is lost, or has not sent its message within `timeout`.
+    fn receive(&mut self, timeout: Duration) -> Result<Vec<Bytes>, CommError>;
+
+    /// Gives up for good, on the communicator too. See [`Communicator::abort`].
     fn abort(&mut self, reason: &str);
 }

@@ -38,9 +38,10 @@ where
     T: Send,
     F: Fn(Worker) -> Result<T, BoxError> + Sync,
 {
-    refuse_separate_runs(match cfg!(feature = "mpi") {
-        true => "call `run_mpi` in place of `run_threads`",
-        false => "build with the `mpi` feature of burn-compress and call `run_mpi`",
+    refuse_separate_runs(if cfg!(feature = "mpi") {
+        "call `run_mpi` in place of `run_threads`"
+    } else {
+        "build with the `mpi` feature of burn-compress and call `run_mpi`"
     })?;
     let communicators = ThreadCommunicator::group(workers)?;
     let hub = communicators[0].hub();

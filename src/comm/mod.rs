@@ -1,15 +1,17 @@
 //! Moves bytes between ranks. Knows nothing of tensors.
 
 mod batches;
+mod bulk;
+mod channels;
 mod communicator;
 mod consensus;
+mod envelope;
 mod lane;
 mod launch;
 mod launcher;
 mod link;
 #[cfg(feature = "mpi")]
 mod mpi;
-mod report;
 mod threads;
 mod transfer;
 mod worker;
@@ -19,15 +21,15 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 #[cfg(feature = "mpi")]
 pub use self::mpi::MpiCommunicator;
 pub use batches::Batches;
-pub use communicator::Communicator;
+pub(crate) use bulk::Bulk;
+pub use communicator::{BulkChannel, Communicator};
 pub(crate) use consensus::{Description, odd_one_out};
+pub(crate) use envelope::{Call, seal};
 pub(crate) use lane::Pending;
 pub(crate) use launch::panicked;
 pub use launch::{run_mpi, run_threads};
-pub(crate) use link::{Exchanges, Outgoing};
 pub use threads::ThreadCommunicator;
 pub(crate) use transfer::Receiver;
-pub(crate) use worker::Call;
 pub use worker::Worker;
 
 /// As much as a main thread gets, since our threads run what would otherwise run there.
@@ -37,9 +39,10 @@ const LEFT_EARLY: &str = "it finished while the others still had work for it";
 
 /// Why a communicator is being dropped.
 fn reason_for_drop() -> &'static str {
-    match std::thread::panicking() {
-        true => "it panicked",
-        false => LEFT_EARLY,
+    if std::thread::panicking() {
+        "it panicked"
+    } else {
+        LEFT_EARLY
     }
 }
 

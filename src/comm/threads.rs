@@ -2,22 +2,25 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-
 use std::time::Duration;
 
+use bytes::Bytes;
+
+use super::channels::{BULK, CHANNELS, SMALL, check_buffers, exchange_on};
 use super::{lock, reason_for_drop};
-use crate::{CommError, Communicator, Error, Result};
+use crate::{BulkChannel, CommError, Communicator, Error, Result};
 
 /// A [`Communicator`] between threads, for when you spawn them yourself or wrap the transport.
 /// [`run_threads`](crate::run_threads) does the rest for you.
 #[derive(Debug)]
-pub struct ThreadCommunicator {
+pub struct ThreadCommunicator(End);
+
+/// One rank's end of one channel.
+#[derive(Debug)]
+struct End {
     rank: usize,
+    channel: usize,
     hub: Arc<Hub>,
-    /// Buffers that came with messages, to send later ones in.
-    spare: Vec<Vec<u8>>,
-    /// After a failure the mailboxes are out of step, so it is final.
-    failure: Option<CommError>,
 }
 
 #[derive(Debug)]
@@ -29,10 +32,12 @@ pub(super) struct Hub {
 
 #[derive(Debug)]
 struct HubState {
-    /// Indexed by receiver, then sender.
-    mailboxes: Vec<Vec<VecDeque<Vec<u8>>>>,
+    /// Indexed by channel, then receiver, then sender.
+    mailboxes: [Vec<Vec<VecDeque<Bytes>>>; CHANNELS],
     /// In order, so that the first is the cause of the rest.
     departures: Vec<Departure>,
+    /// By rank. After a failure its mailboxes are out of step, so the failure is final.
+    failures: Vec<Option<CommError>>,
 }
 
 #[derive(Debug)]
@@ -65,23 +70,86 @@ impl Hub {
         {
             let reason = reason.into();
             state.departures.push(Departure { rank, reason });
-            self.wakers.iter().for_each(Condvar::notify_all);
         }
+        self.wakers.iter().for_each(Condvar::notify_all);
     }
 }
 
 impl HubState {
-    fn is_awaited(&self, sender: usize, receiver: usize) -> bool {
-        sender != receiver && self.mailboxes[receiver][sender].is_empty()
+    fn awaited(&self, channel: usize, receiver: usize) -> impl Iterator<Item = usize> {
+        let mailboxes = &self.mailboxes[channel][receiver];
+        (0..mailboxes.len())
+            .filter(move |&sender| sender != receiver && mailboxes[sender].is_empty())
     }
 
-    fn awaited(&self, receiver: usize) -> impl Iterator<Item = usize> {
-        (0..self.mailboxes.len()).filter(move |&sender| self.is_awaited(sender, receiver))
+    /// Why an exchange of `receiver` can never be complete.
+    fn failure(&self, channel: usize, receiver: usize) -> Option<CommError> {
+        let is_awaited = |departure: &&Departure| {
+            departure.rank != receiver
+                && self.mailboxes[channel][receiver][departure.rank].is_empty()
+        };
+        let lost = self.departures.iter().find(is_awaited);
+        let lost = lost.map(|departure| CommError::rank_lost(departure.rank, &departure.reason));
+        self.failures[receiver].clone().or(lost)
+    }
+}
+
+impl End {
+    fn size(&self) -> usize {
+        self.hub.wakers.len()
     }
 
-    fn lost(&self, receiver: usize) -> Option<&Departure> {
-        let mut departures = self.departures.iter();
-        departures.find(|departure| self.is_awaited(departure.rank, receiver))
+    fn fail(&self, failure: CommError, reason: &str) {
+        self.hub.lock().failures[self.rank].get_or_insert(failure);
+        self.hub.leave(self.rank, reason);
+    }
+}
+
+impl BulkChannel for End {
+    fn send(&mut self, outgoing: Vec<Bytes>) -> Result<(), CommError> {
+        let mut state = self.hub.lock();
+        if let Some(failure) = &state.failures[self.rank] {
+            return Err(failure.clone());
+        }
+        check_buffers(outgoing.len(), self.size())?;
+        for (receiver, message) in outgoing.into_iter().enumerate() {
+            if receiver != self.rank {
+                state.mailboxes[self.channel][receiver][self.rank].push_back(message);
+                if state.awaited(self.channel, receiver).next().is_none() {
+                    self.hub.wakers[receiver].notify_all();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, timeout: Duration) -> Result<Vec<Bytes>, CommError> {
+        let (rank, channel) = (self.rank, self.channel);
+        let must_wait = |state: &mut HubState| {
+            state.awaited(channel, rank).next().is_some() && state.failure(channel, rank).is_none()
+        };
+        let (mut state, _) = self.hub.wakers[rank]
+            .wait_timeout_while(self.hub.lock(), timeout, must_wait)
+            .unwrap_or_else(PoisonError::into_inner);
+
+        let silent: Vec<_> = state.awaited(channel, rank).collect();
+        let failure = match state.failure(channel, rank) {
+            Some(failure) => failure,
+            None if !silent.is_empty() => CommError::timeout(silent, timeout),
+            None => {
+                let mailboxes = state.mailboxes[channel][rank].iter_mut();
+                return Ok(mailboxes
+                    .map(|mailbox| mailbox.pop_front().unwrap_or_default())
+                    .collect());
+            }
+        };
+        drop(state);
+        self.fail(failure.clone(), &failure.to_string());
+        Err(failure)
+    }
+
+    fn abort(&mut self, reason: &str) {
+        self.fail(CommError::rank_lost(self.rank, reason), reason);
     }
 }
 
@@ -93,76 +161,34 @@ impl ThreadCommunicator {
         }
         let hub = Arc::new(Hub {
             state: Mutex::new(HubState {
-                mailboxes: vec![vec![VecDeque::new(); size]; size],
+                mailboxes: std::array::from_fn(|_| vec![vec![VecDeque::new(); size]; size]),
                 departures: Vec::new(),
+                failures: vec![None; size],
             }),
             wakers: (0..size).map(|_| Condvar::new()).collect(),
         });
-        let communicator = |rank| Self {
-            rank,
-            hub: Arc::clone(&hub),
-            spare: Vec::new(),
-            failure: None,
+        let communicator = |rank| {
+            Self(End {
+                rank,
+                channel: SMALL,
+                hub: Arc::clone(&hub),
+            })
         };
         Ok((0..size).map(communicator).collect())
     }
 
     pub(super) fn hub(&self) -> Arc<Hub> {
-        Arc::clone(&self.hub)
-    }
-
-    fn send(&mut self, outgoing: &[&[u8]]) {
-        for (receiver, bytes) in outgoing
-            .iter()
-            .enumerate()
-            .filter(|(receiver, _)| *receiver != self.rank)
-        {
-            let mut message = self.spare.pop().unwrap_or_default();
-            message.clear();
-            message.extend_from_slice(bytes);
-            let mut state = self.hub.lock();
-            state.mailboxes[receiver][self.rank].push_back(message);
-            if state.awaited(receiver).next().is_none() {
-                self.hub.wakers[receiver].notify_one();
-            }
-        }
-    }
-
-    fn receive(&mut self, incoming: &mut [Vec<u8>], timeout: Duration) -> Result<(), CommError> {
-        let rank = self.rank;
-        let must_wait = |state: &mut HubState| {
-            state.awaited(rank).next().is_some() && state.lost(rank).is_none()
-        };
-        let (mut state, _) = self.hub.wakers[rank]
-            .wait_timeout_while(self.hub.lock(), timeout, must_wait)
-            .unwrap_or_else(PoisonError::into_inner);
-
-        if let Some(Departure { rank, reason }) = state.lost(rank) {
-            return Err(CommError::RankLost {
-                rank: *rank,
-                reason: reason.clone(),
-            });
-        }
-        let ranks: Vec<_> = state.awaited(rank).collect();
-        if !ranks.is_empty() {
-            return Err(CommError::Timeout { ranks, timeout });
-        }
-        for (mailbox, buffer) in state.mailboxes[rank].iter_mut().zip(incoming) {
-            if let Some(message) = mailbox.pop_front() {
-                self.spare.push(std::mem::replace(buffer, message));
-            }
-        }
-        Ok(())
+        Arc::clone(&self.0.hub)
     }
 }
 
 impl Communicator for ThreadCommunicator {
     fn rank(&self) -> usize {
-        self.rank
+        self.0.rank
     }
 
     fn size(&self) -> usize {
-        self.hub.wakers.len()
+        self.0.size()
     }
 
     fn exchange(
@@ -171,31 +197,25 @@ impl Communicator for ThreadCommunicator {
         incoming: &mut [Vec<u8>],
         timeout: Duration,
     ) -> Result<(), CommError> {
-        if let Some(failure) = &self.failure {
-            return Err(failure.clone());
-        }
-        if outgoing.len() != self.size() || incoming.len() != self.size() {
-            return Err(CommError::transport(
-                "an exchange takes one buffer per rank",
-            ));
-        }
-        self.send(outgoing);
-        self.receive(incoming, timeout).inspect_err(|failure| {
-            self.hub.leave(self.rank, &failure.to_string());
-            self.failure = Some(failure.clone());
-        })
+        let rank = self.rank();
+        exchange_on(&mut self.0, rank, outgoing, incoming, timeout)
     }
 
     fn abort(&mut self, reason: &str) {
-        self.hub.leave(self.rank, reason);
-        let (rank, reason) = (self.rank, reason.into());
-        self.failure
-            .get_or_insert(CommError::RankLost { rank, reason });
+        self.0.abort(reason);
+    }
+
+    fn bulk_channel(&mut self) -> Option<Box<dyn BulkChannel>> {
+        Some(Box::new(End {
+            rank: self.rank(),
+            channel: BULK,
+            hub: self.hub(),
+        }))
     }
 }
 
 impl Drop for ThreadCommunicator {
     fn drop(&mut self) {
-        self.hub.leave(self.rank, reason_for_drop());
+        self.0.hub.leave(self.rank(), reason_for_drop());
     }
 }

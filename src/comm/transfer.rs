@@ -1,15 +1,58 @@
 //! Sends one rank's large buffer to others.
 
+use std::ops::Range;
+
 use super::Call;
 use crate::{Error, Result, Worker};
 
 /// Small enough that a piece beats any sensible deadline, and that copies of it cost little.
 const PIECE_BYTES: usize = 1 << 24;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Receiver {
     All,
     Only(usize),
+}
+
+/// Who sends which bytes to whom, in each exchange.
+///
+/// With several receivers, each gets one share of a piece and passes it to the others in the next
+/// exchange. The sender's link then carries every byte once.
+struct Route {
+    sender: usize,
+    /// The ranks that receive, in order and without the sender.
+    audience: Vec<usize>,
+    len: usize,
+}
+
+impl Route {
+    fn exchanges(&self) -> usize {
+        let pieces = self.len.div_ceil(PIECE_BYTES);
+        match self.audience.len() {
+            0 => 0,
+            1 => pieces,
+            _ => pieces + 1,
+        }
+    }
+
+    fn share(&self, piece: usize, rank: usize) -> Option<Range<usize>> {
+        let position = self.audience.binary_search(&rank).ok()?;
+        let start = self.len.min(piece * PIECE_BYTES);
+        let len = PIECE_BYTES.min(self.len - start);
+        let edge = |position: usize| start + len.min(position * len.div_ceil(self.audience.len()));
+        Some(edge(position)..edge(position + 1))
+    }
+
+    fn part(&self, exchange: usize, from: usize, to: usize) -> Range<usize> {
+        let part = match exchange.checked_sub(1) {
+            _ if from == self.sender => self.share(exchange, to),
+            Some(before) if from != to && self.audience.binary_search(&to).is_ok() => {
+                self.share(before, from)
+            }
+            _ => None,
+        };
+        part.unwrap_or(0..0)
+    }
 }
 
 impl Worker {
@@ -18,38 +61,49 @@ impl Worker {
     pub(crate) fn transfer(
         &self,
         call: Call,
-        (sender, receiver): (usize, Receiver),
+        sender: usize,
+        receiver: Receiver,
         produce: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<Option<Vec<u8>>> {
-        let receives = |rank| !matches!(receiver, Receiver::Only(only) if only != rank);
-        let (is_sender, mut bytes) = (self.rank() == sender, Vec::new());
-        let produced = match is_sender {
-            true => produce().map(|produced| bytes = produced),
-            false => Ok(()),
+        let receives = |rank| [Receiver::All, Receiver::Only(rank)].contains(&receiver);
+        let mut bytes = Vec::new();
+        let produced = (self.rank() == sender).then(|| {
+            bytes = produce()?;
+            Ok((bytes.len(), crc32fast::hash(&bytes)))
+        });
+        let header = self.all_gather(call, produced.transpose())?[sender];
+        let (len, checksum) = header.unwrap_or_default();
+        let audience = (0..self.size()).filter(|&rank| rank != sender && receives(rank));
+        let route = Route {
+            sender,
+            audience: audience.collect(),
+            len,
         };
-        let header = produced.map(|()| (bytes.len(), crc32fast::hash(&bytes)));
-        let (len, checksum) = self.all_gather(call, header)?[sender];
-        let has_audience = (0..self.size()).any(|rank| rank != sender && receives(rank));
-        let is_audience = !is_sender && receives(self.rank());
-
-        let mut incoming = vec![Vec::new(); self.size()];
-        for start in (0..len).step_by(PIECE_BYTES).take_while(|_| has_audience) {
-            let piece_len = PIECE_BYTES.min(len - start);
-            let message = |rank| match is_sender && receives(rank) {
-                true => &bytes[start..][..piece_len],
-                false => &[],
-            };
-            let outgoing: Vec<&[u8]> = (0..self.size()).map(message).collect();
-            self.exchange(&outgoing, &mut incoming)?;
-            if is_audience {
-                let piece = &incoming[sender];
-                self.alone(Error::check_len(sender, piece, piece_len))?;
-                bytes.extend_from_slice(piece);
-            }
-        }
-        if is_audience && crc32fast::hash(&bytes) != checksum {
+        self.alone(self.follow(&route, &mut bytes))?;
+        if route.audience.contains(&self.rank()) && crc32fast::hash(&bytes) != checksum {
             return self.alone(Err(Error::bytes_from(sender, "the checksum is wrong")));
         }
         Ok(receives(self.rank()).then_some(bytes))
+    }
+
+    fn follow(&self, route: &Route, bytes: &mut Vec<u8>) -> Result<()> {
+        let (rank, mut incoming) = (self.rank(), vec![Vec::new(); self.size()]);
+        for exchange in 0..route.exchanges() {
+            let message = |to| &bytes[route.part(exchange, rank, to)];
+            let outgoing: Vec<&[u8]> = (0..self.size()).map(message).collect();
+            self.exchange(&outgoing, &mut incoming)?;
+            for (from, message) in incoming
+                .iter()
+                .enumerate()
+                .filter(|&(from, _)| from != rank)
+            {
+                let part = route.part(exchange, from, rank);
+                Error::check_len(from, message, part.len())?;
+                // It grows as bytes come, so that a damaged length cannot take all memory.
+                bytes.resize(bytes.len().max(part.end), 0);
+                bytes[part].copy_from_slice(message);
+            }
+        }
+        Ok(())
     }
 }

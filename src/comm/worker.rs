@@ -4,14 +4,14 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
+use super::bulk::Bulk;
 use super::lane::{Lane, Pending};
 use super::launch::panicked;
-use super::link::{Exchanges, Link};
-use super::report::Report;
-use super::{Batches, Communicator, lock, odd_one_out};
+use super::link::Link;
+use super::{Batches, Call, Communicator, lock, odd_one_out, seal};
 use crate::{Error, Result};
 
 /// One rank of a data-parallel job, with what a training loop needs beside the optimizer.
@@ -35,9 +35,10 @@ pub struct Worker {
     rank: usize,
     size: usize,
     local_rank: usize,
-    /// `None` inside a background job. It comes first, so that it is the first to be dropped.
-    background: Option<Arc<Lane>>,
-    wire: Arc<Lane>,
+    /// The background threads. A job's own worker lacks those that it must not wait for. They come
+    /// before the link, so that they are the first to be dropped.
+    agreements: Option<Arc<Lane>>,
+    sums: Option<Arc<Lane>>,
     link: Arc<Link>,
     traffic: Arc<Mutex<Traffic>>,
     /// The ids handed out so far.
@@ -49,23 +50,6 @@ pub struct Worker {
 pub(crate) struct Traffic {
     pub bytes_sent: u64,
     pub time: Duration,
-}
-
-/// The collective call that a message opens. New calls go at the end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Call {
-    Barrier,
-    Mean,
-    Init,
-    Build,
-    Broadcast,
-    Step,
-    Flush,
-    AllReduce,
-    Save,
-    Load,
-    Update,
-    Learner,
 }
 
 impl Worker {
@@ -81,8 +65,8 @@ impl Worker {
             rank,
             size,
             local_rank: communicator.local_rank(),
-            background: Some(Arc::new(Lane::new(format!("reduce {rank}")))),
-            wire: Arc::new(Lane::new(format!("wire {rank}"))),
+            agreements: Some(Arc::new(Lane::new(format!("agree {rank}")))),
+            sums: Some(Arc::new(Lane::new(format!("reduce {rank}")))),
             link: Arc::new(Link::new(Box::new(communicator))),
             traffic: Arc::default(),
             ids: Arc::default(),
@@ -171,30 +155,27 @@ impl Worker {
         call: Call,
         value: Result<T>,
     ) -> Result<Vec<T>> {
-        let shared = value.as_ref().map_err(Report::from);
-        let message = postcard::to_allocvec(&(call, shared)).expect("plain data serializes");
+        let message = seal(call, &value);
         let mut messages = vec![Vec::new(); self.size];
         let exchanged = self.exchange(&vec![message.as_slice(); self.size], &mut messages);
         value.and(exchanged)?;
         messages[self.rank] = message;
+        self.open(&messages)
+    }
 
-        let open = |(rank, message)| {
-            postcard::take_from_bytes::<Call>(message)
-                .map_err(|error| Error::bytes_from(rank, error))
-        };
-        let opened = messages.iter().map(Vec::as_slice).enumerate().map(open);
-        let opened = self.alone(opened.collect::<Result<Vec<_>>>())?;
-        odd_one_out(
-            &opened,
-            |(call, _)| *call,
-            |odd, usual| format!("it called {odd:?}, not {usual:?}").to_lowercase(),
-        )?;
-
-        let read = |(rank, (_, body))| match postcard::from_bytes::<Result<T, Report>>(body) {
-            Ok(value) => value.map_err(|report| report.into_error(rank)),
-            Err(error) => self.alone(Err(Error::bytes_from(rank, error))),
-        };
-        opened.into_iter().enumerate().map(read).collect()
+    /// Like [`all_gather`](Self::all_gather), and the ranks also learn whether all have a bulk
+    /// channel. It comes before their first bulk exchange.
+    pub(crate) fn introduce<T: Serialize + DeserializeOwned>(
+        &self,
+        value: Result<T>,
+    ) -> Result<Vec<T>> {
+        let has_channel = self.size > 1 && self.link.has_channel();
+        let all = self.all_gather(Call::Init, value.map(|value| (value, has_channel)))?;
+        let all_have = all.iter().all(|&(_, has_channel)| has_channel);
+        self.link
+            .all_have_channels
+            .store(all_have, Ordering::Relaxed);
+        Ok(all.into_iter().map(|(value, _)| value).collect())
     }
 
     /// Gives this rank its own `result` back, unless any rank's is an error.
@@ -206,7 +187,11 @@ impl Worker {
 
     /// [`Communicator::exchange`], counted. Only for ranks that agree on what comes next.
     pub(crate) fn exchange(&self, outgoing: &[&[u8]], incoming: &mut [Vec<u8>]) -> Result<()> {
-        self.settle();
+        match (self.link.channel(), &self.agreements) {
+            (None, _) => self.settle(),
+            (Some(_), Some(agreements)) => agreements.settle(),
+            (Some(_), None) => {}
+        }
         let start = Instant::now();
         let exchanged = self.link.exchange(outgoing, incoming);
         let mut traffic = lock(&self.traffic);
@@ -217,42 +202,72 @@ impl Worker {
         Ok(())
     }
 
-    /// For exchanges that run beside the caller's work. They are not counted.
-    pub(crate) fn exchanges(&self) -> Exchanges<'_> {
+    /// For the exchanges of one sum, after those of any sum in the background. They are not counted.
+    pub(crate) fn bulk(&self) -> Bulk<'_> {
         self.settle();
-        Exchanges::new(&self.wire, &self.link, (self.rank, self.size))
+        Bulk::new(&self.link, self.rank)
     }
 
-    /// Runs `job` in the background, after earlier jobs and before any later collective. The job
-    /// must use only the worker that it is given, or it would wait for itself.
-    pub(crate) fn spawn<T: Send + 'static>(
+    /// Runs a job of small collectives in the background, after earlier ones and before any later
+    /// collective. The job must use only the worker that it is given, or it would wait for itself.
+    pub(crate) fn spawn_agreement<T: Send + 'static>(
         &self,
         job: impl FnOnce(&Worker) -> T + Send + 'static,
     ) -> Result<Pending<T>> {
         let mut worker = self.clone();
-        let background = worker.background.take().expect("a job starts no jobs");
-        let run = move || {
-            catch_unwind(AssertUnwindSafe(|| job(&worker))).unwrap_or_else(|panic| {
-                // The caller may not look for a long time, and the others are waiting now.
-                worker.link.abort(&panicked(&*panic));
-                resume_unwind(panic)
-            })
-        };
-        let pending = background.submit(run);
-        pending.inspect_err(|error| self.link.abort(&error.to_string()))
+        let lane = worker
+            .agreements
+            .take()
+            .expect("no agreement starts another");
+        self.alone(worker.run_on(&lane, job))
     }
 
-    /// Waits for the background jobs.
+    /// Runs a job of [bulk](Self::bulk) exchanges in the background, after earlier ones. Its
+    /// agreement must have come just before, which puts every rank's sums in one order.
+    pub(crate) fn spawn_sum<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Worker) -> T + Send + 'static,
+    ) -> Result<Pending<T>> {
+        let mut worker = self.clone();
+        worker.agreements = None;
+        let lane = worker.sums.take().expect("no sum starts another");
+        self.alone(worker.run_on(&lane, job))
+    }
+
+    fn run_on<T: Send + 'static>(
+        self,
+        lane: &Lane,
+        job: impl FnOnce(&Worker) -> T + Send + 'static,
+    ) -> Result<Pending<T>> {
+        lane.submit(move || {
+            catch_unwind(AssertUnwindSafe(|| job(&self))).unwrap_or_else(|panic| {
+                // The caller may not look for a long time, and the others are waiting now.
+                self.leave(&panicked(&*panic));
+                resume_unwind(panic)
+            })
+        })
+    }
+
+    /// Waits for all jobs in the background.
     pub(crate) fn settle(&self) {
-        if let Some(background) = &self.background {
-            background.settle();
+        // In this order, since an agreement starts its sum.
+        for lane in self.agreements.iter().chain(&self.sums) {
+            lane.settle();
         }
     }
 
     /// Leaves for good over an error that the others cannot know of, and would wait through.
     pub(crate) fn abort(&self, error: &Error) {
         if !matches!(error, Error::Comm(_)) {
-            self.link.abort(&error.to_string());
+            self.leave(&error.to_string());
+        }
+    }
+
+    fn leave(&self, reason: &str) {
+        match self.link.channel() {
+            // The caller may hold the communicator, and wait there for a rank that waits for this sum.
+            Some(channel) if self.sums.is_none() => lock(channel).abort(reason),
+            _ => self.link.abort(reason),
         }
     }
 

@@ -1,3 +1,6 @@
+use std::any::Any;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
 /// Consecutive columns of one length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Run {
@@ -5,12 +8,16 @@ pub(crate) struct Run {
     pub count: usize,
 }
 
+type DeviceTables = Vec<Box<dyn Any + Send>>;
+
 /// How a flat tensor is cut into columns.
 ///
 /// A matrix is one run. A bucket of gradients has several, since each ends in a short column.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Columns {
     runs: Vec<Run>,
+    #[cfg_attr(not(feature = "_cube"), allow(dead_code))]
+    device_tables: Arc<Mutex<DeviceTables>>,
 }
 
 impl Columns {
@@ -32,12 +39,25 @@ impl Columns {
         self.push((len % block).min(1), len % block);
     }
 
+    pub fn append(&mut self, more: &Self) {
+        for run in &more.runs {
+            self.push(run.count, run.column_len);
+        }
+    }
+
     fn push(&mut self, count: usize, column_len: usize) {
         match self.runs.last_mut() {
             _ if count == 0 => {}
             Some(last) if last.column_len == column_len => last.count += count,
             _ => self.runs.push(Run { column_len, count }),
         }
+    }
+
+    /// Where GPU kernels keep what they have uploaded about these columns. Clones share it.
+    #[cfg_attr(not(feature = "_cube"), allow(dead_code))]
+    pub fn device_tables(&self) -> MutexGuard<'_, DeviceTables> {
+        let tables = self.device_tables.lock();
+        tables.unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn runs(&self) -> &[Run] {

@@ -26,6 +26,9 @@ pub(crate) enum WriteMode {
     Add,
 }
 
+/// The tensors that one launch scans. WebGPU promises a kernel only eight buffers.
+pub(crate) const SCAN_GROUP: usize = 4;
+
 /// Into how many parts a scan cuts `len` values: enough to fill a GPU, few enough to read back.
 pub(crate) fn scan_parts(len: usize) -> usize {
     len.div_ceil(1 << 15).clamp(1, 256)

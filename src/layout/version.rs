@@ -1,6 +1,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// The first field of a stored format. Any other number than `N` fails before the rest is parsed.
+/// The first field of a stored format. It is written as `N`, and a number that is not from 1 to `N`
+/// fails before the rest is parsed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Version<const N: u32>;
 
@@ -13,9 +14,9 @@ impl<const N: u32> Serialize for Version<N> {
 impl<'de, const N: u32> Deserialize<'de> for Version<N> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match u32::deserialize(deserializer)? {
-            found if found == N => Ok(Self),
+            found if (1..=N).contains(&found) => Ok(Self),
             found => Err(de::Error::custom(format_args!(
-                "format version {found} is unknown; this release of burn-compress reads version {N}"
+                "format version {found} is unknown; this release of burn-compress reads up to version {N}"
             ))),
         }
     }

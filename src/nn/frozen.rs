@@ -84,10 +84,11 @@ impl FrozenLinear {
             return or_panic(NAME, weights.multiply(NAME, input, product));
         }
         let output = or_panic(NAME, weights.multiply(NAME, input.clone(), product));
-        let weight = match input.is_tracked() {
-            true => weights.unquantize(),
+        let weight = if input.is_tracked() {
+            weights.unquantize()
+        } else {
             // Never read. The call only keeps the output in the input's autodiff mode.
-            false => weights.bias().unsqueeze::<2>().expand(weights.dims()),
+            weights.bias().unsqueeze::<2>().expand(weights.dims())
         };
         with_linear_gradients(output, input, weight, weights.bias())
     }

@@ -5,13 +5,14 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use burn::tensor::kind::Basic;
-use burn::tensor::{Device, ExecutionError, Tensor, TensorData};
+use burn::tensor::{Device, ExecutionError, Tensor, TensorData, Transaction};
 
 use crate::Result;
 use crate::error::message_of;
 
 /// Waits for the device.
 pub(crate) fn download<const D: usize, K: Basic>(tensor: Tensor<D, K>) -> Result<TensorData> {
+    note_wait();
     let data = catch_fault(|| tensor.try_into_data())??;
     // A GPU's bytes are fetched at their first use, which panics if that fails.
     catch_fault(|| data.bytes().read(Default::default()).map(drop))?
@@ -19,7 +20,18 @@ pub(crate) fn download<const D: usize, K: Basic>(tensor: Tensor<D, K>) -> Result
     Ok(data)
 }
 
+/// Waits for the device once, however many tensors there are.
+pub(crate) fn download_all(tensors: Transaction) -> Result<Vec<TensorData>> {
+    note_wait();
+    Ok(catch_fault(|| tensors.try_execute())??)
+}
+
+fn note_wait() {
+    log::trace!("waiting for the device");
+}
+
 pub(crate) fn wait_for(device: &Device) -> Result<()> {
+    note_wait();
     Ok(catch_fault(|| device.sync())??)
 }
 

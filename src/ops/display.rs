@@ -87,9 +87,10 @@ struct Line {
 
 /// Gradients are often too small for a fixed number of decimals.
 fn number(value: f64, precision: usize) -> String {
-    match value == 0.0 || (1e-2..1e6).contains(&value.abs()) {
-        true => format!("{value:.precision$}"),
-        false => format!("{value:.precision$e}"),
+    if value == 0.0 || (1e-2..1e6).contains(&value.abs()) {
+        format!("{value:.precision$}")
+    } else {
+        format!("{value:.precision$e}")
     }
 }
 

@@ -12,8 +12,10 @@ use crate::layout::{Columns, Precision, RecordFormat, SparseFormat, Statistic, W
 
 /// What a backend must provide.
 ///
-/// Every tensor is flat, not empty, free of autodiff and of the stated precision. Residuals and
-/// destinations come by value, so that a backend can write into them when nobody shares them.
+/// Every tensor is flat, not empty, free of autodiff and of the stated precision. A backend writes
+/// its result into `values` if nobody shares them, and never into an addend.
+///
+/// A decoder takes one or more payloads back to back, and adds them in that order.
 #[backend_extension(
     Flex: cfg(feature = "flex"),
     NdArray: cfg(feature = "ndarray"),
@@ -21,14 +23,14 @@ use crate::layout::{Columns, Precision, RecordFormat, SparseFormat, Statistic, W
     Fusion: cfg(feature = "_cube"),
 )]
 pub(crate) trait CompressionOps: Backend {
-    /// Quantizes `scale * input + residual`. Returns the records and the new residual.
-    #[fusion(meta = |_, _, residual, columns, format, _| {
-        (flat(format.words(columns), format.precision.word()), residual.clone())
+    /// Quantizes `scale * values + addend`. Returns the records and what they lack.
+    #[fusion(meta = |values, _, _, columns, format, _| {
+        (flat(format.words(columns), format.precision.word()), values.clone())
     })]
     fn quantize_columns(
-        input: FloatTensor<Self>,
+        values: FloatTensor<Self>,
         scale: f64,
-        residual: FloatTensor<Self>,
+        addend: FloatTensor<Self>,
         columns: Columns,
         format: RecordFormat,
         statistic: Statistic,
@@ -43,13 +45,13 @@ pub(crate) trait CompressionOps: Backend {
         mode: WriteMode,
     ) -> FloatTensor<Self>;
 
-    /// Selects at least one value of each column of `scale * input + residual`. Returns the
-    /// records and the new residual.
-    #[fusion(meta = |_, _, residual, columns, format| (flat(format.words(columns), DType::U32), residual.clone()))]
+    /// Selects at least one value of each column of `scale * values + addend`. Returns the
+    /// records and what they lack.
+    #[fusion(meta = |values, _, _, columns, format| (flat(format.words(columns), DType::U32), values.clone()))]
     fn select_columns(
-        input: FloatTensor<Self>,
+        values: FloatTensor<Self>,
         scale: f64,
-        residual: FloatTensor<Self>,
+        addend: FloatTensor<Self>,
         columns: Columns,
         format: SparseFormat,
     ) -> (IntTensor<Self>, FloatTensor<Self>);
@@ -63,14 +65,14 @@ pub(crate) trait CompressionOps: Backend {
         mode: WriteMode,
     ) -> FloatTensor<Self>;
 
-    /// Rounds `scale * input + residual`. Returns two values to a u32, and the new residual.
-    #[fusion(meta = |_, _, residual, _| {
-        (flat(residual.shape.num_elements().div_ceil(2), DType::U32), residual.clone())
+    /// Rounds `scale * values + addend`. Returns two values to a u32, and what they lack.
+    #[fusion(meta = |values, _, _, _| {
+        (flat(values.shape.num_elements().div_ceil(2), DType::U32), values.clone())
     })]
     fn narrow_to_bf16(
-        input: FloatTensor<Self>,
+        values: FloatTensor<Self>,
         scale: f64,
-        residual: FloatTensor<Self>,
+        addend: FloatTensor<Self>,
         precision: Precision,
     ) -> (IntTensor<Self>, FloatTensor<Self>);
 
@@ -82,12 +84,25 @@ pub(crate) trait CompressionOps: Backend {
         mode: WriteMode,
     ) -> FloatTensor<Self>;
 
-    /// Cuts the values into `scan_parts` parts, in any way. Returns for each the largest bit
-    /// pattern without its sign, and the wrapping sum of all patterns.
-    #[fusion(meta = |values, precision| {
-        flat(2 * crate::layout::scan_parts(values.shape.num_elements()), precision.word())
+    /// The sum of the consecutive rows of `len` values, from the first to the last.
+    #[fusion(meta = |_, len, precision| flat(*len, precision.float()))]
+    fn add_rows(rows: FloatTensor<Self>, len: usize, precision: Precision) -> FloatTensor<Self>;
+
+    /// Cuts each of the first `count` tensors into `scan_parts` parts, in any way. Returns for each
+    /// part the largest bit pattern without its sign, and the wrapping sum of all patterns.
+    #[fusion(meta = |first, second, third, fourth, count, precision| {
+        let tensors = [first, second, third, fourth].into_iter().take(*count);
+        let parts = tensors.map(|tensor| crate::layout::scan_parts(tensor.shape.num_elements()));
+        flat(2 * parts.sum::<usize>(), precision.word())
     })]
-    fn scan_bits(values: FloatTensor<Self>, precision: Precision) -> IntTensor<Self>;
+    fn scan_bits(
+        first: FloatTensor<Self>,
+        second: FloatTensor<Self>,
+        third: FloatTensor<Self>,
+        fourth: FloatTensor<Self>,
+        count: usize,
+        precision: Precision,
+    ) -> IntTensor<Self>;
 }
 
 #[cfg(feature = "_cube")]

@@ -5,6 +5,7 @@ use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use super::CompressionOps;
+use crate::backends::is_gpu;
 use crate::layout::{Columns, Precision, RecordFormat, SparseFormat, Statistic, WriteMode};
 
 /// A tensor as the ops take it: flat, at working precision and free of autodiff.
@@ -15,9 +16,10 @@ pub(crate) fn flatten<const D: usize>(tensor: Tensor<D>, precision: Precision) -
 
 /// Casts only if needed, since a backend may copy even to the same type.
 pub(crate) fn cast<const D: usize>(tensor: Tensor<D>, dtype: DType) -> Tensor<D> {
-    match tensor.dtype() == dtype {
-        true => tensor,
-        false => tensor.cast(dtype),
+    if tensor.dtype() == dtype {
+        tensor
+    } else {
+        tensor.cast(dtype)
     }
 }
 
@@ -37,6 +39,15 @@ pub(crate) fn zeros(len: usize, dtype: DType, device: &Device) -> Tensor<1> {
     Tensor::full([len], 0.0, (device, dtype))
 }
 
+/// A tensor that is about to be overwritten. On a GPU it takes no launch.
+pub(crate) fn scratch(len: usize, dtype: DType, device: &Device) -> Tensor<1> {
+    if is_gpu(device) {
+        Tensor::empty([len], (device, dtype))
+    } else {
+        zeros(len, dtype, device)
+    }
+}
+
 /// A flat tensor of `bytes`, whose length is a multiple of the type's size.
 pub(crate) fn upload<K: Basic>(bytes: Vec<u8>, dtype: DType, device: &Device) -> Tensor<1, K> {
     let len = bytes.len() / dtype.size();
@@ -46,16 +57,38 @@ pub(crate) fn upload<K: Basic>(bytes: Vec<u8>, dtype: DType, device: &Device) ->
     )
 }
 
+/// What an encoder works on: `scale * values + addend`. It returns what its records lack, in the
+/// memory of `values` if nobody shares them.
+pub(crate) struct Operands {
+    pub values: Tensor<1>,
+    pub scale: f64,
+    pub addend: Tensor<1>,
+}
+
+impl Operands {
+    /// The new residual takes the place of the old one, and the input stays.
+    pub fn onto_residual(input: Tensor<1>, residual: Tensor<1>) -> Self {
+        Self {
+            values: residual,
+            scale: 1.0,
+            addend: input,
+        }
+    }
+}
+
 pub(crate) fn quantize(
-    (input, scale): (Tensor<1>, f64),
-    residual: Tensor<1>,
+    Operands {
+        values,
+        scale,
+        addend,
+    }: Operands,
     columns: &Columns,
     format: RecordFormat,
     statistic: Statistic,
 ) -> (Tensor<1, Int>, Tensor<1>) {
-    let (input, residual) = (input.into_dispatch(), residual.into_dispatch());
+    let (values, addend) = (values.into_dispatch(), addend.into_dispatch());
     let (records, residual) =
-        Dispatch::quantize_columns(input, scale, residual, columns.clone(), format, statistic);
+        Dispatch::quantize_columns(values, scale, addend, columns.clone(), format, statistic);
     (
         Tensor::from_dispatch(records),
         Tensor::from_dispatch(residual),
@@ -80,12 +113,15 @@ pub(crate) fn unquantize(
 }
 
 pub(crate) fn narrow_to_bf16(
-    (input, scale): (Tensor<1>, f64),
-    residual: Tensor<1>,
+    Operands {
+        values,
+        scale,
+        addend,
+    }: Operands,
     precision: Precision,
 ) -> (Tensor<1, Int>, Tensor<1>) {
-    let (input, residual) = (input.into_dispatch(), residual.into_dispatch());
-    let (words, residual) = Dispatch::narrow_to_bf16(input, scale, residual, precision);
+    let (values, addend) = (values.into_dispatch(), addend.into_dispatch());
+    let (words, residual) = Dispatch::narrow_to_bf16(values, scale, addend, precision);
     (
         Tensor::from_dispatch(words),
         Tensor::from_dispatch(residual),
@@ -103,14 +139,17 @@ pub(crate) fn widen_from_bf16(
 }
 
 pub(crate) fn top_k(
-    (input, scale): (Tensor<1>, f64),
-    residual: Tensor<1>,
+    Operands {
+        values,
+        scale,
+        addend,
+    }: Operands,
     columns: &Columns,
     format: SparseFormat,
 ) -> (Tensor<1, Int>, Tensor<1>) {
-    let (input, residual) = (input.into_dispatch(), residual.into_dispatch());
+    let (values, addend) = (values.into_dispatch(), addend.into_dispatch());
     let (records, residual) =
-        Dispatch::select_columns(input, scale, residual, columns.clone(), format);
+        Dispatch::select_columns(values, scale, addend, columns.clone(), format);
     (
         Tensor::from_dispatch(records),
         Tensor::from_dispatch(residual),
@@ -132,4 +171,8 @@ pub(crate) fn scatter(
         format,
         mode,
     ))
+}
+
+pub(crate) fn add_rows(rows: Tensor<1>, len: usize, precision: Precision) -> Tensor<1> {
+    Tensor::from_dispatch(Dispatch::add_rows(rows.into_dispatch(), len, precision))
 }

@@ -72,8 +72,10 @@ pub(super) fn quantize_checked<const D: usize>(
         return (QuantizedMatrix::empty(dims, format, device), residual);
     }
     let (records, residual) = flat::quantize(
-        (flat::flatten(input, format.precision), 1.0),
-        flat::flatten(residual, format.precision),
+        flat::Operands::onto_residual(
+            flat::flatten(input, format.precision),
+            flat::flatten(residual, format.precision),
+        ),
         &Columns::uniform(count, len),
         format,
         quantization.statistic(),

@@ -1,13 +1,12 @@
 //! Inspects many tensors on their device, and reads back only a few words for each.
 
 use burn::backend::Dispatch;
-use burn::tensor::{Int, Tensor};
+use burn::tensor::{Int, Tensor, Transaction};
 
 use super::CompressionOps;
 use crate::Result;
-use crate::layout::{Precision, scan_parts};
-use crate::ops::device::download;
-use crate::ops::flat::joined;
+use crate::layout::{Precision, SCAN_GROUP, scan_parts};
+use crate::ops::device::download_all;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Scan {
@@ -17,35 +16,78 @@ pub(crate) struct Scan {
     pub checksum: u64,
 }
 
-/// Scans flattened, non-empty tensors on one device.
-pub(crate) fn scan(tensors: &[&Tensor<1>]) -> Result<Vec<Scan>> {
-    let mut scans = vec![Scan::default(); tensors.len()];
-    for precision in [Precision::F32, Precision::F64] {
-        let group = tensors.iter().zip(&mut scans);
-        let group: Vec<_> = group
-            .filter(|(tensor, _)| tensor.dtype() == precision.float())
-            .collect();
-        if group.is_empty() {
-            continue;
+/// Scans flat, non-empty tensors on one device, with one wait. A missing tensor has no scan.
+pub(crate) fn scan<'a>(
+    tensors: impl IntoIterator<Item = &'a Option<Tensor<1>>>,
+) -> Result<Vec<Option<Scan>>> {
+    let (mut scans, mut present) = (Vec::new(), Vec::new());
+    for (index, tensor) in tensors.into_iter().enumerate() {
+        scans.push(None);
+        if let Some(tensor) = tensor {
+            let precision = Precision::of(tensor.dtype())?;
+            present.push(Member {
+                index,
+                tensor,
+                precision,
+            });
         }
-        let results = group.iter().map(|&(&tensor, _)| {
-            let result = Dispatch::scan_bits(tensor.clone().into_dispatch(), precision);
-            Tensor::<1, Int>::from_dispatch(result)
-        });
-        let results = download(joined(results.collect(), 0))?;
+    }
+    if present.is_empty() {
+        return Ok(scans);
+    }
+    present.sort_by_key(Member::kind);
+    let kinds = present.chunk_by(|a, b| a.kind() == b.kind());
+    let groups: Vec<&[Member]> = kinds.flat_map(|kind| kind.chunks(SCAN_GROUP)).collect();
+    let results = groups.iter().map(|group| launch(group));
+    let results = results.fold(Transaction::default(), Transaction::register);
+    let results = download_all(results)?;
 
-        let size = precision.bytes();
-        let mut parts = results.as_bytes().chunks_exact(2 * size);
-        for (tensor, scan) in group {
-            let (mut largest, mut sum) = (0, 0u64);
-            for part in parts.by_ref().take(scan_parts(tensor.dims()[0])) {
-                largest = precision.read_word(&part[..size]).max(largest);
-                sum = precision.read_word(&part[size..]).wrapping_add(sum);
-            }
-            scan.largest = precision.value_of(largest);
-            // Dropping the carries makes the sum independent of how a backend cuts the parts.
-            scan.checksum = sum & (u64::MAX >> (64 - precision.bits()));
+    for (group, results) in groups.into_iter().zip(results) {
+        let precision = group[0].precision;
+        let mut parts = results.as_bytes().chunks_exact(2 * precision.bytes());
+        for member in group {
+            let own = parts.by_ref().take(scan_parts(member.tensor.dims()[0]));
+            scans[member.index] = Some(merge(own, precision));
         }
     }
     Ok(scans)
+}
+
+struct Member<'a> {
+    index: usize,
+    tensor: &'a Tensor<1>,
+    precision: Precision,
+}
+
+impl Member<'_> {
+    /// Tensors of one kind can share a launch. One odd length would cost all their vector loads.
+    fn kind(&self) -> (usize, bool) {
+        let [len] = self.tensor.dims();
+        (self.precision.bytes(), len.is_multiple_of(4))
+    }
+}
+
+fn launch(group: &[Member]) -> Tensor<1, Int> {
+    let [first, second, third, fourth] = std::array::from_fn::<_, SCAN_GROUP, _>(|place| {
+        let member = group.get(place).unwrap_or(&group[0]);
+        member.tensor.clone().into_dispatch()
+    });
+    let (count, precision) = (group.len(), group[0].precision);
+    Tensor::from_dispatch(Dispatch::scan_bits(
+        first, second, third, fourth, count, precision,
+    ))
+}
+
+fn merge<'a>(parts: impl Iterator<Item = &'a [u8]>, precision: Precision) -> Scan {
+    let (mut largest, mut sum) = (0, 0u64);
+    for part in parts {
+        let (part_largest, part_sum) = part.split_at(precision.bytes());
+        largest = precision.read_word(part_largest).max(largest);
+        sum = precision.read_word(part_sum).wrapping_add(sum);
+    }
+    Scan {
+        largest: precision.value_of(largest),
+        // Dropping the carries makes the sum independent of how a backend cuts the parts.
+        checksum: sum & (u64::MAX >> (64 - precision.bits())),
+    }
 }

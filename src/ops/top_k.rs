@@ -77,7 +77,8 @@ pub(super) fn top_k_checked<const D: usize>(
     if sparse.entries() == 0 {
         return (sparse, (input + residual).reshape(shape));
     }
-    let (records, residual) = flat::top_k((input, 1.0), residual, &sparse.columns(), format);
+    let operands = flat::Operands::onto_residual(input, residual);
+    let (records, residual) = flat::top_k(operands, &sparse.columns(), format);
     sparse.records = Some(records);
     (sparse, residual.reshape(shape))
 }

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use burn::module::ParamId;
 use burn::tensor::Tensor;
 
-use super::parameters::{self, Devices, Parameter};
-use super::reducer::{Contribution, Outcome, Reducer, Weight};
+use crate::collective::{Contribution, Outcome, Reducer, Share, Summation};
 use crate::comm::{Call, Pending, lock};
+use crate::model::{Devices, Flat, Parameter, parameters};
 use crate::{CompressedOptimizerConfig, Error, Residuals, Result, Skip, Stats, Worker};
 
 /// Sums or averages a list of tensors over all ranks, compressed, while you compute.
@@ -33,14 +33,17 @@ use crate::{CompressedOptimizerConfig, Error, Residuals, Result, Skip, Stats, Wo
 /// ```
 pub struct AllReduce {
     reducer: Arc<Mutex<Reducer>>,
-    weight: Weight,
+    share: Share,
     worker: Worker,
 }
 
 /// An all-reduce under way. Dropping it discards the result; the exchange still takes place.
 #[must_use = "call `wait` for the result, or for the error"]
 #[derive(Debug)]
-pub struct PendingAllReduce<const D: usize>(Result<Pending<Result<Vec<Tensor<D>>>>>);
+pub struct PendingAllReduce<const D: usize>(Result<Pending<Result<Summing<D>>>>);
+
+/// What a call becomes once the ranks have agreed on it.
+type Summing<const D: usize> = Pending<Result<Vec<Tensor<D>>>>;
 
 impl<const D: usize> PendingAllReduce<D> {
     /// Sleeps until the results are there. Each has the shape, type and device of its input,
@@ -50,7 +53,7 @@ impl<const D: usize> PendingAllReduce<D> {
     ///
     /// If a rank is lost or gave other shapes, or [`Error::NonFinite`] on every rank.
     pub fn wait(self) -> Result<Vec<Tensor<D>>> {
-        self.0?.wait()
+        self.0?.wait()?.wait()
     }
 }
 
@@ -60,24 +63,25 @@ impl AllReduce {
     /// `settings` is a [`Compression`](crate::Compression), or a [`CompressedOptimizerConfig`] for
     /// its sizes, top-K settings, warm-ups and decay. Its other settings do not apply.
     pub fn sum(settings: impl Into<CompressedOptimizerConfig>, worker: &Worker) -> Result<Self> {
-        Self::new(settings.into(), (Weight::Whole, "a sum"), worker)
+        Self::new(settings.into(), Share::Whole, "a sum", worker)
     }
 
     /// One that averages. See [`sum`](Self::sum).
     pub fn mean(settings: impl Into<CompressedOptimizerConfig>, worker: &Worker) -> Result<Self> {
-        Self::new(settings.into(), (Weight::Equal, "a mean"), worker)
+        Self::new(settings.into(), Share::Equal, "a mean", worker)
     }
 
     fn new(
         config: CompressedOptimizerConfig,
-        (weight, purpose): (Weight, &str),
+        share: Share,
+        purpose: &str,
         worker: &Worker,
     ) -> Result<Self> {
-        let reducer = Reducer::new(&config.0.for_plain_tensors(), purpose, worker)?;
+        let reducer = config.0.for_plain_tensors().reducer(purpose, worker)?;
         let (reducer, worker) = (Arc::new(Mutex::new(reducer)), worker.metered());
         Ok(Self {
             reducer,
-            weight,
+            share,
             worker,
         })
     }
@@ -85,18 +89,22 @@ impl AllReduce {
     /// Starts on a background thread. It waits only for a GPU to finish what has been queued.
     ///
     /// It is collective. Several may be under way, and they run in the order they were started.
-    /// Any other collective on this worker first waits for them.
+    /// A small collective, such as [`Worker::mean`], waits only for their agreements if the
+    /// transport has a [bulk channel](crate::Communicator::bulk_channel), as ours do.
     pub fn start<const D: usize>(&mut self, tensors: Vec<Tensor<D>>) -> PendingAllReduce<D> {
-        let (reducer, weight) = (Arc::clone(&self.reducer), self.weight);
+        let (reducer, share) = (Arc::clone(&self.reducer), self.share);
         let tensors: Vec<_> = tensors.into_iter().map(Tensor::without_autodiff).collect();
         let parameters = describe(&tensors);
-        let devices = Devices::of(&parameters);
-        let tensors = devices.release().map(|()| tensors);
-        let job = move |worker: &Worker| {
-            let results = reduce(&mut lock(&reducer), (tensors, &parameters), weight, worker)?;
-            worker.alone(devices.release()).map(|()| results)
-        };
-        PendingAllReduce(self.worker.spawn(job))
+        let tensors = Devices::of(&parameters).release().map(|()| tensors);
+        PendingAllReduce(self.worker.spawn_agreement(move |worker| {
+            let own = tensors.and_then(|tensors| contribution(tensors, &parameters, share));
+            let summation = agree(&reducer, own, &parameters, worker)?;
+            worker.spawn_sum(move |worker| {
+                let sum = summation.run(None, worker);
+                let results = lock(&reducer).end_sum(sum)?;
+                worker.alone(restore(results, &parameters, share))
+            })
+        }))
     }
 
     /// This rank's traffic and time so far. It waits for what has been started.
@@ -119,14 +127,19 @@ impl AllReduce {
         like: &[Tensor<D>],
         residuals: &Residuals,
     ) -> Result<()> {
-        self.reducer()
-            .load_residuals(&describe(like), residuals, &self.worker)
+        let (mut reducer, parameters) = (self.reducer(), describe(like));
+        let uploaded = residuals.upload(
+            &parameters,
+            &reducer.policy.slots(&parameters),
+            &self.worker,
+        )?;
+        reducer.replace_residuals(&parameters, uploaded, residuals.steps, &self.worker);
+        Ok(())
     }
 
     /// Discards this rank's residuals. The next call may bring other shapes.
     pub fn reset_residuals(&mut self) {
-        self.reducer()
-            .replace_residuals(&[], Vec::new(), &self.worker);
+        self.reducer().reset_residuals(&self.worker);
     }
 
     fn reducer(&self) -> MutexGuard<'_, Reducer> {
@@ -148,46 +161,65 @@ fn describe<const D: usize>(tensors: &[Tensor<D>]) -> Vec<Parameter> {
     tensors.iter().enumerate().map(parameter).collect()
 }
 
-fn reduce<const D: usize>(
-    reducer: &mut Reducer,
-    (tensors, parameters): (Result<Vec<Tensor<D>>>, &[Parameter]),
-    weight: Weight,
-    worker: &Worker,
-) -> Result<Vec<Tensor<D>>> {
+fn contribution<const D: usize>(
+    tensors: Vec<Tensor<D>>,
+    parameters: &[Parameter],
+    share: Share,
+) -> Result<Contribution> {
+    if tensors.is_empty() {
+        return Err(Error::setting("tensor list", "it is empty"));
+    }
     let flatten = |(tensor, parameter): (Tensor<D>, &Parameter)| {
         let flat = (parameter.len() > 0).then(|| tensor.reshape([parameter.len()]));
         flat.map(|flat| parameters::to_working_form(flat, parameter, &parameters[0].device))
             .transpose()
     };
-    let gradients = tensors.and_then(|tensors| match tensors.is_empty() {
-        true => Err(Error::setting("tensor list", "it is empty")),
-        false => tensors.into_iter().zip(parameters).map(flatten).collect(),
-    });
-    let own = gradients.map(|gradients| Contribution {
-        gradients,
-        weight,
-        ..Contribution::default()
-    });
+    let values = tensors.into_iter().zip(parameters).map(flatten);
+    Contribution::scanned(values.collect::<Result<_>>()?, share, None)
+}
 
-    let results = match reducer.agree_on(Call::AllReduce, parameters, own, worker)? {
-        Outcome::Agreed(agreed) => reducer.sum(parameters, agreed, worker)?.unwrap_or_default(),
-        Outcome::Skipped(Skip::NonFinite { ranks, path }) => {
-            let index = path.parse().unwrap_or_default();
-            return Err(Error::NonFinite { ranks, index });
+/// It does not hold the lock while it waits, since an earlier sum needs that to end.
+fn agree(
+    reducer: &Mutex<Reducer>,
+    own: Result<Contribution>,
+    parameters: &[Parameter],
+    worker: &Worker,
+) -> Result<Box<Summation>> {
+    let proposal = lock(reducer).propose(Call::AllReduce, parameters, own, false);
+    let outcome = proposal.agree(worker)?;
+    let mut reducer = lock(reducer);
+    match outcome {
+        Outcome::Agreed(summation) => {
+            reducer.begin_sum(parameters);
+            reducer.counts.steps += 1;
+            Ok(summation)
         }
-        Outcome::Skipped(skip) => return Err(Error::bytes(skip.to_string())),
-    };
-    reducer.counts.steps += 1;
-    let results = worker.alone(parameters::send_home(results, parameters))?;
+        Outcome::Skipped(Skip::NonFinite { ranks, path }) => {
+            reducer.counts.skipped_steps += 1;
+            let index = path.parse().unwrap_or_default();
+            Err(Error::NonFinite { ranks, index })
+        }
+        Outcome::Skipped(skip) => Err(Error::bytes(skip.to_string())),
+    }
+}
+
+/// The results in the form of the inputs, ready for the caller's thread.
+fn restore<const D: usize>(
+    results: Flat,
+    parameters: &[Parameter],
+    share: Share,
+) -> Result<Vec<Tensor<D>>> {
     let restore = |(flat, parameter): (Option<Tensor<1>>, &Parameter)| match flat {
         // A sum can really be too large for its type, and must then show it.
-        Some(flat) => parameters::from_working_form(flat, parameter, weight != Weight::Whole),
+        Some(flat) => parameters::from_working_form(flat, parameter, share != Share::Whole),
         None => Tensor::empty(
             parameter.shape.clone(),
             (&parameter.device, parameter.dtype),
         ),
     };
-    Ok(results.into_iter().zip(parameters).map(restore).collect())
+    let results = parameters::send_home(results, parameters)?.into_iter();
+    let results = results.zip(parameters).map(restore).collect();
+    Devices::of(parameters).release().map(|()| results)
 }
 
 impl fmt::Debug for AllReduce {

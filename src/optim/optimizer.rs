@@ -1,20 +1,20 @@
 use std::fmt;
 use std::path::Path;
 
-use burn::module::Module;
+use burn::module::{Module, ParamId};
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::{GradientsParams, ModuleOptimizer};
-
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::config::Settings;
-use super::heap::keep_freed_memory;
-use super::parameters::{self, Flat, Parameter};
-use super::reducer::{Contribution, Reducer, Weight};
-use super::updates::Round;
-use super::{broadcast, checkpoint, statistics};
+use crate::checkpoint::{self, Job};
+use crate::collective::{Contribution, Reducer, Share, statistics};
 use crate::comm::Call;
+use crate::heap::keep_freed_memory;
+use crate::method::updates::Updates;
+use crate::method::{Algorithm, Context, LiveReplica, Replica};
+use crate::model::{Flat, Parameter, ReplicaCheck, broadcast, parameters};
 use crate::{Compression, Error, Method, Residuals, Result, Skip, Stats, StepError, Worker};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
@@ -49,23 +49,34 @@ use crate::{Compression, Error, Method, Residuals, Result, Skip, Stats, StepErro
 /// # Ok::<(), burn_compress::Error>(())
 /// ```
 pub struct CompressedOptimizer {
-    pub(super) inner: ModuleOptimizer,
-    pub(super) reducer: Reducer,
-    pub(super) worker: Worker,
-    pub(super) round: Round,
-    /// The parameters that the last step updated.
-    pub(super) updated: Vec<bool>,
+    inner: ModuleOptimizer,
+    method: Method,
+    algorithm: Box<dyn Algorithm>,
+    reducer: Reducer,
+    check: ReplicaCheck,
+    /// Tells this run's checkpoints from those of others.
+    run: u64,
+    /// The step count at the last checkpoint.
+    saved_at: Option<u64>,
+    worker: Worker,
 }
 
 impl CompressedOptimizer {
-    pub(super) fn new(inner: ModuleOptimizer, config: &Settings, worker: &Worker) -> Result<Self> {
+    pub(super) fn new(
+        inner: ModuleOptimizer,
+        settings: &Settings,
+        worker: &Worker,
+    ) -> Result<Self> {
         keep_freed_memory();
         Ok(Self {
             inner,
-            reducer: Reducer::new(config, "an optimizer", worker)?,
+            method: settings.method,
+            algorithm: settings.algorithm(),
+            reducer: settings.reducer("an optimizer", worker)?,
+            check: ReplicaCheck::new(settings.replica_check && worker.size() > 1),
+            run: ParamId::new().val(),
+            saved_at: None,
             worker: worker.metered(),
-            round: Round::default(),
-            updated: Vec::new(),
         })
     }
 
@@ -117,14 +128,14 @@ impl CompressedOptimizer {
     /// # Errors
     ///
     /// If a rank is lost or differs, or too many steps in a row were skipped. The error holds the
-    /// model, unchanged.
+    /// model, unchanged, and the residuals are as they were.
     pub fn step<M: Module>(
         &mut self,
         lr: impl Into<ModuleLearningRate>,
         model: M,
         grads: GradientsParams,
     ) -> Result<M, StepError<M>> {
-        self.step_with(lr.into(), model, grads, Weight::Equal)
+        self.step_with(lr.into(), model, grads, Share::Equal)
     }
 
     /// Like [`step`](Self::step), with each rank weighed by the samples that its loss is a mean of.
@@ -137,7 +148,7 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         samples: usize,
     ) -> Result<M, StepError<M>> {
-        self.step_with(lr.into(), model, grads, Weight::Samples(samples))
+        self.step_with(lr.into(), model, grads, Share::Samples(samples))
     }
 
     /// Brings the replicas together, to evaluate, to save or to end. Training can go on after it.
@@ -151,17 +162,24 @@ impl CompressedOptimizer {
         model: M,
     ) -> Result<M, StepError<M>> {
         let parameters = parameters::list(&model);
-        let model = match self.converge(&model, &parameters) {
-            Ok(news) => news.into_iter().fold(model, |model, new| {
-                parameters::write(model, &parameters, new)
-            }),
+        let statistics = match self.mean_statistics(&model, &parameters) {
+            Ok(statistics) => statistics,
             Err(error) => return Err(StepError::new(error, model)),
         };
-        match self.take_late(&model, &parameters) {
-            Ok(Some(mean)) => Ok(self.inner.step(lr, model, mean)),
-            Ok(None) => Ok(model),
-            Err(error) => Err(StepError::new(error, model)),
-        }
+        self.with_replica(
+            model,
+            &parameters,
+            lr.into(),
+            |algorithm, replica, context| {
+                algorithm.converge(replica, context)?;
+                replica.write(statistics)?;
+                let Some(means) = algorithm.take_delayed() else {
+                    return Ok(());
+                };
+                context.check.note(context.parameters, &means);
+                replica.step_inner(means)
+            },
+        )
     }
 
     /// The first half of [`step`](Self::step): the mean gradients, the same on every rank, or
@@ -175,7 +193,7 @@ impl CompressedOptimizer {
         model: &M,
         grads: GradientsParams,
     ) -> Result<Option<GradientsParams>> {
-        self.mean(model, grads, Weight::Equal, None)
+        self.mean(model, grads, Share::Equal)
     }
 
     /// The first half of [`step_weighted`](Self::step_weighted). See [`reduce`](Self::reduce).
@@ -185,15 +203,18 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         samples: usize,
     ) -> Result<Option<GradientsParams>> {
-        self.mean(model, grads, Weight::Samples(samples), None)
+        self.mean(model, grads, Share::Samples(samples))
     }
 
     /// The delayed mean that [`flush`](Self::flush) would apply. See [`reduce`](Self::reduce).
     pub fn reduce_flush<M: Module>(&mut self, model: &M) -> Result<Option<GradientsParams>> {
-        self.refuse_updates()?;
+        if self.algorithm.standing().steps_alone {
+            return Err(Updates::no_mean());
+        }
         let parameters = parameters::list(model);
-        self.reducer.meet(Call::Flush, &parameters, &self.worker)?;
-        self.take_late(model, &parameters)
+        self.meet(Call::Flush, &parameters, &self.worker.clone())?;
+        let means = self.algorithm.take_delayed();
+        self.hand_over(means, model, &parameters)
     }
 
     /// Saves the model, the inner optimizer, the step count and every rank's residuals into
@@ -235,7 +256,21 @@ impl CompressedOptimizer {
         model: &M,
         progress: &impl Serialize,
     ) -> Result<()> {
-        checkpoint::save(self, folder.as_ref(), model, progress)
+        let (folder, parameters) = (folder.as_ref(), parameters::list(model));
+        self.meet(Call::Save, &parameters, &self.worker.metered())?;
+        if self.algorithm.standing().moved.is_some() {
+            let reason = "the replicas are between two exchanges; call `flush` first";
+            return Err(Error::checkpoint(folder, reason));
+        }
+        checkpoint::save(
+            &self.job(&parameters),
+            folder,
+            model,
+            self.check.updated(),
+            progress,
+        )?;
+        self.saved_at = Some(self.reducer.counts.steps);
+        Ok(())
     }
 
     /// Restores what [`save_checkpoint`](Self::save_checkpoint) put into `folder`, and returns the
@@ -253,19 +288,39 @@ impl CompressedOptimizer {
         folder: impl AsRef<Path>,
         model: M,
     ) -> Result<(M, Option<P>), StepError<M>> {
-        checkpoint::load(self, folder.as_ref(), model)
+        // Listing the parameters would draw their weights, which a broadcast may yet replace.
+        let snapshot = match checkpoint::load(&self.job(&[]), folder.as_ref(), &model) {
+            Ok(Some(snapshot)) => snapshot,
+            Ok(None) => return Ok((model, None)),
+            Err(error) => return Err(StepError::new(error, model)),
+        };
+        self.drop_delayed();
+        self.check.forget();
+        self.algorithm.load(snapshot.state, &snapshot.parameters);
+        (self.inner, self.run, self.saved_at) =
+            (snapshot.inner, snapshot.run, Some(snapshot.counts.steps));
+        let reducer = &mut self.reducer;
+        (reducer.counts, reducer.last_skip, reducer.policy.chosen) =
+            (snapshot.counts, None, snapshot.chosen);
+        reducer.replace_residuals(
+            &snapshot.parameters,
+            snapshot.residuals,
+            snapshot.exchanges,
+            &self.worker,
+        );
+        Ok((snapshot.model, Some(snapshot.progress)))
     }
 
     /// Changes the compression from the next step on, as for a density schedule of your own.
     /// Every rank must do so before the same step. The residuals carry over, so nothing is lost.
     /// It ends any warm-up, though 1-bit Adam's variance still freezes at the set step.
     pub fn set_compression(&mut self, compression: Compression) {
-        self.reducer.feedback.chosen = Some(compression);
+        self.reducer.policy.chosen = Some(compression);
     }
 
     /// The compression of the next step outside any group, with any warm-up applied.
     pub fn compression(&self) -> Compression {
-        self.reducer.feedback.compression()
+        self.reducer.policy.current()
     }
 
     /// The wrapped optimizer. Its state is the same on every rank, except with [`Method::Updates`].
@@ -292,17 +347,22 @@ impl CompressedOptimizer {
     ///
     /// It should level off. If it keeps growing, the codec is too coarse for the model.
     pub fn residual_norm(&self) -> Result<f64> {
-        self.reducer.feedback.norm(&self.worker)
+        self.reducer.residual_norm(&self.worker)
     }
 
     /// Copies this rank's residuals out, which does not alter training.
     ///
     /// # Errors
     ///
-    /// If a failed step left them half updated, or they are not all there is to save: before a
-    /// [`flush`](Self::flush), with outer momentum, or under 1-bit Adam.
+    /// If they are not all there is to save: before a [`flush`](Self::flush), with outer momentum,
+    /// or under 1-bit Adam. Also if a panic in a step has left them half updated.
     pub fn residuals(&self) -> Result<Residuals> {
         self.refuse_other_state()?;
+        if self.algorithm.standing().is_behind {
+            let reason = "a delayed gradient would be missing from the residuals; call `flush` \
+                          first, or use `save_checkpoint`";
+            return Err(Error::setting("call", reason));
+        }
         self.reducer.residuals(&self.worker)
     }
 
@@ -313,15 +373,23 @@ impl CompressedOptimizer {
     /// If they are from another rank, worker count, model or block size. Nothing changes then.
     pub fn load_residuals<M: Module>(&mut self, model: &M, residuals: &Residuals) -> Result<()> {
         self.refuse_other_state()?;
+        let parameters = parameters::list(model);
+        let uploaded = residuals.upload(
+            &parameters,
+            &self.reducer.policy.slots(&parameters),
+            &self.worker,
+        )?;
+        self.drop_delayed();
         self.reducer
-            .load_residuals(&parameters::list(model), residuals, &self.worker)
+            .replace_residuals(&parameters, uploaded, residuals.steps, &self.worker);
+        Ok(())
     }
 
     /// Discards this rank's residuals, local momentum and any delayed gradient. A warm-up goes on
     /// where it was. The next step may bring another model.
     pub fn reset_residuals(&mut self) {
-        self.reducer
-            .replace_residuals(&[], Vec::new(), &self.worker);
+        self.drop_delayed();
+        self.reducer.reset_residuals(&self.worker);
     }
 
     #[cfg(feature = "train")]
@@ -331,22 +399,76 @@ impl CompressedOptimizer {
 
     #[cfg(feature = "train")]
     pub(crate) fn local_steps(&self) -> usize {
-        self.reducer.feedback.local_steps() as usize
+        self.algorithm.local_steps(&self.reducer.policy) as usize
     }
 
     /// Resuming from the residuals alone would lose these in silence.
     fn refuse_other_state(&self) -> Result<()> {
-        let config = &self.reducer.feedback.config;
-        match config.method == Method::OneBitAdam
-            || config.outer_momentum > 0.0
-            || self.round.steps > 0
-        {
-            true => Err(Error::setting(
-                "moment to save",
-                "the residuals hold neither moments nor local steps; use `save_checkpoint`",
-            )),
-            false => Ok(()),
+        let standing = self.algorithm.standing();
+        if standing.has_moments || standing.moved.is_some() {
+            let reason =
+                "the residuals hold neither moments nor local steps; use `save_checkpoint`";
+            return Err(Error::setting("call", reason));
         }
+        Ok(())
+    }
+
+    /// Its error goes with it.
+    fn drop_delayed(&mut self) {
+        drop(self.algorithm.settle(&mut self.reducer, &self.worker));
+        self.algorithm.take_delayed();
+    }
+
+    /// Checks that all ranks are making this call in the same state, with no sum under way.
+    fn meet(&mut self, call: Call, parameters: &[Parameter], worker: &Worker) -> Result<()> {
+        let settled = self.algorithm.settle(&mut self.reducer, worker);
+        let is_behind = settled.map(|()| self.algorithm.standing().is_behind);
+        self.reducer.meet(call, parameters, is_behind, worker)
+    }
+
+    fn job(&self, parameters: &[Parameter]) -> Job<'_> {
+        Job {
+            inner: &self.inner,
+            reducer: &self.reducer,
+            method: self.method,
+            state: self.algorithm.save(parameters),
+            steps_alone: self.algorithm.standing().steps_alone,
+            run: self.run,
+            worker: self.worker.metered(),
+        }
+    }
+
+    fn contribution(
+        &self,
+        model: &impl Module,
+        parameters: &[Parameter],
+        grads: GradientsParams,
+        share: Share,
+    ) -> Result<Contribution> {
+        parameters::refuse_none(parameters)?;
+        self.reducer.policy.check_groups(parameters)?;
+        // A mean over no samples is often NaN, and must not count.
+        let grads = if share == Share::Samples(0) {
+            GradientsParams::new()
+        } else {
+            grads
+        };
+        let gradients = parameters::take_gradients(model, parameters, grads)?;
+        if self.check.updated().is_empty() {
+            self.algorithm
+                .check_inner(&self.inner, &parameters[0].device)?;
+        }
+        let standing = self.algorithm.standing();
+        let exchanges = if standing.steps_alone {
+            self.reducer.policy.exchanges
+        } else {
+            self.reducer.counts.steps
+        };
+        let replica = match standing.moved {
+            Some(_) => None,
+            None => self.check.weights_if_due(model, parameters, exchanges)?,
+        };
+        Contribution::scanned(gradients, share, replica)
     }
 
     fn step_with<M: Module>(
@@ -354,67 +476,104 @@ impl CompressedOptimizer {
         lr: ModuleLearningRate,
         model: M,
         grads: GradientsParams,
-        weight: Weight,
+        share: Share,
     ) -> Result<M, StepError<M>> {
-        match self.reducer.feedback.config.method {
-            Method::Updates => self.step_locally(lr, model, grads, weight),
-            _ => self.step_on_the_mean(lr, model, grads, weight),
-        }
-    }
-
-    /// The new running statistics, and the new weights if a round of local steps was open.
-    fn converge(&mut self, model: &impl Module, parameters: &[Parameter]) -> Result<[Flat; 2]> {
-        self.reducer.meet(Call::Flush, parameters, &self.worker)?;
-        let is_statistic =
-            |index: usize| !parameters[index].is_trained && !self.round.has_moved(index);
-        let eligible: Vec<bool> = (0..parameters.len()).map(is_statistic).collect();
-        let statistics = statistics::means(model, parameters, &eligible, &self.worker)?;
-        let statistics = self
-            .worker
-            .alone(parameters::send_home(statistics, parameters))?;
-        match self.round.steps {
-            0 => Ok([statistics, Flat::new()]),
-            _ => Ok([statistics, self.exchange_updates(model, parameters)?]),
-        }
-    }
-
-    pub(super) fn contribution(
-        &self,
-        model: &impl Module,
-        parameters: &[Parameter],
-        (grads, weight): (GradientsParams, Weight),
-        rates: Option<&ModuleLearningRate>,
-    ) -> Result<Contribution> {
-        parameters::refuse_none(parameters)?;
-        self.reducer.feedback.config.check_groups(parameters)?;
-        // A mean over no samples is often NaN, and must not count.
-        let grads = if weight == Weight::Samples(0) {
-            GradientsParams::new()
-        } else {
-            grads
-        };
-        Ok(Contribution {
-            gradients: parameters::take_gradients(model, parameters, grads)?,
-            weight,
-            rates: rates.map_or(Vec::new(), |rates| {
-                parameters::distinct_rates(rates, parameters)
-            }),
-            checksum: None,
+        let parameters = parameters::list(&model);
+        let own = self
+            .contribution(&model, &parameters, grads, share)
+            .map(|mut own| {
+                own.rates = parameters::distinct_rates(&lr, &parameters);
+                own
+            });
+        self.with_replica(model, &parameters, lr, |algorithm, replica, context| {
+            algorithm.step(replica, own, context)
         })
     }
 
-    pub(super) fn report(&self, skip: Skip) -> Result<()> {
-        if self.worker.rank() == 0 {
-            log::warn!("skipping a step: {skip}");
+    fn with_replica<M: Module>(
+        &mut self,
+        model: M,
+        parameters: &[Parameter],
+        lr: ModuleLearningRate,
+        work: impl FnOnce(&mut dyn Algorithm, &mut dyn Replica, &mut Context) -> Result<()>,
+    ) -> Result<M, StepError<M>> {
+        let Self {
+            inner,
+            reducer,
+            check,
+            worker,
+            ..
+        } = self;
+        let mut replica = LiveReplica::new(model, parameters, inner, lr, worker);
+        let mut context = Context {
+            parameters,
+            reducer,
+            check,
+            worker,
+        };
+        match work(&mut *self.algorithm, &mut replica, &mut context) {
+            Ok(()) => Ok(replica.into_model(false)),
+            Err(error) => Err(StepError::new(error, replica.into_model(true))),
         }
-        let steps = self.reducer.counts.non_finite_run;
-        match skip {
-            Skip::NonFinite { ranks, path }
-                if steps > self.reducer.feedback.config.max_skipped_steps =>
-            {
-                Err(Error::Diverged { steps, ranks, path })
-            }
-            _ => Ok(()),
+    }
+
+    fn mean(
+        &mut self,
+        model: &impl Module,
+        grads: GradientsParams,
+        share: Share,
+    ) -> Result<Option<GradientsParams>> {
+        let parameters = &parameters::list(model);
+        let own = self.contribution(model, parameters, grads, share);
+        let Self {
+            reducer,
+            check,
+            worker,
+            ..
+        } = self;
+        let means = self.algorithm.mean(
+            own,
+            &mut Context {
+                parameters,
+                reducer,
+                check,
+                worker,
+            },
+        )?;
+        self.hand_over(means, model, parameters)
+    }
+
+    fn hand_over(
+        &mut self,
+        means: Option<Flat>,
+        model: &impl Module,
+        parameters: &[Parameter],
+    ) -> Result<Option<GradientsParams>> {
+        let restore = |means| {
+            self.check.note(parameters, &means);
+            self.worker
+                .alone(parameters::restore_gradients(model, parameters, means))
+        };
+        means.map(restore).transpose()
+    }
+
+    /// Opens a flush.
+    fn mean_statistics(&mut self, model: &impl Module, parameters: &[Parameter]) -> Result<Flat> {
+        self.meet(Call::Flush, parameters, &self.worker.clone())?;
+        let moved = self.algorithm.standing().moved.unwrap_or_default();
+        let is_statistic =
+            |index: usize| !parameters[index].is_trained && moved.get(index) != Some(&true);
+        let eligible: Vec<bool> = (0..parameters.len()).map(is_statistic).collect();
+        statistics::means(model, parameters, &eligible, &self.worker)
+    }
+}
+
+impl Drop for CompressedOptimizer {
+    fn drop(&mut self) {
+        if self.algorithm.standing().is_behind && self.saved_at != Some(self.reducer.counts.steps) {
+            log::warn!(
+                "the last step's gradients were never applied; call `flush` when training ends"
+            );
         }
     }
 }

@@ -1,190 +1,116 @@
-//! Tensors that share their kernel launches and their messages.
+//! Tensors that a rank encodes together, and whose sums it decodes together.
 
-use std::ops::Range;
+use burn::tensor::{Device, Tensor};
 
-use burn::tensor::{DType, Device, Tensor};
-
-use super::stage::Stage;
-use super::{Residual, Slot, Weighting};
-use crate::layout::Columns;
-use crate::ops::flat;
+use super::joined::{join, split};
+use super::stripes::Stripes;
+use super::{Residual, Slot};
+use crate::layout::{Columns, Precision};
 
 pub(super) struct Bucket {
-    members: Vec<Member>,
-    /// Stripes go to their owners, and then their sums to everyone.
-    pub to_owners: Stage,
-    pub to_all: Stage,
-    pub dtype: DType,
+    /// The indices of its slots. Only a lone member can have several parts.
+    pub members: Vec<usize>,
+    lens: Vec<usize>,
+    pub precision: Precision,
     pub columns: Columns,
-
-    /// The members' residuals, joined.
-    pub residual: Residual,
-}
-
-struct Member {
-    slot: usize,
-    /// Where it lies in the bucket.
-    values: Range<usize>,
-    /// Where this rank's part of it lies in this rank's stripe.
-    owned: Range<usize>,
+    /// Stripes go to their owners, and then their sums to everyone.
+    pub to_owners: Stripes,
+    pub to_all: Stripes,
+    /// The members' sender residuals, joined.
+    pub residual: Option<Tensor<1>>,
+    pub velocity: Option<Tensor<1>>,
 }
 
 impl Bucket {
-    /// A bucket of the slots at `indices`, which share a codec. It takes over their residuals.
+    /// A bucket of slots that have the same codecs. It takes over their part of `residuals`.
     pub fn new(
-        indices: &[usize],
+        members: Vec<usize>,
         slots: &[Slot],
         residuals: &mut [Residual],
-        rank: usize,
         device: &Device,
     ) -> Self {
-        let slots: Vec<Slot> = indices.iter().map(|&index| slots[index]).collect();
-        let Slot {
-            compression,
-            precision,
-            parts,
-            ..
-        } = slots[0];
-        let [to_owners, to_all] =
-            compression.map(|compression| Stage::new(compression.codec(precision), &slots));
-        let (mut members, mut columns) = (Vec::new(), Columns::default());
-        let (mut values, mut owned) = (0, 0);
-        for (&index, slot) in indices.iter().zip(&slots) {
-            let member = Member {
-                slot: index,
-                values: values..values + slot.len,
-                owned: owned..owned + slot.stripe(rank).len(),
-            };
-            (values, owned) = (member.values.end, member.owned.end);
-            members.push(member);
-            columns.push_blocks(slot.len, slot.block);
+        let slots: Vec<&Slot> = members.iter().map(|&index| &slots[index]).collect();
+        let [to_owners, to_all] = slots[0]
+            .spec
+            .codecs
+            .map(|choice| Stripes::new(choice.codec(), &slots));
+        let mut columns = Columns::default();
+        for slot in &slots {
+            columns.push_blocks(slot.len(), slot.block);
         }
-
-        let dtype = precision.float();
-        let mut joined = |take: fn(&mut Residual, &Member) -> (Option<Tensor<1>>, usize)| {
-            let taken = members
-                .iter()
-                .map(|member| take(&mut residuals[member.slot], member));
-            join(taken.collect(), dtype, device)
+        let lens: Vec<usize> = slots.iter().map(|slot| slot.len()).collect();
+        let take = |&index: &usize| {
+            (
+                residuals[index].sender.take(),
+                residuals[index].velocity.take(),
+            )
         };
-        let sender = joined(|residual, member| (residual.sender.take(), member.values.len()));
-        let velocity = joined(|residual, member| (residual.velocity.take(), member.values.len()));
-        // Only a lone member has several parts.
-        let mut owner = match indices {
-            &[only] => std::mem::take(&mut residuals[only].owner),
-            _ => vec![joined(|residual, member| {
-                (residual.owner.pop().flatten(), member.owned.len())
-            })],
-        };
-        owner.resize(parts, None);
-        let residual = Residual {
-            sender,
-            owner,
-            velocity,
-        };
+        let (senders, velocities) = members.iter().map(take).unzip();
         Self {
+            residual: join(senders, &lens, device),
+            velocity: join(velocities, &lens, device),
+            precision: slots[0].spec.precision,
             members,
+            lens,
+            columns,
             to_owners,
             to_all,
-            dtype,
-            columns,
-            residual,
         }
-    }
-
-    pub fn parts(&self) -> usize {
-        self.to_owners.parts.len()
-    }
-
-    pub fn holds(&self, indices: &[usize]) -> bool {
-        self.members.iter().map(|member| &member.slot).eq(indices)
     }
 
     /// Takes the members' tensors as one, with zeros for those that are missing.
-    pub fn gather(&self, tensors: &mut [Option<Tensor<1>>], device: &Device) -> Tensor<1> {
-        let take = |member: &Member| (tensors[member.slot].take(), member.values.len());
-        join(self.members.iter().map(take).collect(), self.dtype, device)
-            .unwrap_or_else(|| flat::zeros(self.columns.values(), self.dtype, device))
-    }
-
-    /// What to encode, and the factor to encode it with.
-    pub fn weigh(&mut self, values: Tensor<1>, weighting: Weighting) -> (Tensor<1>, f64) {
-        let Weighting {
-            scale,
-            momentum,
-            decay,
-        } = weighting;
-        if decay > 0.0 {
-            for residual in self
-                .residual
-                .owner
-                .iter_mut()
-                .chain([&mut self.residual.sender])
-            {
-                *residual = residual.take().map(|residual| residual * (1.0 - decay));
-            }
-        }
-        if momentum == 0.0 {
-            return (values, scale);
-        }
-        let velocity = match self.residual.velocity.take() {
-            Some(velocity) => velocity * momentum + values * scale,
-            None => values * scale,
-        };
-        (self.residual.velocity.insert(velocity).clone(), 1.0)
+    pub fn gather(&self, tensors: &mut [Option<Tensor<1>>], device: &Device) -> Option<Tensor<1>> {
+        let taken = self.members.iter().map(|&index| tensors[index].take());
+        join(taken.collect(), &self.lens, device)
     }
 
     /// The reverse of `gather`.
     pub fn scatter(&self, joined: Tensor<1>, tensors: &mut [Option<Tensor<1>>]) {
-        for member in &self.members {
-            tensors[member.slot] = part(&joined, &member.values);
+        for (&index, tensor) in self.members.iter().zip(split(Some(joined), &self.lens)) {
+            tensors[index] = tensor;
         }
     }
 
-    /// Gives each member's slot its part of the bucket's residuals.
-    pub fn split_residuals(&self, residuals: &mut [Residual]) {
-        let Residual {
-            sender,
-            owner,
-            velocity,
-        } = &self.residual;
-        if let [only] = self.members.as_slice() {
-            residuals[only.slot] = self.residual.clone();
-            return;
-        }
-        for member in &self.members {
-            residuals[member.slot] = Residual {
-                sender: sender.as_ref().and_then(|all| part(all, &member.values)),
-                owner: vec![owner[0].as_ref().and_then(|all| part(all, &member.owned))],
-                velocity: velocity.as_ref().and_then(|all| part(all, &member.values)),
-            };
+    /// Gives each member's slot its share of the bucket's residual and velocity.
+    pub fn share_out(&self, residuals: &mut [Residual]) {
+        let senders = split(self.residual.clone(), &self.lens);
+        let shares = senders.zip(split(self.velocity.clone(), &self.lens));
+        for (&index, share) in self.members.iter().zip(shares) {
+            (residuals[index].sender, residuals[index].velocity) = share;
         }
     }
 }
 
-fn part(tensor: &Tensor<1>, range: &Range<usize>) -> Option<Tensor<1>> {
-    match range.len() {
-        0 => None,
-        len if len == tensor.dims()[0] => Some(tensor.clone()),
-        len => Some(tensor.clone().narrow(0, range.start, len)),
+/// Groups the active slots by their codecs, in buckets of up to `limit(slot)` values.
+///
+/// A tensor of a quarter of that stays alone, and is then encoded where it lies with no copy.
+pub(super) fn group(
+    slots: &[Slot],
+    active: &[bool],
+    limit: impl Fn(&Slot) -> usize,
+) -> Vec<Vec<usize>> {
+    struct Group {
+        members: Vec<usize>,
+        /// How many more values it takes.
+        room: usize,
     }
-}
-
-/// Joins tensors of the given lengths, where `None` is zero.
-fn join(
-    parts: Vec<(Option<Tensor<1>>, usize)>,
-    dtype: DType,
-    device: &Device,
-) -> Option<Tensor<1>> {
-    if parts.iter().all(|(tensor, _)| tensor.is_none()) {
-        return None;
+    let mut groups: Vec<Group> = Vec::new();
+    for (index, slot) in slots.iter().enumerate().filter(|&(index, _)| active[index]) {
+        let (len, limit) = (slot.len(), limit(slot));
+        let is_small = len < limit / 4 && slot.parts == 1;
+        let fits = |group: &&mut Group| {
+            is_small && len <= group.room && slots[group.members[0]].spec.codecs == slot.spec.codecs
+        };
+        match groups.iter_mut().rev().find(fits) {
+            Some(group) => {
+                group.members.push(index);
+                group.room -= len;
+            }
+            None => groups.push(Group {
+                members: vec![index],
+                room: if is_small { limit - len } else { 0 },
+            }),
+        }
     }
-    let parts = parts.into_iter().filter(|&(_, len)| len > 0);
-    let mut parts: Vec<_> = parts
-        .map(|(tensor, len)| tensor.unwrap_or_else(|| flat::zeros(len, dtype, device)))
-        .collect();
-    match parts.len() {
-        1 => parts.pop(),
-        _ => Some(Tensor::cat(parts, 0)),
-    }
+    groups.into_iter().map(|group| group.members).collect()
 }

@@ -1,11 +1,16 @@
-//! The striped, two-stage all-reduce. Knows nothing of modules, codecs' formats or transports.
+//! The striped, two-stage all-reduce, as a machine that turns messages into messages. It does no
+//! I/O, and knows nothing of modules or of any codec's format.
 
+mod batch;
 mod bucket;
-mod buckets;
-mod pipeline;
+mod joined;
+mod plan;
+mod reduction;
 mod slot;
-mod stage;
+mod stripes;
+#[cfg(all(test, feature = "flex"))]
+mod tests;
 
-pub(crate) use buckets::Buckets;
-pub(crate) use pipeline::{Weighting, Work};
-pub(crate) use slot::{Residual, Sizes, Slot};
+pub(crate) use plan::{Plan, Schedule};
+pub(crate) use reduction::{Reduction, Weighting, Work};
+pub(crate) use slot::{Residual, Sizes, Slot, TensorSpec};

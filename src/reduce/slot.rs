@@ -2,30 +2,36 @@
 
 use std::ops::Range;
 
-use burn::tensor::Tensor;
+use burn::tensor::{Shape, Tensor};
 
-use crate::Compression;
+use crate::codec::Choice;
 use crate::layout::Precision;
 
-/// A flat tensor, cut into blocks that the ranks own in consecutive stripes.
+/// What the all-reduce is told of a tensor. It gets the values flat.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct TensorSpec {
+    pub shape: Shape,
+    pub precision: Precision,
+    /// The codec of its stripes, and that of their sums.
+    pub codecs: [Choice; 2],
+}
+
+/// A tensor, cut into blocks that the ranks own in consecutive stripes.
 ///
 /// Who owns a value does not depend on how tensors are bucketed, or on which have gradients. So
 /// no residual ever has to move between ranks.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Slot {
-    pub len: usize,
-    pub precision: Precision,
-    /// For the stripes, and for their sums.
-    pub compression: [Compression; 2],
+    pub spec: TensorSpec,
     pub block: usize,
     pub ranks: usize,
-    /// Into how many rounds the stripes are cut, so that an owner sums a bucket's worth at a time.
+    /// Into how many parts each stripe is cut, so that an owner sums a bucket's worth at a time.
     pub parts: usize,
     /// The owner of the first stripe.
     first_owner: usize,
 }
 
-/// In values.
+/// The settings that cut and group tensors. Each counts values.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sizes {
     pub block: usize,
@@ -34,45 +40,40 @@ pub(crate) struct Sizes {
 }
 
 impl Slot {
-    /// `tensors` gives each one's length, precision and codecs.
-    ///
     /// Leftover blocks go round the ranks from tensor to tensor, so the load is even. A tensor
     /// under `dense_below` is never compressed and needs no blocks. It is cut evenly, or one
     /// owner would send all of it to every rank.
-    pub fn list(
-        tensors: impl Iterator<Item = (usize, Precision, [Compression; 2])>,
-        sizes: Sizes,
-        ranks: usize,
-    ) -> Vec<Self> {
+    pub fn list(specs: impl Iterator<Item = TensorSpec>, sizes: Sizes, ranks: usize) -> Vec<Self> {
         let mut next_owners = [0, 0];
-        let slot = |(len, precision, compression): (usize, _, _)| {
+        let slot = |spec: TensorSpec| {
+            let len = spec.shape.num_elements();
             let is_small = len < sizes.dense_below;
             let block = if is_small { 1 } else { sizes.block };
             let next_owner = &mut next_owners[usize::from(is_small)];
             let first_owner = *next_owner;
             *next_owner = (first_owner + len.div_ceil(block)) % ranks;
+            let stripe_blocks = len.div_ceil(block).div_ceil(ranks);
             Self {
-                len,
-                precision,
-                compression,
+                spec,
                 block,
                 ranks,
-                parts: len
-                    .div_ceil(block)
-                    .div_ceil(ranks)
-                    .div_ceil((sizes.bucket / block).max(1)),
+                parts: stripe_blocks.div_ceil((sizes.bucket / block).max(1)),
                 first_owner,
             }
         };
-        tensors.map(slot).collect()
+        specs.map(slot).collect()
+    }
+
+    pub fn len(&self) -> usize {
+        self.spec.shape.num_elements()
     }
 
     /// The values that `rank` owns. There may be none.
     pub fn stripe(&self, rank: usize) -> Range<usize> {
-        let blocks = self.len.div_ceil(self.block);
+        let blocks = self.len().div_ceil(self.block);
         let edge = |position: usize| {
             let block = position * (blocks / self.ranks) + position.min(blocks % self.ranks);
-            (block * self.block).min(self.len)
+            (block * self.block).min(self.len())
         };
         let position = (rank + self.ranks - self.first_owner) % self.ranks;
         edge(position)..edge(position + 1)
@@ -90,9 +91,9 @@ impl Slot {
 /// What one rank has not yet passed on, as a share of the mean. `None` is zero.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Residual {
-    /// Of its own gradients, for the whole tensor.
+    /// What its stripes lacked, for the whole tensor.
     pub sender: Option<Tensor<1>>,
-    /// Of the sums, for each part of its stripe. An empty list is zero too.
+    /// What its sums lacked, for each part of its stripe. An empty list is zero too.
     pub owner: Vec<Option<Tensor<1>>>,
     /// Its running sum of gradients, if momentum is applied before compression.
     pub velocity: Option<Tensor<1>>,

@@ -80,7 +80,8 @@ impl Rank {
     pub fn fit<M: LearnerModel>(
         &mut self,
         mut model: M,
-        (train, valid): (TrainLoader<M>, ValidLoader<M>),
+        train: TrainLoader<M>,
+        valid: ValidLoader<M>,
         parts: &mut TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {
         let (worker, device) = (

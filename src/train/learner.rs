@@ -115,13 +115,14 @@ impl<M: LearnerModel> CompressedLearner<M> {
             (model, position) = rank.optim.load_checkpoint(folder, model)?;
             rank.resume(position.unwrap_or_default());
         }
-        let training = match rank.is_first() {
-            true => training.metric_train_numeric(RatioMetric::new(&rank.ratio)),
+        let training = if rank.is_first() {
+            training.metric_train_numeric(RatioMetric::new(&rank.ratio))
+        } else {
             // They would fight over the terminal and the log files.
-            false => training
+            training
                 .renderer(Box::new(Silent))
                 .with_metric_logger(InMemoryMetricLogger::new())
-                .with_application_logger(None),
+                .with_application_logger(None)
         };
         let rank = Arc::new(Mutex::new(rank));
         let strategy = TrainingStrategy::Custom(Arc::new(Strategy(Arc::clone(&rank))));

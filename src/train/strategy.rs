@@ -60,7 +60,7 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Loop<'_> {
         drop(learner);
         if rank.error.is_none() {
             model = rank
-                .fit(model, (train, valid), &mut components)
+                .fit(model, train, valid, &mut components)
                 .unwrap_or_else(|failed| {
                     let (error, model) = failed.into_parts();
                     rank.error = Some(error);

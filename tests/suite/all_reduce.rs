@@ -9,8 +9,9 @@ use proptest::prelude::*;
 
 use crate::reference::SerialAllReduce;
 use crate::support::{
-    Bag, CODECS, Real, assert_close, check, for_each_float, is_exact, run_tapped, sgd, small_config,
+    Bag, CODECS, Real, assert_close, check, for_each_float, is_exact, sgd, small_config,
 };
+use crate::transports::run_tapped;
 
 on_every_backend!(
     every_codec_matches_the_serial_reference,
@@ -257,8 +258,8 @@ fn stats_count_the_bytes_that_cross(device: &Device) {
                 model = optim.step(0.1, model, gradients).unwrap();
             }
             assert!(
-                worker.rank() != 0 || exchanges.load(Ordering::Relaxed) - before <= 3 * (1 + 2 * 2),
-                "messages follow buckets"
+                worker.rank() != 0 || exchanges.load(Ordering::Relaxed) - before <= 3 * 3,
+                "a step is three exchanges"
             );
             (optim.stats(), optim.residual_norm().unwrap())
         });

@@ -21,9 +21,10 @@ fn each_parser_takes_its_seeds_and_survives_changed_ones() {
         let mut refused = 0;
         for seed in seeds.iter().cycle().take(100) {
             let (mut bytes, index) = (seed.clone(), rng.random_range(0..seed.len()));
-            match rng.random_ratio(1, 5) {
-                true => bytes.truncate(index),
-                false => bytes[index] = rng.random(),
+            if rng.random_ratio(1, 5) {
+                bytes.truncate(index)
+            } else {
+                bytes[index] = rng.random()
             }
             refused += usize::from(!(target.check)(&bytes));
         }

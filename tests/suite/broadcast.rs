@@ -110,7 +110,8 @@ fn a_pending_statistic_does_not_undo_it(device: &Device) {
 
 fn large_models_take_several_messages(device: &Device) {
     const LENS: [usize; 3] = [3, 1 << 22, 5];
-    run_threads(2, |worker| {
+    // With two receivers, each passes half of the bytes on.
+    run_threads(3, |worker| {
         let param = |len: usize| {
             Param::from_data(
                 TensorData::new(vec![(len + worker.rank()) as f32; len], [len]),

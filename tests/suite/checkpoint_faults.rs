@@ -12,7 +12,8 @@ use burn_compress::{Error, run_threads};
 use tempfile::TempDir;
 
 use crate::job::{self, Net, bits};
-use crate::support::{Bag, assert_mentions, run_tapped, sgd, small_config};
+use crate::support::{Bag, assert_mentions, sgd, small_config};
+use crate::transports::run_tapped;
 
 const NEWEST: &str = "burn-compress-000002";
 

@@ -17,7 +17,9 @@ use burn_compress::{
 use tempfile::TempDir;
 
 use crate::job::{self, Net, STEPS, bits};
-use crate::support::{Bag, assert_close, assert_mentions, fixture, is_exact, setting, sgd, small_config};
+use crate::support::{
+    Bag, assert_close, assert_mentions, fixture, is_exact, setting, sgd, small_config,
+};
 
 on_every_backend!(
     resuming_gives_the_same_bits_and_saving_changes_none,

@@ -13,7 +13,8 @@ use burn_compress::{
 };
 use tempfile::TempDir;
 
-use crate::support::{Bag, adam, assert_mentions, run_tapped, small_config};
+use crate::support::{Bag, adam, assert_mentions, small_config};
+use crate::transports::run_tapped;
 
 on_every_backend!(@ "wgpu", wgpu, Device::wgpu(Default::default()),
     a_step_without_memory_fails_everywhere_and_can_be_repeated
@@ -109,11 +110,14 @@ fn a_local_step_without_memory_tells_the_others(device: &Device) {
 }
 
 fn weights_without_memory_fail_a_broadcast_and_a_save(device: &Device) {
-    let model_of = |worker: &Worker, culprit| match worker.rank() == culprit {
-        true => Bag {
-            tensors: vec![Param::from_tensor(beyond_memory(device).autodiff())],
-        },
-        false => Bag::new(&[LEN], device),
+    let model_of = |worker: &Worker, culprit| {
+        if worker.rank() == culprit {
+            Bag {
+                tensors: vec![Param::from_tensor(beyond_memory(device).autodiff())],
+            }
+        } else {
+            Bag::new(&[LEN], device)
+        }
     };
     let config = small_config("1bit");
     let errors = errors_of(|worker| Ok(adam(&config, &worker).broadcast(model_of(&worker, 0))?));

@@ -4,11 +4,11 @@ use std::sync::Mutex;
 
 use burn::optim::{AdamConfig, GradientsParams};
 use burn::prelude::*;
-use burn_compress::{
-    BoxError, CommError, CompressedOptimizer, Error, StepError, Worker, run_threads,
-};
+use burn_compress::{BoxError, CompressedOptimizer, Error, StepError, Worker, run_threads};
 
-use crate::support::{Bag, assert_mentions, run_tapped, sgd, small_config};
+use crate::job::every_mode;
+use crate::support::{Bag, assert_mentions, is_exact, panic_of, setting, sgd, small_config};
+use crate::transports::{Phase, cut_at, run_tapped};
 
 on_every_backend!(
     a_rank_that_goes_is_named_and_the_model_comes_back,
@@ -17,11 +17,11 @@ on_every_backend!(
     another_call_is_named_and_training_can_go_on,
     drifting_replicas_are_named,
     bad_gradients_are_named_on_every_rank,
-    a_failure_in_mid_step_blocks_until_reset_or_restore,
+    a_failed_exchange_changes_nothing_and_the_step_can_be_repeated,
+    a_panic_in_a_step_blocks_until_a_reset,
     damaged_messages_are_named,
 );
 
-/// One compressed bucket, so a step is three exchanges: agree, stripes, sums.
 const LENS: [usize; 1] = [200];
 
 fn step(
@@ -218,63 +218,126 @@ fn bad_gradients_are_named_on_every_rank(device: &Device) {
     });
 }
 
-fn a_failure_in_mid_step_blocks_until_reset_or_restore(device: &Device) {
-    let run = |failing_exchange: usize, restores: bool| {
-        let tap = move |_, exchange, _: &mut [Vec<u8>]| match exchange == failing_exchange {
-            true => Err(CommError::transport("cable cut")),
-            false => Ok(()),
+fn a_failed_exchange_changes_nothing_and_the_step_can_be_repeated(device: &Device) {
+    let mut modes = every_mode();
+    modes.retain(|mode| setting(mode, "delay") == false && setting(mode, "method") != "updates");
+    // Each codec's kernels take long to compile.
+    modes.retain(|mode| is_exact(device) || setting(mode, "compression") == "1bit");
+    for config in modes {
+        let run = |failing_exchange: usize| {
+            run_tapped(2, cut_at(failing_exchange), |worker| {
+                let (mut optim, mut model) =
+                    (sgd(&config, &worker), Bag::new(&[5, 200, 40], device));
+                let mut failures = 0;
+                while optim.stats().steps < 4 {
+                    let before = (
+                        model.weights(),
+                        optim.residuals().ok(),
+                        optim.residual_norm().unwrap(),
+                    );
+                    model = step(&mut optim, model, &worker).unwrap_or_else(|failed| {
+                        assert_mentions(&failed, &["cable cut"]);
+                        let model = failed.into_model();
+                        assert!(
+                            (
+                                model.weights(),
+                                optim.residuals().ok(),
+                                optim.residual_norm().unwrap()
+                            ) == before
+                        );
+                        failures += 1;
+                        model
+                    });
+                }
+                assert_eq!(failures, usize::from(failing_exchange < usize::MAX));
+                model.weights()
+            })
         };
-        run_tapped(2, tap, |worker| {
-            let mut optim = sgd(&small_config("1bit"), &worker);
-            let model = step(&mut optim, Bag::new(&LENS, device), &worker).unwrap();
-            let (weights, saved) = (model.weights(), optim.residuals().unwrap());
-            let failed = match step(&mut optim, model, &worker) {
-                Ok(model) => return model.weights(),
-                Err(failed) => failed,
-            };
-            assert_mentions(&failed, &["cable cut"]);
-            let refused = step(&mut optim, failed.into_model(), &worker).unwrap_err();
-            assert!(matches!(refused.error(), Error::ResidualsDamaged));
-            assert!(matches!(optim.residuals(), Err(Error::ResidualsDamaged)));
+        let unbroken = run(usize::MAX);
+        for phase in Phase::ALL {
+            assert_eq!(run(phase.of_step(2)), unbroken, "{phase:?} of {config:?}");
+        }
+    }
+}
 
-            let model = refused.into_model();
-            assert_eq!(model.weights(), weights);
-            match restores {
-                true => optim.load_residuals(&model, &saved).unwrap(),
-                false => optim.reset_residuals(),
+/// On a CPU, since a GPU has one wave.
+#[test]
+#[cfg(feature = "flex")]
+fn a_failure_in_any_wave_leaves_the_residuals_as_they_were() {
+    use crate::transports::{run_with_two_taps, untouched};
+
+    const WAVES: usize = 4;
+    for failing_exchange in 2 * WAVES..4 * WAVES {
+        let tap = move |rank, exchange, outgoing: &mut [Vec<u8>]| {
+            if (rank, exchange) == (1, failing_exchange) {
+                outgoing[0].push(0);
             }
-            step(&mut optim, model, &worker).unwrap().weights()
-        })
+            Ok(())
+        };
+        run_with_two_taps(2, untouched, tap, |worker| {
+            let mut optim = sgd(&small_config("1bit").with_bucket_size(32), &worker);
+            let model = step(
+                &mut optim,
+                Bag::new(&[64 * WAVES], &Device::flex()),
+                &worker,
+            )
+            .unwrap();
+            let before = optim.residuals().unwrap();
+            match step(&mut optim, model, &worker) {
+                Ok(_) => assert_eq!(worker.rank(), 1, "it may finish before rank 0 has looked"),
+                Err(failed) => {
+                    assert_mentions(failed, &["message from rank 1"]);
+                    assert!(optim.residuals().unwrap() == before);
+                }
+            }
+        });
+    }
+}
+
+fn a_panic_in_a_step_blocks_until_a_reset(device: &Device) {
+    let tap = |_, exchange, _: &mut [Vec<u8>]| {
+        assert!(
+            exchange != Phase::Sums.of_step(0),
+            "out of {}",
+            String::from("cheese")
+        );
+        Ok(())
     };
-    // After `init` and one step, 5 and 6 are the second step's stripes and sums.
-    let unbroken = run(usize::MAX, false);
-    assert_eq!(run(5, true), unbroken);
-    assert_eq!(run(6, true), unbroken);
-    let reset = run(6, false);
-    assert!(reset[0] == reset[1] && reset != unbroken);
+    run_tapped(2, tap, |worker| {
+        let (mut optim, model) = (sgd(&small_config("1bit"), &worker), Bag::new(&LENS, device));
+        assert_mentions(
+            panic_of(|| step(&mut optim, model.clone(), &worker)),
+            &["cheese"],
+        );
+        assert!(matches!(optim.residuals(), Err(Error::ResidualsDamaged)));
+        let refused = step(&mut optim, model.clone(), &worker).unwrap_err();
+        assert!(matches!(refused.error(), Error::ResidualsDamaged));
+        optim.reset_residuals();
+        step(&mut optim, model, &worker).unwrap();
+    });
 }
 
 fn damaged_messages_are_named(device: &Device) {
     type Damage = fn(&mut Vec<u8>);
-    let damages: [(usize, Damage); 5] = [
-        (1, Vec::clear),
-        (1, |message| message.truncate(3)),
-        (2, |message| message.push(0)),
-        (2, |message| {
+    let damages: [(Phase, Damage); 5] = [
+        (Phase::Agreement, Vec::clear),
+        (Phase::Agreement, |message| message.truncate(3)),
+        (Phase::Stripes, |message| message.push(0)),
+        (Phase::Stripes, |message| {
             message[..4].copy_from_slice(&f32::NAN.to_le_bytes())
         }),
-        (3, |message| message.truncate(4)),
+        (Phase::Sums, |message| message.truncate(4)),
     ];
     let nan: Damage = |message| message[..4].fill(0xff);
-    let bare_floats = [("none", 2), ("none", 3), ("bf16", 2), ("bf16", 3)]
-        .map(|(codec, exchange)| (codec, (exchange, nan)));
-    for (codec, (damaged_exchange, damage)) in damages
+    let bare_floats = ["none", "bf16"]
+        .map(|codec| [Phase::Stripes, Phase::Sums].map(|phase| (codec, (phase, nan))));
+    for (codec, (phase, damage)) in damages
         .map(|damage| ("1bit", damage))
         .into_iter()
-        .chain(bare_floats)
+        .chain(bare_floats.into_iter().flatten())
     {
         let tap = move |rank, exchange, outgoing: &mut [Vec<u8>]| {
-            if (rank, exchange) == (1, damaged_exchange) {
+            if (rank, exchange) == (1, phase.of_step(0)) {
                 damage(&mut outgoing[2]);
             }
             Ok(())

@@ -105,7 +105,9 @@ pub fn every_mode() -> Vec<CompressedOptimizerConfig> {
             .with_dense_warmup(2),
     );
     // Several parts to a tensor.
-    modes.push(small_config("1bit").with_bucket_size(32));
+    let in_parts = small_config("1bit").with_bucket_size(32);
+    modes.push(in_parts.clone());
+    modes.push(in_parts.with_delay(true).with_delayed_agreement(true));
     modes
 }
 

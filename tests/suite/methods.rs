@@ -1,6 +1,7 @@
 //! Compressed updates and 1-bit Adam against plain references, and what they do with NaN.
 
 use burn::optim::decay::WeightDecayConfig;
+use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, AdamWConfig, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burn_compress::{
@@ -8,7 +9,8 @@ use burn_compress::{
 };
 
 use crate::reference::SerialAllReduce;
-use crate::support::{Bag, assert_close, assert_mentions, is_exact, run_tapped, sgd, small_config};
+use crate::support::{Bag, assert_close, assert_mentions, is_exact, sgd, small_config};
+use crate::transports::{Phase, cut_at, run_tapped};
 
 on_every_backend!(
     updates_match_separate_optimizers_and_a_serial_mean,
@@ -50,7 +52,6 @@ fn updates_match_separate_optimizers_and_a_serial_mean(device: &Device) {
             1 + rank + step
         }
     };
-    let adam = || AdamConfig::new().init();
     // On a GPU, rounding can tip a value into the next cell.
     let codecs: &[_] = if is_exact(device) {
         &["none", "1bit", "topk:0.1"]
@@ -61,9 +62,19 @@ fn updates_match_separate_optimizers_and_a_serial_mean(device: &Device) {
         .iter()
         .flat_map(|codec| [(1, 0.0, 1.0), (3, 0.5, 0.7)].map(|outer| (codec, outer)))
     {
-        // Adam's step does not depend on the weights, so each rank's can walk a model of its own.
+        // Adam's first steps are all of one size, so rounding would decide which of them top-K picks.
+        let inner = || -> ModuleOptimizer {
+            if codec.starts_with("topk") {
+                SgdConfig::new()
+                    .with_momentum(Some(MomentumConfig::new()))
+                    .init()
+            } else {
+                AdamConfig::new().init()
+            }
+        };
+        // Their steps do not depend on the weights, so each rank's can walk a model of its own.
         let mut walkers: Vec<(ModuleOptimizer, Bag)> = (0..RANKS)
-            .map(|_| (adam(), Bag::new(&[LEN], device)))
+            .map(|_| (inner(), Bag::new(&[LEN], device)))
             .collect();
         let mut serial = SerialAllReduce::new(codec, 32, LEN, RANKS);
         let (mut expected, mut velocity) = (vec![1.0f32; LEN], vec![0.0; LEN]);
@@ -97,7 +108,7 @@ fn updates_match_separate_optimizers_and_a_serial_mean(device: &Device) {
             .with_outer_momentum(momentum)
             .with_outer_rate(rate);
         let histories = run_threads(RANKS, |worker| {
-            let (mut optim, mut model) = (config.init(adam(), &worker)?, Bag::new(&[LEN], device));
+            let (mut optim, mut model) = (config.init(inner(), &worker)?, Bag::new(&[LEN], device));
             let mut history = Vec::new();
             for step in 0..STEPS {
                 let gradients = model.random_gradients(worker.rank(), step);
@@ -118,10 +129,7 @@ fn updates_match_separate_optimizers_and_a_serial_mean(device: &Device) {
                 is_exchange
             );
         }
-        // Adam's first steps are all of one size, so rounding decides which of them top-K picks.
-        if !codec.starts_with("topk") {
-            assert_close(&histories[0][STEPS], &expected, 1e-4);
-        }
+        assert_close(&histories[0][STEPS], &expected, 1e-4);
     }
 }
 
@@ -196,19 +204,30 @@ fn weights_that_overflow_send_every_rank_back(device: &Device) {
             (vec![vec![1.0; LEN]], 0.0)
         );
         assert!(matches!(optim.last_skip(), Some(Skip::NonFinite { .. })));
+
+        // The same in the very step that has the exchange, after a round that left residuals.
+        let mut model = model;
+        for number in 0..3 {
+            let gradients = model.random_gradients(worker.rank(), number);
+            model = optim.step(if number < 2 { 0.1 } else { 0.0 }, model, gradients)?;
+        }
+        let before = (model.weights(), optim.residual_norm()?);
+        let model = step(
+            &mut optim,
+            model,
+            vec![1e10 * worker.rank() as f32; LEN],
+            1e30,
+        );
+        assert!(before.1 > 0.0 && (model.weights(), optim.residual_norm()?) == before);
+        assert!(matches!(optim.last_skip(), Some(Skip::NonFinite { ranks, .. }) if *ranks == [1]));
         Ok(())
     })
     .unwrap();
 }
 
 fn a_failed_exchange_gives_the_model_back_and_stays_due(device: &Device) {
-    // After `init`: the agreements on the gradients and on the updates, the stripes, and the sums.
-    for failing_exchange in 1..5 {
-        let tap = move |_, exchange, _: &mut [Vec<u8>]| match exchange == failing_exchange {
-            true => Err(burn_compress::CommError::transport("cable cut")),
-            false => Ok(()),
-        };
-        run_tapped(2, tap, |worker| {
+    for phase in Phase::ALL {
+        run_tapped(2, cut_at(phase.of_step(0)), |worker| {
             let (mut optim, own) = (
                 sgd(&updates("none", 2), &worker),
                 2.0 * worker.rank() as f32,
@@ -217,7 +236,6 @@ fn a_failed_exchange_gives_the_model_back_and_stays_due(device: &Device) {
             let gradients = model.gradients(&[Some(vec![own])]);
             let model = optim.step(1.0, model, gradients).unwrap_err().into_model();
             assert_eq!(model.weights(), [[1.0 - own]]);
-            optim.reset_residuals();
             assert_eq!(step(&mut optim, model, vec![own], 1.0).weights(), [[-1.0]]);
         });
     }

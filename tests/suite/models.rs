@@ -12,9 +12,10 @@ use burn_compress::{CommError, CompressedOptimizerConfig, Compression, Method, r
 
 use crate::job::bits;
 use crate::support::{
-    Bag, adam, assert_close, assert_mentions, is_exact, random, run_tapped, setting, small_config,
-    tensor, values,
+    Bag, adam, assert_close, assert_mentions, is_exact, random, setting, small_config, tensor,
+    values,
 };
+use crate::transports::run_tapped;
 
 on_every_backend!(
     flush_averages_running_statistics_and_mends_spoilt_ones,
@@ -148,16 +149,20 @@ fn a_failed_broadcast_or_load_keeps_the_running_statistics(device: &Device) {
     for (loads, replaced) in [(false, 1.0), (true, 7.0)] {
         // The first exchange makes the optimizer.
         for cut_at in 1.. {
-            let cut = move |_, exchange, _: &mut [Vec<u8>]| match exchange == cut_at {
-                true => Err(CommError::transport("cut")),
-                false => Ok(()),
+            let cut = move |_, exchange, _: &mut [Vec<u8>]| {
+                if exchange == cut_at {
+                    Err(CommError::transport("cut"))
+                } else {
+                    Ok(())
+                }
             };
             let succeeded = run_tapped(2, cut, |worker| {
                 let own = 1.0 + worker.rank() as f32;
                 let (mut optim, model) = (adam(&config, &worker), with_mean(own));
-                let result = match loads {
-                    true => (optim.load_checkpoint::<_, ()>(&folder, model)).map(|both| both.0),
-                    false => optim.broadcast(model),
+                let result = if loads {
+                    (optim.load_checkpoint::<_, ()>(&folder, model)).map(|both| both.0)
+                } else {
+                    optim.broadcast(model)
                 };
                 match result {
                     Ok(model) => assert_eq!(mean_of(&model), replaced),

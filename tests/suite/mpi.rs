@@ -174,7 +174,7 @@ fn ending_mpi_fails_an_exchange_that_is_under_way() {
 /// It takes about 6 GB of memory.
 #[test]
 fn messages_of_any_length_arrive_whole() {
-    const PIECE: usize = 1 << 26;
+    const PIECE: usize = 60 << 10;
     let cast = cast!(|role| {
         let (universe, _) = mpi::initialize_with_threading(Threading::Multiple).unwrap();
         let mut communicator = MpiCommunicator::new(&universe.world(), PATIENT).unwrap();
@@ -183,6 +183,7 @@ fn messages_of_any_length_arrive_whole() {
             [0, 1],
             [PIECE, PIECE - 1],
             [3, PIECE + 1],
+            [20 * PIECE, 20 * PIECE + 1],
             [(1 << 31) + 5, 0],
             [7, 7],
         ] {

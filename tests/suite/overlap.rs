@@ -1,57 +1,75 @@
 //! Exchanges must run beside the caller's work, and give what they would have given in turn.
 
-use std::sync::{Arc, Barrier, Mutex};
+use std::sync::{Arc, Barrier};
 
 use burn::prelude::*;
-use burn_compress::{CommError, CompressedOptimizerConfig, Compression, Error, run_threads};
+use burn_compress::{
+    AllReduce, CommError, CompressedOptimizer, CompressedOptimizerConfig, Compression, Error,
+    run_threads,
+};
 
-use crate::support::{Bag, CODECS, assert_mentions, run_tapped, sgd, small_config};
+use crate::support::{Bag, CODECS, assert_mentions, sgd, small_config, values};
+use crate::transports::{Phase, Tap, cut_at, run_tapped, run_with_two_taps, untouched};
 
 on_every_backend!(
-    the_next_bucket_is_posted_before_the_last_one_is_summed,
-    five_hundred_tiny_tensors_take_a_handful_of_messages,
     a_delay_shifts_every_mean_by_one_step,
     a_delayed_step_returns_while_its_exchange_is_held_up,
     a_skipped_step_keeps_the_delayed_gradient,
     a_delayed_failure_comes_with_the_next_call,
-    a_failure_cancels_the_exchanges_behind_it_on_every_rank,
+    a_failed_delayed_exchange_leaves_the_residuals_as_they_were,
+    small_collectives_pass_sums_that_are_held_up,
+    with_a_delayed_agreement_skips_and_errors_come_one_call_late,
+    a_rank_that_strays_from_a_call_in_the_background_is_named,
 );
 
 const LENS: [usize; 3] = [4, 200, 45];
 
-/// The length of each message from rank 0 to rank 1 in a step, after the agreement.
-fn messages(config: &CompressedOptimizerConfig, lens: &[usize], device: &Device) -> Vec<usize> {
-    let seen = Arc::new(Mutex::new(Vec::new()));
-    let log = seen.clone();
-    let tap = move |rank, exchange, outgoing: &mut [Vec<u8>]| {
-        if rank == 0 && exchange > 1 {
-            log.lock().unwrap().push(outgoing[1].len());
+/// A step's bulk messages from rank 0 to rank 1 are these many bytes.
+#[test]
+#[cfg(feature = "flex")]
+fn waves_are_of_about_a_bucket_however_the_tensors_are_cut() {
+    use std::sync::Mutex;
+
+    let messages = |config: CompressedOptimizerConfig, lens: &[usize]| {
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let log = seen.clone();
+        let tap = move |rank, _, outgoing: &mut [Vec<u8>]| {
+            log.lock()
+                .unwrap()
+                .extend((rank == 0).then(|| outgoing[1].len()));
+            Ok(())
+        };
+        run_with_two_taps(2, untouched, tap, |worker| {
+            let (mut optim, model) = (sgd(&config, &worker), Bag::new(lens, &Device::flex()));
+            optim
+                .reduce(&model, model.random_gradients(worker.rank(), 0))
+                .unwrap();
+        });
+        seen.lock().unwrap().clone()
+    };
+    // Half of each tensor is a stripe. The first two share a wave, and the last takes two.
+    let config = small_config("none").with_bucket_size(128);
+    assert_eq!(messages(config, &[64, 128, 384]), [384; 6]);
+
+    let tiny: Vec<usize> = (0..500).map(|index| 5 + index % 10).collect();
+    assert_eq!(messages(small_config("1bit"), &tiny).len(), 2);
+}
+
+fn delayed(codec: &str, is_agreement_delayed: bool) -> CompressedOptimizerConfig {
+    small_config(codec)
+        .with_delay(true)
+        .with_delayed_agreement(is_agreement_delayed)
+}
+
+/// Holds up one exchange on every rank, until `gate` opens.
+fn held_at(held: usize, gate: &Arc<Barrier>) -> impl Tap + use<> {
+    let gate = gate.clone();
+    move |_, exchange, _: &mut [Vec<u8>]| {
+        if exchange == held {
+            gate.wait();
         }
         Ok(())
-    };
-    run_tapped(2, tap, |worker| {
-        let (mut optim, model) = (sgd(config, &worker), Bag::new(lens, device));
-        optim
-            .reduce(&model, model.random_gradients(worker.rank(), 0))
-            .unwrap();
-    });
-    seen.lock().unwrap().clone()
-}
-
-fn the_next_bucket_is_posted_before_the_last_one_is_summed(device: &Device) {
-    // Half of each tensor is a stripe, and the last goes in two parts.
-    let sent = messages(
-        &small_config("none").with_bucket_size(128),
-        &[64, 128, 384],
-        device,
-    );
-    assert_eq!(sent, [128, 256, 128, 384, 256, 384, 384, 384]);
-}
-
-fn five_hundred_tiny_tensors_take_a_handful_of_messages(device: &Device) {
-    let lens: Vec<usize> = (0..500).map(|index| 5 + index % 10).collect();
-    // One bucket is dense and one compressed.
-    assert_eq!(messages(&small_config("1bit"), &lens, device).len(), 4);
+    }
 }
 
 fn a_delay_shifts_every_mean_by_one_step(device: &Device) {
@@ -62,8 +80,11 @@ fn a_delay_shifts_every_mean_by_one_step(device: &Device) {
     {
         run_threads(ranks, |worker| {
             let model = Bag::new(&LENS, device);
-            let means = |delay| {
-                let mut optim = sgd(&small_config(codec).with_delay(delay), &worker);
+            let means = |delay, is_agreement_delayed| {
+                let mut optim = sgd(
+                    &delayed(codec, is_agreement_delayed).with_delay(delay),
+                    &worker,
+                );
                 let mut means = Vec::new();
                 for step in 0..4 {
                     let mut gradients = model.random_values::<f32>(worker.rank(), step);
@@ -74,7 +95,7 @@ fn a_delay_shifts_every_mean_by_one_step(device: &Device) {
                             .reduce_weighted(&model, model.gradients(&gradients), samples)
                             .unwrap(),
                     );
-                    // Other collectives wait their turn.
+                    // Other collectives can come in between.
                     assert_eq!(worker.mean([step as f64], 1).unwrap(), [step as f64]);
                 }
                 assert_eq!(optim.residuals().is_err(), delay);
@@ -86,10 +107,11 @@ fn a_delay_shifts_every_mean_by_one_step(device: &Device) {
                     optim.residuals().unwrap(),
                 )
             };
-            let (mut expected, delayed) = (means(false), means(true));
+            let (mut expected, delayed) = (means(false, false), means(true, false));
             expected.0.rotate_right(1);
             assert!(expected.0[0].is_none() && expected.0[1].is_some());
             assert_eq!(delayed, expected);
+            assert_eq!(means(true, true), expected);
             Ok(())
         })
         .unwrap();
@@ -97,29 +119,96 @@ fn a_delay_shifts_every_mean_by_one_step(device: &Device) {
 }
 
 fn a_delayed_step_returns_while_its_exchange_is_held_up(device: &Device) {
-    // The wire of each rank, and each rank once its step has returned.
-    let gate = Arc::new(Barrier::new(4));
-    let held = gate.clone();
-    let tap = move |_, exchange, _: &mut [Vec<u8>]| {
-        if exchange == 2 {
-            held.wait();
-        }
+    for (phase, is_agreement_delayed) in [(Phase::Stripes, false), (Phase::Agreement, true)] {
+        // The background thread of each rank, and each rank once its step has returned.
+        let gate = Arc::new(Barrier::new(4));
+        run_tapped(2, held_at(phase.of_step(0), &gate), |worker| {
+            let (mut optim, model) = (
+                sgd(&delayed("none", is_agreement_delayed), &worker),
+                Bag::new(&[2], device),
+            );
+            let gradients = model.gradients(&[Some(vec![worker.rank() as f32, 2.0])]);
+            let model = optim.step(1.0, model, gradients).unwrap();
+            assert_eq!(
+                (model.weights(), optim.stats().steps),
+                (vec![vec![1.0, 1.0]], 1)
+            );
+            gate.wait();
+            assert_eq!(optim.flush(1.0, model).unwrap().weights(), [[0.5, -1.0]]);
+        });
+    }
+}
+
+fn small_collectives_pass_sums_that_are_held_up(device: &Device) {
+    for is_agreement_delayed in [false, true] {
+        let gate = Arc::new(Barrier::new(4));
+        run_with_two_taps(2, untouched, held_at(0, &gate), |worker| {
+            let (mut optim, model) = (
+                sgd(&delayed("none", is_agreement_delayed), &worker),
+                Bag::new(&[1], device),
+            );
+            let mut all_reduce = AllReduce::sum(Compression::none(), &worker).unwrap();
+            let gradients = model.gradients(&[Some(vec![worker.rank() as f32])]);
+            let model = optim.step(1.0, model, gradients).unwrap();
+            let sums = [(); 2].map(|()| all_reduce.start(vec![Tensor::<1>::ones([1], device)]));
+
+            assert_eq!(worker.mean([worker.rank() as f64], 1).unwrap(), [0.5]);
+            worker.barrier().unwrap();
+            gate.wait();
+            for sum in sums {
+                assert_eq!(values::<f32, 1>(sum.wait().unwrap().remove(0)), [2.0]);
+            }
+            assert_eq!(optim.flush(1.0, model).unwrap().weights(), [[0.5]]);
+        });
+    }
+}
+
+fn with_a_delayed_agreement_skips_and_errors_come_one_call_late(device: &Device) {
+    run_threads(2, |worker| {
+        let config = delayed("none", true).with_max_skipped_steps(1);
+        let (mut optim, mut model) = (sgd(&config, &worker), Bag::new(&[1], device));
+        let is_odd = worker.rank() == 1;
+        let mut step = |odd: &[f32], usual: f32| {
+            let gradients =
+                model.gradients(&[Some(if is_odd { odd.to_vec() } else { vec![usual] })]);
+            model = optim.step(1.0, model.clone(), gradients)?;
+            Ok::<_, Error>((model.weights()[0][0], optim.last_skip().is_some()))
+        };
+        assert_eq!(step(&[2.0], 2.0)?, (1.0, false));
+        assert_eq!(step(&[f32::NAN], 4.0)?, (-1.0, false));
+        assert_eq!(step(&[8.0], 8.0)?, (-1.0, true));
+        // Both ranks apply the mean before a fault that only one can see.
+        assert_eq!(step(&[1.0, 1.0], 1.0)?, (-9.0, false));
+        assert_mentions(step(&[1.0], 1.0).unwrap_err(), &["its gradient has [2]"]);
+        assert_eq!(step(&[16.0], 16.0)?, (-9.0, false));
+        assert_eq!(step(&[f32::NAN], 1.0)?, (-25.0, false));
+        assert_eq!(step(&[f32::NAN], 1.0)?, (-25.0, true));
+        assert!(matches!(
+            step(&[1.0], 1.0),
+            Err(Error::Diverged { steps: 2, .. })
+        ));
+        assert_eq!((optim.stats().steps, optim.stats().skipped_steps), (3, 3));
         Ok(())
-    };
-    run_tapped(2, tap, |worker| {
+    })
+    .unwrap();
+}
+
+fn a_rank_that_strays_from_a_call_in_the_background_is_named(device: &Device) {
+    run_threads(3, |worker| {
         let (mut optim, model) = (
-            sgd(&small_config("none").with_delay(true), &worker),
-            Bag::new(&[2], device),
+            sgd(&delayed("1bit", true), &worker),
+            Bag::new(&LENS, device),
         );
-        let gradients = model.gradients(&[Some(vec![worker.rank() as f32, 2.0])]);
-        let model = optim.step(1.0, model, gradients).unwrap();
-        assert_eq!(
-            (model.weights(), optim.stats().steps),
-            (vec![vec![1.0, 1.0]], 1)
-        );
-        gate.wait();
-        assert_eq!(optim.flush(1.0, model).unwrap().weights(), [[0.5, -1.0]]);
-    });
+        let error = if worker.rank() == 2 {
+            worker.barrier().unwrap_err()
+        } else {
+            optim.reduce(&model, model.random_gradients(0, 0))?;
+            optim.reduce_flush(&model).unwrap_err()
+        };
+        assert_mentions(error, &["rank 2 differs", "called barrier, not step"]);
+        Ok(())
+    })
+    .unwrap();
 }
 
 fn a_skipped_step_keeps_the_delayed_gradient(device: &Device) {
@@ -147,7 +236,7 @@ fn a_delayed_failure_comes_with_the_next_call(device: &Device) {
     ];
     for (fault, cause) in faults {
         let tap = move |rank, exchange, outgoing: &mut [Vec<u8>]| {
-            if (rank, exchange) == (1, 2) {
+            if (rank, exchange) == (1, Phase::Stripes.of_step(0)) {
                 fault(&mut outgoing[0]);
             }
             Ok(())
@@ -168,25 +257,26 @@ fn a_delayed_failure_comes_with_the_next_call(device: &Device) {
     }
 }
 
-fn a_failure_cancels_the_exchanges_behind_it_on_every_rank(device: &Device) {
-    for failing_exchange in 2..10 {
-        let tap = move |_, exchange, _: &mut [Vec<u8>]| match exchange == failing_exchange {
-            true => Err(CommError::transport("cable cut")),
-            false => Ok(()),
-        };
-        run_tapped(3, tap, |worker| {
+fn a_failed_delayed_exchange_leaves_the_residuals_as_they_were(device: &Device) {
+    // The flush after the first step takes one more exchange.
+    for failing in [Phase::Stripes, Phase::Sums].map(|phase| phase.of_step(1) + 1) {
+        run_tapped(3, cut_at(failing), |worker| {
             let (mut optim, model) = (
-                sgd(&small_config("1bit").with_bucket_size(32), &worker),
+                sgd(&delayed("1bit", false), &worker),
                 Bag::new(&LENS, device),
             );
-            let gradients = || model.random_gradients(worker.rank(), 0);
-            let failed = optim.reduce(&model, gradients());
+            let step = |optim: &mut CompressedOptimizer| {
+                optim.reduce(&model, model.random_gradients(worker.rank(), 0))?;
+                optim.reduce_flush(&model)
+            };
+            step(&mut optim).unwrap();
+            let before = optim.residuals().unwrap();
             assert!(matches!(
-                failed,
+                step(&mut optim),
                 Err(Error::Comm(CommError::Transport { .. }))
             ));
-            optim.reset_residuals();
-            assert!(optim.reduce(&model, gradients()).unwrap().is_some());
+            assert!(optim.residuals().unwrap() == before);
+            assert!(step(&mut optim).unwrap().is_some());
         });
     }
 }

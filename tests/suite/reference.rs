@@ -21,11 +21,12 @@ impl Rule {
 
     pub fn quantization(self) -> Quantization {
         let quantization = Quantization::new(self.bits).unwrap();
-        match self.is_default {
-            true => quantization,
-            false => quantization
+        if self.is_default {
+            quantization
+        } else {
+            quantization
                 .with_threshold(Threshold::Mean)
-                .with_range(RangeRule::Cntk),
+                .with_range(RangeRule::Cntk)
         }
     }
 
@@ -100,9 +101,10 @@ impl Rule {
     }
 
     pub fn decode<T: Real>(self, code: u64, bounds: (T, T)) -> T {
-        match self.bits == T::BITS {
-            true => bytemuck::pod_read_unaligned(&code.to_le_bytes()[..size_of::<T>()]),
-            false => (T::of(code as f64) + T::of(0.5)) * self.factors(bounds).1 + bounds.0,
+        if self.bits == T::BITS {
+            bytemuck::pod_read_unaligned(&code.to_le_bytes()[..size_of::<T>()])
+        } else {
+            (T::of(code as f64) + T::of(0.5)) * self.factors(bounds).1 + bounds.0
         }
     }
 

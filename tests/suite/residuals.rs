@@ -41,6 +41,13 @@ fn stored() -> String {
     std::fs::read_to_string(fixture("residuals_v1.json")).unwrap()
 }
 
+#[test]
+fn the_version_1_fixture_opens_from_postcard() {
+    let bytes = std::fs::read(fixture("residuals_v1.postcard")).unwrap();
+    let expected: Residuals = serde_json::from_str(&stored()).unwrap();
+    assert_eq!(postcard::from_bytes::<Residuals>(&bytes).unwrap(), expected);
+}
+
 fn the_version_1_fixture_opens(device: &Device) {
     // The dense codec keeps no residual, and must still deliver one that it is given.
     for codec in ["1bit", "none"] {

@@ -9,7 +9,8 @@ use std::time::Duration;
 use burn::prelude::*;
 use burn_compress::{CommError, Communicator, CompressedOptimizerConfig, Worker};
 
-use crate::support::{Bag, run_tapped, sgd};
+use crate::support::{Bag, sgd};
+use crate::transports::run_tapped;
 
 const CODECS: [&str; 5] = ["none", "bf16", "4bit", "1bit", "topk"];
 
@@ -164,17 +165,17 @@ fn the_table_in_the_docs_follows_the_formula() {
 #[global_allocator]
 static HEAP: peak_alloc::PeakAlloc = peak_alloc::PeakAlloc;
 
-/// In a process of its own, so that the heap holds nothing else. Two ranks have the longest stripes.
+/// In a process of its own, so that the heap holds nothing else.
 #[test]
 #[cfg(unix)]
-fn a_step_needs_the_residuals_and_under_half_a_copy_more() {
+fn a_step_needs_the_residuals_and_under_a_quarter_of_a_copy_more() {
     const VALUES: usize = 1 << 20;
     let cast = crate::process::cast!(|role| {
-        let (codec, tensors) = role.name.split_once(' ').unwrap();
-        let tensors: usize = tensors.parse().unwrap();
+        let [codec, tensors, ranks] = role.name.split(' ').collect::<Vec<_>>().try_into().unwrap();
+        let [tensors, ranks] = [tensors, ranks].map(|count| count.parse::<usize>().unwrap());
         let config =
-            CompressedOptimizerConfig::new(codec.parse().unwrap()).with_bucket_size(VALUES / 64);
-        let copies = burn_compress::run_threads(2, |worker| {
+            CompressedOptimizerConfig::new(codec.parse().unwrap()).with_bucket_size(VALUES / 128);
+        let copies = burn_compress::run_threads(ranks, |worker| {
             let (mut optim, model) = (
                 sgd(&config, &worker),
                 Bag::new(&vec![VALUES / tensors; tensors], &Device::flex()),
@@ -198,15 +199,29 @@ fn a_step_needs_the_residuals_and_under_half_a_copy_more() {
                 worker.barrier()?;
                 peak = HEAP.peak_usage().max(peak);
             }
-            Ok((peak - base) as f64 / (2 * 4 * VALUES) as f64)
+            let residuals = if codec == "none" {
+                0.0
+            } else {
+                1.0 + 1.0 / ranks as f64
+            };
+            // Handles, names and plans take some kilobytes for each tensor, however small it is.
+            let bookkeeping = ranks * tensors * (4 << 10);
+            Ok((peak - base - bookkeeping) as f64 / (ranks * 4 * VALUES) as f64 - 1.0 - residuals)
         });
         role.report("copies", copies.unwrap()[0]);
     });
-    for role in ["1bit 1", "1bit 8", "1bit 512", "topk 1", "topk 512"] {
+    for role in [
+        "1bit 1 2",
+        "1bit 1024 2",
+        "1bit 8 5",
+        "4bit 8 2",
+        "4bit 64 4",
+        "topk 1 2",
+        "none 32 2",
+    ] {
         cast.succeed(&[], role);
         let copies: f64 = cast.take("copies").unwrap().parse().unwrap();
-        // The gradients are 1, and the residuals 1.5.
-        assert!((2.5..3.0).contains(&copies), "{role}: {copies}");
+        assert!(copies < 0.25, "{role}: {copies}");
     }
 }
 

@@ -57,6 +57,24 @@ fn the_version_1_fixture_opens_and_saves_again() {
     );
 }
 
+/// A format without keys has no way to tell that a later field is missing.
+#[test]
+fn version_1_opens_from_postcard_and_version_2_from_both() {
+    let bytes = std::fs::read(fixture("optimizer_config_v1.postcard")).unwrap();
+    let (old, next): (CompressedOptimizerConfig, u8) =
+        postcard::from_bytes(&[&bytes[..], &[1]].concat()).unwrap();
+    let expected = CompressedOptimizerConfig::load(fixture("optimizer_config_v1.json")).unwrap();
+    assert_eq!((json(&old), next), (json(&expected), 1));
+
+    let new = CompressedOptimizerConfig::default()
+        .with_delay(true)
+        .with_delayed_agreement(true);
+    let loaded = CompressedOptimizerConfig::load(fixture("optimizer_config_v2.json")).unwrap();
+    assert_eq!(json(&loaded), json(&new));
+    let bytes = postcard::to_allocvec(&new).unwrap();
+    assert_eq!(json(&postcard::from_bytes(&bytes).unwrap()), json(&new));
+}
+
 #[test]
 fn what_is_left_out_has_its_default() {
     let empty = json(&CompressedOptimizerConfig::load_binary(b"{}").unwrap());
@@ -108,7 +126,11 @@ fn a_wrong_key_or_value_is_named() {
             }]"#,
             ["groups.0.parameters.exclude", "unknown"],
         ),
-        (r#""version": 2"#, ["version 2", "unknown"]),
+        (
+            r#""delayed_agreement": true"#,
+            ["delayed_agreement", "needs `delay`"],
+        ),
+        (r#""version": 3"#, ["version 3", "unknown"]),
     ] {
         let loaded = CompressedOptimizerConfig::load_binary(format!("{{ {members} }}").as_bytes());
         assert_mentions(loaded.unwrap_err(), &parts);

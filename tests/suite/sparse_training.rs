@@ -7,7 +7,8 @@ use burn::optim::momentum::MomentumConfig;
 use burn::tensor::Device;
 use burn_compress::{CompressedOptimizerConfig, Compression, ValueFormat, run_threads};
 
-use crate::support::{Bag, assert_close, assert_mentions, run_tapped, sgd, small_config};
+use crate::support::{Bag, assert_close, assert_mentions, sgd, small_config};
+use crate::transports::run_tapped;
 
 on_every_backend!(
     traffic_is_bounded_at_any_rank_count,

@@ -1,16 +1,12 @@
 //! What the tests share.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use burn::module::{Param, ParamId};
 use burn::optim::{AdamConfig, GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::{DType, Element};
-use burn_compress::{
-    CommError, Communicator, CompressedOptimizer, CompressedOptimizerConfig, Compression,
-    ThreadCommunicator, Worker,
-};
+use burn_compress::{CompressedOptimizer, CompressedOptimizerConfig, Compression, Worker};
 use proptest::prelude::Strategy;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
@@ -196,75 +192,11 @@ pub fn setting(config: &CompressedOptimizerConfig, key: &str) -> serde_json::Val
 
 /// Adam, which one of the methods is by itself.
 pub fn adam(config: &CompressedOptimizerConfig, worker: &Worker) -> CompressedOptimizer {
-    match setting(config, "method") == "onebit-adam" {
-        true => sgd(config, worker),
-        false => config.init(AdamConfig::new().init(), worker).unwrap(),
+    if setting(config, "method") == "onebit-adam" {
+        sgd(config, worker)
+    } else {
+        config.init(AdamConfig::new().init(), worker).unwrap()
     }
-}
-
-/// Threads whose messages pass through `tap(rank, exchange number, outgoing)`. Unlike
-/// `run_threads`, it returns every rank's result, whatever that is.
-pub fn run_tapped<T: Send>(
-    ranks: usize,
-    tap: impl Fn(usize, usize, &mut [Vec<u8>]) -> Result<(), CommError> + Clone + Send + 'static,
-    work: impl Fn(Worker) -> T + Sync,
-) -> Vec<T> {
-    struct Tapped<F> {
-        inner: ThreadCommunicator,
-        tap: F,
-        exchanges: usize,
-    }
-    impl<F: Fn(usize, usize, &mut [Vec<u8>]) -> Result<(), CommError> + Send> Communicator
-        for Tapped<F>
-    {
-        fn rank(&self) -> usize {
-            self.inner.rank()
-        }
-
-        fn size(&self) -> usize {
-            self.inner.size()
-        }
-
-        fn exchange(
-            &mut self,
-            outgoing: &[&[u8]],
-            incoming: &mut [Vec<u8>],
-            timeout: Duration,
-        ) -> Result<(), CommError> {
-            let mut outgoing: Vec<_> = outgoing.iter().map(|message| message.to_vec()).collect();
-            self.exchanges += 1;
-            (self.tap)(self.rank(), self.exchanges - 1, &mut outgoing)?;
-            self.inner.exchange(
-                &outgoing.iter().map(Vec::as_slice).collect::<Vec<_>>(),
-                incoming,
-                timeout,
-            )
-        }
-
-        fn abort(&mut self, reason: &str) {
-            self.inner.abort(reason);
-        }
-    }
-    std::thread::scope(|scope| {
-        let spawn = |inner| {
-            let worker = Worker::new(Tapped {
-                inner,
-                tap: tap.clone(),
-                exchanges: 0,
-            })
-            .unwrap();
-            scope.spawn(|| work(worker))
-        };
-        let threads: Vec<_> = ThreadCommunicator::group(ranks)
-            .unwrap()
-            .into_iter()
-            .map(spawn)
-            .collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap())
-            .collect()
-    })
 }
 
 /// The message with which `call` panics.

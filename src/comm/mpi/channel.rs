@@ -11,9 +11,9 @@
 
 use std::ffi::c_int;
 use std::mem;
-use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use mpi::Threading;
 use mpi::ffi::{self, MPI_Comm, MPI_Request};
 
@@ -34,7 +34,7 @@ pub(super) struct Transfer<B> {
     buffer: Option<B>,
 }
 
-pub(super) type Sending = Transfer<Arc<[u8]>>;
+pub(super) type Sending = Transfer<Bytes>;
 pub(super) type Receiving = Transfer<Vec<u8>>;
 
 // SAFETY: under `Threading::Multiple`, a handle may be used on any thread.
@@ -87,12 +87,7 @@ impl Channel {
         Ok(Self { raw })
     }
 
-    pub fn send(
-        &mut self,
-        bytes: Arc<[u8]>,
-        peer: usize,
-        tag: c_int,
-    ) -> Result<Sending, CommError> {
+    pub fn send(&mut self, bytes: Bytes, peer: usize, tag: c_int) -> Result<Sending, CommError> {
         let _running = Running::hold()?;
         let count = c_int::try_from(bytes.len()).map_err(CommError::transport)?;
         // SAFETY: `bytes` holds `count` bytes, and the transfer keeps them until MPI is done.
@@ -112,11 +107,11 @@ impl Channel {
         check_with(peer, code).map(|()| transfer)
     }
 
-    /// Starts on the next message with `tag`, if one has come. `buffer` supplies one by sender.
+    /// Starts on the next message with `tag`, if one has come. `buffer` supplies its memory.
     pub fn receive(
         &mut self,
         tag: c_int,
-        buffer: impl FnOnce(usize) -> Vec<u8>,
+        buffer: impl FnOnce() -> Vec<u8>,
     ) -> Result<Option<Receiving>, CommError> {
         let _running = Running::hold()?;
         // SAFETY: a status is plain integers, and the others are constants of the library.
@@ -144,11 +139,8 @@ impl Channel {
         })?;
         let len = usize::try_from(count)
             .map_err(|_| CommError::transport(format!("rank {peer} sent over 2 GiB at once")))?;
-        let mut bytes = buffer(peer);
-        match bytes.len() < len {
-            true => bytes = vec![0; len],
-            false => bytes.truncate(len),
-        }
+        let mut bytes = buffer();
+        bytes.resize(len, 0);
         // SAFETY: `bytes` holds `count` bytes, and the transfer keeps them until MPI is done.
         let code = unsafe {
             ffi::MPI_Imrecv(

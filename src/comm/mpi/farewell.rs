@@ -5,14 +5,15 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::CommError;
+use crate::comm::channels::CHANNELS;
 
 /// A message with no more text than this goes out even if nobody is listening yet.
 const REASON_CHARS: usize = 900;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Farewell {
-    /// How many the rank has completed.
-    pub exchanges: u64,
+    /// How many exchanges the rank has completed on each channel.
+    pub exchanges: [u64; CHANNELS],
     pub is_failure: bool,
     cause: Cause,
 }
@@ -31,7 +32,12 @@ enum Cause {
 }
 
 impl Farewell {
-    pub fn new(sender: usize, exchanges: u64, error: &CommError, is_failure: bool) -> Self {
+    pub fn new(
+        sender: usize,
+        exchanges: [u64; CHANNELS],
+        error: &CommError,
+        is_failure: bool,
+    ) -> Self {
         let lost = |rank, reason: &str| Cause::Lost {
             rank,
             reason: reason.chars().take(REASON_CHARS).collect(),
@@ -56,7 +62,7 @@ impl Farewell {
         postcard::from_bytes(bytes).unwrap_or_else(|_| {
             Self::new(
                 sender,
-                0,
+                [0; CHANNELS],
                 &CommError::transport("its last message was malformed"),
                 true,
             )

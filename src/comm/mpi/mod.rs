@@ -3,6 +3,7 @@
 mod backoff;
 mod channel;
 mod communicator;
+mod endpoint;
 mod farewell;
 mod pieces;
 mod running;

@@ -1,98 +1,160 @@
-//! MPI counts in 32 bits, so a message goes in pieces. A short piece, even of nothing, ends it.
+//! The messages of one channel, cut into pieces that MPI sends without asking the receiver first.
+//!
+//! Over TCP, Open MPI sends only the first 64 kB of a message before the receiver has answered, so
+//! a longer one would pay the link's delay three times. A message's first piece opens with its length.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
-use std::mem;
 
-use super::channel::{Channel, Receiving};
+use bytes::Bytes;
+
+use super::channel::{Channel, Receiving, Sending};
 use crate::CommError;
 
-const PIECE_BYTES: usize = 1 << 26;
+const PIECE_BYTES: usize = 60 << 10;
+/// How many pieces for one peer MPI holds at a time. Another channel's message waits behind these.
+const PIECES_UNDER_WAY: usize = 8;
 
-pub(super) fn pieces(message: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let whole = message.chunks_exact(PIECE_BYTES);
-    let last = whole.remainder();
-    whole.chain([last])
+pub(super) struct Pieces {
+    tag: c_int,
+    rank: usize,
+    peers: Vec<Peer>,
+    /// The buffers of pieces that have been read.
+    spare: Vec<Vec<u8>>,
+    /// The exchanges that this rank has completed.
+    pub exchanges: u64,
 }
 
-/// Puts one message from each rank together.
-pub(super) struct Inbox<'a> {
-    messages: &'a mut [Vec<u8>],
-    stages: Vec<Stage>,
-    /// In the order they were matched, which for one sender is the order they were sent.
+#[derive(Default)]
+struct Peer {
+    /// The pieces that MPI has yet to get, and those that it has. The flag ends a message.
+    unsent: VecDeque<(Bytes, bool)>,
+    sends: VecDeque<(Sending, bool)>,
+    /// How many whole messages have left.
+    sent: u64,
+    /// In the order they were sent.
     receives: VecDeque<Receiving>,
+    /// The message that is coming in, and how many of its bytes are missing.
+    partial: Vec<u8>,
+    missing: usize,
+    received: VecDeque<Bytes>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    Silent,
-    Started,
-    Complete,
-}
-
-impl<'a> Inbox<'a> {
-    pub fn new(messages: &'a mut [Vec<u8>], own_rank: usize) -> Self {
-        let mut stages = vec![Stage::Silent; messages.len()];
-        stages[own_rank] = Stage::Complete;
+impl Pieces {
+    pub fn new(tag: c_int, rank: usize, size: usize) -> Self {
         Self {
-            messages,
-            stages,
-            receives: VecDeque::new(),
+            tag,
+            rank,
+            peers: (0..size).map(|_| Peer::default()).collect(),
+            spare: Vec::new(),
+            exchanges: 0,
         }
     }
 
-    /// Takes in what has come.
-    pub fn receive(&mut self, channel: &mut Channel, tag: c_int) -> Result<(), CommError> {
-        let mut buffer = |peer: usize| match self.stages[peer] {
-            Stage::Silent => {
-                self.stages[peer] = Stage::Started;
-                mem::take(&mut self.messages[peer])
+    /// Starts an exchange. Only [`advance`](Self::advance) moves its bytes.
+    pub fn post(&mut self, outgoing: Vec<Bytes>) {
+        for (peer, mut message) in outgoing.into_iter().enumerate() {
+            if peer == self.rank {
+                continue;
             }
-            _ => Vec::new(),
-        };
-        while let Some(receive) = channel.receive(tag, &mut buffer)? {
-            self.receives.push_back(receive);
-        }
-        // A stalled sender must not hold up the others, or they would be blamed with it.
-        let mut is_stalled = vec![false; self.stages.len()];
-        for _ in 0..self.receives.len() {
-            let Some(mut receive) = self.receives.pop_front() else {
-                break;
+            let (unsent, len) = (&mut self.peers[peer].unsent, message.len() as u64);
+            let mut next_piece = || {
+                let piece = message.split_to(PIECE_BYTES.min(message.len()));
+                (piece, message.is_empty())
             };
-            let peer = receive.peer;
-            match if is_stalled[peer] {
-                None
-            } else {
-                receive.finish()?
-            } {
-                Some(piece) => self.add(peer, piece)?,
-                None => {
-                    is_stalled[peer] = true;
-                    self.receives.push_back(receive);
-                }
+            let (first, mut is_last) = next_piece();
+            unsent.push_back(([&len.to_le_bytes()[..], &first].concat().into(), is_last));
+            while !is_last {
+                is_last = unsent.push_back_mut(next_piece()).1;
+            }
+        }
+    }
+
+    /// Sends and receives what it can without waiting.
+    pub fn advance(&mut self, channel: &mut Channel) -> Result<(), CommError> {
+        // Each rank starts with its successor, or all would first crowd the link of rank 0.
+        for peer in (self.rank + 1..self.peers.len()).chain(0..self.rank) {
+            self.peers[peer].send(channel, peer, self.tag)?;
+        }
+        while let Some(receive) =
+            channel.receive(self.tag, || self.spare.pop().unwrap_or_default())?
+        {
+            let peer = &mut self.peers[receive.peer];
+            peer.receives.push_back(receive);
+            peer.read_pieces(&mut self.spare)?;
+        }
+        let mut peers = self.peers.iter_mut();
+        peers.try_for_each(|peer| peer.read_pieces(&mut self.spare))
+    }
+
+    /// The ranks that hold up the oldest exchange under way.
+    pub fn awaited(&self) -> impl Iterator<Item = usize> {
+        let is_awaited = |peer: &Peer| peer.received.is_empty() || peer.sent <= self.exchanges;
+        (0..self.peers.len())
+            .filter(move |&rank| rank != self.rank && is_awaited(&self.peers[rank]))
+    }
+
+    /// Each rank's message in the oldest exchange, if that is complete.
+    pub fn collect(&mut self) -> Option<Vec<Bytes>> {
+        if self.awaited().next().is_some() {
+            return None;
+        }
+        self.exchanges += 1;
+        let oldest = |peer: &mut Peer| peer.received.pop_front().unwrap_or_default();
+        Some(self.peers.iter_mut().map(oldest).collect())
+    }
+}
+
+impl Peer {
+    fn send(&mut self, channel: &mut Channel, peer: usize, tag: c_int) -> Result<(), CommError> {
+        loop {
+            while self.sends.len() < PIECES_UNDER_WAY
+                && let Some((piece, is_last)) = self.unsent.pop_front()
+            {
+                self.sends
+                    .push_back((channel.send(piece, peer, tag)?, is_last));
+            }
+            let Some((oldest, is_last)) = self.sends.front_mut() else {
+                return Ok(());
+            };
+            if oldest.finish()?.is_none() {
+                return Ok(());
+            }
+            self.sent += u64::from(*is_last);
+            self.sends.pop_front();
+        }
+    }
+
+    fn read_pieces(&mut self, spare: &mut Vec<Vec<u8>>) -> Result<(), CommError> {
+        while let Some(oldest) = self.receives.front_mut()
+            && let Some(piece) = oldest.finish()?
+        {
+            let sender = oldest.peer;
+            self.receives.pop_front();
+            self.add(&piece).ok_or_else(|| {
+                CommError::transport(format!(
+                    "rank {sender} sent a malformed message, or one too long for memory"
+                ))
+            })?;
+            if spare.len() < PIECES_UNDER_WAY {
+                spare.push(piece);
             }
         }
         Ok(())
     }
 
-    fn add(&mut self, peer: usize, piece: Vec<u8>) -> Result<(), CommError> {
-        if self.stages[peer] == Stage::Complete {
-            return Err(CommError::transport(format!(
-                "rank {peer} sent a message too many"
-            )));
+    fn add(&mut self, mut piece: &[u8]) -> Option<()> {
+        if self.missing == 0 {
+            let (len, rest) = piece.split_first_chunk()?;
+            (self.missing, piece) = (u64::from_le_bytes(*len).try_into().ok()?, rest);
+            self.partial.try_reserve_exact(self.missing).ok()?;
         }
-        if piece.len() < PIECE_BYTES {
-            self.stages[peer] = Stage::Complete;
+        self.missing = self.missing.checked_sub(piece.len())?;
+        self.partial.extend_from_slice(piece);
+        if self.missing == 0 {
+            self.received
+                .push_back(std::mem::take(&mut self.partial).into());
         }
-        match &mut self.messages[peer] {
-            message if message.is_empty() => *message = piece,
-            message => message.extend_from_slice(&piece),
-        }
-        Ok(())
-    }
-
-    /// The ranks whose messages are not yet whole.
-    pub fn awaited(&self) -> impl Iterator<Item = usize> {
-        (0..self.stages.len()).filter(|&rank| self.stages[rank] != Stage::Complete)
+        Some(())
     }
 }

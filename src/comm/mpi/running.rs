@@ -20,12 +20,12 @@ pub(super) struct Running {
 impl Running {
     pub fn hold() -> Result<Self, CommError> {
         let is_ending = IS_ENDING.read().unwrap_or_else(PoisonError::into_inner);
-        match !*is_ending && mpi::is_initialized() && !mpi::is_finalized() {
-            true => Ok(Self { _guard: is_ending }),
-            false => Err(CommError::transport(
+        if *is_ending || !mpi::is_initialized() || mpi::is_finalized() {
+            return Err(CommError::transport(
                 "MPI is not running; keep its `Universe` for as long as the worker",
-            )),
+            ));
         }
+        Ok(Self { _guard: is_ending })
     }
 
     /// Makes `MPI_Finalize` wait for the holders. Its first act is to delete the attributes of

@@ -1,7 +1,7 @@
 //! Starts MPI, runs one rank's work, and ends MPI if every rank came through.
 
+use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{mem, thread};
 
@@ -9,9 +9,8 @@ use mpi::Threading;
 use mpi::topology::SimpleCommunicator;
 
 use super::MpiCommunicator;
-use crate::comm::launch::{blame, run_caught};
 use crate::comm::launcher::refuse_separate_runs;
-use crate::comm::{LEFT_EARLY, STACK_BYTES, lock};
+use crate::comm::{STACK_BYTES, lock};
 use crate::{BoxError, CommError, Communicator, Error, Result, Worker};
 
 /// What a failed job has left for a second try to end.
@@ -27,9 +26,10 @@ pub(in crate::comm) fn run<T>(
         ));
     }
     // If the caller has started MPI, the caller ends it.
-    let runtime = match mpi::is_initialized() {
-        true => lock(&LEFT_RUNNING).take(),
-        false => Some(Runtime::start(timeout)?),
+    let runtime = if mpi::is_initialized() {
+        lock(&LEFT_RUNNING).take()
+    } else {
+        Some(Runtime::start(timeout)?)
     };
     let mut timeout_to_end = timeout;
     let result = MpiCommunicator::new(&SimpleCommunicator::world(), timeout).and_then(|world| {
@@ -49,58 +49,6 @@ pub(in crate::comm) fn run<T>(
     result
 }
 
-pub(super) fn run_rank<T>(
-    communicator: MpiCommunicator,
-    timeout: Duration,
-    work: impl FnOnce(Worker) -> Result<T, BoxError>,
-) -> Result<T> {
-    let shared = Shared(Arc::new(Mutex::new(communicator)));
-    let worker = Worker::new(shared.clone())?;
-    worker.set_timeout(timeout);
-
-    let result = run_caught(&worker, work);
-    let mut communicator = lock(&shared.0);
-    let value = result.inspect_err(|cause| communicator.abort(&cause.to_string()));
-    let parted = value.and_then(|value| {
-        communicator
-            .part(LEFT_EARLY, worker.timeout())
-            .map_err(Error::from)?;
-        Ok(value)
-    });
-    parted.map_err(|cause| blame(worker.rank(), cause))
-}
-
-/// Lets the rank leave even if a clone of its worker lives on.
-#[derive(Clone)]
-struct Shared(Arc<Mutex<MpiCommunicator>>);
-
-impl Communicator for Shared {
-    fn rank(&self) -> usize {
-        lock(&self.0).rank()
-    }
-
-    fn size(&self) -> usize {
-        lock(&self.0).size()
-    }
-
-    fn local_rank(&self) -> usize {
-        lock(&self.0).local_rank()
-    }
-
-    fn exchange(
-        &mut self,
-        outgoing: &[&[u8]],
-        incoming: &mut [Vec<u8>],
-        timeout: Duration,
-    ) -> Result<(), CommError> {
-        lock(&self.0).exchange(outgoing, incoming, timeout)
-    }
-
-    fn abort(&mut self, reason: &str) {
-        lock(&self.0).abort(reason);
-    }
-}
-
 /// A thread that starts and ends MPI, because both calls wait for every rank with no deadline.
 ///
 /// If the process exits with MPI running, the launcher takes that for a failure and ends the job.
@@ -114,9 +62,10 @@ impl Runtime {
         let ((end, must_end), (report, done)) = (channel(), channel());
         let main = move || {
             let universe = mpi::initialize_with_threading(Threading::Multiple);
-            match report.send(()).is_ok() && must_end.recv().is_ok() {
-                true => drop(universe),
-                false => mem::forget(universe),
+            if report.send(()).is_ok() && must_end.recv().is_ok() {
+                drop(universe)
+            } else {
+                mem::forget(universe)
             }
             let _ = report.send(());
         };

@@ -5,36 +5,32 @@
 
 use fearless_simd::{Level, dispatch};
 
+use super::range::Input;
 use super::tasks::{self, TASK_LEN};
 use super::vector::Real;
 use crate::layout::WriteMode;
 
-/// Rounds `scale * input + residual`, which must be finite, and leaves the error in `residual`.
+/// Rounds `scale * values + addend`, which must be finite, and leaves the error in `values`.
 /// Returns two values to a word.
-pub(crate) fn narrow<T: Real>(
-    level: Level,
-    (input, scale): (&[T], T),
-    residual: &mut [T],
-) -> Vec<u32> {
-    let mut words = vec![0u32; input.len().div_ceil(2)];
+pub(crate) fn narrow<T: Real>(level: Level, values: &mut [T], input: Input<T>) -> Vec<u32> {
+    let len = values.len();
+    let mut words = vec![0u32; len.div_ceil(2)];
     let halves = bytemuck::cast_slice_mut::<u32, u16>(&mut words).chunks_mut(TASK_LEN);
-    let parts = input.chunks(TASK_LEN).zip(residual.chunks_mut(TASK_LEN));
-    tasks::run(
-        input.len(),
-        parts.zip(halves),
-        |((input, residual), halves)| {
-            dispatch!(level, _simd => narrow_part(input, scale, residual, halves));
-        },
-    );
+    let parts = values
+        .chunks_mut(TASK_LEN)
+        .zip(input.addend.chunks(TASK_LEN));
+    tasks::run(len, parts.zip(halves), |((values, addend), halves)| {
+        dispatch!(level, _simd => narrow_part(values, input.scale, addend, halves));
+    });
     words
 }
 
 #[inline(always)]
-fn narrow_part<T: Real>(input: &[T], scale: T, residual: &mut [T], halves: &mut [u16]) {
-    for ((&input, residual), half) in input.iter().zip(residual).zip(halves) {
-        let value = input * scale + *residual;
-        *half = round_to_bf16(value.as_());
-        *residual = value - value_of::<T>(*half);
+fn narrow_part<T: Real>(values: &mut [T], scale: T, addend: &[T], halves: &mut [u16]) {
+    for ((value, &added), half) in values.iter_mut().zip(addend).zip(halves) {
+        let sum = *value * scale + added;
+        *half = round_to_bf16(sum.as_());
+        *value = sum - value_of::<T>(*half);
     }
 }
 

@@ -39,9 +39,10 @@ impl<T: Real> Levels<T> {
     #[inline(always)]
     pub fn new(format: RecordFormat, (lower, upper): (T, T)) -> Self {
         let range = upper - lower;
-        let cell = match range < T::of(RecordFormat::MIN_RANGE.into()) {
-            true => T::zero(),
-            false => range / T::of(format.cells() as f64),
+        let cell = if range < T::of(RecordFormat::MIN_RANGE.into()) {
+            T::zero()
+        } else {
+            range / T::of(format.cells() as f64)
         };
         Self {
             format,
@@ -105,9 +106,10 @@ impl<T: Real> Levels<T> {
             );
         } else {
             let top = T::of(self.format.top_code() as f64);
-            let per_cell = match self.cell == T::zero() {
-                true => T::zero(),
-                false => top / (self.upper - self.lower),
+            let per_cell = if self.cell == T::zero() {
+                T::zero()
+            } else {
+                top / (self.upper - self.lower)
             };
             let (tops, mask) = (
                 Floats::<T, S>::splat(simd, top),

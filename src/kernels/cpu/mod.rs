@@ -5,6 +5,7 @@
 //! is not inlined is compiled without the detected instruction set.
 
 pub(crate) mod bf16;
+pub(crate) mod dense;
 mod interleave;
 mod levels;
 pub(crate) mod matmul;
@@ -21,4 +22,5 @@ mod tests;
 pub(crate) mod top_k;
 mod vector;
 
+pub(crate) use range::Input;
 pub(crate) use vector::{Real, Word};

@@ -15,30 +15,34 @@ use crate::layout::{Columns, RecordFormat, Statistic, WriteMode};
 /// Values in a tile. With their codes they fit any L2 cache.
 const TILE_LEN: usize = 1 << 14;
 
-/// Quantizes `scale * input + residual`, leaves the error in `residual` and returns the records.
+/// Quantizes `scale * values + addend`, leaves the error in `values` and returns the records.
 pub(crate) fn quantize<T: Real>(
     level: Level,
-    (input, scale): (&[T], T),
-    residual: &mut [T],
+    values: &mut [T],
+    input: Input<T>,
     columns: &Columns,
     format: RecordFormat,
     statistic: Statistic,
 ) -> Vec<Word<T>> {
     let mut records = vec![Word::<T>::default(); format.words(columns)];
     let words = |len| format.record_words(len);
-    let groups = encoding_groups(columns, words, input, residual, &mut records);
-    tasks::run(input.len(), groups, |(len, values, residual, records)| {
-        let input = Input { values, scale };
-        let records = records.chunks_exact_mut(format.record_words(len));
-        let group = residual.chunks_exact_mut(len).zip(records).enumerate();
-        let group =
-            group.map(|(index, (values, record))| (input.part(index * len, len), values, record));
-        if len <= TILE_LEN {
-            dispatch!(level, simd => quantize_short(simd, group, len, format, statistic));
-        } else {
-            group.for_each(|column| quantize_long(level, column, format, statistic));
-        }
-    });
+    let groups = encoding_groups(columns, words, input.addend, values, &mut records);
+    tasks::run(
+        input.addend.len(),
+        groups,
+        |(len, addend, residual, records)| {
+            let input = Input { addend, ..input };
+            let records = records.chunks_exact_mut(format.record_words(len));
+            let group = residual.chunks_exact_mut(len).zip(records).enumerate();
+            let group = group
+                .map(|(index, (values, record))| (input.part(index * len, len), values, record));
+            if len <= TILE_LEN {
+                dispatch!(level, simd => quantize_short(simd, group, len, format, statistic));
+            } else {
+                group.for_each(|column| quantize_long(level, column, format, statistic));
+            }
+        },
+    );
     records
 }
 

@@ -9,22 +9,22 @@ use crate::layout::{RecordFormat, Statistic};
 /// The numbers that a [`Statistic`] names. Counts are floats, exact within one tile.
 pub(super) type Summary<T> = [T; 4];
 
-/// Values to scale and add to the residual on the way through it.
+/// The first pass over a column turns each value into `scale * value + addend`.
 #[derive(Clone, Copy)]
-pub(super) struct Input<'a, T> {
-    pub values: &'a [T],
+pub(crate) struct Input<'a, T> {
+    pub addend: &'a [T],
     pub scale: T,
 }
 
 impl<T: Real> Input<'_, T> {
     #[inline(always)]
     pub fn part(self, start: usize, len: usize) -> Self {
-        let values = &self.values[start..][..len];
-        Self { values, ..self }
+        let addend = &self.addend[start..][..len];
+        Self { addend, ..self }
     }
 }
 
-/// Adds `input` to `values` and summarises the sums. The split statistics divide at `threshold`.
+/// Applies `input` to `values` and summarises the sums. The split statistics divide at `threshold`.
 #[inline(always)]
 pub(super) fn summarize<S: Simd, T: Real>(
     simd: S,
@@ -120,14 +120,14 @@ fn fold<S: Simd, T: Real, const N: usize>(
 
     let whole = values.len() / lanes * lanes;
     let (body, tail) = values.split_at_mut(whole);
-    if let Some(Input { values, scale }) = input {
-        for (sums, added) in body.chunks_exact_mut(lanes).zip(values.chunks_exact(lanes)) {
-            prefetch(added.as_ptr().wrapping_add(values.len()));
+    if let Some(Input { addend, scale }) = input {
+        for (sums, added) in body.chunks_exact_mut(lanes).zip(addend.chunks_exact(lanes)) {
+            prefetch(added.as_ptr().wrapping_add(addend.len()));
             if fetches_residual {
-                prefetch(sums.as_ptr().wrapping_add(values.len()));
+                prefetch(sums.as_ptr().wrapping_add(addend.len()));
             }
-            let added = Floats::<T, S>::from_slice(simd, added) * scale;
-            let sum = added + Floats::<T, S>::from_slice(simd, sums);
+            let scaled = Floats::<T, S>::from_slice(simd, sums) * scale;
+            let sum = Floats::<T, S>::from_slice(simd, added) + scaled;
             sum.store_slice(sums);
             state = step(state, sum);
         }
@@ -139,8 +139,8 @@ fn fold<S: Simd, T: Real, const N: usize>(
 
     if !tail.is_empty() {
         let mut last: Floats<T, S> = load_partial(simd, tail);
-        if let Some(Input { values, scale }) = input {
-            last += load_partial::<S, Floats<T, S>>(simd, &values[whole..]) * scale;
+        if let Some(Input { addend, scale }) = input {
+            last = last * scale + load_partial::<S, Floats<T, S>>(simd, &addend[whole..]);
             store_partial(last, tail);
         }
         let live = <Floats<T, S> as SimdBase<S>>::Mask::from_bitmask(simd, (1 << tail.len()) - 1);

@@ -37,12 +37,12 @@ pub(super) fn add_and_group<S: Simd, T: Real>(
     let mut group = 0;
     for (sums, added) in body
         .chunks_exact_mut(lanes)
-        .zip(input.values.chunks_exact(lanes))
+        .zip(input.addend.chunks_exact(lanes))
     {
         prefetch(added.as_ptr().wrapping_add(len));
         prefetch(sums.as_ptr().wrapping_add(len));
-        let sum = Floats::<T, S>::from_slice(simd, added) * input.scale
-            + Floats::<T, S>::from_slice(simd, sums);
+        let sum = Floats::<T, S>::from_slice(simd, added)
+            + Floats::<T, S>::from_slice(simd, sums) * input.scale;
         sum.store_slice(sums);
         raise::<S, T>(simd, &mut maxima[start + group..][..lanes], sum);
         group = if group + lanes == stride {
@@ -52,8 +52,8 @@ pub(super) fn add_and_group<S: Simd, T: Real>(
         };
     }
     if !tail.is_empty() {
-        let added: Floats<T, S> = load_partial(simd, &input.values[whole..]);
-        let sum = added * input.scale + load_partial::<S, Floats<T, S>>(simd, tail);
+        let added: Floats<T, S> = load_partial(simd, &input.addend[whole..]);
+        let sum = added + load_partial::<S, Floats<T, S>>(simd, tail) * input.scale;
         store_partial(sum, tail);
         raise::<S, T>(simd, &mut maxima[start + group..][..lanes], sum);
     }
@@ -118,9 +118,10 @@ pub(super) fn gather<S: Simd, T: Real>(
     {
         let mut reached = 0u64;
         for (vector, words) in words.chunks(lanes).enumerate() {
-            let keys = match words.len() == lanes {
-                true => Words::<T, S>::from_slice(simd, words),
-                false => load_partial(simd, words),
+            let keys = if words.len() == lanes {
+                Words::<T, S>::from_slice(simd, words)
+            } else {
+                load_partial(simd, words)
             };
             reached |=
                 (keys & magnitude_bits::<T>()).simd_ge(bound).to_bitmask() << (vector * lanes);

@@ -4,7 +4,7 @@
 use fearless_simd::{Level, prelude::*};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
-use super::{Real, Word, bf16, quantize, scan, top_k};
+use super::{Input, Real, Word, bf16, quantize, scan, top_k};
 use crate::layout::{
     Columns, Precision, Quota, RecordFormat, SparseFormat, Statistic, ValueFormat, WriteMode,
 };
@@ -37,11 +37,14 @@ fn outputs<T: Real>(
         values.collect()
     };
     let (input, mut residual, mut sum) = (random(), random(), random());
-    let input = (input.as_slice(), T::of(0.3));
+    let input = Input {
+        addend: &input,
+        scale: T::of(0.3),
+    };
 
-    let records = quantize::quantize(level, input, &mut residual, columns, format, statistic);
+    let records = quantize::quantize(level, &mut residual, input, columns, format, statistic);
     quantize::unquantize(level, &records, &mut sum, columns, format, WriteMode::Add);
-    let halves = bf16::narrow(level, input, &mut residual);
+    let halves = bf16::narrow(level, &mut residual, input);
     bf16::widen(level, &halves, &mut sum, WriteMode::Add);
     let (quota, precision) = (
         Quota::Density {
@@ -55,7 +58,7 @@ fn outputs<T: Real>(
         values: ValueFormat::Int8,
         precision,
     };
-    let selected = top_k::top_k(level, input, &mut residual, columns, format);
+    let selected = top_k::top_k(level, &mut residual, input, columns, format);
     top_k::scatter(&selected, &mut sum, columns, format, WriteMode::Add);
     let scanned = scan::scan(level, &sum);
 

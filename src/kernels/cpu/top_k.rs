@@ -9,27 +9,31 @@ use super::tasks::{self, TASK_LEN, decoding_groups, encoding_groups};
 use super::vector::Real;
 use crate::layout::{Columns, SparseFormat, ValueFormat, WriteMode};
 
-/// Selects from `scale * input + residual`, leaves the rest in `residual` and returns the records.
+/// Selects from `scale * values + addend`, leaves the rest in `values` and returns the records.
 pub(crate) fn top_k<T: Real>(
     level: Level,
-    (input, scale): (&[T], T),
-    residual: &mut [T],
+    values: &mut [T],
+    input: Input<T>,
     columns: &Columns,
     format: SparseFormat,
 ) -> Vec<u32> {
     let mut records = vec![0; format.words(columns)];
     let words = |len| format.record_words(len);
-    let groups = encoding_groups(columns, words, input, residual, &mut records);
-    tasks::run(input.len(), groups, |(len, values, residual, records)| {
-        let input = Input { values, scale };
-        if len <= TASK_LEN {
-            dispatch!(level, simd => select_short(simd, input, residual, records, len, format));
-        } else {
-            // So long a column is a group of its own.
-            let chosen = select_long(level, input, residual, format.entries(len));
-            write_record(&chosen, residual, records, format);
-        }
-    });
+    let groups = encoding_groups(columns, words, input.addend, values, &mut records);
+    tasks::run(
+        input.addend.len(),
+        groups,
+        |(len, addend, residual, records)| {
+            let input = Input { addend, ..input };
+            if len <= TASK_LEN {
+                dispatch!(level, simd => select_short(simd, input, residual, records, len, format));
+            } else {
+                // So long a column is a group of its own.
+                let chosen = select_long(level, input, residual, format.entries(len));
+                write_record(&chosen, residual, records, format);
+            }
+        },
+    );
     records
 }
 
@@ -97,9 +101,10 @@ fn write_record<T: Real>(
 ) {
     let limit = T::of(format.values.largest().into());
     let narrow = |value: T| -> f32 {
-        match value.is_finite() {
-            true => value.max(-limit).min(limit).as_(),
-            false => value.as_(),
+        if value.is_finite() {
+            value.max(-limit).min(limit).as_()
+        } else {
+            value.as_()
         }
     };
     let mut largest = 0.0;

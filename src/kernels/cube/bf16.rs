@@ -10,15 +10,16 @@ use cubecl::prelude::*;
 use super::launch::{Grid, allocate, buffer, scalar, writable};
 use crate::layout::{Precision, WriteMode};
 
-/// Rounds `scale * input + residual`, which must be finite. Returns two values to a word, and the
-/// new residual.
+/// Rounds `scale * values + addend`, which must be finite. Returns two values to a word, and the
+/// error in place of `values`.
 pub(crate) fn narrow(
-    (input, scale): (CubeTensor, f64),
-    residual: CubeTensor,
+    values: CubeTensor,
+    scale: f64,
+    addend: CubeTensor,
     precision: Precision,
 ) -> (CubeTensor, CubeTensor) {
-    let input = into_contiguous(input);
-    let residual = writable(residual, WriteMode::Add);
+    let input = into_contiguous(addend);
+    let residual = writable(values, WriteMode::Add);
     let len = input.meta.num_elements().div_ceil(2);
     let words = allocate(&input, len, DType::U32);
     let grid = Grid::covering(&input, len);
@@ -35,6 +36,7 @@ pub(crate) fn narrow(
     (words, residual)
 }
 
+/// Decodes the payloads in `words` over, or onto, `values`.
 pub(crate) fn widen(words: CubeTensor, values: CubeTensor, mode: WriteMode) -> CubeTensor {
     let words = into_contiguous(words);
     let values = writable(values, mode);
@@ -65,7 +67,7 @@ fn narrow_pairs<F: Float>(
         for slot in 0..2usize {
             let index = 2 * ABSOLUTE_POS + slot;
             if index < input.len() {
-                let value = input[index] * scale.get::<F>() + residual[index];
+                let value = residual[index] * scale.get::<F>() + input[index];
                 let half = round_to_bf16(f32::cast_from(value));
                 residual[index] = value - value_of::<F>(half);
                 word |= half << (16 * slot as u32);
@@ -84,12 +86,15 @@ fn widen_values<F: Float>(
 ) {
     let index = ABSOLUTE_POS;
     if index < values.len() {
-        let half = words[index / 2] >> (16 * (index % 2) as u32);
+        let (shift, payload_words) = (16 * (index % 2) as u32, values.len().div_ceil(2));
+        let mut sum = value_of::<F>(words[index / 2] >> shift);
         if comptime!(mode == WriteMode::Add) {
-            values[index] += value_of::<F>(half);
-        } else {
-            values[index] = value_of::<F>(half);
+            sum += values[index];
         }
+        for word in range_stepped(payload_words + index / 2, words.len(), payload_words) {
+            sum += value_of::<F>(words[word] >> shift);
+        }
+        values[index] = sum;
     }
 }
 

@@ -1,8 +1,10 @@
 //! Tells a unit where its column lies, from a small table of the runs of equal columns.
 
 use burn::tensor::{DType, Shape};
+use burn_cubecl::CubeDevice;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
+use cubecl::server::Handle;
 
 use super::launch::buffer;
 use crate::layout::{Columns, RecordFormat, SparseFormat};
@@ -10,7 +12,7 @@ use crate::layout::{Columns, RecordFormat, SparseFormat};
 /// What an index counts. A table entry holds, for each of these, the run's first index and then
 /// how many a column has.
 const COLUMNS: usize = 0;
-const VALUES: usize = 2;
+pub(super) const VALUES: usize = 2;
 pub(super) const WORDS: usize = 4;
 pub(super) const ITEMS: usize = 6;
 const FIELDS: usize = 8;
@@ -53,11 +55,10 @@ impl ColumnTable {
             longest = longest.max(run.column_len);
         }
         let (client, device) = (like.client.clone(), like.device.clone());
-        let bytes = bytemuck::cast_slice(&entries);
         let handle = match columns.runs() {
             // A single run travels in the launch's arguments, which saves an upload.
-            [_] => client.empty(bytes.len()),
-            _ => client.create_from_slice(bytes),
+            [_] => client.empty(size_of_val(entries.as_slice())),
+            _ => uploaded_once(like, columns, &entries),
         };
         let shape = Shape::new([entries.len()]);
         Self {
@@ -93,6 +94,31 @@ impl ColumnTable {
             size(ITEMS),
         )
     }
+}
+
+/// A table on a device. It stays with its columns, which a training step uses again and again.
+struct Uploaded {
+    device: CubeDevice,
+    entries: Vec<u32>,
+    handle: Handle,
+}
+
+fn uploaded_once(like: &CubeTensor, columns: &Columns, entries: &[u32]) -> Handle {
+    let (mut tables, device) = (columns.device_tables(), like.device.clone());
+    let mut uploads = tables
+        .iter()
+        .filter_map(|table| table.downcast_ref::<Uploaded>());
+    if let Some(same) = uploads.find(|table| table.device == device && table.entries == entries) {
+        return same.handle.clone();
+    }
+    log::trace!("uploading a table of columns");
+    let handle = like.client.create_from_slice(bytemuck::cast_slice(entries));
+    tables.push(Box::new(Uploaded {
+        device,
+        entries: entries.to_vec(),
+        handle: handle.clone(),
+    }));
+    handle
 }
 
 /// A [`ColumnTable`] in a kernel.

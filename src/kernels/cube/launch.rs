@@ -56,9 +56,10 @@ pub(super) fn lanes_for(tensors: &[&CubeTensor], len: usize) -> usize {
         let offset = tensor.handle.offset_start.unwrap_or(0);
         offset.is_multiple_of(VECTOR_BYTES as u64)
     };
-    match len.is_multiple_of(lanes) && tensors.iter().all(is_aligned) {
-        true => lanes,
-        false => 1,
+    if len.is_multiple_of(lanes) && tensors.iter().all(is_aligned) {
+        lanes
+    } else {
+        1
     }
 }
 

@@ -12,6 +12,7 @@
 pub(crate) mod bf16;
 mod columns;
 mod crew;
+pub(crate) mod dense;
 mod floats;
 mod launch;
 mod levels;

@@ -17,16 +17,17 @@ use super::range::{
 use super::tiles::{Seat, Share, Teams, Tiling, place_of, take_seat, word_of};
 use crate::layout::{Columns, RecordFormat, Statistic, WriteMode};
 
-/// Quantizes `scale * input + residual`. Returns the records and the new residual.
+/// Quantizes `scale * values + addend`. Returns the records, and the error in place of `values`.
 pub(crate) fn quantize(
-    (input, scale): (CubeTensor, f64),
-    residual: CubeTensor,
+    values: CubeTensor,
+    scale: f64,
+    addend: CubeTensor,
     columns: &Columns,
     format: RecordFormat,
     statistic: Statistic,
 ) -> (CubeTensor, CubeTensor) {
-    let input = into_contiguous(input);
-    let residual = writable(residual, WriteMode::Add);
+    let input = into_contiguous(addend);
+    let residual = writable(values, WriteMode::Add);
     let records = allocate(&input, format.words(columns), format.precision.word());
     let table = ColumnTable::quantized(&input, columns, format);
     let tiling = Tiling::of(&[&input, &residual], &table, format);
@@ -261,7 +262,7 @@ fn load<F: Float, N: Size>(
     #[unroll]
     for turn in 0..comptime!(share.vectors()) {
         let index = place_of(seat, turn, share).index;
-        values[turn] = fma(input[index], Vector::new(scale), residual[index]);
+        values[turn] = fma(residual[index], Vector::new(scale), input[index]);
     }
     values
 }

@@ -16,11 +16,12 @@ use crate::layout::Precision;
 const CHUNK_LEN: usize = 4096;
 const BINS: usize = 256;
 
-/// Adds `scale * input` to `values`. Returns the `entries` chosen indices, each counted from the
+/// Scales `values` and adds `input`. Returns the `entries` chosen indices, each counted from the
 /// start of its column.
 pub(super) fn add_and_choose(
-    (input, scale): (&CubeTensor, f64),
     values: &CubeTensor,
+    scale: f64,
+    input: &CubeTensor,
     table: &ColumnTable,
     entries: usize,
     precision: Precision,
@@ -139,7 +140,7 @@ fn add_input<F: Float, N: Size>(
 ) {
     let index = ABSOLUTE_POS;
     if index < values.len() {
-        values[index] = fma(input[index], Vector::new(scale.get::<F>()), values[index]);
+        values[index] = fma(values[index], Vector::new(scale.get::<F>()), input[index]);
     }
 }
 

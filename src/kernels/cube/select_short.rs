@@ -21,11 +21,12 @@ fn units_for(table: &ColumnTable) -> usize {
     (table.longest.next_power_of_two() / KEYS_PER_UNIT).max(WARP)
 }
 
-/// Adds `scale * input` to `values`. Returns the `entries` chosen indices, each counted from the
+/// Scales `values` and adds `input`. Returns the `entries` chosen indices, each counted from the
 /// start of its column.
 pub(super) fn add_and_choose(
-    (input, scale): (&CubeTensor, f64),
     values: &CubeTensor,
+    scale: f64,
+    input: &CubeTensor,
     table: &ColumnTable,
     entries: usize,
     precision: Precision,
@@ -80,7 +81,7 @@ fn choose_short<F: Float, W: Int, N: Size>(
     #[unroll]
     for turn in 0..turns {
         let index = start + min(turn * crew.units + unit, len - 1);
-        sums[turn] = fma(input[index], Vector::new(scale.get::<F>()), values[index]);
+        sums[turn] = fma(values[index], Vector::new(scale.get::<F>()), input[index]);
     }
     let mut keys = Array::<Vector<W, N>>::new(turns);
     #[unroll]

@@ -36,14 +36,19 @@ pub(crate) fn encode_rows(
 
     let is_whole = matches!(encoding, Encoding::Whole { .. });
     let row_quads = row_words * encoding.width().per_word() / 4;
-    let (scanned, piece_quads) = match is_whole {
-        true => (scan(values.clone(), precision), PIECE_QUADS),
-        false => (values.clone(), row_quads),
+    let (scanned, piece_quads) = if is_whole {
+        (
+            scan(std::array::from_fn(|_| values.clone()), 1, precision),
+            PIECE_QUADS,
+        )
+    } else {
+        (values.clone(), row_quads)
     };
     let crew = Crew::of(&values, precision);
-    let crew = match row_quads <= LOADS * WARP {
-        true => crew.with_units(WARP.min(crew.units)),
-        false => crew,
+    let crew = if row_quads <= LOADS * WARP {
+        crew.with_units(WARP.min(crew.units))
+    } else {
+        crew
     };
     let cubes = rows * row_quads.div_ceil(piece_quads);
     let Grid { count, dim } = Grid::of_cubes(&values, cubes, crew.units);

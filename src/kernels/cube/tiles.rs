@@ -175,7 +175,7 @@ mod tests {
         let precision = Precision::F32;
         let format = RecordFormat { bits, precision };
         let statistic = [Statistic::Extremes, Statistic::SplitAtZero][usize::from(bits == 1)];
-        let (records, left) = quantize((upload(), 1.0), upload(), columns, format, statistic);
+        let (records, left) = quantize(upload(), 1.0, upload(), columns, format, statistic);
         let sums = unquantize(records.clone(), upload(), columns, format, WriteMode::Add);
         [records, left, sums].map(|tensor| {
             let bytes = tensor.client.read_one(tensor.handle).unwrap();

@@ -7,7 +7,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::bf16::round_to_bf16;
-use super::columns::{Column, ColumnTable, ITEMS, Table, WORDS, column_of};
+use super::columns::{Column, ColumnTable, ITEMS, Table, VALUES, WORDS, column_of};
 use super::floats::{divide, is_finite};
 use super::launch::{Grid, allocate, buffer, element_types, fill_with_zeros, writable, zeros};
 use super::{select_long, select_short};
@@ -16,28 +16,31 @@ use crate::layout::{Columns, SparseFormat, ValueFormat, WriteMode};
 const INT8_TOP: f32 = SparseFormat::INT8_TOP;
 const INT8_STEP: f32 = 1.0 / INT8_TOP;
 
-/// Selects from `scale * input + residual`. Returns the records and the new residual.
+/// Selects from `scale * values + addend`. Returns the records, and the rest in place of `values`.
 pub(crate) fn top_k(
-    (input, scale): (CubeTensor, f64),
-    residual: CubeTensor,
+    values: CubeTensor,
+    scale: f64,
+    addend: CubeTensor,
     columns: &Columns,
     format: SparseFormat,
 ) -> (CubeTensor, CubeTensor) {
-    let input = into_contiguous(input);
-    let values = writable(residual, WriteMode::Add);
+    let input = into_contiguous(addend);
+    let values = writable(values, WriteMode::Add);
     let (client, types) = (&input.client, element_types(format.precision));
     let table = ColumnTable::sparse(&input, columns, format);
     let entries = columns.sum(|len| format.entries(len));
-    let add_and_choose = match select_short::fits(&input, &table) {
-        true => select_short::add_and_choose,
-        false => select_long::add_and_choose,
+    let add_and_choose = if select_short::fits(&input, &table) {
+        select_short::add_and_choose
+    } else {
+        select_long::add_and_choose
     };
-    let chosen = add_and_choose((&input, scale), &values, &table, entries, format.precision);
+    let chosen = add_and_choose(&values, scale, &input, &table, entries, format.precision);
 
     let is_scaled = format.values == ValueFormat::Int8;
-    let largest = match is_scaled {
-        true => zeros(&input, table.count, DType::U32),
-        false => allocate(&input, 1, DType::U32),
+    let largest = if is_scaled {
+        zeros(&input, table.count, DType::U32)
+    } else {
+        allocate(&input, 1, DType::U32)
     };
     if is_scaled {
         let Grid { count, dim } = Grid::covering(&input, entries);
@@ -84,7 +87,7 @@ pub(crate) fn top_k(
     (records, values)
 }
 
-/// Scatters `records` over, or onto, `values`.
+/// Scatters the payloads in `records` over, or onto, `values`.
 pub(crate) fn scatter(
     records: CubeTensor,
     values: CubeTensor,
@@ -94,13 +97,29 @@ pub(crate) fn scatter(
 ) -> CubeTensor {
     let records = into_contiguous(records);
     let values = writable(values, mode);
+    let table = ColumnTable::sparse(&values, columns, format);
+    let float = dtype_to_storage_type(values.dtype);
+    if records.meta.num_elements() > format.words(columns) {
+        let Grid { count, dim } = Grid::covering(&values, columns.values());
+        look_up_entries::launch(
+            &values.client,
+            count,
+            dim,
+            buffer(&records),
+            table.argument(),
+            buffer(&values),
+            format.words(columns),
+            format.values,
+            mode,
+            float,
+        );
+        return values;
+    }
     if mode == WriteMode::Overwrite {
         fill_with_zeros(&values);
     }
-    let table = ColumnTable::sparse(&values, columns, format);
     let entries = columns.sum(|len| format.entries(len));
     let Grid { count, dim } = Grid::covering(&values, entries);
-    let float = dtype_to_storage_type(values.dtype);
     add_entries::launch(
         &values.client,
         count,
@@ -211,15 +230,91 @@ fn add_entries<F: Float>(
     if ABSOLUTE_POS < entries {
         let column = column_of(table, ABSOLUTE_POS, ITEMS);
         let entry = ABSOLUTE_POS - column.first_item;
-        let index_bits = index_bits(&column);
-        let entry_bits = index_bits + comptime!(format.bits());
-        let group = column.record + comptime!(format.header_words()) + entry / 32 * entry_bits;
-        let start = entry % 32 * entry_bits;
-        let index = read_field(records, group, start, index_bits);
-        let code = read_field(records, group, start + index_bits, entry_bits - index_bits);
-        let value = value_of(code, f32::reinterpret(records[column.record]), format);
-        values[column.start + index as usize] += F::cast_from(value);
+        let index = index_of(records, 0, &column, entry, format);
+        let value = entry_value(records, 0, &column, entry, format);
+        values[column.start + index] += F::cast_from(value);
     }
+}
+
+/// Several payloads can have the same index. So one unit takes a value, and searches each payload
+/// for it in turn, which adds them in order.
+#[cube(launch)]
+fn look_up_entries<F: Float>(
+    records: &[u32],
+    table: &Table,
+    values: &mut [F],
+    payload_words: usize,
+    #[comptime] format: ValueFormat,
+    #[comptime] mode: WriteMode,
+    #[define(F)] _type: ElemType,
+) {
+    if ABSOLUTE_POS < values.len() {
+        let column = column_of(table, ABSOLUTE_POS, VALUES);
+        let wanted = ABSOLUTE_POS - column.start;
+        let mut sum = F::new(0.0f32);
+        if comptime!(mode == WriteMode::Add) {
+            sum = values[ABSOLUTE_POS];
+        }
+        for payload in range_stepped(0, records.len(), payload_words) {
+            let mut low = 0usize;
+            let mut high = column.items;
+            while high - low > 1 {
+                let middle = (low + high) / 2;
+                if index_of(records, payload, &column, middle, format) <= wanted {
+                    low = middle;
+                } else {
+                    high = middle;
+                }
+            }
+            if index_of(records, payload, &column, low, format) == wanted {
+                sum += F::cast_from(entry_value(records, payload, &column, low, format));
+            }
+        }
+        values[ABSOLUTE_POS] = sum;
+    }
+}
+
+/// `payload` is the index of the payload's first word.
+#[cube]
+fn index_of(
+    records: &[u32],
+    payload: usize,
+    column: &Column,
+    entry: usize,
+    #[comptime] format: ValueFormat,
+) -> usize {
+    let (group, start) = place_of_entry(column, entry, format);
+    read_field(records, payload + group, start, index_bits(column)) as usize
+}
+
+#[cube]
+fn entry_value(
+    records: &[u32],
+    payload: usize,
+    column: &Column,
+    entry: usize,
+    #[comptime] format: ValueFormat,
+) -> f32 {
+    let (group, start) = place_of_entry(column, entry, format);
+    let bits = comptime!(format.bits()).runtime();
+    let code = read_field(records, payload + group, start + index_bits(column), bits);
+    value_of(
+        code,
+        f32::reinterpret(records[payload + column.record]),
+        format,
+    )
+}
+
+/// The first word of the entry's group of 32, and the entry's first bit in that group.
+#[cube]
+fn place_of_entry(
+    column: &Column,
+    entry: usize,
+    #[comptime] format: ValueFormat,
+) -> (usize, usize) {
+    let entry_bits = index_bits(column) + comptime!(format.bits());
+    let group = column.record + comptime!(format.header_words()) + entry / 32 * entry_bits;
+    (group, entry % 32 * entry_bits)
 }
 
 /// The nearest f32 that `format` can carry, unless `value` is not finite.

@@ -8,10 +8,10 @@ use super::columns::{BOUNDS, ColumnTable, Table};
 use super::crew::Crew;
 use super::launch::{Grid, buffer, element_types, writable};
 use super::levels::{Codes, levels_between, values_of};
-use super::tiles::{Share, Teams, Tiling, place_of, take_seat, word_of};
+use super::tiles::{Seat, Share, Teams, Tiling, place_of, take_seat, word_of};
 use crate::layout::{Columns, RecordFormat, WriteMode};
 
-/// Decodes `records` over, or onto, `values`.
+/// Decodes the payloads in `records` over, or onto, `values`.
 pub(crate) fn unquantize(
     records: CubeTensor,
     values: CubeTensor,
@@ -24,8 +24,10 @@ pub(crate) fn unquantize(
     let table = ColumnTable::quantized(&values, columns, format);
     let tiling = Tiling::of(&[&values], &table, format);
     let Grid { count, dim } = tiling.grid(&values);
+    let payload_words = format.words(columns);
+    let payloads = records.meta.num_elements() / payload_words;
     assert!(
-        records.meta.num_elements() >= format.words(columns),
+        payloads > 0,
         "unquantize: the records are too short for their columns"
     );
     // SAFETY: a seat's places and words lie within its column, and the table covers the tensors.
@@ -40,6 +42,9 @@ pub(crate) fn unquantize(
             buffer(&values),
             table.argument(),
             tiling.argument(),
+            payloads,
+            payload_words,
+            payloads > 1,
             Codes::from(format),
             mode,
             tiling.share,
@@ -56,6 +61,9 @@ fn decode<F: Float, W: Int, N: Size>(
     values: &mut [Vector<F, N>],
     table: &Table,
     teams: Teams,
+    payloads: usize,
+    payload_words: usize,
+    #[comptime] has_several: bool,
     #[comptime] codes: Codes,
     #[comptime] mode: WriteMode,
     #[comptime] share: Share,
@@ -63,20 +71,55 @@ fn decode<F: Float, W: Int, N: Size>(
     #[define(F, W)] _types: [ElemType; 2],
 ) {
     let seat = take_seat(table, &teams, share, crew);
-    let record = seat.column.record;
+    let vectors = comptime!(share.vectors());
 
     // All loads come before any store, so that they can be in flight together.
-    let mut before = Array::<Vector<F, N>>::new(comptime!(share.vectors()));
+    let mut before = Array::<Vector<F, N>>::new(vectors);
     if comptime!(mode == WriteMode::Add) {
         #[unroll]
-        for turn in 0..comptime!(share.vectors()) {
+        for turn in 0..vectors {
             before[turn] = values[place_of(&seat, turn, share).index];
         }
     }
+    let mut sums = decode_share::<F, W, N>(records, seat.column.record, &seat, codes, share);
+    if comptime!(mode == WriteMode::Add) {
+        #[unroll]
+        for turn in 0..vectors {
+            sums[turn] += before[turn];
+        }
+    }
+    if comptime!(has_several) {
+        for payload in 1..payloads {
+            let record = payload * payload_words + seat.column.record;
+            let more = decode_share::<F, W, N>(records, record, &seat, codes, share);
+            #[unroll]
+            for turn in 0..vectors {
+                sums[turn] += more[turn];
+            }
+        }
+    }
+    #[unroll]
+    for turn in 0..vectors {
+        let place = place_of(&seat, turn, share);
+        if place.is_live {
+            values[place.index] = sums[turn];
+        }
+    }
+}
+
+/// This unit's values of the record that starts at word `record`.
+#[cube]
+fn decode_share<F: Float, W: Int, N: Size>(
+    records: &[W],
+    record: usize,
+    seat: &Seat,
+    #[comptime] codes: Codes,
+    #[comptime] share: Share,
+) -> Array<Vector<F, N>> {
     let mut words = Array::<Vector<W, N>>::new(share.words);
     #[unroll]
     for turn in 0..share.words {
-        let first = min(word_of(&seat, turn, share), seat.column.items - share.lanes);
+        let first = min(word_of(seat, turn, share), seat.column.items - share.lanes);
         let mut packed = Vector::<W, N>::new(W::new(0));
         #[unroll]
         for lane in 0..N::value() {
@@ -86,20 +129,15 @@ fn decode<F: Float, W: Int, N: Size>(
     }
     let levels = levels_between::<F, W>(records[record], records[record + 1], codes);
 
+    let mut values = Array::<Vector<F, N>>::new(comptime!(share.vectors()));
     #[unroll]
     for turn in 0..comptime!(share.vectors()) {
-        let place = place_of(&seat, turn, share);
         let mut code = words[turn / share.slots];
         if comptime!(!codes.is_verbatim) {
-            code >>= Vector::new(W::cast_from(place.slot * codes.bits));
+            code >>= Vector::new(W::cast_from(place_of(seat, turn, share).slot * codes.bits));
             code &= Vector::new(W::cast_from(comptime!(codes.top)));
         }
-        let mut value = values_of::<F, W, N>(&levels, code, codes);
-        if comptime!(mode == WriteMode::Add) {
-            value += before[turn];
-        }
-        if place.is_live {
-            values[place.index] = value;
-        }
+        values[turn] = values_of::<F, W, N>(&levels, code, codes);
     }
+    values
 }

@@ -28,7 +28,8 @@ fn bands(lines: usize, per_line: usize, limit: usize) -> impl Iterator<Item = (u
 /// Packs the columns of `matrix`. Only a GPU has a `limit`, and there channels lie one after another.
 pub(super) fn pack(
     matrix: Tensor<2>,
-    (encoding, precision): (Encoding, Precision),
+    encoding: Encoding,
+    precision: Precision,
     limit: usize,
 ) -> (Tensor<1, Int>, Tensor<1>) {
     let pack = |matrix: Tensor<2>| {
@@ -54,7 +55,8 @@ pub(super) fn largest_len(rows: usize, [len, channels]: [usize; 2]) -> usize {
 pub(super) fn multiply<const D: usize>(
     input: Tensor<D>,
     weights: (Tensor<1, Int>, Tensor<1>, Tensor<1>),
-    (product, precision): (Product, Precision),
+    product: Product,
+    precision: Precision,
     limit: usize,
 ) -> Tensor<D> {
     let (mut dims, [channels]) = (input.dims(), weights.1.dims());
@@ -128,9 +130,9 @@ mod tests {
                 is_input_scale_first: false,
             };
             let run = |limit| {
-                let (packed, scales) = pack(matrix.clone(), (encoding, Precision::F32), limit);
+                let (packed, scales) = pack(matrix.clone(), encoding, Precision::F32, limit);
                 let weights = (packed, scales, bias.clone());
-                multiply(input.clone(), weights, (product, Precision::F32), limit).into_data()
+                multiply(input.clone(), weights, product, Precision::F32, limit).into_data()
             };
             // Too large are only the output, then the weights too, then all three.
             for limit in [6000, 2500, 1200] {

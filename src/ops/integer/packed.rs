@@ -33,7 +33,7 @@ impl PackedWeights {
             check_support(&device, precision, padded_len(dims))?;
         }
         let matrix = cast(matrix.without_autodiff(), precision.float());
-        let (packed, scales) = bands::pack(matrix, (encoding, precision), len_limit(&device));
+        let (packed, scales) = bands::pack(matrix, encoding, precision, len_limit(&device));
         Ok(Self::unbiased(packed, scales, dims, width, precision))
     }
 
@@ -205,7 +205,8 @@ impl PackedWeights {
         let output = bands::multiply(
             cast(input, self.precision.float()),
             (self.packed.clone(), self.scales(), self.bias()),
-            (product, self.precision),
+            product,
+            self.precision,
             len_limit(&device),
         );
         Ok(cast(output, dtype))

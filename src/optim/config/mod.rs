@@ -1,11 +1,12 @@
 mod settings;
 mod stored;
+mod versions;
 
 use burn::module::ParamGroup;
 use burn::optim::ModuleOptimizer;
 
-use self::settings::Group;
 pub(super) use self::settings::Settings;
+use crate::collective::Group;
 use crate::{CompressedOptimizer, Compression, Method, Result, ValueFormat, Worker};
 
 /// Settings for a [`CompressedOptimizer`]. They must be the same on every rank.
@@ -192,11 +193,22 @@ impl CompressedOptimizerConfig {
     /// [`flush`](CompressedOptimizer::flush). Stale gradients act like extra momentum, so a rate
     /// at the edge of stability must come down.
     ///
-    /// Any other collective waits for the exchange, so call [`Worker::mean`] just before a step
-    /// and not just after one.
+    /// The step still waits for the agreement, which takes one delay of the link, unless that is
+    /// [delayed too](Self::with_delayed_agreement).
     #[must_use]
     pub fn with_delay(mut self, delay: bool) -> Self {
         self.0.delay = delay;
+        self
+    }
+
+    /// With a [delay](Self::with_delay): the agreement runs in the background too, so a step waits
+    /// for no other rank. Off by default.
+    ///
+    /// A skip or an error then shows one call late. The call that brings a NaN applies the mean
+    /// before it as usual, and the next one applies nothing and reports the skip.
+    #[must_use]
+    pub fn with_delayed_agreement(mut self, delayed_agreement: bool) -> Self {
+        self.0.delayed_agreement = delayed_agreement;
         self
     }
 

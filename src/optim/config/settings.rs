@@ -2,12 +2,18 @@
 
 use burn::module::ParamGroup;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
+use crate::collective::{Group, Policy, Reducer};
 use crate::comm::Description;
-use crate::layout::{Columns, Precision, Version};
-use crate::optim::parameters::Parameter;
+use crate::layout::Version;
+use crate::method::Algorithm;
+use crate::method::delayed::Delayed;
+use crate::method::gradients::Gradients;
+use crate::method::one_bit_adam::OneBitAdam;
+use crate::method::updates::Updates;
 use crate::reduce::Sizes;
-use crate::{Compression, Error, Method, Result, ValueFormat};
+use crate::{Compression, Error, Method, Result, ValueFormat, Worker};
 
 const MAX_BLOCK_SIZE: usize = 1 << 16;
 const MAX_BUCKET_SIZE: usize = 1 << 28;
@@ -15,7 +21,7 @@ const MAX_BUCKET_SIZE: usize = 1 << 28;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(in crate::optim) struct Settings {
-    version: Version<1>,
+    version: Version<2>,
     pub compression: Compression,
     pub method: Method,
     pub groups: Vec<Group>,
@@ -36,20 +42,8 @@ pub(in crate::optim) struct Settings {
     pub bucket_size: usize,
     pub max_skipped_steps: u64,
     pub replica_check: bool,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(in crate::optim) struct Group {
-    pub parameters: ParamGroup,
-    pub compression: Compression,
-}
-
-impl Group {
-    fn has(&self, parameter: &Parameter) -> bool {
-        self.parameters
-            .matches(&parameter.id, Some(&parameter.path))
-    }
+    // Version 1 ends here.
+    pub delayed_agreement: bool,
 }
 
 impl Default for Settings {
@@ -76,6 +70,7 @@ impl Default for Settings {
             bucket_size: 1 << 20,
             max_skipped_steps: 10,
             replica_check: true,
+            delayed_agreement: false,
         }
     }
 }
@@ -83,92 +78,64 @@ impl Default for Settings {
 impl Settings {
     /// Without what belongs to an optimizer.
     pub fn for_plain_tensors(self) -> Self {
-        let Self {
-            compression,
-            dense_warmup,
-            residual_decay,
-            top_k_values,
-            gather_quota,
-            density_warmup,
-            dense_below,
-            block_size,
-            bucket_size,
-            ..
-        } = self;
         Self {
-            compression,
-            dense_warmup,
-            residual_decay,
-            top_k_values,
-            gather_quota,
-            density_warmup,
-            dense_below,
-            block_size,
-            bucket_size,
+            compression: self.compression,
+            dense_warmup: self.dense_warmup,
+            residual_decay: self.residual_decay,
+            top_k_values: self.top_k_values,
+            gather_quota: self.gather_quota,
+            density_warmup: self.density_warmup,
+            dense_below: self.dense_below,
+            block_size: self.block_size,
+            bucket_size: self.bucket_size,
             ..Self::default()
         }
     }
 
-    pub fn sizes(&self) -> Sizes {
-        Sizes {
-            block: self.block_size,
-            dense_below: self.dense_below,
-            bucket: self.bucket_size,
-        }
-    }
-
-    /// The compression outside any group, after `exchanges` exchanges.
-    pub fn compression_at(&self, exchanges: u64) -> Compression {
-        match (
-            exchanges.checked_sub(self.dense_warmup),
-            self.density_warmup,
-        ) {
-            (None, _) => Compression::none(),
-            (Some(_), 0) => self.compression,
-            (Some(since), warmup) => self.compression.warming_up(since as f64 / warmup as f64),
-        }
-    }
-
-    /// That of the last group that has `parameter`.
-    pub fn group_compression(&self, parameter: &Parameter) -> Option<Compression> {
-        self.groups
-            .iter()
-            .rfind(|group| group.has(parameter))
-            .map(|group| group.compression)
-    }
-
-    /// A misspelt path, or an id from another process, would otherwise go unnoticed.
-    pub fn check_groups(&self, parameters: &[Parameter]) -> Result<()> {
-        match self
-            .groups
-            .iter()
-            .position(|group| !parameters.iter().any(|parameter| group.has(parameter)))
-        {
-            Some(index) => Err(Error::setting(
-                "groups",
-                format!(
-                    "group {index} matches no parameter, such as `{}`",
-                    parameters[0].path
-                ),
+    pub fn algorithm(&self) -> Box<dyn Algorithm> {
+        match self.method {
+            Method::Gradients if self.delay => Box::new(Delayed::new(self.delayed_agreement)),
+            Method::Gradients => Box::new(Gradients),
+            Method::Updates => Box::new(Updates::new(
+                self.local_steps,
+                self.outer_momentum,
+                self.outer_rate,
             )),
-            None => Ok(()),
+            Method::OneBitAdam => Box::new(OneBitAdam::new(
+                self.adam_betas,
+                self.adam_epsilon,
+                self.dense_warmup,
+            )),
         }
     }
 
-    /// A tensor's codecs for its stripes and for their sums.
-    pub fn stages(
-        &self,
-        compression: Compression,
-        len: usize,
-        precision: Precision,
-        ranks: usize,
-    ) -> [Compression; 2] {
-        if len < self.dense_below || ranks == 1 {
-            return [Compression::none(); 2];
-        }
-        let columns = Columns::blocks(len, self.block_size);
-        [1, self.gather_quota.min(ranks)]
-            .map(|times| compression.fitted(&columns, precision, self.top_k_values, times))
+    /// Collective. `purpose` must be the same on every rank, like the settings.
+    pub fn reducer(&self, purpose: &str, worker: &Worker) -> Result<Reducer> {
+        let policy = Policy {
+            compression: self.compression,
+            groups: self.groups.clone(),
+            dense_warmup: self.dense_warmup,
+            density_warmup: self.density_warmup,
+            top_k_values: self.top_k_values,
+            gather_quota: self.gather_quota,
+            sizes: Sizes {
+                block: self.block_size,
+                dense_below: self.dense_below,
+                bucket: self.bucket_size,
+            },
+            residual_decay: self.residual_decay,
+            local_momentum: self.local_momentum,
+            max_skipped_steps: self.max_skipped_steps,
+            values_are_squared: self.method != Method::Gradients,
+            ranks: worker.size(),
+            chosen: None,
+            exchanges: 0,
+        };
+        Reducer::new(
+            policy,
+            self.validate().map(|()| self.describe(purpose)),
+            worker,
+        )
     }
 
     /// Errors name a setting as its key in a file, which is also its `with_` method.
@@ -261,6 +228,9 @@ impl Settings {
                 return Err(Error::setting(name, reason));
             }
         }
+        if self.delayed_agreement && !self.delay {
+            return Err(Error::setting("delayed_agreement", "it needs `delay` too"));
+        }
         if self.method == Method::OneBitAdam && self.dense_warmup == 0 {
             let reason = "1-bit Adam learns its variance there; try a sixth of the run";
             return Err(Error::setting("dense_warmup", reason));
@@ -268,26 +238,23 @@ impl Settings {
         Ok(())
     }
 
-    pub fn describe(&self, purpose: &str) -> Description {
-        // Destructured, so that a new setting cannot be left out.
-        macro_rules! describe {
-            ($($name:ident)*) => {{
-                let Self { version: _, compression, groups, $($name),* } = self;
-                // Ids differ by rank, so it is each step that compares what the groups match.
-                let groups: Vec<_> = groups.iter().map(|group| group.compression.to_string()).collect();
-                Description(vec![
-                    format!("burn-compress {}", env!("CARGO_PKG_VERSION")),
-                    purpose.into(),
-                    format!("compression {compression}"),
-                    format!("groups {groups:?}"),
-                    $(format!("{} {:?}", stringify!($name), $name)),*
-                ])
-            }};
+    /// A line for each setting.
+    fn describe(&self, purpose: &str) -> Description {
+        let mut settings = self.clone();
+        // Ids differ by rank, so it is each step that compares what the groups match.
+        for group in &mut settings.groups {
+            group.parameters = ParamGroup::all();
         }
-        describe!(
-            method dense_warmup residual_decay local_steps outer_momentum outer_rate adam_betas
-            adam_epsilon delay local_momentum top_k_values gather_quota density_warmup dense_below
-            block_size bucket_size max_skipped_steps replica_check
+        let Ok(Value::Object(settings)) = serde_json::to_value(settings) else {
+            unreachable!("the settings are a struct of plain data");
+        };
+        let line = |(name, value): (String, Value)| format!("{name} {value}").replace('"', "");
+        let release = format!("burn-compress {}", env!("CARGO_PKG_VERSION"));
+        Description(
+            [release, purpose.into()]
+                .into_iter()
+                .chain(settings.into_iter().map(line))
+                .collect(),
         )
     }
 }

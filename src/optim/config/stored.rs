@@ -6,6 +6,7 @@ use burn::config::{Config, ConfigError};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::CompressedOptimizerConfig;
+use super::versions::AnyVersion;
 
 impl Serialize for CompressedOptimizerConfig {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -20,7 +21,7 @@ impl<'de> Deserialize<'de> for CompressedOptimizerConfig {
         let mut ignored = Vec::new();
         let mut note = |key: serde_ignored::Path| ignored.push(key.to_string());
         let deserializer = serde_ignored::Deserializer::new(deserializer, &mut note);
-        let settings: super::Settings =
+        let AnyVersion(settings) =
             serde_path_to_error::deserialize(deserializer).map_err(de::Error::custom)?;
         if let Some(key) = ignored.first() {
             return Err(de::Error::custom(format!("unknown field `{key}`")));

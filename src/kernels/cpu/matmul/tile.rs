@@ -132,9 +132,10 @@ fn sweep_rows<D: Dot, const ROWS: usize, const PANELS: usize>(
     while panel < panels.count {
         let is_whole = PANELS == 1 || panel + PANELS <= panels.count;
         for row in range.clone().step_by(ROWS) {
-            match is_whole {
-                true => tile::<D, ROWS, PANELS>(dot, (rows, row), (panels, panel), sums),
-                false => tile::<D, ROWS, 1>(dot, (rows, row), (panels, panel), sums),
+            if is_whole {
+                tile::<D, ROWS, PANELS>(dot, (rows, row), (panels, panel), sums);
+            } else {
+                tile::<D, ROWS, 1>(dot, (rows, row), (panels, panel), sums);
             }
         }
         panel += if is_whole { PANELS } else { 1 };

@@ -103,9 +103,10 @@ fn launch(operands: &Operands) {
     if operands.terms == Terms::Int8 && tensor_cores::launch(operands) {
         return;
     }
-    match operands.rows <= FEW_ROWS || cube_units(&operands.output) < tiled::UNITS {
-        true => few_rows::launch(operands),
-        false => tiled::launch(operands),
+    if operands.rows <= FEW_ROWS || cube_units(&operands.output) < tiled::UNITS {
+        few_rows::launch(operands)
+    } else {
+        tiled::launch(operands)
     }
 }
 

@@ -5,13 +5,18 @@ use burn::tensor::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use crate::kernels::cube::{bf16, matmul, quantize, scan, symmetric, top_k, unquantize};
+use crate::kernels::cube::{bf16, dense, matmul, quantize, scan, symmetric, top_k, unquantize};
 use crate::layout::{
     Columns, Encoding, Precision, Product, Quota, RecordFormat, SparseFormat, Statistic,
     ValueFormat, Width, WriteMode,
 };
 
-const MODES: [WriteMode; 2] = [WriteMode::Overwrite, WriteMode::Add];
+/// Each with its number of payloads.
+const DECODINGS: [(WriteMode, usize); 3] = [
+    (WriteMode::Overwrite, 1),
+    (WriteMode::Add, 1),
+    (WriteMode::Overwrite, 2),
+];
 
 struct Calls<'a, F> {
     client: &'a Client,
@@ -70,14 +75,15 @@ impl<F: FnMut(&str)> Calls<'_, F> {
             for (size, len) in [("short", 512 + extra), ("long", 16_384 + extra)] {
                 let columns = Columns::uniform(1, len);
                 for statistic in statistics {
-                    let (input, residual) = ((self.floats(len), 1.0), self.floats(len));
-                    quantize::quantize(input, residual, &columns, format, statistic);
+                    let (values, addend) = (self.floats(len), self.floats(len));
+                    quantize::quantize(values, 1.0, addend, &columns, format, statistic);
                     self.name(extra, format!("{bits}bit-{statistic:?}-{size}"));
                 }
-                for mode in MODES {
-                    let records = self.tensor([format.words(&columns)], precision.word());
+                for (mode, payloads) in DECODINGS {
+                    let words = payloads * format.words(&columns);
+                    let records = self.tensor([words], precision.word());
                     unquantize::unquantize(records, self.floats(len), &columns, format, mode);
-                    self.name(extra, format!("{bits}bit-{mode:?}"));
+                    self.name(extra, format!("{bits}bit-{mode:?}{payloads}"));
                 }
             }
         }
@@ -92,9 +98,11 @@ impl<F: FnMut(&str)> Calls<'_, F> {
             };
             for block in [512, 1024, 2048, 4096, 8192] {
                 let (len, columns) = (block - extra, Columns::uniform(1, block - extra));
-                let (input, residual) = ((self.floats(len), 1.0), self.floats(len));
-                let (records, _) = top_k::top_k(input, residual, &columns, format);
-                top_k::scatter(records, self.floats(len), &columns, format, MODES[0]);
+                top_k::top_k(self.floats(len), 1.0, self.floats(len), &columns, format);
+                for (mode, payloads) in DECODINGS {
+                    let records = self.tensor([payloads * format.words(&columns)], DType::U32);
+                    top_k::scatter(records, self.floats(len), &columns, format, mode);
+                }
                 self.name(extra, format!("{values:?}-{block}"));
             }
         }
@@ -102,9 +110,10 @@ impl<F: FnMut(&str)> Calls<'_, F> {
 
     fn plain(&mut self, extra: usize) {
         let len = 512 + extra;
-        scan::scan(self.floats(len), self.precision);
-        let (words, _) = bf16::narrow((self.floats(len), 1.0), self.floats(len), self.precision);
-        for mode in MODES {
+        scan::scan(std::array::from_fn(|_| self.floats(len)), 2, self.precision);
+        dense::add_rows(self.floats(2 * len), len);
+        let (words, _) = bf16::narrow(self.floats(len), 1.0, self.floats(len), self.precision);
+        for (mode, _) in DECODINGS {
             bf16::widen(words.clone(), self.floats(len), mode);
             self.name(extra, format!("{mode:?}"));
         }

@@ -1,0 +1,71 @@
+//! Saves and restores a whole job.
+//!
+//! Only rank 0 touches the disk, and the others' state travels to it and back. So no disk has to
+//! be shared, and one rename commits the state of every rank.
+
+mod arrays;
+mod folder;
+mod inner;
+mod load;
+mod manifest;
+mod save;
+mod weights;
+
+use burn::optim::ModuleOptimizer;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(crate) use load::load;
+pub(crate) use save::save;
+
+use crate::collective::Reducer;
+use crate::method::State;
+use crate::{Method, Worker};
+
+const MODEL: &str = "model.bpk";
+const OPTIMIZER: &str = "optimizer.bpk";
+
+/// One rank's side of a job, apart from its model.
+pub(crate) struct Job<'a> {
+    pub inner: &'a ModuleOptimizer,
+    pub reducer: &'a Reducer,
+    pub method: Method,
+    /// The method's state. A load reads only the names in it.
+    pub state: State,
+    /// Whether each rank has an inner optimizer of its own.
+    pub steps_alone: bool,
+    /// Tells this run's checkpoints from those of others. A resumed run inherits it.
+    pub run: u64,
+    /// Its traffic is counted apart, or it would hide the compression ratio.
+    pub worker: Worker,
+}
+
+fn residuals_of(rank: usize) -> String {
+    format!("residuals-{rank}.cbor")
+}
+
+/// The tensors in which a rank's model differs from rank 0's, such as running statistics.
+fn model_of(rank: usize) -> String {
+    format!("model-{rank}.bpk")
+}
+
+/// Only with compressed updates, where each rank has its own.
+fn optimizer_of(rank: usize) -> String {
+    match rank {
+        0 => OPTIMIZER.into(),
+        _ => format!("optimizer-{rank}.bpk"),
+    }
+}
+
+fn to_cbor(value: &impl Serialize) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    ciborium::into_writer(value, &mut bytes).map_err(|error| error.to_string())?;
+    Ok(bytes)
+}
+
+fn from_cbor<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    ciborium::from_reader(bytes).map_err(|error| match error {
+        ciborium::de::Error::Semantic(_, reason) => reason,
+        other => other.to_string(),
+    })
+}

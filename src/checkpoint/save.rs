@@ -1,0 +1,141 @@
+//! Gathers every rank's state into one checkpoint.
+
+use std::path::Path;
+
+use burn::module::Module;
+use serde::Serialize;
+
+use super::folder::{Draft, at};
+use super::manifest::Manifest;
+use super::{
+    Job, MODEL, OPTIMIZER, arrays, inner, model_of, optimizer_of, residuals_of, to_cbor, weights,
+};
+use crate::collective::Counts;
+use crate::comm::{Call, Receiver};
+use crate::model::{Parameter, parameters};
+use crate::ops::scan::{Scan, scan};
+use crate::{Error, Result};
+
+/// Collective. The ranks must have met. `updated` marks the parameters that are being trained.
+pub(crate) fn save(
+    job: &Job,
+    root: &Path,
+    model: &impl Module,
+    updated: &[bool],
+    progress: &impl Serialize,
+) -> Result<()> {
+    let (
+        Job {
+            inner,
+            reducer,
+            worker,
+            ..
+        },
+        parameters,
+    ) = (job, parameters::list(model));
+    // Applies pending batch-norm updates, as the next forward pass would.
+    model.valid();
+    let ids: Vec<u64> = parameters
+        .iter()
+        .map(|parameter| parameter.id.val())
+        .collect();
+    let summary = refuse_overflow(root, model, &parameters, updated)
+        .and_then(|()| Ok((weights::checksums(model)?, ids.clone())));
+    let (checksums, all_ids): (Vec<_>, Vec<_>) =
+        worker.all_gather(Call::Save, summary)?.into_iter().unzip();
+    // Every rank's optimizer is saved under the ids that are in the model's file.
+    let ids = ids.into_iter().zip(all_ids[0].iter().copied()).collect();
+    let pack_optimizer = || inner::pack(inner, &ids).map_err(at(root));
+
+    let begin = || {
+        let mut draft = Draft::begin(root, manifest(job, to_cbor(progress).map_err(at(root))?))?;
+        draft.write(MODEL, &weights::pack(model, |_| true).map_err(at(root))?)?;
+        draft.write(OPTIMIZER, &pack_optimizer()?)?;
+        let slots = reducer.policy.slots(&parameters);
+        for (file, arrays) in arrays::by_file(&job.state) {
+            let stored = arrays::download(&arrays, &parameters, &slots, worker)?;
+            draft.write(&file, &to_cbor(&stored).map_err(at(root))?)?;
+        }
+        Ok(draft)
+    };
+    let draft = (worker.rank() == 0).then(begin).transpose();
+    // The other ranks pack theirs while rank 0 writes.
+    let residuals = reducer
+        .residuals(worker)
+        .and_then(|own| to_cbor(&own).map_err(at(root)));
+    let (mut draft, mut residuals) =
+        worker.together(Call::Save, draft.and_then(|draft| Ok((draft, residuals?))))?;
+
+    // A failed write is told at the end, so that no rank waits to hear how each one went.
+    let mut written = Ok(());
+    let mut collect = |rank, name: String, produce: &mut dyn FnMut() -> Result<Vec<u8>>| {
+        let bytes = worker.transfer(Call::Save, rank, Receiver::Only(0), produce)?;
+        if let (Some(draft), Some(bytes), Ok(())) = (&mut draft, bytes, &written) {
+            written = draft.write(&name, &bytes);
+        }
+        Ok::<_, Error>(())
+    };
+    for (rank, own) in checksums.iter().enumerate() {
+        collect(rank, residuals_of(rank), &mut || {
+            Ok(std::mem::take(&mut residuals))
+        })?;
+        if *own != checksums[0] {
+            let differs = |index| own.get(index) != checksums[0].get(index);
+            let mut tensors = || Ok(weights::pack(model, differs).map_err(at(root))?.to_vec());
+            collect(rank, model_of(rank), &mut tensors)?;
+        }
+        if rank > 0 && job.steps_alone {
+            collect(rank, optimizer_of(rank), &mut || {
+                Ok(pack_optimizer()?.to_vec())
+            })?;
+        }
+    }
+    let committed = written.and_then(|()| draft.map_or(Ok(()), Draft::commit));
+    worker.together(Call::Save, committed)
+}
+
+/// A run that has blown up must not replace its last good checkpoint.
+fn refuse_overflow(
+    root: &Path,
+    model: &impl Module,
+    parameters: &[Parameter],
+    updated: &[bool],
+) -> Result<()> {
+    let weights = parameters::read(model, parameters, &vec![true; parameters.len()])?;
+    // What is not trained may be infinite on purpose, as a mask is.
+    let is_spoilt = |(index, scan): (usize, Option<Scan>)| {
+        let largest = scan.map_or(0.0, |scan| scan.largest);
+        largest.is_nan() || largest.is_infinite() && updated.get(index) == Some(&true)
+    };
+    match scan(&weights)?.into_iter().enumerate().position(is_spoilt) {
+        Some(index) => Err(Error::checkpoint(
+            root,
+            format!("the weights of `{}` are not finite", parameters[index].path),
+        )),
+        None => Ok(()),
+    }
+}
+
+fn manifest(job: &Job, progress: Vec<u8>) -> Manifest {
+    let Counts {
+        steps,
+        skipped_steps,
+        non_finite_run,
+    } = job.reducer.counts;
+    let policy = &job.reducer.policy;
+    Manifest {
+        written_by: format!("burn-compress {}", env!("CARGO_PKG_VERSION")),
+        run: job.run,
+        ranks: job.worker.size(),
+        steps,
+        skipped_steps,
+        non_finite_run,
+        warmup_steps: policy.exchanges,
+        compression: policy.compression,
+        chosen_compression: policy.chosen,
+        method: job.method,
+        moments_age: job.state.age,
+        progress,
+        files: Default::default(),
+    }
+}

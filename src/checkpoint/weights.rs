@@ -1,0 +1,104 @@
+//! A model's tensors by path, in the form that Burn's own records have.
+//!
+//! Burn's loader is not used. It fails part-way, replaces the parameters' ids that the caller's
+//! groups may name, and refuses a column-major layer that has been drawn.
+
+use std::collections::{BTreeMap, HashMap};
+
+use burn::module::Module;
+use burn::tensor::{Bytes, TensorData};
+use burn_pack::{Reader, Writer};
+
+use crate::Result;
+use crate::model::tensors::{AnyTensor, Form, Replacer, for_each};
+
+pub(super) fn checksums(model: &impl Module) -> Result<Vec<u32>> {
+    let checksum =
+        |_, tensor: &dyn AnyTensor| Ok(crc32fast::hash(tensor.read(Form::Stored)?.as_bytes()));
+    for_each(model, checksum).into_iter().collect()
+}
+
+/// A burnpack file of the tensors whose positions are `wanted`.
+pub(super) fn pack(model: &impl Module, wanted: impl Fn(usize) -> bool) -> Result<Bytes, String> {
+    let mut positions = 0..;
+    let tensors = for_each(model, |path, tensor| {
+        positions.next().is_some_and(&wanted).then(|| {
+            let (bytes, shape, dtype) = tensor
+                .read(Form::Stored)
+                .map_err(|error| error.to_string())?
+                .into_parts();
+            Ok(burn_pack::Tensor::new(
+                path,
+                dtype,
+                shape,
+                Some(tensor.id().val()),
+                bytes,
+            ))
+        })
+    });
+    let tensors = tensors
+        .into_iter()
+        .flatten()
+        .collect::<Result<_, String>>()?;
+    Writer::new(tensors)
+        .into_bytes()
+        .map_err(|error| error.to_string())
+}
+
+/// Saved tensors that are known to fit a model.
+pub(super) struct SavedTensors {
+    /// In the model's order.
+    tensors: Vec<Option<TensorData>>,
+    /// From each parameter's id when it was saved to its id now.
+    pub ids: HashMap<u64, u64>,
+}
+
+impl SavedTensors {
+    /// `is_whole` says that the file must have all of the model's tensors.
+    pub fn unpack(bytes: Vec<u8>, model: &impl Module, is_whole: bool) -> Result<Self, String> {
+        let read = |tensor: burn_pack::Tensor| {
+            let (path, dtype, shape, id, bytes) =
+                tensor.into_parts().map_err(|error| error.to_string())?;
+            let data = TensorData::try_from_bytes(bytes, shape, dtype)
+                .map_err(|error| error.to_string())?;
+            Ok((path, (id, data)))
+        };
+        let saved = Reader::from_bytes(Bytes::from_bytes_vec(bytes)).and_then(Reader::into_tensors);
+        let saved = saved
+            .map_err(|error| error.to_string())?
+            .into_iter()
+            .map(read);
+        let mut saved = saved.collect::<Result<BTreeMap<_, _>, String>>()?;
+
+        let another =
+            |path: &str, reason: &str| format!("it is of another model: `{path}` {reason}");
+        let mut ids = HashMap::new();
+        let tensors = for_each(model, |path, tensor| match saved.remove(&path) {
+            Some((id, data)) => {
+                tensor
+                    .accepts(&data)
+                    .map_err(|reason| another(&path, &reason))?;
+                ids.extend(id.map(|id| (id, tensor.id().val())));
+                Ok(Some(data))
+            }
+            None if is_whole => Err(another(&path, "is not in it")),
+            None => Ok(None),
+        });
+        let tensors = tensors.into_iter().collect::<Result<_, _>>()?;
+        match saved.keys().next() {
+            Some(path) => Err(another(path, "is not in this one")),
+            None => Ok(Self { tensors, ids }),
+        }
+    }
+
+    /// Takes the tensors that `own` has in place of these.
+    pub fn overlay(&mut self, own: Self) {
+        for (tensor, own) in self.tensors.iter_mut().zip(own.tensors) {
+            *tensor = own.or(tensor.take());
+        }
+    }
+
+    pub fn into_replacer(self) -> Replacer {
+        Replacer::new(self.tensors, Form::Stored)
+    }
+}

@@ -1,0 +1,189 @@
+//! The small exchange that opens a step. No state changes until all ranks have read it alike.
+
+use std::sync::{Arc, Mutex};
+
+use serde::{Deserialize, Serialize};
+
+use super::summation::Objection;
+use super::{Skip, Summation};
+use crate::comm::{Call, Description, lock, odd_one_out};
+use crate::model::Parameter;
+use crate::{Error, Result, Worker};
+
+/// What one rank tells the others.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct Offer {
+    /// Tells apart the optimizers that share a worker.
+    pub optimizer: u32,
+    pub step: u64,
+    /// Whether a delayed mean has yet to reach the model.
+    pub is_behind: bool,
+    /// A summary of the codecs, which warm-ups and `set_compression` change between steps.
+    pub compression: String,
+    /// The model's parameters, unless they are those that the ranks last agreed on.
+    pub model: Option<Description>,
+    pub rates: Vec<u64>,
+    pub checksum: Option<u64>,
+    /// `None` if the ranks count equally.
+    pub samples: Option<u64>,
+    pub earlier_samples: u64,
+    /// One bit per parameter.
+    pub has_values: Vec<u8>,
+    pub objection: Objection,
+    pub is_on_gpu: bool,
+}
+
+/// The model that all ranks last showed each other.
+pub(super) type AgreedModel = Arc<Mutex<Description>>;
+
+/// A step that this rank is ready for. It holds all that it needs, so any thread can agree on it.
+pub(crate) struct Proposal {
+    pub(super) call: Call,
+    pub(super) parameters: Vec<Parameter>,
+    pub(super) agreed_model: AgreedModel,
+    /// A sum in place of a mean is not scaled.
+    pub(super) is_mean: bool,
+    pub(super) prepared: Result<(Offer, Summation)>,
+}
+
+pub(crate) enum Outcome {
+    Skipped(Skip),
+    Agreed(Box<Summation>),
+}
+
+impl Proposal {
+    /// Collective.
+    pub fn agree(self, worker: &Worker) -> Result<Outcome> {
+        let mut summation = None;
+        let offer = self.prepared.map(|(offer, own)| {
+            summation = Some(Box::new(own));
+            offer
+        });
+        let offers = compare(self.call, offer, &self.agreed_model, worker)?;
+        let mut summation = summation.expect("an error would have come back");
+
+        let fits = |offer: &Offer| offer.has_values.len() == self.parameters.len().div_ceil(8);
+        if let Some(sender) = offers.iter().position(|offer| !fits(offer)) {
+            return worker.alone(Err(misfit(sender)));
+        }
+        let objections: Vec<_> = offers.iter().map(|offer| offer.objection).collect();
+        if let Some(skip) = worker.alone(skip_for(&objections, &self.parameters))? {
+            return Ok(Outcome::Skipped(skip));
+        }
+        if offers.iter().all(|offer| offer.samples == Some(0)) {
+            return Ok(Outcome::Skipped(Skip::NoSamples));
+        }
+
+        let is_active = |(index, parameter): (usize, &Parameter)| {
+            let has_values = |offer: &Offer| offer.has_values[index / 8] >> (index % 8) & 1 == 1;
+            parameter.len() > 0 && offers.iter().any(has_values)
+        };
+        summation.schedule.active = self.parameters.iter().enumerate().map(is_active).collect();
+        summation.schedule.has_gpu = offers.iter().any(|offer| offer.is_on_gpu);
+        if self.is_mean {
+            let weight =
+                |offer: &Offer| offer.samples.unwrap_or(1) as f64 + offer.earlier_samples as f64;
+            summation.weighting.scale =
+                weight(&offers[worker.rank()]) / offers.iter().map(weight).sum::<f64>();
+        }
+        Ok(Outcome::Agreed(summation))
+    }
+}
+
+/// Collective. Every rank's offer, if all are taking the same step with the same model.
+pub(super) fn compare(
+    call: Call,
+    offer: Result<Offer>,
+    agreed_model: &AgreedModel,
+    worker: &Worker,
+) -> Result<Vec<Offer>> {
+    let mut offers = worker.all_gather(call, offer)?;
+    let mut agreed_model = lock(agreed_model);
+    check_alike(&offers, &agreed_model)?;
+    if let Some(new) = offers[worker.rank()].model.take() {
+        *agreed_model = new;
+    }
+    Ok(offers)
+}
+
+/// Why all ranks skip, if any of them objects.
+pub(super) fn skip_for(objections: &[Objection], parameters: &[Parameter]) -> Result<Option<Skip>> {
+    let ranks: Vec<usize> = (0..objections.len())
+        .filter(|&rank| objections[rank].is_some())
+        .collect();
+    let Some(&index) = objections.iter().flatten().next() else {
+        return Ok(None);
+    };
+    let path = parameters
+        .get(index)
+        .ok_or_else(|| misfit(ranks[0]))?
+        .path
+        .clone();
+    Ok(Some(Skip::NonFinite { ranks, path }))
+}
+
+fn misfit(sender: usize) -> Error {
+    Error::bytes_from(sender, "the gradients do not fit the model")
+}
+
+pub(super) fn to_bits(flags: impl ExactSizeIterator<Item = bool>) -> Vec<u8> {
+    let mut bytes = vec![0; flags.len().div_ceil(8)];
+    for (index, flag) in flags.enumerate() {
+        bytes[index / 8] |= u8::from(flag) << (index % 8);
+    }
+    bytes
+}
+
+fn check_alike(offers: &[Offer], agreed_model: &Description) -> Result<()> {
+    odd_one_out(
+        offers,
+        |offer| offer.optimizer,
+        |odd, usual| format!("it is stepping optimizer {odd}, not {usual}, in order of creation"),
+    )?;
+    odd_one_out(
+        offers,
+        |offer| offer.model.as_ref().unwrap_or(agreed_model),
+        |odd, usual| odd.difference(usual),
+    )?;
+    odd_one_out(
+        offers,
+        |offer| offer.step,
+        |odd, usual| format!("it has taken {odd} steps, not {usual}"),
+    )?;
+    odd_one_out(
+        offers,
+        |offer| offer.is_behind,
+        |_, _| "only one of them holds a delayed gradient".into(),
+    )?;
+    odd_one_out(
+        offers,
+        |offer| &offer.compression,
+        |odd, usual| format!("its compression is now {odd}, not {usual}"),
+    )?;
+    odd_one_out(
+        offers,
+        |offer| offer.samples.is_some(),
+        |_, _| "only one of them gives a sample count".into(),
+    )?;
+    odd_one_out(
+        offers,
+        |offer| &offer.rates,
+        |odd, usual| {
+            let rates = |bits: &[u64]| bits.iter().copied().map(f64::from_bits).collect::<Vec<_>>();
+            format!(
+                "its learning rates are {:?}, not {:?}",
+                rates(odd),
+                rates(usual)
+            )
+        },
+    )?;
+    odd_one_out(
+        offers,
+        |offer| offer.checksum,
+        |_, _| {
+            "its weights are not the same; call `broadcast` before training, and give every rank the \
+         same inner optimizer and the same kind of device"
+            .into()
+        },
+    )
+}

@@ -1,0 +1,52 @@
+//! What one rank brings to a step.
+
+use crate::Result;
+use crate::model::Flat;
+use crate::ops::scan::scan;
+
+/// How much a rank's values count in the result.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Share {
+    #[default]
+    Equal,
+    Samples(usize),
+    /// For a sum in place of a mean.
+    Whole,
+}
+
+#[derive(Default)]
+pub(crate) struct Contribution {
+    pub values: Flat,
+    /// The largest magnitude in each of the values, or NaN.
+    pub(super) largest: Vec<Option<f64>>,
+    pub share: Share,
+    /// The bits of each distinct learning rate, where the caller gave them.
+    pub rates: Vec<u64>,
+    /// The checksum of the replica, when a check is due.
+    pub checksum: Option<u64>,
+    /// The samples of the local steps before this one, which count in the rank's share too.
+    pub earlier_samples: usize,
+    /// The parameters that those steps have moved, which take part even with no values here.
+    pub moved: Vec<bool>,
+}
+
+impl Contribution {
+    /// Scans `values`, and any `replica` weights for their checksum, with one wait for the device.
+    /// The values can go to another thread after that wait.
+    pub fn scanned(values: Flat, share: Share, replica: Option<Flat>) -> Result<Self> {
+        let scans = scan(values.iter().chain(replica.iter().flatten()))?;
+        let (of_values, of_replica) = scans.split_at(values.len());
+        let checksums = of_replica.iter().flatten().map(|scan| scan.checksum);
+        Ok(Self {
+            largest: of_values
+                .iter()
+                .map(|scan| scan.map(|scan| scan.largest))
+                .collect(),
+            checksum: replica
+                .map(|_| checksums.fold(0, |all: u64, next| all.rotate_left(7) ^ next)),
+            values,
+            share,
+            ..Self::default()
+        })
+    }
+}

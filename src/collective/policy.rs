@@ -1,0 +1,130 @@
+//! Which codec each parameter gets, in each exchange.
+
+use burn::module::ParamGroup;
+use serde::{Deserialize, Serialize};
+
+use crate::codec::{Choice, Stage};
+use crate::layout::Columns;
+use crate::model::Parameter;
+use crate::reduce::{Sizes, Slot, TensorSpec};
+use crate::{Compression, Error, Result, ValueFormat};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Group {
+    pub parameters: ParamGroup,
+    pub compression: Compression,
+}
+
+impl Group {
+    fn has(&self, parameter: &Parameter) -> bool {
+        self.parameters
+            .matches(&parameter.id, Some(&parameter.path))
+    }
+}
+
+/// The settings of this layer. `CompressedOptimizerConfig` explains each.
+pub(crate) struct Policy {
+    pub compression: Compression,
+    pub groups: Vec<Group>,
+    pub dense_warmup: u64,
+    pub density_warmup: u64,
+    pub top_k_values: ValueFormat,
+    pub gather_quota: usize,
+    pub sizes: Sizes,
+    pub residual_decay: f64,
+    pub local_momentum: f64,
+    pub max_skipped_steps: u64,
+    /// Whether an optimizer squares the values before any codec has seen them.
+    pub values_are_squared: bool,
+    pub ranks: usize,
+    /// What `set_compression` has put in place of `compression`.
+    pub chosen: Option<Compression>,
+    /// The sums so far, those before a restore included. The warm-ups follow this count.
+    pub exchanges: u64,
+}
+
+impl Policy {
+    /// The compression of the next exchange, outside any group.
+    pub fn current(&self) -> Compression {
+        let since = self.exchanges.checked_sub(self.dense_warmup);
+        self.chosen
+            .unwrap_or_else(|| match (since, self.density_warmup) {
+                (None, _) => Compression::none(),
+                (Some(_), 0) => self.compression,
+                (Some(since), warmup) => self.compression.warming_up(since as f64 / warmup as f64),
+            })
+    }
+
+    pub fn is_warming_up(&self) -> bool {
+        self.chosen.is_none() && self.exchanges < self.dense_warmup
+    }
+
+    fn compression_of(&self, parameter: &Parameter) -> Compression {
+        match self.groups.iter().rfind(|group| group.has(parameter)) {
+            Some(group) if !self.is_warming_up() => group.compression,
+            _ => self.current(),
+        }
+    }
+
+    /// A misspelt path, or an id from another process, would otherwise go unnoticed.
+    pub fn check_groups(&self, parameters: &[Parameter]) -> Result<()> {
+        let is_empty = |group: &Group| !parameters.iter().any(|parameter| group.has(parameter));
+        let Some(index) = self.groups.iter().position(is_empty) else {
+            return Ok(());
+        };
+        let reason = format!(
+            "group {index} matches no parameter, such as `{}`",
+            parameters[0].path
+        );
+        Err(Error::setting("groups", reason))
+    }
+
+    /// Differs between ranks if any parameter's next compression does.
+    pub(super) fn summary(&self, parameters: &[Parameter]) -> String {
+        if self.groups.is_empty() {
+            return self.current().to_string();
+        }
+        let name = |parameter| self.compression_of(parameter).to_string();
+        let names: Vec<_> = parameters.iter().map(name).collect();
+        let hash = crc32fast::hash(names.join(" ").as_bytes());
+        format!("{} with groups {hash:08x}", self.current())
+    }
+
+    /// The parameters' places in the next exchange.
+    pub fn slots(&self, parameters: &[Parameter]) -> Vec<Slot> {
+        let spec = |parameter: &Parameter| TensorSpec {
+            shape: parameter.shape.clone(),
+            precision: parameter.precision(),
+            codecs: self.codecs(parameter),
+        };
+        Slot::list(parameters.iter().map(spec), self.sizes, self.ranks)
+    }
+
+    fn codecs(&self, parameter: &Parameter) -> [Choice; 2] {
+        let precision = parameter.precision();
+        if parameter.len() < self.sizes.dense_below || self.ranks == 1 {
+            return [Compression::none().plain(precision); 2];
+        }
+        let compression = self.compression_of(parameter);
+        let columns = Columns::blocks(parameter.len(), self.sizes.block);
+        [1, self.gather_quota.min(self.ranks)].map(|quota| {
+            let stage = Stage {
+                top_k_values: self.top_k_values,
+                quota,
+            };
+            compression.fitted(precision, stage, &columns)
+        })
+    }
+
+    /// The largest magnitude that a tensor can bring without an overflow, which would spoil its residual.
+    pub(super) fn largest_input(&self, spec: &TensorSpec) -> f64 {
+        let [first, second] = spec.codecs.map(|choice| choice.codec().largest_input());
+        if self.values_are_squared {
+            // An overflow in Adam's variance would be for good.
+            return first.min(second).min(spec.precision.max().sqrt() / 2.0);
+        }
+        // A velocity grows to this multiple of a steady gradient.
+        first.min(second) * (1.0 - self.local_momentum)
+    }
+}

@@ -1,0 +1,365 @@
+//! One rank's side of all the exchanges of one optimizer: its residuals, counts and totals.
+
+use std::sync::{Arc, MutexGuard};
+
+use burn::tensor::Device;
+
+use super::agreement::{self, AgreedModel, Offer, Outcome, Proposal};
+use super::summation::{Objection, Store, Sum};
+use super::{Contribution, Policy, Residuals, Share, Skip, Stats, Summation};
+use crate::backends::is_gpu;
+use crate::comm::{Call, Description, lock, odd_one_out};
+use crate::model::{Flat, Parameter, parameters};
+use crate::ops::device::download;
+use crate::reduce::{Plan, Residual, Schedule, Slot, Weighting, Work};
+use crate::{Error, Result, Worker};
+
+/// It holds no worker, because it may itself live in a worker's background job.
+pub(crate) struct Reducer {
+    pub id: u32,
+    pub policy: Policy,
+    pub counts: Counts,
+    pub last_skip: Option<Skip>,
+    store: Store,
+    /// The model that the residuals belong to. Without one, any model will do.
+    owner: Option<Owner>,
+    agreed_model: AgreedModel,
+    work: Work,
+}
+
+struct Owner {
+    model: Description,
+    paths: Vec<String>,
+    device: Device,
+}
+
+/// The same on every rank, but for skips between exchanges.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counts {
+    pub steps: u64,
+    pub skipped_steps: u64,
+    /// Steps in a row, up to the last, that were skipped as not finite.
+    pub non_finite_run: u64,
+}
+
+impl Reducer {
+    /// Collective. `settings` must be the same on every rank.
+    pub fn new(policy: Policy, settings: Result<Description>, worker: &Worker) -> Result<Self> {
+        let all = worker.introduce(settings)?;
+        odd_one_out(
+            &all,
+            |settings| settings,
+            |odd, usual| odd.difference(usual),
+        )?;
+        Ok(Self {
+            id: worker.new_id(),
+            policy,
+            counts: Counts::default(),
+            last_skip: None,
+            store: Store::default(),
+            owner: None,
+            agreed_model: AgreedModel::default(),
+            work: Work::default(),
+        })
+    }
+
+    /// Refuses parameters that these residuals cannot serve.
+    pub fn check(&self, parameters: &[Parameter]) -> Result<Description> {
+        parameters::refuse_none(parameters)?;
+        if self.store.is_poisoned() {
+            return Err(Error::ResidualsDamaged);
+        }
+        let model = parameters::describe(parameters);
+        let change = match &self.owner {
+            Some(owner) if owner.model != model => model.difference(&owner.model),
+            Some(owner) if owner.device != parameters[0].device => {
+                format!("it has moved to {:?}", parameters[0].device)
+            }
+            _ => return Ok(model),
+        };
+        let reason = format!(
+            "it is not the one that the residuals belong to, as {change}; use one optimizer or \
+             `AllReduce` for each, or call `reset_residuals`"
+        );
+        Err(Error::setting("model or tensor list", reason))
+    }
+
+    /// The part of an offer that says where this rank stands.
+    fn offer(&self, parameters: &[Parameter], is_behind: bool) -> Result<Offer> {
+        let model = self.check(parameters)?;
+        Ok(Offer {
+            optimizer: self.id,
+            step: self.counts.steps,
+            is_behind,
+            compression: self.policy.summary(parameters),
+            model: (model != *lock(&self.agreed_model)).then_some(model),
+            ..Offer::default()
+        })
+    }
+
+    /// Collective. Checks that all ranks are making this call in the same state.
+    pub fn meet(
+        &self,
+        call: Call,
+        parameters: &[Parameter],
+        is_behind: Result<bool>,
+        worker: &Worker,
+    ) -> Result<()> {
+        let offer = is_behind.and_then(|is_behind| self.offer(parameters, is_behind));
+        agreement::compare(call, offer, &self.agreed_model, worker).map(drop)
+    }
+
+    /// A rank with an error in place of its contribution tells the others of it.
+    pub fn propose(
+        &self,
+        call: Call,
+        parameters: &[Parameter],
+        own: Result<Contribution>,
+        is_behind: bool,
+    ) -> Proposal {
+        let prepare = |own: Contribution| {
+            let standing = self.offer(parameters, is_behind)?;
+            let (slots, device) = (self.policy.slots(parameters), parameters[0].device.clone());
+            let has_values = |index| {
+                matches!(own.values.get(index), Some(Some(_)))
+                    || own.moved.get(index) == Some(&true)
+            };
+            let offer = Offer {
+                objection: self.objection(&own, &slots),
+                has_values: agreement::to_bits((0..parameters.len()).map(has_values)),
+                rates: own.rates,
+                checksum: own.checksum,
+                samples: match own.share {
+                    Share::Samples(samples) => Some(samples as u64),
+                    Share::Equal | Share::Whole => None,
+                },
+                earlier_samples: own.earlier_samples as u64,
+                is_on_gpu: is_gpu(&device),
+                ..standing
+            };
+            let summation = Summation {
+                values: own.values,
+                steps: 1,
+                schedule: Schedule::default(),
+                weighting: Weighting {
+                    scale: 1.0,
+                    momentum: self.policy.local_momentum,
+                    decay: self.policy.residual_decay,
+                },
+                slots,
+                bucket_len: self.policy.sizes.bucket,
+                device,
+                store: Arc::clone(&self.store),
+            };
+            Ok((offer, summation))
+        };
+        Proposal {
+            call,
+            parameters: parameters.to_vec(),
+            agreed_model: Arc::clone(&self.agreed_model),
+            is_mean: own.as_ref().is_ok_and(|own| own.share != Share::Whole),
+            prepared: own.and_then(prepare),
+        }
+    }
+
+    /// The first parameter with a value that is not finite, or would overflow in its codec.
+    pub fn objection(&self, own: &Contribution, slots: &[Slot]) -> Objection {
+        let growth = if own.share == Share::Whole {
+            self.policy.ranks as f64
+        } else {
+            1.0
+        };
+        own.largest.iter().zip(slots).position(|(largest, slot)| {
+            largest.is_some_and(|largest| {
+                largest.is_nan() || largest > self.policy.largest_input(&slot.spec) / growth
+            })
+        })
+    }
+
+    /// Collective. The sum to make, or `None` if all ranks skip the step.
+    pub fn agree(&mut self, proposal: Proposal, worker: &Worker) -> Result<Option<Summation>> {
+        match proposal.agree(worker)? {
+            Outcome::Agreed(summation) => Ok(Some(*summation)),
+            Outcome::Skipped(skip) => self.skip(skip, worker).map(|()| None),
+        }
+    }
+
+    /// Counts a step that all ranks have skipped. Too many in a row are an error.
+    pub(super) fn skip(&mut self, skip: Skip, worker: &Worker) -> Result<()> {
+        if worker.rank() == 0 {
+            log::warn!("skipping a step: {skip}");
+        }
+        self.counts.skipped_steps += 1;
+        self.counts.non_finite_run += u64::from(skip != Skip::NoSamples);
+        self.last_skip = Some(skip.clone());
+        let steps = self.counts.non_finite_run;
+        match skip {
+            Skip::NonFinite { ranks, path } if steps > self.policy.max_skipped_steps => {
+                Err(Error::Diverged { steps, ranks, path })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn end_skips(&mut self) {
+        (self.counts.non_finite_run, self.last_skip) = (0, None);
+    }
+
+    /// Collective. The mean of each active parameter. After an error the residuals are as they were.
+    pub fn sum(
+        &mut self,
+        summation: Summation,
+        parameters: &[Parameter],
+        worker: &Worker,
+    ) -> Result<Flat> {
+        let means = self.sum_and_count(summation, None, parameters, worker)?;
+        Ok(means.expect("no rank can object"))
+    }
+
+    /// Like [`sum`](Self::sum), for values that were made after the agreement. If any rank's cannot
+    /// be sent, all ranks skip the step, and the result is `None`.
+    pub fn sum_late_values(
+        &mut self,
+        mut summation: Summation,
+        values: Result<Flat>,
+        parameters: &[Parameter],
+        worker: &Worker,
+    ) -> Result<Option<Flat>> {
+        summation.values = vec![None; parameters.len()];
+        let own = values.and_then(|values| Contribution::scanned(values, Share::Equal, None));
+        let objection = own.map(|own| {
+            let objection = self.objection(&own, &summation.slots);
+            if objection.is_none() {
+                summation.values = own.values;
+            }
+            objection
+        });
+        self.sum_and_count(summation, Some(objection), parameters, worker)
+    }
+
+    fn sum_and_count(
+        &mut self,
+        summation: Summation,
+        objection: Option<Result<Objection>>,
+        parameters: &[Parameter],
+        worker: &Worker,
+    ) -> Result<Option<Flat>> {
+        self.bind_residuals(parameters);
+        let sum = summation.run(objection, worker)?;
+        self.work += sum.work;
+        if let Some(skip) = worker.alone(agreement::skip_for(&sum.objections, parameters))? {
+            return self.skip(skip, worker).map(|()| None);
+        }
+        self.policy.exchanges = self.policy.exchanges.saturating_add(1);
+        self.end_skips();
+        Ok(Some(sum.results))
+    }
+
+    /// Counts a sum that is about to run in the background.
+    pub fn begin_sum(&mut self, parameters: &[Parameter]) {
+        self.bind_residuals(parameters);
+        self.policy.exchanges = self.policy.exchanges.saturating_add(1);
+    }
+
+    /// Takes back [`begin_sum`](Self::begin_sum).
+    pub(super) fn cancel_sum(&mut self) {
+        self.policy.exchanges = self.policy.exchanges.saturating_sub(1);
+    }
+
+    /// The results of a sum that has run in the background.
+    pub fn end_sum(&mut self, sum: Result<Sum>) -> Result<Flat> {
+        let sum = sum.inspect_err(|_| self.cancel_sum())?;
+        self.work += sum.work;
+        Ok(sum.results)
+    }
+
+    /// A lone worker has no residuals, so it may go on with another model.
+    fn bind_residuals(&mut self, parameters: &[Parameter]) {
+        if self.policy.ranks > 1 || self.policy.local_momentum > 0.0 {
+            self.bind(parameters);
+        }
+    }
+
+    /// Refuses other models from now on, which a residual or a late mean would not fit.
+    pub(super) fn bind(&mut self, parameters: &[Parameter]) {
+        self.owner.get_or_insert_with(|| Owner {
+            model: parameters::describe(parameters),
+            paths: parameters
+                .iter()
+                .map(|parameter| parameter.path.clone())
+                .collect(),
+            device: parameters[0].device.clone(),
+        });
+    }
+
+    /// It waits for a sum in the background, which has the residuals meanwhile.
+    fn plan(&self, worker: &Worker) -> Result<MutexGuard<'_, Option<Plan>>> {
+        worker.settle();
+        self.store.lock().map_err(|_| Error::ResidualsDamaged)
+    }
+
+    pub fn residuals(&self, worker: &Worker) -> Result<Residuals> {
+        let mut saved = Residuals::new(worker, self.policy.exchanges);
+        if let (Some(plan), Some(owner)) = (&*self.plan(worker)?, &self.owner) {
+            for ((path, slot), residual) in
+                owner.paths.iter().zip(plan.slots()).zip(plan.residuals())
+            {
+                saved.add(path, slot, residual)?;
+            }
+        }
+        Ok(saved)
+    }
+
+    /// The L2 norm of all residuals together.
+    pub fn residual_norm(&self, worker: &Worker) -> Result<f64> {
+        let mut squares = 0.0f64;
+        for tensor in self.plan(worker)?.iter().flat_map(Plan::unsent) {
+            let sum = download((tensor.clone() * tensor.clone()).sum())?;
+            squares += sum.iter::<f64>().sum::<f64>();
+        }
+        Ok(squares.sqrt())
+    }
+
+    /// The next step may then bring any model.
+    pub fn reset_residuals(&mut self, worker: &Worker) {
+        worker.settle();
+        (self.store, self.owner) = (Store::default(), None);
+    }
+
+    /// Takes one residual for each parameter, as they were after so many `exchanges`.
+    pub fn replace_residuals(
+        &mut self,
+        parameters: &[Parameter],
+        residuals: Vec<Residual>,
+        exchanges: u64,
+        worker: &Worker,
+    ) {
+        self.reset_residuals(worker);
+        self.policy.exchanges = exchanges;
+        if let Some(first) = parameters.first() {
+            let (slots, bucket_len) = (self.policy.slots(parameters), self.policy.sizes.bucket);
+            *lock(&self.store) = Some(Plan::new(
+                slots,
+                residuals,
+                bucket_len,
+                worker.rank(),
+                first.device.clone(),
+            ));
+            self.bind(parameters);
+        }
+    }
+
+    /// `worker` has counted the traffic beside the payloads.
+    pub fn stats(&self, worker: &Worker) -> Stats {
+        let (work, traffic) = (self.work, worker.traffic());
+        Stats {
+            steps: self.counts.steps,
+            skipped_steps: self.counts.skipped_steps,
+            bytes_sent: traffic.bytes_sent + work.payload_bytes,
+            dense_bytes: traffic.bytes_sent + work.dense_payload_bytes,
+            encode_time: work.encode_time,
+            exchange_time: traffic.time + work.exchange_time,
+            decode_time: work.decode_time,
+        }
+    }
+}

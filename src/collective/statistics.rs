@@ -1,0 +1,93 @@
+//! Averages the tensors that ranks change without a gradient, such as batch-norm statistics.
+
+use burn::module::Module;
+
+use super::Summation;
+use crate::backends::is_gpu;
+use crate::comm::{Call, odd_one_out};
+use crate::model::{Flat, Parameter, parameters};
+use crate::ops::scan::{Scan, scan};
+use crate::reduce::{Schedule, Sizes, Slot, TensorSpec, Weighting};
+use crate::{Compression, Result, Worker};
+
+/// Every tensor goes whole, and is cut evenly.
+const SIZES: Sizes = Sizes {
+    block: 1,
+    dense_below: usize::MAX,
+    bucket: 1 << 20,
+};
+
+/// The mean of each `eligible` tensor that differs among the ranks.
+///
+/// A rank whose statistics a NaN has spoilt is left out, so the mean mends them.
+pub(crate) fn means(
+    model: &impl Module,
+    parameters: &[Parameter],
+    eligible: &[bool],
+    worker: &Worker,
+) -> Result<Flat> {
+    if worker.size() == 1 {
+        return Ok(Flat::new());
+    }
+    // Applies pending batch-norm updates.
+    model.valid();
+    let mut own = Flat::new();
+    let summaries = parameters::read(model, parameters, eligible).and_then(|tensors| {
+        own = tensors;
+        let summary = |scan: Scan| (scan.checksum, scan.largest.is_finite());
+        let summaries: Vec<_> = scan(&own)?
+            .into_iter()
+            .map(|scan| scan.map(summary))
+            .collect();
+        Ok((summaries, is_gpu(&parameters[0].device)))
+    });
+    let (all, on_gpu): (Vec<_>, Vec<bool>) = worker
+        .all_gather(Call::Flush, summaries)?
+        .into_iter()
+        .unzip();
+    odd_one_out(&all, Vec::len, |odd, usual| {
+        format!("it has {odd} parameters, not {usual}")
+    })?;
+
+    let differs = |index: usize| {
+        all.iter().all(|rank| rank[index].is_some())
+            && all.iter().any(|rank| rank[index] != all[0][index])
+    };
+    let active: Vec<bool> = (0..parameters.len()).map(differs).collect();
+    let is_sound = |rank: &Vec<Option<(u64, bool)>>| {
+        rank.iter()
+            .zip(&active)
+            .all(|(summary, &is_active)| !is_active || matches!(summary, Some((_, true))))
+    };
+    let sound = all.iter().filter(|rank| is_sound(rank)).count();
+    if sound == 0 || !active.contains(&true) {
+        return Ok(Flat::new());
+    }
+    for (tensor, is_active) in own.iter_mut().zip(&active) {
+        tensor.take_if(|_| !is_active || !is_sound(&all[worker.rank()]));
+    }
+    let spec = |parameter: &Parameter| TensorSpec {
+        shape: parameter.shape.clone(),
+        precision: parameter.precision(),
+        codecs: [Compression::none().plain(parameter.precision()); 2],
+    };
+    let summation = Summation {
+        values: own,
+        steps: 1,
+        schedule: Schedule {
+            active,
+            has_gpu: on_gpu.contains(&true),
+            ..Schedule::default()
+        },
+        weighting: Weighting {
+            scale: 1.0 / sound as f64,
+            momentum: 0.0,
+            decay: 0.0,
+        },
+        slots: Slot::list(parameters.iter().map(spec), SIZES, worker.size()),
+        bucket_len: SIZES.bucket,
+        device: parameters[0].device.clone(),
+        store: Default::default(),
+    };
+    Ok(summation.run(None, worker)?.results)
+}

@@ -1,0 +1,132 @@
+//! Carries one sum's messages between the reduction and the other ranks.
+
+use std::sync::{Arc, Mutex};
+
+use burn::tensor::Device;
+use bytes::Bytes;
+
+use crate::comm::{Bulk, Call, lock, seal};
+use crate::model::Flat;
+use crate::reduce::{Plan, Reduction, Residual, Schedule, Slot, Weighting, Work};
+use crate::{Result, Worker};
+
+/// One rank's residuals, if it has any. A sum holds the lock, so a panic in it shows as poison.
+pub(super) type Store = Arc<Mutex<Option<Plan>>>;
+
+/// A sum that all ranks have agreed on, ready to run on any thread.
+pub(crate) struct Summation {
+    /// This rank's values. Only those of active parameters may be there.
+    pub values: Flat,
+    /// How many dense exchanges it takes the place of.
+    pub steps: u64,
+    pub(super) schedule: Schedule,
+    pub(super) weighting: Weighting,
+    pub(super) slots: Vec<Slot>,
+    pub(super) bucket_len: usize,
+    pub(super) device: Device,
+    pub(super) store: Store,
+}
+
+/// The first parameter whose values a rank cannot send, if any.
+pub(super) type Objection = Option<usize>;
+
+#[derive(Default)]
+pub(crate) struct Sum {
+    /// Empty if a rank has objected.
+    pub(super) results: Flat,
+    pub(super) objections: Vec<Objection>,
+    pub(super) work: Work,
+}
+
+impl Summation {
+    /// Whether any rank has values for each parameter.
+    pub fn active(&self) -> &[bool] {
+        &self.schedule.active
+    }
+
+    /// The residuals change only if it succeeds and no rank objects. An objection is for values
+    /// that were made after the agreement: all ranks give one or none does, and it travels with
+    /// the first stripes.
+    pub fn run(self, objection: Option<Result<Objection>>, worker: &Worker) -> Result<Sum> {
+        let mut store = lock(&self.store);
+        // A lone worker's values are the sum, once any restored residual has been delivered.
+        let has_unsent = store
+            .as_ref()
+            .is_some_and(|plan| plan.unsent().next().is_some());
+        if worker.size() == 1 && self.weighting.momentum == 0.0 && !has_unsent {
+            return Ok(Sum {
+                results: self.values,
+                objections: objection.into_iter().collect::<Result<_>>()?,
+                work: Work::default(),
+            });
+        }
+        let plan = match store.take() {
+            Some(plan) if plan.slots() == self.slots => store.insert(plan),
+            old => {
+                let none = || vec![Residual::default(); self.slots.len()];
+                let residuals = old.map_or_else(none, |old| old.residuals());
+                store.insert(Plan::new(
+                    self.slots,
+                    residuals,
+                    self.bucket_len,
+                    worker.rank(),
+                    self.device,
+                ))
+            }
+        };
+        let mut bulk = worker.bulk();
+        let schedule = Schedule {
+            overlaps: bulk.overlaps(),
+            ..self.schedule
+        };
+        let mut reduction = Reduction::new(plan, schedule, self.values, self.weighting);
+
+        let note = objection
+            .as_ref()
+            .map(|objection| seal(Call::Update, objection));
+        let notes = worker.alone(exchange(&mut reduction, note.as_deref(), &mut bulk));
+        let notes = objection.transpose().and(notes)?;
+        let objections: Vec<Objection> = worker.open(&notes)?;
+        let (results, mut work) = if objections.iter().all(Option::is_none) {
+            reduction.commit()
+        } else {
+            (Flat::new(), reduction.abandon())
+        };
+        let note_bytes = (note.map_or(0, |note| note.len()) * (worker.size() - 1)) as u64;
+        work.payload_bytes += note_bytes;
+        work.dense_payload_bytes = work.dense_payload_bytes * self.steps + note_bytes;
+        work.exchange_time = bulk.time;
+        Ok(Sum {
+            results,
+            objections,
+            work,
+        })
+    }
+}
+
+/// Every wave of a stage leaves before the first is awaited, so a stage pays the link's delay once.
+/// Returns each rank's note, if this rank has one.
+fn exchange(reduction: &mut Reduction, note: Option<&[u8]>, bulk: &mut Bulk) -> Result<Vec<Bytes>> {
+    let waves = 0..reduction.waves();
+    let note_in = |wave| note.filter(|_| wave == 0);
+    for wave in waves.clone() {
+        let messages = reduction.stripes(wave, note_in(wave).unwrap_or_default())?;
+        bulk.send(messages.into_iter().map(Bytes::from).collect())?;
+    }
+    let mut notes = Vec::new();
+    for wave in waves.clone() {
+        let mut inbox = bulk.receive()?;
+        if note_in(wave).is_some() {
+            let start = reduction.stripe_bytes(wave);
+            let cut_off =
+                |message: &mut Bytes| message.split_off(start.min(message.len())).to_vec().into();
+            notes = inbox.iter_mut().map(cut_off).collect();
+        }
+        let ranks = inbox.len();
+        bulk.send(vec![Bytes::from(reduction.sum(wave, inbox)?); ranks])?;
+    }
+    for wave in waves {
+        reduction.accept(wave, bulk.receive()?)?;
+    }
+    Ok(notes)
+}

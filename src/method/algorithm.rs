@@ -1,0 +1,158 @@
+//! What a method must provide. Only [`Algorithm::mean`] has no default.
+
+use burn::optim::ModuleOptimizer;
+use burn::tensor::Device;
+
+use super::Replica;
+use crate::collective::{Contribution, Policy, Reducer, Summation};
+use crate::comm::{Call, Description};
+use crate::model::{Flat, Parameter, ReplicaCheck, parameters};
+use crate::{Result, Worker};
+
+pub(crate) trait Algorithm: Send {
+    /// Collective. What every rank's inner optimizer steps on, or `None` if there is nothing.
+    ///
+    /// An error in `own` must go into the agreement, so that the other ranks hear of it.
+    fn mean(&mut self, own: Result<Contribution>, context: &mut Context) -> Result<Option<Flat>>;
+
+    fn step(
+        &mut self,
+        replica: &mut dyn Replica,
+        own: Result<Contribution>,
+        context: &mut Context,
+    ) -> Result<()> {
+        let Some(means) = self.mean(own, context)? else {
+            return Ok(());
+        };
+        context.check.note(context.parameters, &means);
+        replica.step_inner(means)
+    }
+
+    /// Refuses an inner optimizer that would train badly under this method.
+    fn check_inner(&self, _inner: &ModuleOptimizer, _device: &Device) -> Result<()> {
+        Ok(())
+    }
+
+    fn standing(&self) -> Standing {
+        Standing::default()
+    }
+
+    /// How many steps the next exchange is for.
+    fn local_steps(&self, _policy: &Policy) -> u64 {
+        1
+    }
+
+    /// Waits for an exchange in the background.
+    fn settle(&mut self, _reducer: &mut Reducer, _worker: &Worker) -> Result<()> {
+        Ok(())
+    }
+
+    /// A mean that has arrived and that the model has yet to receive.
+    fn take_delayed(&mut self) -> Option<Flat> {
+        None
+    }
+
+    /// Collective. Makes the replicas equal, if they are between two exchanges.
+    fn converge(&mut self, _replica: &mut dyn Replica, _context: &mut Context) -> Result<()> {
+        Ok(())
+    }
+
+    /// What a checkpoint must hold. It names every array that it can have, even an empty one.
+    fn save(&self, _parameters: &[Parameter]) -> State {
+        State::default()
+    }
+
+    /// Takes arrays of those names in that order, and forgets all else.
+    fn load(&mut self, _state: State, _parameters: &[Parameter]) {}
+}
+
+/// What a method works with in one call.
+pub(crate) struct Context<'a> {
+    pub parameters: &'a [Parameter],
+    pub reducer: &'a mut Reducer,
+    pub check: &'a mut ReplicaCheck,
+    pub worker: &'a Worker,
+}
+
+impl Context<'_> {
+    /// Collective. The sum to make, or `None` if all ranks skip the step.
+    pub fn agree(&mut self, call: Call, own: Result<Contribution>) -> Result<Option<Summation>> {
+        let proposal = self.reducer.propose(call, self.parameters, own, false);
+        self.reducer.agree(proposal, self.worker)
+    }
+
+    /// Collective. The mean of each active parameter.
+    pub fn sum(&mut self, summation: Summation) -> Result<Flat> {
+        self.reducer.sum(summation, self.parameters, self.worker)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Standing {
+    /// Whether each rank's inner optimizer steps on that rank's own gradients.
+    pub steps_alone: bool,
+    /// Whether the method keeps arrays from one exchange to the next.
+    pub has_moments: bool,
+    /// Whether a delayed mean has yet to reach the model.
+    pub is_behind: bool,
+    /// Between two exchanges, whether this rank has moved each parameter since the last.
+    pub moved: Option<Vec<bool>>,
+}
+
+/// A method's own state, which is the same on every rank.
+#[derive(Default)]
+pub(crate) struct State {
+    /// The steps that have gone into the arrays.
+    pub age: u64,
+    /// Checkpoints store a name, so it is for good.
+    pub arrays: Vec<(&'static str, Flat)>,
+}
+
+/// `N` tensors for each parameter of one model. They start afresh for another model, which a step
+/// can bring after `reset_residuals`.
+pub(super) struct Arrays<const N: usize> {
+    names: [&'static str; N],
+    model: Description,
+    pub age: u64,
+    pub flats: [Flat; N],
+}
+
+impl<const N: usize> Arrays<N> {
+    pub fn named(names: [&'static str; N]) -> Self {
+        Self {
+            names,
+            model: Description::default(),
+            age: 0,
+            flats: names.map(|_| Flat::new()),
+        }
+    }
+
+    pub fn of(&mut self, parameters: &[Parameter]) -> &mut Self {
+        let model = parameters::describe(parameters);
+        if self.model != model {
+            (self.model, self.age) = (model, 0);
+            self.flats.fill(vec![None; parameters.len()]);
+        }
+        self
+    }
+
+    pub fn save(&self, parameters: &[Parameter]) -> State {
+        let fresh = Self::named(self.names);
+        let own = if self.model == parameters::describe(parameters) {
+            self
+        } else {
+            &fresh
+        };
+        State {
+            age: own.age,
+            arrays: self.names.into_iter().zip(own.flats.clone()).collect(),
+        }
+    }
+
+    pub fn load(&mut self, state: State) {
+        self.age = state.age;
+        for (flat, (_, loaded)) in self.flats.iter_mut().zip(state.arrays) {
+            *flat = loaded;
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The ways to train: what the ranks exchange, and what each does with the mean.
+
+mod algorithm;
+pub(crate) mod delayed;
+pub(crate) mod gradients;
+pub(crate) mod one_bit_adam;
+mod replica;
+pub(crate) mod updates;
+
+use std::fmt;
+use std::str::FromStr;
+
+pub(crate) use algorithm::{Algorithm, Context, Standing, State};
+pub(crate) use replica::{LiveReplica, Replica};
+use serde::de::value::{Error as NameError, StrDeserializer};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// What the ranks compress and exchange.
+///
+/// It parses from, and prints as, `gradients`, `updates` or `onebit-adam`.
+///
+/// Under Adam, gradients are safe at 4 bits and lose at 1. For 1 bit, compress updates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Method {
+    /// The gradients. Every rank steps the same inner optimizer on their mean.
+    #[default]
+    Gradients,
+    /// The change in the weights, after each rank has stepped an inner optimizer of its own.
+    ///
+    /// It works with any optimizer, and allows
+    /// [local steps](crate::CompressedOptimizerConfig::with_local_steps). At 1 bit, move the inner
+    /// optimizer's momentum to the [outer one](crate::CompressedOptimizerConfig::with_outer_momentum).
+    Updates,
+    /// Adam's momentum. It is dense Adam during the
+    /// [dense warm-up](crate::CompressedOptimizerConfig::with_dense_warmup), and the variance is
+    /// frozen after that.
+    ///
+    /// The method is Adam itself, so wrap an SGD with no momentum and no clipping. That applies
+    /// the rate, and its weight decay is AdamW's.
+    #[serde(rename = "onebit-adam")]
+    OneBitAdam,
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl FromStr for Method {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::deserialize(StrDeserializer::<NameError>::new(name))
+            .map_err(|error| Error::setting("method", error.to_string()))
+    }
+}

@@ -1,0 +1,157 @@
+//! Adam with a dense warm-up, and then a frozen variance and a compressed momentum.
+//!
+//! What is compressed is the momentum over the root of the variance, which is the step itself. The
+//! codec's error is then alike for all weights, and cannot be blown up by a small variance.
+
+use burn::module::Param;
+use burn::optim::{GradientsParams, ModuleOptimizer};
+use burn::tensor::{Device, Tensor};
+
+use super::algorithm::Arrays;
+use super::{Algorithm, Context, Standing, State};
+use crate::collective::{Contribution, Summation};
+use crate::comm::Call;
+use crate::model::{Flat, Parameter};
+use crate::ops::device::catch_fault;
+use crate::ops::flat;
+use crate::{Error, Result};
+
+pub(crate) struct OneBitAdam {
+    betas: [f64; 2],
+    epsilon: f64,
+    warmup: u64,
+    moments: Arrays<2>,
+}
+
+impl OneBitAdam {
+    pub fn new(betas: [f64; 2], epsilon: f64, warmup: u64) -> Self {
+        Self {
+            betas,
+            epsilon,
+            warmup,
+            moments: Arrays::named(["momentum", "variance"]),
+        }
+    }
+
+    /// What divides the momentum in the step that is under way.
+    fn deviation(&self, variance: Tensor<1>) -> Tensor<1> {
+        let steps = self.warmup.min(self.moments.age + 1);
+        let correction = 1.0 - self.betas[1].powf(steps as f64);
+        (variance / correction).sqrt() + self.epsilon
+    }
+
+    fn warm_up(&mut self, summation: Summation, context: &mut Context) -> Result<Flat> {
+        let direction = |(index, mean): (usize, Option<Tensor<1>>)| {
+            let (mean, [momenta, variances]) = (mean?, &mut self.moments.flats);
+            let variance = blend(
+                variances[index].take(),
+                mean.clone() * mean.clone(),
+                self.betas[1],
+            );
+            let momentum = blend(momenta[index].take(), mean, self.betas[0]);
+            (momenta[index], variances[index]) = (Some(momentum.clone()), Some(variance.clone()));
+            Some(momentum / self.deviation(variance))
+        };
+        Ok(context
+            .sum(summation)?
+            .into_iter()
+            .enumerate()
+            .map(direction)
+            .collect())
+    }
+
+    fn go_on(&mut self, mut summation: Summation, context: &mut Context) -> Result<Flat> {
+        // A weight with no variance, or whose gradient has outgrown it, moves by the sign alone.
+        // The limit leaves room for the noise of one rank, which the mean takes out.
+        let limit = (3.0 * (1.0 - self.betas[0]) * (context.worker.size() as f64).sqrt()).max(1.0);
+        let (parameters, [momenta, variances]) = (context.parameters, &self.moments.flats);
+        let mut deviations: Flat = vec![None; parameters.len()];
+        for (index, parameter) in parameters.iter().enumerate() {
+            if !summation.active()[index] {
+                continue;
+            }
+            let zeros = || {
+                flat::zeros(
+                    parameter.len(),
+                    parameter.precision().float(),
+                    &parameters[0].device,
+                )
+            };
+            let gradient = summation.values[index].take().unwrap_or_else(zeros);
+            let momentum = blend(momenta[index].clone(), gradient, self.betas[0]);
+            let deviation = self.deviation(variances[index].clone().unwrap_or_else(zeros));
+            summation.values[index] = Some((momentum / deviation.clone()).clamp(-limit, limit));
+            deviations[index] = Some(deviation);
+        }
+        let directions = context.sum(summation)?;
+        let [momenta, _] = &mut self.moments.flats;
+        for ((momentum, direction), deviation) in
+            momenta.iter_mut().zip(&directions).zip(deviations)
+        {
+            if let Some((direction, deviation)) = direction.clone().zip(deviation) {
+                *momentum = Some(deviation * direction);
+            }
+        }
+        Ok(directions)
+    }
+}
+
+impl Algorithm for OneBitAdam {
+    /// The direction to step each active parameter in. After an error the moments are as they were.
+    fn mean(&mut self, own: Result<Contribution>, context: &mut Context) -> Result<Option<Flat>> {
+        let Some(summation) = context.agree(Call::Step, own)? else {
+            return Ok(None);
+        };
+        let directions = if self.moments.of(context.parameters).age < self.warmup {
+            self.warm_up(summation, context)?
+        } else {
+            self.go_on(summation, context)?
+        };
+        self.moments.age += 1;
+        context.reducer.counts.steps += 1;
+        let correction = 1.0 - self.betas[0].powf(self.moments.age as f64);
+        let correct = |direction: Option<Tensor<1>>| Some(direction? / correction);
+        Ok(Some(directions.into_iter().map(correct).collect()))
+    }
+
+    /// Adam on top of Adam would train badly and say nothing.
+    fn check_inner(&self, inner: &ModuleOptimizer, device: &Device) -> Result<()> {
+        if inner.has_gradient_clipping() {
+            let reason = "under 1-bit Adam it would clip the step and not the gradient; clip each rank's gradients before `step`";
+            return Err(Error::setting("inner optimizer", reason));
+        }
+        let ones = || Tensor::<2>::ones([2, 2], device);
+        let (mut probe, param) = (inner.clone(), Param::from_tensor(ones().autodiff()));
+        let mut gradients = GradientsParams::new();
+        gradients.register(param.id, ones());
+        probe.step(0.0, param, gradients);
+        if !catch_fault(|| probe.to_record())?.is_empty() {
+            let reason = "1-bit Adam keeps the moments itself; wrap `SgdConfig::new()`, with any weight decay";
+            return Err(Error::setting("inner optimizer", reason));
+        }
+        Ok(())
+    }
+
+    fn standing(&self) -> Standing {
+        Standing {
+            has_moments: true,
+            ..Standing::default()
+        }
+    }
+
+    fn save(&self, parameters: &[Parameter]) -> State {
+        self.moments.save(parameters)
+    }
+
+    fn load(&mut self, state: State, parameters: &[Parameter]) {
+        self.moments.of(parameters).load(state);
+    }
+}
+
+fn blend(average: Option<Tensor<1>>, value: Tensor<1>, beta: f64) -> Tensor<1> {
+    let value = value * (1.0 - beta);
+    match average {
+        Some(average) => value + average * beta,
+        None => value,
+    }
+}

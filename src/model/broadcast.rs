@@ -1,0 +1,110 @@
+//! Gives every rank the weights of rank 0.
+//!
+//! Burn draws weights lazily from one global generator. So the other ranks never read theirs:
+//! they would race with rank 0 for it, and a seed would no longer fix the run.
+
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::tensor::{DType, Tensor, TensorData};
+use serde::{Deserialize, Serialize};
+
+use super::outline::Outline;
+use super::tensors::{Form, Replacer, for_each};
+use super::upload_into;
+use crate::comm::{Call, Receiver};
+use crate::{Error, Result, Worker};
+
+/// One of rank 0's tensors, without its bytes.
+#[derive(Serialize, Deserialize)]
+struct Header {
+    dtype: DType,
+    shape: Vec<usize>,
+    bytes: usize,
+}
+
+/// Lets rank 0 build its model and draw its weights while the other ranks wait.
+pub(crate) fn build_in_turn<M: Module>(build: impl FnOnce() -> M, worker: &Worker) -> Result<M> {
+    struct Drawer;
+    impl ModuleVisitor for Drawer {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            param.val();
+        }
+    }
+    let meet = || worker.all_gather(Call::Build, Ok(()));
+
+    // Until they get here, the other ranks may still be seeding.
+    meet()?;
+    if worker.rank() > 0 {
+        return meet().map(|_| build());
+    }
+    let model = build();
+    model.visit(&mut Drawer);
+    meet().map(|_| model)
+}
+
+/// A copy of `model` with the weights of rank 0, once every rank's device holds them.
+pub(crate) fn run<M: Module>(model: &M, worker: &Worker) -> Result<M> {
+    let tensors = fetch(model, worker)?.into_iter().map(Some);
+    upload_into(
+        model,
+        &mut Replacer::new(tensors.collect(), Form::Live),
+        Call::Broadcast,
+        worker,
+    )
+}
+
+/// Rank 0's tensors in the model's order, or none for a lone worker.
+fn fetch(model: &impl Module, worker: &Worker) -> Result<Vec<TensorData>> {
+    let outline = Outline::of(model);
+    if outline.is_drawn() {
+        // Applies pending batch-norm updates, which would otherwise replace the new statistics.
+        model.valid();
+    }
+    // This also holds rank 0 back until every rank is done seeding and building.
+    let outlines = worker.all_gather(Call::Broadcast, Ok(outline))?;
+    Outline::check_alike(&outlines)?;
+
+    // Reading fixes the order in which the weights are drawn, so a lone worker does it too.
+    let read = (worker.rank() == 0).then(|| for_each(model, |_, tensor| tensor.read(Form::Live)));
+    let mut own = Vec::new();
+    let headers = read.into_iter().flatten().map(|data| {
+        let data = own.push_mut(data?);
+        let (dtype, shape) = (data.dtype(), data.shape().to_vec());
+        Ok(Header {
+            dtype,
+            shape,
+            bytes: data.as_bytes().len(),
+        })
+    });
+    let headers: Vec<Header> = worker
+        .all_gather(Call::Broadcast, headers.collect())?
+        .swap_remove(0);
+    let tensors = headers
+        .iter()
+        .map(|header| (header.dtype, header.shape.as_slice()));
+    Outline::check_drawn(&outlines, tensors.collect())?;
+
+    if worker.size() == 1 {
+        return Ok(Vec::new());
+    }
+    let join = move || {
+        Ok(own
+            .iter()
+            .map(TensorData::as_bytes)
+            .collect::<Vec<_>>()
+            .concat())
+    };
+    let bytes = worker.transfer(Call::Broadcast, 0, Receiver::All, join)?;
+    // Rank 0 reads its own bytes too. Equal weights in another memory layout could sum differently.
+    worker.alone(split(&bytes.unwrap_or_default(), headers))
+}
+
+fn split(mut bytes: &[u8], headers: Vec<Header>) -> Result<Vec<TensorData>> {
+    let lens = headers.iter().map(|header| header.bytes);
+    Error::check_len(0, bytes, lens.fold(0, usize::saturating_add))?;
+    let tensor = |header: Header| {
+        let bytes = bytes.split_off(..header.bytes).unwrap_or_default().to_vec();
+        TensorData::try_from_bytes_vec(bytes, header.shape, header.dtype)
+            .map_err(|error| Error::bytes_from(0, error))
+    };
+    headers.into_iter().map(tensor).collect()
+}

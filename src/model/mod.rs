@@ -1,0 +1,13 @@
+//! Reads and writes the tensors of any Burn module.
+
+pub(crate) mod broadcast;
+mod outline;
+pub(crate) mod parameters;
+mod replica_check;
+pub(crate) mod tensors;
+mod upload;
+mod walk;
+
+pub(crate) use parameters::{Devices, Flat, Parameter};
+pub(crate) use replica_check::ReplicaCheck;
+pub(crate) use upload::upload_into;

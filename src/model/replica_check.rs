@@ -1,0 +1,57 @@
+//! Catches replicas that have drifted apart, by a checksum of their weights.
+
+use burn::module::Module;
+
+use super::parameters::{self, Flat, Parameter};
+use crate::Result;
+use crate::comm::Description;
+
+/// The most exchanges between two comparisons.
+const INTERVAL: u64 = 256;
+
+/// It looks only at the parameters that were last updated, as running statistics may differ.
+pub(crate) struct ReplicaCheck {
+    is_on: bool,
+    model: Description,
+    updated: Vec<bool>,
+}
+
+impl ReplicaCheck {
+    pub fn new(is_on: bool) -> Self {
+        Self {
+            is_on,
+            model: Description::default(),
+            updated: Vec::new(),
+        }
+    }
+
+    /// Every rank is about to update the parameters that have a mean.
+    pub fn note(&mut self, parameters: &[Parameter], means: &Flat) {
+        self.model = parameters::describe(parameters);
+        self.updated = means.iter().map(Option::is_some).collect();
+    }
+
+    pub fn forget(&mut self) {
+        *self = Self::new(self.is_on);
+    }
+
+    /// Empty before the first update.
+    pub fn updated(&self) -> &[bool] {
+        &self.updated
+    }
+
+    /// The weights to compare after so many `exchanges`, if a comparison is due.
+    pub fn weights_if_due(
+        &self,
+        model: &impl Module,
+        parameters: &[Parameter],
+        exchanges: u64,
+    ) -> Result<Option<Flat>> {
+        // Often at first, since most causes are there from the start.
+        let is_due = exchanges.is_multiple_of(INTERVAL)
+            || exchanges < INTERVAL && exchanges.is_power_of_two();
+        (self.is_on && is_due && parameters::describe(parameters) == self.model)
+            .then(|| parameters::read(model, parameters, &self.updated))
+            .transpose()
+    }
+}

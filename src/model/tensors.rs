@@ -1,0 +1,154 @@
+//! Copies a model's tensors of every kind to the host, and puts others in their place.
+
+use burn::module::{Module, ModuleMapper, Param, ParamId, Parameter};
+use burn::tensor::kind::Basic;
+use burn::tensor::{Bool, Int, Tensor, TensorData};
+
+use super::walk::{Kind, Visit, walk};
+use crate::Result;
+use crate::ops::device::{catch_fault, download};
+
+/// A layer may store a tensor in another layout than it computes with, as a column-major one does.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Form {
+    Live,
+    Stored,
+}
+
+/// One of the model's tensors. Its values are not read, or drawn, until asked for.
+pub(crate) trait AnyTensor {
+    fn id(&self) -> ParamId;
+    fn read(&self, form: Form) -> Result<TensorData>;
+    /// Says why `saved`, in the stored form, cannot take its place.
+    fn accepts(&self, saved: &TensorData) -> Result<(), String>;
+}
+
+impl<const D: usize, K: Basic> AnyTensor for (&Param<Tensor<D, K>>, Kind)
+where
+    Tensor<D, K>: Parameter,
+{
+    fn id(&self) -> ParamId {
+        self.0.id
+    }
+
+    fn read(&self, form: Form) -> Result<TensorData> {
+        download(catch_fault(|| match form {
+            Form::Live => self.0.val(),
+            Form::Stored => self.0.transform_for_save().val(),
+        })?)
+    }
+
+    fn accepts(&self, saved: &TensorData) -> Result<(), String> {
+        let (param, kind) = *self;
+        let drawn = param
+            .is_initialized()
+            .then(|| param.transform_for_save().val());
+        let shape = drawn
+            .as_ref()
+            .map_or_else(|| param.lazy_shape(), Tensor::shape);
+        if *saved.shape() != shape {
+            let (saved, shape) = (saved.shape().as_slice(), shape.as_slice());
+            return Err(format!("has shape {saved:?} there and {shape:?} here"));
+        }
+        // Integers and booleans have other widths on other backends.
+        let fits = match drawn.filter(|_| kind == Kind::Float) {
+            Some(drawn) => drawn.dtype() == saved.dtype(),
+            None => kind == Kind::of(saved.dtype()),
+        };
+        fits.then_some(())
+            .ok_or_else(|| format!("is {} there, and not here", saved.dtype().name()))
+    }
+}
+
+/// What `each` gives for every tensor and its path, in the model's order.
+pub(crate) fn for_each<T>(
+    model: &impl Module,
+    each: impl FnMut(String, &dyn AnyTensor) -> T,
+) -> Vec<T> {
+    struct Each<F>(F);
+    impl<T, F: FnMut(String, &dyn AnyTensor) -> T> Visit for Each<F> {
+        type Output = T;
+
+        fn visit<const D: usize, K: Basic>(
+            &mut self,
+            path: String,
+            kind: Kind,
+            param: &Param<Tensor<D, K>>,
+        ) -> Self::Output
+        where
+            Tensor<D, K>: Parameter,
+        {
+            self.0(path, &(param, kind))
+        }
+    }
+    walk(model, Each(each))
+}
+
+/// Maps a model's tensors to new values, without drawing the old ones.
+pub(crate) struct Replacer {
+    /// In the model's order. `None` keeps a tensor.
+    tensors: std::vec::IntoIter<Option<TensorData>>,
+    form: Form,
+}
+
+impl Replacer {
+    pub fn new(tensors: Vec<Option<TensorData>>, form: Form) -> Self {
+        Self {
+            tensors: tensors.into_iter(),
+            form,
+        }
+    }
+
+    fn replace<const D: usize, K: Basic>(
+        &mut self,
+        param: Param<Tensor<D, K>>,
+    ) -> Param<Tensor<D, K>>
+    where
+        Tensor<D, K>: Parameter,
+    {
+        let Some(data) = self.tensors.next().flatten() else {
+            return param;
+        };
+        let (id, dtype) = (param.id, data.dtype());
+        let tensor = Tensor::from_data(data, (&param.lazy_device(), dtype));
+        // Only loading keeps a parameter's settings without drawing its weights.
+        let loaded = param.transform_for_load(tensor.clone(), id);
+        match self.form {
+            Form::Stored => loaded,
+            // Loading has also changed the layout, which must be undone.
+            Form::Live => loaded.map(|loaded| {
+                Parameter::set_require_grad(tensor, Parameter::is_require_grad(&loaded))
+            }),
+        }
+    }
+}
+
+impl ModuleMapper for Replacer {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let param = self.replace(param);
+        if self.form == Form::Live {
+            return param;
+        }
+        // A column-major layer loads as a transposed view, which could sum in another order than the
+        // plain layout that training had left it in.
+        param.map(|tensor| {
+            if !tensor.dtype().is_float() || D == 1 {
+                return tensor;
+            }
+            let (shape, is_trained) = (tensor.shape(), tensor.is_require_grad());
+            let flat: Tensor<1> = tensor.reshape([shape.num_elements()]);
+            flat.reshape(shape).detach().set_require_grad(is_trained)
+        })
+    }
+
+    fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
+        self.replace(param)
+    }
+
+    fn map_bool<const D: usize>(
+        &mut self,
+        param: Param<Tensor<D, Bool>>,
+    ) -> Param<Tensor<D, Bool>> {
+        self.replace(param)
+    }
+}

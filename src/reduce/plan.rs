@@ -1,0 +1,157 @@
+//! One rank's residuals, laid out for the tensors that take part in a sum.
+
+use std::ops::Range;
+
+use burn::tensor::{Device, Tensor};
+
+use super::batch::Batch;
+use super::bucket::{Bucket, group};
+use super::{Residual, Slot};
+
+/// How many times larger a GPU's buckets are for a codec of many launches. One launch copies a
+/// tensor into its bucket, which is then the cheaper way.
+const GPU_BUCKET_FACTOR: usize = 16;
+/// They grow no further than this many values, which keeps them within what the kernels index.
+const MOST_GROWN_BUCKET: usize = 1 << 24;
+
+/// What the ranks must agree on, beside the slots, to cut their messages alike.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Schedule {
+    /// The slots that take part. None of them is empty.
+    pub active: Vec<bool>,
+    /// Whether any rank is on a GPU. There is then one wave, since each waits for the device.
+    pub has_gpu: bool,
+    /// Whether several waves pay the link's delay only once.
+    pub overlaps: bool,
+}
+
+pub(crate) struct Plan {
+    slots: Vec<Slot>,
+    bucket_len: usize,
+    pub(super) rank: usize,
+    pub(super) device: Device,
+    schedule: Schedule,
+    pub(super) buckets: Vec<Bucket>,
+    pub(super) batches: Vec<Batch>,
+    /// The batches that travel in one message.
+    pub(super) waves: Vec<Range<usize>>,
+    /// For each slot, the residuals that no bucket or batch holds.
+    parked: Vec<Residual>,
+}
+
+impl Plan {
+    /// `residuals` has one entry per slot, on `device`.
+    pub fn new(
+        slots: Vec<Slot>,
+        residuals: Vec<Residual>,
+        bucket_len: usize,
+        rank: usize,
+        device: Device,
+    ) -> Self {
+        Self {
+            slots,
+            bucket_len,
+            rank,
+            device,
+            schedule: Schedule::default(),
+            buckets: Vec::new(),
+            batches: Vec::new(),
+            waves: Vec::new(),
+            parked: residuals,
+        }
+    }
+
+    pub fn slots(&self) -> &[Slot] {
+        &self.slots
+    }
+
+    pub(super) fn ranks(&self) -> usize {
+        self.slots[0].ranks
+    }
+
+    /// One per slot.
+    pub fn residuals(&self) -> Vec<Residual> {
+        let mut residuals = self.parked.clone();
+        self.buckets
+            .iter()
+            .for_each(|bucket| bucket.share_out(&mut residuals));
+        self.batches
+            .iter()
+            .for_each(|batch| batch.share_out(&mut residuals));
+        residuals
+    }
+
+    /// What the model has yet to receive from this rank, in no order.
+    pub fn unsent(&self) -> impl Iterator<Item = &Tensor<1>> {
+        let senders = self.buckets.iter().flat_map(|bucket| &bucket.residual);
+        let owners = self.batches.iter().flat_map(|batch| &batch.residual);
+        self.parked
+            .iter()
+            .flat_map(Residual::unsent)
+            .chain(senders)
+            .chain(owners)
+    }
+
+    /// Lays the residuals out for `schedule`. Those that lie right already are not copied.
+    pub(super) fn arrange(&mut self, schedule: Schedule) {
+        if self.schedule != schedule {
+            self.schedule = schedule;
+            self.arrange_buckets();
+            self.arrange_batches();
+            self.arrange_waves();
+        }
+    }
+
+    fn arrange_buckets(&mut self) {
+        let limit = |slot: &Slot| {
+            if self.schedule.has_gpu && slot.spec.codecs[0].codec().takes_many_launches() {
+                (GPU_BUCKET_FACTOR * self.bucket_len).min(self.bucket_len.max(MOST_GROWN_BUCKET))
+            } else {
+                self.bucket_len
+            }
+        };
+        let groups = group(&self.slots, &self.schedule.active, limit);
+        let mut kept: Vec<Option<Bucket>> = groups.iter().map(|_| None).collect();
+        for bucket in std::mem::take(&mut self.buckets) {
+            match groups.iter().position(|group| bucket.members == *group) {
+                Some(index) => kept[index] = Some(bucket),
+                None => bucket.share_out(&mut self.parked),
+            }
+        }
+        for (group, kept) in groups.into_iter().zip(kept) {
+            let new = || Bucket::new(group, &self.slots, &mut self.parked, &self.device);
+            self.buckets.push(kept.unwrap_or_else(new));
+        }
+    }
+
+    fn arrange_batches(&mut self) {
+        let mut batches = Batch::list(&self.buckets, &self.slots, self.rank, self.bucket_len);
+        for old in std::mem::take(&mut self.batches) {
+            match batches.iter_mut().find(|new| new.has_the_pieces_of(&old)) {
+                Some(same) => same.residual = old.residual,
+                None => old.share_out(&mut self.parked),
+            }
+        }
+        for batch in batches.iter_mut().filter(|batch| batch.residual.is_none()) {
+            batch.take_over(&mut self.parked, &self.device);
+        }
+        self.batches = batches;
+    }
+
+    /// A wave ends once a rank owns half a bucket of it, so that its messages are worth sending.
+    fn arrange_waves(&mut self) {
+        let is_single = self.schedule.has_gpu || !self.schedule.overlaps;
+        let (mut start, mut share) = (0, 0);
+        self.waves.clear();
+        for (index, batch) in self.batches.iter().enumerate() {
+            share += batch.share;
+            if !is_single && 2 * share >= self.bucket_len {
+                self.waves.push(start..index + 1);
+                (start, share) = (index + 1, 0);
+            }
+        }
+        if start < self.batches.len() || self.waves.is_empty() {
+            self.waves.push(start..self.batches.len());
+        }
+    }
+}

@@ -1,0 +1,400 @@
+//! One rank's part in one sum over all ranks.
+//!
+//! For every wave in order, the caller sends [`stripes`](Reduction::stripes), gives what it
+//! receives to [`sum`](Reduction::sum), sends that to all, and gives what it receives to
+//! [`accept`](Reduction::accept). Waves need not wait for each other.
+//!
+//! No residual changes before [`commit`](Reduction::commit), and that costs little memory. A new
+//! sender residual is written over the tensor that was given, and the result over the old residual.
+
+use std::ops::AddAssign;
+use std::time::{Duration, Instant};
+
+use burn::tensor::{Tensor, TensorData};
+use bytes::Bytes;
+
+use super::batch::{Batch, Part};
+use super::stripes::{Stripe, Stripes};
+use super::{Plan, Schedule};
+use crate::backends::is_gpu;
+use crate::codec::{Encoded, Input, Payload};
+use crate::ops::flat;
+use crate::{Error, Result};
+
+/// The share of the gradients' memory that may wait for the commit, before time is spent to save some.
+const WAITING_MEMORY: f64 = 0.22;
+
+/// Totals for one rank.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Work {
+    pub encode_time: Duration,
+    pub exchange_time: Duration,
+    pub decode_time: Duration,
+    pub payload_bytes: u64,
+    /// What the payloads would have been without compression.
+    pub dense_payload_bytes: u64,
+}
+
+impl AddAssign for Work {
+    fn add_assign(&mut self, more: Self) {
+        self.encode_time += more.encode_time;
+        self.exchange_time += more.exchange_time;
+        self.decode_time += more.decode_time;
+        self.payload_bytes += more.payload_bytes;
+        self.dense_payload_bytes += more.dense_payload_bytes;
+    }
+}
+
+/// What each rank does to its tensors before it encodes them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Weighting {
+    pub scale: f64,
+    /// If above zero, a rank sends its decayed running sum in place of the tensor.
+    pub momentum: f64,
+    /// The share of the residuals to forget first.
+    pub decay: f64,
+}
+
+impl Weighting {
+    fn input(self, values: Tensor<1>, scale: f64, residual: &Option<Tensor<1>>) -> Input {
+        let mut residual = residual.clone();
+        if self.decay > 0.0 {
+            residual = residual.map(|residual| residual * (1.0 - self.decay));
+        }
+        Input {
+            values,
+            scale,
+            residual,
+        }
+    }
+}
+
+/// What a bucket holds while its sum is under way.
+#[derive(Default)]
+struct Flight {
+    /// Its payload, until the last stripes have been cut from it.
+    payload: Option<TensorData>,
+    residual: Option<Tensor<1>>,
+    /// With a velocity there is no memory for the residual, so the commit encodes again.
+    velocity: Option<Tensor<1>>,
+    /// For each part, the sum from each owner.
+    sums: Vec<Vec<Bytes>>,
+}
+
+/// How a batch gets its new owner residual at the commit.
+enum OwnerUpdate {
+    Ready(Option<Tensor<1>>),
+    /// From every rank's stripes, which take less memory than the residual would.
+    SumAgain(Payload),
+}
+
+pub(crate) struct Reduction<'a> {
+    plan: &'a mut Plan,
+    tensors: Vec<Option<Tensor<1>>>,
+    weighting: Weighting,
+    flights: Vec<Flight>,
+    /// One for each batch that has been summed.
+    updates: Vec<OwnerUpdate>,
+    work: Work,
+}
+
+impl<'a> Reduction<'a> {
+    /// `tensors` has one entry per slot, where a missing tensor is zero.
+    pub fn new(
+        plan: &'a mut Plan,
+        schedule: Schedule,
+        tensors: Vec<Option<Tensor<1>>>,
+        weighting: Weighting,
+    ) -> Self {
+        plan.arrange(schedule);
+        Self {
+            flights: plan.buckets.iter().map(|_| Flight::default()).collect(),
+            plan,
+            tensors,
+            weighting,
+            updates: Vec::new(),
+            work: Work::default(),
+        }
+    }
+
+    /// At least one.
+    pub fn waves(&self) -> usize {
+        self.plan.waves.len()
+    }
+
+    /// The length of each message that [`sum`](Self::sum) takes.
+    pub fn stripe_bytes(&self, wave: usize) -> usize {
+        let bytes = |part| self.stripes_of(part).0[self.plan.rank].bytes();
+        self.parts(wave).into_iter().map(bytes).sum()
+    }
+
+    fn parts(&self, wave: usize) -> Vec<Part> {
+        let batches = &self.plan.batches[self.plan.waves[wave].clone()];
+        batches
+            .iter()
+            .flat_map(|batch| batch.parts.clone())
+            .collect()
+    }
+
+    /// Each rank's stripe of `part`, on the way to the owners and on the way back.
+    fn stripes_of(&self, part: Part) -> (&[Stripe], &[Stripe]) {
+        let bucket = &self.plan.buckets[part.bucket];
+        (
+            &bucket.to_owners.parts[part.number],
+            &bucket.to_all.parts[part.number],
+        )
+    }
+
+    /// The message for each owner, with `trailer` after its stripes.
+    pub fn stripes(&mut self, wave: usize, trailer: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let (start, parts) = (Instant::now(), self.parts(wave));
+        let new = parts.iter().filter(|part| part.number == 0);
+        let payloads = new.clone().map(|part| self.encode(part.bucket)).collect();
+        for (part, payload) in new.zip(Payload::download(payloads)?) {
+            self.flights[part.bucket].payload = Some(payload);
+        }
+
+        let len = |rank: usize| {
+            parts
+                .iter()
+                .map(|&part| self.stripes_of(part).0[rank].bytes())
+                .sum::<usize>()
+                + trailer.len()
+        };
+        let mut messages: Vec<Vec<u8>> = (0..self.plan.ranks())
+            .map(len)
+            .map(Vec::with_capacity)
+            .collect();
+        for part in parts {
+            self.count_bytes(part);
+            let all = &self.plan.buckets[part.bucket].to_owners.parts;
+            let payload = &mut self.flights[part.bucket].payload;
+            let bytes = payload.as_ref().expect("the first part encodes").as_bytes();
+            for (stripe, message) in all[part.number].iter().zip(&mut messages) {
+                stripe.cut(bytes, message);
+            }
+            payload.take_if(|_| part.number + 1 == all.len());
+        }
+        messages
+            .iter_mut()
+            .for_each(|message| message.extend_from_slice(trailer));
+        self.work.encode_time += start.elapsed();
+        Ok(messages)
+    }
+
+    fn encode(&mut self, index: usize) -> Payload {
+        let (bucket, flight) = (&self.plan.buckets[index], &mut self.flights[index]);
+        let Weighting {
+            mut scale,
+            momentum,
+            ..
+        } = self.weighting;
+        let zeros = || {
+            flat::zeros(
+                bucket.columns.values(),
+                bucket.precision.float(),
+                &self.plan.device,
+            )
+        };
+        let mut values = bucket
+            .gather(&mut self.tensors, &self.plan.device)
+            .unwrap_or_else(zeros);
+        if momentum > 0.0 {
+            (values, scale) = (values * scale, 1.0);
+            if let Some(velocity) = bucket.velocity.clone() {
+                values = values + velocity * momentum;
+            }
+            flight.velocity = Some(values.clone());
+        }
+        let input = self.weighting.input(values, scale, &bucket.residual);
+        let Encoded { payload, residual } = bucket.to_owners.codec.encode(input, &bucket.columns);
+        flight.residual = residual.filter(|_| flight.velocity.is_none());
+        payload
+    }
+
+    fn count_bytes(&mut self, part: Part) {
+        let ((stripes, sums), rank) = (self.stripes_of(part), self.plan.rank);
+        let sent = |size: &dyn Fn(&Stripe) -> usize| {
+            let to_owners = stripes.iter().map(size).sum::<usize>() - size(&stripes[rank]);
+            (to_owners + size(&sums[rank]) * (stripes.len() - 1)) as u64
+        };
+        let value_bytes = self.plan.buckets[part.bucket].precision.bytes();
+        let dense = sent(&|stripe| stripe.columns.values() * value_bytes);
+        self.work.payload_bytes += sent(&Stripe::bytes);
+        self.work.dense_payload_bytes += dense;
+    }
+
+    /// Takes each rank's stripes for this owner, and gives the message for all. It adds in rank
+    /// order, so that runs repeat.
+    pub fn sum(&mut self, wave: usize, mut inbox: Vec<Bytes>) -> Result<Vec<u8>> {
+        let expected = self.stripe_bytes(wave);
+        for (sender, message) in inbox.iter().enumerate() {
+            Error::check_len(sender, message, expected)?;
+        }
+        let (mut payloads, mut lens) = (Vec::new(), Vec::new());
+        for index in self.plan.waves[wave].clone() {
+            let batch = &self.plan.batches[index];
+            if batch.columns.values() == 0 {
+                self.updates.push(OwnerUpdate::Ready(None));
+                continue;
+            }
+            let start = Instant::now();
+            let (to_owners, to_all) = self.stages_of(batch);
+            let (codec, len) = (&*to_owners.codec, batch.bytes(&*to_owners.codec));
+            for (sender, message) in inbox.iter().enumerate() {
+                let validated = codec.validate(&message[..len], &batch.columns);
+                validated.map_err(|reason| Error::bytes_from(sender, reason))?;
+            }
+            let ranks = inbox.len();
+            let fill = |sender: usize, bytes: &mut [u8]| {
+                bytes.copy_from_slice(&inbox[sender].split_to(len))
+            };
+            let stripes =
+                Payload::upload(ranks, len, codec.payload_type(), &self.plan.device, fill);
+            lens.push(batch.bytes(&*to_all.codec));
+
+            let residual_bytes = batch
+                .residual
+                .as_ref()
+                .map_or(0, |old| old.dims()[0] * old.dtype().size());
+            let is_tight = (residual_bytes + ranks * len) as f64
+                > WAITING_MEMORY * (ranks * residual_bytes) as f64;
+            let is_summed_again = is_tight && (ranks - 1) * len < residual_bytes;
+            let kept = is_summed_again.then(|| stripes.clone());
+            self.work.decode_time += start.elapsed();
+            let Encoded { payload, residual } = self.add_and_encode(index, stripes);
+            self.updates
+                .push(kept.map_or(OwnerUpdate::Ready(residual), OwnerUpdate::SumAgain));
+            payloads.push(payload);
+        }
+        drop(inbox);
+        let start = Instant::now();
+        let mut message = Vec::with_capacity(lens.iter().sum());
+        for (payload, len) in Payload::download(payloads)?.into_iter().zip(lens) {
+            message.extend_from_slice(&payload.as_bytes()[..len]);
+        }
+        self.work.encode_time += start.elapsed();
+        Ok(message)
+    }
+
+    fn stages_of(&self, batch: &Batch) -> (&Stripes, &Stripes) {
+        let bucket = &self.plan.buckets[batch.parts[0].bucket];
+        (&bucket.to_owners, &bucket.to_all)
+    }
+
+    fn add_and_encode(&mut self, batch: usize, stripes: Payload) -> Encoded {
+        let (start, batch) = (Instant::now(), &self.plan.batches[batch]);
+        let (to_owners, to_all) = self.stages_of(batch);
+        let sum = to_owners.codec.decode(stripes, &batch.columns, None);
+        let added = Instant::now();
+        let encoded = to_all.codec.encode(
+            self.weighting.input(sum, 1.0, &batch.residual),
+            &batch.columns,
+        );
+        self.work.decode_time += added - start;
+        self.work.encode_time += added.elapsed();
+        encoded
+    }
+
+    /// Takes each owner's sums, this rank's own included.
+    pub fn accept(&mut self, wave: usize, mut inbox: Vec<Bytes>) -> Result<()> {
+        let (start, parts) = (Instant::now(), self.parts(wave));
+        for (owner, message) in inbox.iter().enumerate() {
+            let expected = parts
+                .iter()
+                .map(|&part| self.stripes_of(part).1[owner].bytes());
+            Error::check_len(owner, message, expected.sum())?;
+        }
+        for index in self.plan.waves[wave].clone() {
+            for part in &self.plan.batches[index].parts {
+                let Stripes { codec, parts, .. } = &self.plan.buckets[part.bucket].to_all;
+                let mut sums = Vec::with_capacity(inbox.len());
+                for (owner, stripe) in parts[part.number].iter().enumerate() {
+                    let sum = sums.push_mut(inbox[owner].split_to(stripe.bytes()));
+                    let validated = codec.validate(sum, &stripe.columns);
+                    validated.map_err(|reason| Error::bytes_from(owner, reason))?;
+                }
+                if self.makes_own_sums_again(index) {
+                    sums[self.plan.rank] = Bytes::new();
+                }
+                self.flights[part.bucket].sums.push(sums);
+            }
+        }
+        self.work.decode_time += start.elapsed();
+        Ok(())
+    }
+
+    /// On a CPU that saves their memory. On a GPU it would take another wait.
+    fn makes_own_sums_again(&self, batch: usize) -> bool {
+        matches!(self.updates[batch], OwnerUpdate::SumAgain(_)) && !is_gpu(&self.plan.device)
+    }
+
+    /// Leaves the residuals as they were, as dropping it does.
+    pub fn abandon(self) -> Work {
+        self.work
+    }
+
+    /// Moves the residuals on, and gives the weighted sum over all ranks of each active tensor.
+    ///
+    /// An owner decodes its own bytes like everyone else, which keeps replicas identical.
+    pub fn commit(mut self) -> (Vec<Option<Tensor<1>>>, Work) {
+        for index in 0..self.plan.batches.len() {
+            self.commit_batch(index);
+        }
+        let start = Instant::now();
+        for (bucket, flight) in self.plan.buckets.iter_mut().zip(self.flights) {
+            let mut residual = flight.residual;
+            if let Some(velocity) = flight.velocity {
+                bucket.velocity = Some(velocity.clone());
+                let input = self.weighting.input(velocity, 1.0, &bucket.residual);
+                residual = bucket
+                    .to_owners
+                    .codec
+                    .encode(input, &bucket.columns)
+                    .residual;
+            }
+            let spare = std::mem::replace(&mut bucket.residual, residual);
+
+            let (
+                Stripes {
+                    codec,
+                    parts,
+                    bytes,
+                },
+                mut sums,
+            ) = (&bucket.to_all, flight.sums);
+            let paste = |_, payload: &mut [u8]| {
+                for (stripe, sum) in parts.iter().flatten().zip(sums.drain(..).flatten()) {
+                    stripe.paste(&sum, payload);
+                }
+            };
+            let payload =
+                Payload::upload(1, *bytes, codec.payload_type(), &self.plan.device, paste);
+            bucket.scatter(
+                codec.decode(payload, &bucket.columns, spare),
+                &mut self.tensors,
+            );
+        }
+        self.work.decode_time += start.elapsed();
+        (self.tensors, self.work)
+    }
+
+    fn commit_batch(&mut self, index: usize) {
+        let lacks_own_sums = self.makes_own_sums_again(index);
+        let residual = match std::mem::replace(&mut self.updates[index], OwnerUpdate::Ready(None)) {
+            OwnerUpdate::Ready(residual) => residual,
+            OwnerUpdate::SumAgain(stripes) => {
+                let Encoded { payload, residual } = self.add_and_encode(index, stripes);
+                if lacks_own_sums {
+                    let mut sums = Bytes::copy_from_slice(payload.into_host().as_bytes());
+                    for &part in &self.plan.batches[index].parts {
+                        let own = sums.split_to(self.stripes_of(part).1[self.plan.rank].bytes());
+                        self.flights[part.bucket].sums[part.number][self.plan.rank] = own;
+                    }
+                }
+                residual
+            }
+        };
+        self.plan.batches[index].residual = residual;
+    }
+}

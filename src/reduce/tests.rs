@@ -1,0 +1,230 @@
+//! Several ranks' reductions on one thread, with the test in the place of the network.
+
+use burn::tensor::{Device, Shape, Tensor, TensorData};
+use bytes::Bytes;
+
+use super::{Plan, Reduction, Residual, Schedule, Sizes, Slot, TensorSpec, Weighting};
+use crate::layout::Precision;
+use crate::{Compression, Result};
+
+const SHAPES: [[usize; 2]; 5] = [[1, 5], [3, 7], [4, 9], [2, 6], [30, 17]];
+const SIZES: Sizes = Sizes {
+    block: 16,
+    dense_below: 0,
+    bucket: 96,
+};
+const PLAIN: Weighting = Weighting {
+    scale: 0.5,
+    momentum: 0.0,
+    decay: 0.0,
+};
+
+type Values = Vec<Option<Vec<f32>>>;
+
+fn plans(codec: &str, ranks: usize) -> Vec<Plan> {
+    let (compression, precision) = (codec.parse::<Compression>().unwrap(), Precision::F32);
+    let spec = |dims| TensorSpec {
+        shape: Shape::new(dims),
+        precision,
+        codecs: [compression.plain(precision); 2],
+    };
+    let slots = Slot::list(SHAPES.into_iter().map(spec), SIZES, ranks);
+    let plan = |rank| {
+        let residuals = vec![Residual::default(); SHAPES.len()];
+        Plan::new(slots.clone(), residuals, SIZES.bucket, rank, Device::flex())
+    };
+    (0..ranks).map(plan).collect()
+}
+
+/// Small integers, which add up exactly.
+fn input(tensor: usize, rank: usize, step: usize) -> Vec<f32> {
+    let value = |index: usize| ((index * (index + rank + 1) + 5 * step + tensor) % 23) as f32 - 9.0;
+    (0..SHAPES[tensor].iter().product()).map(value).collect()
+}
+
+fn read(tensors: impl IntoIterator<Item = Option<Tensor<1>>>) -> Values {
+    let values = |tensor: Tensor<1>| tensor.try_into_vec_as().unwrap();
+    tensors
+        .into_iter()
+        .map(|tensor| tensor.map(values))
+        .collect()
+}
+
+fn residuals(plans: &[Plan]) -> Vec<Values> {
+    let tensors = |residual: Residual| {
+        let owned = residual.owner.into_iter().flatten().map(Some);
+        [residual.sender, residual.velocity]
+            .into_iter()
+            .chain(owned)
+    };
+    plans
+        .iter()
+        .map(|plan| read(plan.residuals().into_iter().flat_map(tensors)))
+        .collect()
+}
+
+fn schedule(overlaps: bool) -> Schedule {
+    Schedule {
+        active: vec![true; SHAPES.len()],
+        has_gpu: false,
+        overlaps,
+    }
+}
+
+/// Runs every wave. `damage` gets the last wave's sums.
+fn exchange<'a>(
+    plans: &'a mut [Plan],
+    schedule: &Schedule,
+    weighting: Weighting,
+    step: usize,
+    damage: impl Fn(&mut Vec<Bytes>),
+) -> Result<Vec<Reduction<'a>>> {
+    let start = |(rank, plan)| {
+        let tensor = |index| {
+            let values = input(index, rank, step);
+            let data = TensorData::new(values.clone(), [values.len()]);
+            schedule.active[index].then(|| Tensor::from_data(data, &Device::flex()))
+        };
+        Reduction::new(
+            plan,
+            schedule.clone(),
+            (0..SHAPES.len()).map(tensor).collect(),
+            weighting,
+        )
+    };
+    let mut ranks: Vec<Reduction> = plans.iter_mut().enumerate().map(start).collect();
+    let waves = ranks[0].waves();
+    for wave in 0..waves {
+        let sent = ranks.iter_mut().map(|rank| rank.stripes(wave, &[]));
+        let sent = sent.collect::<Result<Vec<_>>>()?;
+        let sum = |(owner, rank): (usize, &mut Reduction)| {
+            let inbox = sent.iter().map(|messages| messages[owner].clone().into());
+            rank.sum(wave, inbox.collect()).map(Bytes::from)
+        };
+        let mut sums = ranks
+            .iter_mut()
+            .enumerate()
+            .map(sum)
+            .collect::<Result<_>>()?;
+        if wave + 1 == waves {
+            damage(&mut sums);
+        }
+        ranks
+            .iter_mut()
+            .try_for_each(|rank| rank.accept(wave, sums.clone()))?;
+    }
+    Ok(ranks)
+}
+
+/// The result, which must be the same on every rank.
+fn sum(plans: &mut [Plan], schedule: &Schedule, weighting: Weighting, step: usize) -> Values {
+    let ranks = exchange(plans, schedule, weighting, step, |_| {}).unwrap();
+    let results: Vec<Values> = ranks
+        .into_iter()
+        .map(|rank| read(rank.commit().0))
+        .collect();
+    assert!(results.iter().all(|result| *result == results[0]));
+    results[0].clone()
+}
+
+#[test]
+fn what_is_delivered_and_what_is_left_add_up_to_what_came_in() {
+    for (codec, ranks) in [
+        ("none", 3),
+        ("bf16", 2),
+        ("1bit", 2),
+        ("4bit", 10),
+        ("topk:0.2", 3),
+    ] {
+        let (mut plans, mut balance) = (plans(codec, ranks), 0.0);
+        // Each value counts by its place, so one that lands elsewhere shows.
+        let weigh = |tensor: usize, first: usize, values: &[f32]| -> f64 {
+            let weight = |place: usize| 1.0 + (place % 7 + tensor) as f64;
+            (first..)
+                .zip(values)
+                .map(|(place, &value)| weight(place) * f64::from(value))
+                .sum()
+        };
+        for step in 0..4 {
+            let mut schedule = schedule(true);
+            schedule.active[step] = false;
+            for (tensor, result) in sum(&mut plans, &schedule, PLAIN, step)
+                .into_iter()
+                .enumerate()
+            {
+                assert_eq!(result.is_some(), tensor != step);
+                if let Some(result) = result {
+                    let inputs =
+                        (0..ranks).map(|rank| weigh(tensor, 0, &input(tensor, rank, step)));
+                    balance += PLAIN.scale * inputs.sum::<f64>() - weigh(tensor, 0, &result);
+                }
+            }
+        }
+        for (rank, plan) in plans.iter().enumerate() {
+            for (tensor, residual) in plan.residuals().into_iter().enumerate() {
+                let flat = |tensors| {
+                    read(tensors)
+                        .into_iter()
+                        .flatten()
+                        .flatten()
+                        .collect::<Vec<_>>()
+                };
+                balance -= weigh(tensor, 0, &flat(vec![residual.sender]));
+                balance -= weigh(
+                    tensor,
+                    plan.slots()[tensor].stripe(rank).start,
+                    &flat(residual.owner),
+                );
+            }
+        }
+        assert!(balance.abs() < 0.02, "{codec}: {balance}");
+    }
+}
+
+#[test]
+fn waves_and_a_gpus_buckets_change_no_bit() {
+    for codec in ["bf16", "1bit", "topk:0.2"] {
+        let run = |schedule: Schedule| {
+            let mut plans = plans(codec, 3);
+            let results: Vec<_> = (0..3)
+                .map(|step| sum(&mut plans, &schedule, PLAIN, step))
+                .collect();
+            (plans[0].waves.len(), (results, residuals(&plans)))
+        };
+        let (single, several) = (run(schedule(false)), run(schedule(true)));
+        let gpu = run(Schedule {
+            has_gpu: true,
+            ..schedule(true)
+        });
+        assert!((single.0, gpu.0) == (1, 1) && several.0 > 1);
+        assert!(several.1 == single.1 && gpu.1 == single.1, "{codec}");
+    }
+}
+
+#[test]
+fn a_sum_that_fails_at_its_last_message_leaves_no_trace() {
+    let heavy = Weighting {
+        momentum: 0.5,
+        decay: 0.25,
+        ..PLAIN
+    };
+    for codec in ["none", "bf16", "1bit", "topk:0.2"] {
+        for (ranks, weighting) in [(2, PLAIN), (3, heavy), (9, PLAIN)] {
+            let ([mut broken, mut unbroken], schedule) =
+                ([(); 2].map(|()| plans(codec, ranks)), schedule(true));
+            for step in 0..3 {
+                let before = residuals(&broken);
+                let damage = |sums: &mut Vec<Bytes>| sums[1] = Bytes::from_static(b"?");
+                let error = exchange(&mut broken, &schedule, weighting, 9, damage)
+                    .err()
+                    .unwrap();
+                assert!(error.to_string().contains("message from rank 1"), "{error}");
+                assert_eq!(residuals(&broken), before);
+                assert_eq!(
+                    sum(&mut broken, &schedule, weighting, step),
+                    sum(&mut unbroken, &schedule, weighting, step)
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! What a step asks of a GPU: kernel launches, waits and uploads of tables.
+
+#![cfg(all(unix, feature = "flex", feature = "wgpu"))]
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use burn::optim::GradientsParams;
+use burn::prelude::*;
+use burn_compress::{CommError, Communicator, CompressedOptimizerConfig, Worker};
+use cubecl::logging::{LaunchObservation, LaunchObserver};
+
+use crate::process::cast;
+use crate::support::{Bag, sgd};
+
+/// The counts depend on the ratio of tensors to buckets alone. So 100 million values, and the default
+/// bucket, are this many times smaller here.
+const SHRINK: usize = 32;
+const TENSORS: usize = 200;
+const RANKS: usize = 8;
+
+static EVENTS: Mutex<BTreeMap<String, usize>> = Mutex::new(BTreeMap::new());
+
+struct Counter;
+
+fn count(event: String) {
+    *EVENTS.lock().unwrap().entry(event).or_default() += 1;
+}
+
+impl LaunchObserver for Counter {
+    fn launched(&self, kernel: &'static str) {
+        count(format!("launch {kernel}"));
+    }
+}
+
+impl log::Log for Counter {
+    fn enabled(&self, metadata: &log::Metadata) -> bool {
+        metadata.target().starts_with("burn_compress")
+    }
+
+    fn log(&self, record: &log::Record) {
+        if self.enabled(record.metadata()) {
+            count(record.args().to_string());
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+/// Rank 0 of ranks that all have its gradients. As their sums, they send back its stripes.
+#[derive(Default)]
+struct Echo {
+    stripes: Option<Vec<Vec<u8>>>,
+}
+
+impl Communicator for Echo {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn size(&self) -> usize {
+        RANKS
+    }
+
+    fn exchange(
+        &mut self,
+        outgoing: &[&[u8]],
+        incoming: &mut [Vec<u8>],
+        _: Duration,
+    ) -> Result<(), CommError> {
+        match self.stripes.take() {
+            Some(stripes) => incoming.clone_from_slice(&stripes),
+            None => incoming.fill(outgoing[0].to_vec()),
+        }
+        // Only stripes are a message of its own for each rank.
+        if !std::ptr::eq(outgoing[1], outgoing[2]) {
+            self.stripes = Some(outgoing.iter().map(|message| message.to_vec()).collect());
+        }
+        Ok(())
+    }
+
+    fn abort(&mut self, reason: &str) {
+        panic!("{reason}");
+    }
+}
+
+/// The events of the second `reduce`, in which the replicas are compared too.
+fn events_of_a_step(codec: &str, is_delayed: bool) -> BTreeMap<String, usize> {
+    let config = CompressedOptimizerConfig::new(codec.parse().unwrap())
+        .with_bucket_size((1 << 20) / SHRINK)
+        .with_gather_quota(1)
+        .with_delay(is_delayed);
+    let (device, worker) = (
+        Device::wgpu(Default::default()),
+        Worker::new(Echo::default()).unwrap(),
+    );
+    let (mut optim, model) = (
+        sgd(&config, &worker),
+        Bag::new(&[500_000 / SHRINK; TENSORS], &device),
+    );
+    for _ in 0..2 {
+        let mut gradients = GradientsParams::new();
+        for param in &model.tensors {
+            gradients.register(param.id, Tensor::<1>::full(param.shape(), 0.5, &device));
+        }
+        device.sync().unwrap();
+        EVENTS.lock().unwrap().clear();
+        let means = optim.reduce(&model, gradients).unwrap();
+        let delayed = optim.reduce_flush(&model).unwrap();
+        device.sync().unwrap();
+        assert!(means.or(delayed).is_some());
+    }
+    std::mem::take(&mut EVENTS.lock().unwrap())
+}
+
+/// In a process of its own, since the counters see every thread.
+#[test]
+fn a_step_takes_at_most_600_launches_and_4_waits() {
+    let cast = cast!(|_| {
+        log::set_logger(&Counter).unwrap();
+        log::set_max_level(log::LevelFilter::Trace);
+        let _observation = LaunchObservation::new(Arc::new(Counter));
+        for (codec, is_delayed) in [
+            ("1bit", false),
+            ("4bit", true),
+            ("none", false),
+            ("bf16", false),
+            ("topk", false),
+        ] {
+            let events = events_of_a_step(codec, is_delayed);
+            let total = |kind| {
+                events
+                    .iter()
+                    .filter(|(event, _)| event.starts_with(kind))
+                    .map(|(_, count)| count)
+                    .sum::<usize>()
+            };
+            let counts = ["launch", "waiting", "uploading"].map(total);
+            assert!(
+                matches!(counts, [100..=600, 3..=4, 0]),
+                "{codec}: {events:#?}"
+            );
+        }
+    });
+    cast.succeed(&[], "count");
+}
