@@ -4,23 +4,82 @@
 mod training;
 
 use std::num::NonZeroUsize;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use burn::optim::AdamConfig;
 use burn::tensor::Device;
-use burn_compress::{BoxError, run_mpi};
-use clap::Parser;
+use burn_compress::{BoxError, CompressedOptimizerConfig, Compression, Worker, run_mpi};
+use clap::{Parser, ValueEnum};
+use training::models::{Mlp, Model, Transformer};
 
 #[derive(Parser)]
 struct Args {
-    /// `local` for no exchange, or a compression, which may end in `_delayed`.
+    /// `local` for no exchange, or a compression, which may end in `_delayed` or `_all_delayed`.
     #[arg(default_values = ["local", "none", "bf16", "4bit", "1bit", "topk", "none_delayed", "1bit_delayed"])]
     cases: Vec<String>,
+    #[arg(long, default_value = "mlp")]
+    model: ModelName,
     /// The turns of each case.
     #[arg(long, default_value = "4")]
     rounds: NonZeroUsize,
+    /// Time a broadcast, a save and a load under Adam, in place of the steps.
+    #[arg(long)]
+    checkpoint: bool,
     /// Cargo passes this.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ModelName {
+    Mlp,
+    Transformer,
+}
+
+fn time_checkpoint<M: Model>(
+    build: impl FnOnce(&Device) -> M,
+    worker: Worker,
+) -> Result<(), BoxError> {
+    let (device, folder) = (Device::flex().autodiff(), tempfile::tempdir()?);
+    let mut optimizer = CompressedOptimizerConfig::new(Compression::one_bit())
+        .init(AdamConfig::new().init(), &worker)?;
+    let start = || worker.barrier().map(|()| Instant::now());
+    let report = |name: &str, start: Instant| {
+        if worker.rank() == 0 {
+            println!("s {name} {:.2}", start.elapsed().as_secs_f64());
+        }
+    };
+    let (model, started) = (build(&device), start()?);
+    let model = optimizer.broadcast(model)?;
+    report("broadcast", started);
+
+    let (inputs, labels) = M::batch(&device);
+    let gradients = model.gradients(inputs, labels);
+    let (model, started) = (optimizer.step(1e-3, model, gradients)?, start()?);
+    optimizer.save_checkpoint(&folder, &model, &())?;
+    report("save", started);
+
+    let started = start()?;
+    optimizer.load_checkpoint::<_, ()>(&folder, model)?;
+    report("load", started);
+    Ok(())
+}
+
+fn time<M: Model>(
+    args: &Args,
+    build: impl FnOnce(&Device) -> M,
+    worker: Worker,
+) -> Result<(), BoxError> {
+    if args.checkpoint {
+        return time_checkpoint(build, worker);
+    }
+    training::measure(
+        &args.cases,
+        args.rounds.get(),
+        build,
+        worker,
+        &Device::flex(),
+    )
 }
 
 fn main() -> Result<(), BoxError> {
@@ -29,6 +88,9 @@ fn main() -> Result<(), BoxError> {
         .num_threads(1)
         .build_global()?;
     Ok(run_mpi(Duration::from_secs(120), |worker| {
-        training::measure(&args.cases, (args.rounds.get(), 1), worker, &Device::flex())
+        match args.model {
+            ModelName::Mlp => time(&args, |device| Mlp::new(1, device), worker),
+            ModelName::Transformer => time(&args, Transformer::new, worker),
+        }
     })?)
 }

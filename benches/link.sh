@@ -1,15 +1,68 @@
 #!/usr/bin/env bash
-# Times a training step on 2 ranks over TCP, in a private network namespace limited to RATE each
-# way. Needs Linux, Open MPI and iproute2, and either root or user namespaces.
+# Times a training step over TCP, in a private network namespace limited to RATE each way. Needs
+# Linux, Open MPI and iproute2, and either root or user namespaces. A delay needs Python and TUN.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source benches/common.sh
 
-if [[ ! ${1-} =~ $RATE_PATTERN ]]; then
-    echo "usage: $0 RATE [CASE...]    RATE is such as 100mbit, 1gbit or unlimited" >&2
+rate_pattern='^(([1-9][0-9]{0,5})([mg]bit)|unlimited)$'
+
+usage() {
+    cat >&2 <<END
+usage: $0 RATE [DELAY_MS] [OPTION...] [CASE...]
+
+RATE is such as 100mbit, 1gbit or unlimited, and DELAY_MS is the delay one way.
+A case is local, or a compression, which may end in _delayed or _all_delayed. PyTorch's cases are
+torch_local, torch_dense, torch_fp16, torch_powersgd1 and torch_powersgd4. They need Python 3.11 and
+some gigabytes in a scratch folder, which PEERS_DIR can name.
+
+  --model mlp|transformer
+  --rounds N      The turns of each case.
+  --checkpoint    Time a broadcast, a save and a load in place of the steps.
+
+With a delay, RANKS sets another number of ranks than 2 for our own cases, and STOCK_TCP=1 keeps the
+kernel's TCP settings.
+END
     exit 2
+}
+
+[[ ${1-} =~ $rate_pattern ]] || usage
+rate=$1 delay='' ranks=${RANKS:-2}
+shift
+if [[ ${1-} =~ ^[0-9]+(\.[0-9]+)?$ ]]; then
+    delay=$1
+    shift
+    need python3
 fi
+[[ $ranks == 2 || ($ranks =~ ^[3-9]$ && -n $delay && " $*" != *" torch_"*) ]] || usage
 need cargo mpirun unshare ip tc
 
 program=$(program_of link mpi)
-on_link "$1" "${TWO_RANKS_OVER_TCP[@]}" "$program" "${@:2}"
+# shellcheck disable=SC2016 # Each rank's shell expands these.
+command=(mpirun --allow-run-as-root --oversubscribe -np "$ranks" --mca pml ob1 --mca btl "tcp,self"
+    bash -c 'own=($INTERFACES); OMPI_MCA_btl_tcp_if_include=${own[OMPI_COMM_WORLD_RANK]} exec "$@"' bash
+    "$program")
+if [[ " $*" == *" torch_"* ]]; then
+    install_peers
+    command=("$PEERS/bin/python" benches/peers/step.py --ours "$(printf '%s\n' "${command[@]}")")
+fi
+
+namespace=(unshare --net)
+[ "$(id -u)" -eq 0 ] || namespace+=(--map-root-user)
+[[ $rate =~ $rate_pattern ]]
+case ${BASH_REMATCH[3]} in
+mbit) megabits=${BASH_REMATCH[2]} ;;
+gbit) megabits=$((1000 * BASH_REMATCH[2])) ;;
+*) megabits=inf ;;
+esac
+if [[ -n $delay ]]; then
+    exec "${namespace[@]}" python3 benches/relay.py "$megabits" "$delay" "$ranks" "${command[@]}" "$@"
+fi
+# Both directions pass through the loopback's one queue, so it gets twice the rate.
+# shellcheck disable=SC2016 # The inner shell expands these.
+INTERFACES='lo lo' exec "${namespace[@]}" sh -ec '
+    ip link set lo up
+    [ "$1" = inf ] || tc qdisc add dev lo root tbf rate $((2 * $1))mbit burst 1mb latency 100ms
+    shift
+    exec "$@"
+' sh "$megabits" "${command[@]}" "$@"

@@ -18,17 +18,13 @@ if [ "$part" != linear ]; then
     features=mpi
 fi
 
-peers=${PEERS_DIR:-${CARGO_TARGET_DIR:-target}/peers}
-[ -x "$peers/bin/pip" ] || python3 -m venv "$peers"
-"$peers/bin/pip" install --quiet --disable-pip-version-check -r benches/peers/requirements.txt
+install_peers
 
 grep -m1 'model name' /proc/cpuinfo || true
 if [ "$part" != step ]; then
     program=$(program_of peers $features)
-    "$peers/bin/python" benches/peers/linear.py "$program"
+    "$PEERS/bin/python" benches/peers/linear.py "$program"
 fi
 if [ "$part" != linear ]; then
-    program=$(program_of link $features)
-    on_link 1gbit env GLOO_SOCKET_IFNAME=lo \
-        "$peers/bin/python" benches/peers/step.py "${TWO_RANKS_OVER_TCP[@]}" "$program"
+    benches/link.sh 1gbit --rounds 9 local none 4bit 1bit torch_{local,dense,fp16,powersgd4,powersgd1}
 fi

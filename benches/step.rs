@@ -3,9 +3,11 @@
 
 #[allow(dead_code, reason = "it needs only the command line")]
 mod timing;
+#[allow(dead_code, reason = "it needs only the MLP")]
 mod training;
 
 use burn_compress::run_threads;
+use training::models::Mlp;
 
 const WORKERS: usize = 2;
 const CASES: [&str; 6] = ["local", "none", "bf16", "4bit", "1bit", "topk"];
@@ -14,7 +16,15 @@ const ROUNDS: usize = 4;
 fn main() {
     timing::run(|device, divisor| {
         let cases = CASES.map(String::from);
-        let measure = |worker| training::measure(&cases, (ROUNDS, divisor), worker, device);
+        let measure = |worker| {
+            training::measure(
+                &cases,
+                ROUNDS,
+                |device| Mlp::new(divisor, device),
+                worker,
+                device,
+            )
+        };
         run_threads(WORKERS, measure).expect("the steps succeed");
     });
 }

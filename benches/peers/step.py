@@ -1,16 +1,16 @@
 """Time a whole training step beside PyTorch DDP with each of its compressing hooks.
 
-The arguments are the command that starts `link.rs` on two ranks. It takes turns with PyTorch's two
-ranks, on the same link, model, batch size and optimizer.
+`link.sh` runs it. Our two ranks take turns with PyTorch's, on the same link, model, batch size and
+optimizer.
 """
 
+import argparse
+import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -19,15 +19,18 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-# As in `link.rs`.
-WIDTHS = [784, 2048, 2048, 10]
-BATCH_SIZE = 64
+# As in `training/`.
+WIDTHS, BATCH_SIZE = [784, 2048, 2048, 10], 64
+VOCABULARY, WIDTH, HEADS, LAYERS, WINDOWS, CONTEXT = 3072, 512, 8, 6, 4, 64
 WARM_UP_STEPS = 2
 TIMED_STEPS = 6
 
 RANKS = 2
-ROUNDS = 9
-OUR_CASES = ["local", "none", "4bit", "1bit"]
+PREFIX = "torch_"
+# bf16 sends as much as fp16, and batched PowerSGD fails an assertion of its own.
+THEIR_CASES = ["local", "dense", "fp16", "powersgd1", "powersgd4"]
+
+Turns = dict[str, list[float]]
 
 
 def mlp() -> nn.Module:
@@ -35,37 +38,57 @@ def mlp() -> nn.Module:
     return nn.Sequential(*layers[:-1])
 
 
-def ddp(hook: Callable[..., object] | None = None, rank: int | None = None) -> nn.Module:
+def transformer() -> nn.Module:
+    mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+
+    def block() -> nn.Module:
+        layer = nn.TransformerEncoderLayer(
+            WIDTH, HEADS, 4 * WIDTH, 0.0, batch_first=True, norm_first=True
+        )
+        layer.register_forward_pre_hook(lambda _, inputs: (*inputs, mask, None, True))
+        return layer
+
+    return nn.Sequential(
+        nn.Embedding(VOCABULARY, WIDTH),
+        *(block() for _ in range(LAYERS)),
+        nn.LayerNorm(WIDTH),
+        nn.Linear(WIDTH, VOCABULARY, bias=False),
+        nn.Flatten(0, 1),
+    )
+
+
+def batch(model: str) -> tuple[torch.Tensor, torch.Tensor]:
+    if model == "mlp":
+        return torch.randn(BATCH_SIZE, WIDTHS[0]), torch.randint(WIDTHS[-1], (BATCH_SIZE,))
+    tokens, labels = torch.randint(VOCABULARY, (2, WINDOWS, CONTEXT))
+    return tokens, labels.flatten()
+
+
+def wrapped(model: nn.Module, case: str) -> nn.Module:
+    if case == "local":
+        return model
+    is_low_rank = case.startswith("powersgd")
     # With more than one bucket, PowerSGD does not finish on Gloo.
-    bucket_mb = 100 if rank else None
-    model = DistributedDataParallel(mlp(), bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True)
-    state = rank and powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=WARM_UP_STEPS)
-    if hook:
-        model.register_comm_hook(state, hook)
+    bucket_mb = 100 if is_low_rank else None
+    model = DistributedDataParallel(model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True)
+    if is_low_rank:
+        rank = int(case.removeprefix("powersgd"))
+        state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=WARM_UP_STEPS)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    elif case == "fp16":
+        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     return model
 
 
-def hooked_models() -> dict[str, nn.Module]:
-    """bf16 sends as much as fp16, and batched PowerSGD fails an assertion of its own."""
-    return {
-        "fp16": ddp(default_hooks.fp16_compress_hook),
-        "PowerSGD, rank 4": ddp(powerSGD_hook.powerSGD_hook, 4),
-        "PowerSGD, rank 1": ddp(powerSGD_hook.powerSGD_hook, 1),
-    }
-
-
-def pytorch_turn(model: nn.Module, optimizer: torch.optim.Optimizer) -> float:
+def pytorch_turn(model: nn.Module, optimizer: torch.optim.Optimizer, name: str) -> float:
     """The mean over the ranks of each one's median milliseconds."""
-    batches = [
-        (torch.randn(BATCH_SIZE, WIDTHS[0]), torch.randint(WIDTHS[-1], (BATCH_SIZE,)))
-        for _ in range(WARM_UP_STEPS + TIMED_STEPS)
-    ]
+    batches = [batch(name) for _ in range(WARM_UP_STEPS + TIMED_STEPS)]
     dist.barrier()
     seconds = []
-    for images, labels in batches:
+    for inputs, labels in batches:
         start = time.perf_counter()
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(images), labels).backward()
+        nn.functional.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
         seconds.append(time.perf_counter() - start)
     total = torch.tensor(statistics.median(seconds[WARM_UP_STEPS:]) * 1e3)
@@ -73,49 +96,74 @@ def pytorch_turn(model: nn.Module, optimizer: torch.optim.Optimizer) -> float:
     return float(total) / RANKS
 
 
-def our_turn(command: list[str]) -> dict[str, float]:
-    output = subprocess.check_output([*command, "--rounds", "1", *OUR_CASES], text=True)
-    lines = (line.split() for line in output.splitlines() if line.startswith("ms step_"))
-    return {name.removeprefix("step_"): float(ms) for _, name, ms in lines}
+def our_turn(args: argparse.Namespace) -> dict[str, float]:
+    cases = [case for case in args.cases if not case.startswith(PREFIX)]
+    command = [*args.ours.splitlines(), "--rounds", "1", "--model", args.model, *cases]
+    output = subprocess.check_output(command, text=True) if cases else ""
+    return {name: float(figure) for _, name, figure in map(str.split, output.splitlines())}
 
 
-def report(ours: dict[str, list[float]], theirs: dict[str, list[float]], hooks: list[str]) -> None:
-    print(f"\nPyTorch {torch.__version__}\n\n| Step | ms | Time over our `1bit` |\n|---|---|---|")
-    ratios = {}
-    for library, turns in [("Ours", ours), ("PyTorch", theirs)]:
-        for name, times in turns.items():
-            # Round by round, since the machine's speed drifts.
-            ratios[name] = statistics.median(
-                a / b for a, b in zip(times, ours["1bit"], strict=True)
-            )
-            print(f"| {library}: {name} | {statistics.median(times):.1f} | {ratios[name]:.2f} |")
-    print(f"\nSpeed-up over the best hook: {min(ratios[name] for name in hooks):.2f}")
+def report(figures: Turns) -> None:
+    def median(name: str) -> str:
+        return f"{statistics.median(figures[name]):.1f}" if name in figures else ""
+
+    print(f"\nPyTorch {torch.__version__}\n")
+    print("| Case | Step, ms | Added | In `reduce` | Codec | MB sent | Time over our `1bit` |")
+    print("|---|---|---|---|---|---|---|")
+    for case in [name.removeprefix("step_") for name in figures if name.startswith("step_")]:
+        times = figures[f"step_{case}"]
+        local = figures.get(f"step_{PREFIX}local" if case.startswith(PREFIX) else "step_local", [])
+        # Round by round, since the machine's speed drifts.
+        added = [a - b for a, b in zip(times, local, strict=False)]
+        ratios = [a / b for a, b in zip(times, figures.get("step_1bit", []), strict=False)]
+        cells = [
+            case,
+            median(f"step_{case}"),
+            f"{statistics.median(added):.1f}" if added else "",
+            *(median(f"{kind}_{case}") for kind in ("call", "codec", "sent")),
+            f"{statistics.median(ratios):.2f}" if ratios else "",
+        ]
+        print(f"| {' | '.join(cells)} |")
 
 
-def run_rank(rank: int, folder: str, command: list[str]) -> None:
+def run_rank(rank: int, folder: str, args: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(rank)
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["INTERFACES"].split()[rank]
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    hooked = hooked_models()
-    models = {"local": mlp(), "dense": ddp()} | hooked
+    build = mlp if args.model == "mlp" else transformer
+    cases = [case for case in args.cases if case.startswith(PREFIX)]
+    models = {case: wrapped(build(), case.removeprefix(PREFIX)) for case in cases}
     optimizers = {
-        name: torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=True)
-        for name, model in models.items()
+        case: torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=True)
+        for case, model in models.items()
     }
-    ours: dict[str, list[float]] = defaultdict(list)
-    theirs: dict[str, list[float]] = defaultdict(list)
-    for _ in range(ROUNDS):
+    figures: Turns = defaultdict(list)
+    for _ in range(args.rounds):
         # The other rank sleeps in the next barrier meanwhile.
         if rank == 0:
-            for name, ms in our_turn(command).items():
-                ours[name].append(ms)
-        for name, model in models.items():
-            theirs[name].append(pytorch_turn(model, optimizers[name]))
+            for name, figure in our_turn(args).items():
+                figures[name].append(figure)
+        for case, model in models.items():
+            figures[f"step_{case}"].append(pytorch_turn(model, optimizers[case], args.model))
     if rank == 0:
-        report(ours, theirs, list(hooked))
+        report(figures)
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ours", required=True, help="the command for our ranks, a word to a line")
+    parser.add_argument("--model", choices=["mlp", "transformer"], default="mlp")
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("cases", nargs="+")
+    args = parser.parse_intermixed_args()
+    for case in args.cases:
+        if case.startswith(PREFIX) and case.removeprefix(PREFIX) not in THEIR_CASES:
+            parser.error(f"{case} is not {PREFIX} and one of {', '.join(THEIR_CASES)}")
     with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(run_rank, args=(scratch, sys.argv[1:]), nprocs=RANKS)
+        torch.multiprocessing.spawn(run_rank, args=(scratch, args), nprocs=RANKS)
+
+
+if __name__ == "__main__":
+    main()

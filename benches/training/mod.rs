@@ -2,116 +2,87 @@
 //!
 //! The cases take turns in rounds, so a noisy moment hits them all.
 
+pub mod models;
+
 use std::time::{Duration, Instant};
 
-use burn::nn::loss::CrossEntropyLossConfig;
-use burn::nn::{Linear, LinearConfig};
 use burn::optim::momentum::MomentumConfig;
-use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::optim::{ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
-use burn::tensor::Distribution;
-use burn::tensor::activation::relu;
 use burn_compress::{BoxError, CompressedOptimizer, CompressedOptimizerConfig, Worker};
 
-const WIDTHS: [usize; 4] = [784, 2048, 2048, 10];
-const BATCH_SIZE: usize = 64;
+use self::models::Model;
+
 const RATE: f64 = 0.01;
 
 /// They fill the pipeline of a delayed case, and use up the burst that an idle link has saved.
 const WARM_UP_STEPS: usize = 2;
 const TIMED_STEPS: usize = 6;
 
-#[derive(Module, Debug)]
-struct Mlp {
-    layers: Vec<Linear>,
-}
-
-impl Mlp {
-    fn new(divisor: usize, device: &Device) -> Self {
-        let [inputs, first, second, classes] = WIDTHS;
-        let widths = [inputs, first / divisor, second / divisor, classes];
-        let layer = |widths: &[usize]| LinearConfig::new(widths[0], widths[1]).init(device);
-        Self {
-            layers: widths.windows(2).map(layer).collect(),
-        }
-    }
-
-    fn gradients(&self, (images, labels): Batch) -> GradientsParams {
-        let loss = CrossEntropyLossConfig::new().init(&images.device());
-        let (last, hidden) = self.layers.split_last().expect("it has layers");
-        let features = hidden
-            .iter()
-            .fold(images, |input, layer| relu(layer.forward(input)));
-        GradientsParams::from_grads(
-            loss.forward(last.forward(features), labels).backward(),
-            self,
-        )
-    }
-}
-
-type Batch = (Tensor<2>, Tensor<1, Int>);
-
-/// New each step, or the model would learn it by heart and its gradients would vanish.
-fn batch(device: &Device) -> Batch {
-    let classes = Distribution::Uniform(0.0, WIDTHS[3] as f64);
-    let images = Tensor::random(
-        [BATCH_SIZE, WIDTHS[0]],
-        Distribution::Normal(0.0, 1.0),
-        device,
-    );
-    (images, Tensor::random([BATCH_SIZE], classes, device))
-}
-
 enum Optimizer {
     Local(ModuleOptimizer),
     Compressed(Box<CompressedOptimizer>),
 }
 
-struct Case {
+struct Case<M> {
     name: String,
     optimizer: Optimizer,
-    model: Option<Mlp>,
-    times: Vec<Duration>,
+    model: Option<M>,
+    /// For each timed step: all of it, the call to `reduce`, and the codec.
+    times: [Vec<Duration>; 3],
 }
 
-impl Case {
-    fn new(name: &str, divisor: usize, worker: &Worker, device: &Device) -> Result<Self, BoxError> {
+impl<M: Model> Case<M> {
+    fn new(name: &str, model: M, worker: &Worker) -> Result<Self, BoxError> {
         let momentum = MomentumConfig::new().with_momentum(0.9).with_dampening(0.0);
         let sgd = SgdConfig::new().with_momentum(Some(momentum)).init();
-        let (optimizer, model) = if name == "local" {
-            (Optimizer::Local(sgd), Mlp::new(divisor, device))
+        let optimizer = if name == "local" {
+            Optimizer::Local(sgd)
         } else {
-            let codec = name.strip_suffix("_delayed");
-            let mut optimizer = CompressedOptimizerConfig::new(codec.unwrap_or(name).parse()?)
-                .with_delay(codec.is_some())
-                .init(sgd, worker)?;
-            let model = optimizer.broadcast(Mlp::new(divisor, device))?;
-            (Optimizer::Compressed(Box::new(optimizer)), model)
+            let (codec, mode) = name.split_once('_').unwrap_or((name, ""));
+            let config = CompressedOptimizerConfig::new(codec.parse()?);
+            let config = match mode {
+                "" => config,
+                "delayed" => config.with_delay(true),
+                "all_delayed" => config.with_delay(true).with_delayed_agreement(true),
+                _ => return Err(format!("`{mode}` is neither `delayed` nor `all_delayed`").into()),
+            };
+            Optimizer::Compressed(Box::new(config.init(sgd, worker)?))
         };
         Ok(Self {
             name: name.into(),
             optimizer,
             model: Some(model),
-            times: Vec::new(),
+            times: Default::default(),
         })
     }
 
     fn take_turn(&mut self, worker: &Worker, device: &Device) -> Result<(), BoxError> {
-        let batches: Vec<Batch> = (0..WARM_UP_STEPS + TIMED_STEPS)
-            .map(|_| batch(device))
+        let batches: Vec<_> = (0..WARM_UP_STEPS + TIMED_STEPS)
+            .map(|_| M::batch(device))
             .collect();
         let mut model = self.model.take().expect("the last turn put it back");
         worker.barrier()?;
-        for (step, batch) in batches.into_iter().enumerate() {
-            let start = Instant::now();
-            let gradients = model.gradients(batch);
+        for (step, (inputs, labels)) in batches.into_iter().enumerate() {
+            let (start, mut call, mut codec) = (Instant::now(), Duration::ZERO, Duration::ZERO);
+            let gradients = model.gradients(inputs, labels);
             model = match &mut self.optimizer {
                 Optimizer::Local(optimizer) => optimizer.step(RATE, model, gradients),
-                Optimizer::Compressed(optimizer) => optimizer.step(RATE, model, gradients)?,
+                Optimizer::Compressed(optimizer) => {
+                    let (called, before) = (Instant::now(), codec_time(optimizer));
+                    let means = optimizer.reduce(&model, gradients)?;
+                    (call, codec) = (called.elapsed(), codec_time(optimizer) - before);
+                    match means {
+                        Some(means) => optimizer.inner_mut().step(RATE, model, means),
+                        None => model,
+                    }
+                }
             };
             device.sync()?;
             if step >= WARM_UP_STEPS {
-                self.times.push(start.elapsed());
+                for (times, time) in self.times.iter_mut().zip([start.elapsed(), call, codec]) {
+                    times.push(time);
+                }
             }
         }
         if let Optimizer::Compressed(optimizer) = &mut self.optimizer {
@@ -125,52 +96,74 @@ impl Case {
         self.model = Some(model);
         Ok(())
     }
+
+    fn megabytes_per_step(&self) -> f64 {
+        match &self.optimizer {
+            Optimizer::Local(_) => 0.0,
+            Optimizer::Compressed(optimizer) => {
+                let stats = optimizer.stats();
+                stats.bytes_sent as f64 / stats.steps as f64 / 1e6
+            }
+        }
+    }
 }
 
-/// A case is `local` for no exchange, or a compression, which may end in `_delayed`. The
-/// hidden layers' widths are divided by `divisor`.
-pub fn measure(
+fn codec_time(optimizer: &CompressedOptimizer) -> Duration {
+    let stats = optimizer.stats();
+    stats.encode_time + stats.decode_time
+}
+
+fn median_ms(mut times: Vec<Duration>) -> f64 {
+    times.sort_unstable();
+    (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0 * 1e3
+}
+
+/// A case is `local` for no exchange, or a compression, which may end in `_delayed` or `_all_delayed`.
+pub fn measure<M: Model>(
     cases: &[String],
-    (rounds, divisor): (usize, usize),
+    rounds: usize,
+    build: impl FnOnce(&Device) -> M,
     worker: Worker,
     device: &Device,
 ) -> Result<(), BoxError> {
     let device = device.clone().autodiff();
     device.seed(worker.rank() as u64);
+    let mut courier =
+        CompressedOptimizerConfig::default().init(SgdConfig::new().init(), &worker)?;
+    let model = courier.broadcast(build(&device))?;
     let cases = cases
         .iter()
-        .map(|name| Case::new(name, divisor, &worker, &device));
+        .map(|name| Case::new(name, model.clone(), &worker));
     let mut cases = cases.collect::<Result<Vec<_>, _>>()?;
+    drop(model);
     for _ in 0..rounds {
         for case in &mut cases {
             case.take_turn(&worker, &device)?;
         }
     }
-    let mut medians = Vec::new();
-    for Case {
-        name, mut times, ..
-    } in cases
-    {
-        times.sort_unstable();
-        let middle = (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2;
-        let [median] = worker.mean([middle.as_secs_f64() * 1e3], 1)?;
-        medians.push((name, median));
+    let mut steps = Vec::new();
+    for case in cases {
+        let (megabytes, name) = (case.megabytes_per_step(), case.name);
+        let [step, call, codec] = worker.mean(case.times.map(median_ms), 1)?;
+        if worker.rank() == 0 {
+            println!("ms step_{name} {step:.1}");
+            if megabytes > 0.0 {
+                println!(
+                    "ms call_{name} {call:.1}\nms codec_{name} {codec:.1}\nmb sent_{name} {megabytes:.2}"
+                );
+            }
+        }
+        steps.push((name, step));
     }
-    if worker.rank() == 0 {
-        for (name, median) in &medians {
-            println!("ms step_{name} {median:.1}");
-        }
-        let of = |wanted| {
-            medians
-                .iter()
-                .find(|(name, _)| name == wanted)
-                .map_or(f64::NAN, |case| case.1)
-        };
-        let added = |name| of(name) - of("local");
-        let ratio = added("1bit") / added("none");
-        if ratio.is_finite() {
-            println!("ratio added_1bit_over_none {ratio:.3}");
-        }
+    let of = |wanted| {
+        steps
+            .iter()
+            .find(|(name, _)| name == wanted)
+            .map_or(f64::NAN, |case| case.1)
+    };
+    let ratio = (of("1bit") - of("local")) / (of("none") - of("local"));
+    if worker.rank() == 0 && ratio.is_finite() {
+        println!("ratio added_1bit_over_none {ratio:.3}");
     }
     Ok(())
 }
