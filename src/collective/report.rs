@@ -22,7 +22,7 @@ pub struct Stats {
     pub dense_bytes: u64,
     /// Time spent compressing.
     pub encode_time: Duration,
-    /// Time spent sending, receiving and waiting for other ranks. It overlaps the other two.
+    /// Time spent sending, receiving and waiting for other ranks. Bytes also travel during the other two.
     pub exchange_time: Duration,
     /// Time spent decompressing and summing.
     pub decode_time: Duration,
