@@ -18,6 +18,8 @@ const RATE: f64 = 0.01;
 /// They fill the pipeline of a delayed case, and use up the burst that an idle link has saved.
 const WARM_UP_STEPS: usize = 2;
 const TIMED_STEPS: usize = 6;
+/// In these, the ranks meet before `reduce`, so that its time has no wait for the slower rank.
+const ALIGNED_STEPS: usize = 3;
 
 enum Optimizer {
     Local(ModuleOptimizer),
@@ -28,7 +30,7 @@ struct Case<M> {
     name: String,
     optimizer: Optimizer,
     model: Option<M>,
-    /// For each timed step: all of it, the call to `reduce`, and the codec.
+    /// Of each timed step, and of the call to `reduce` and the codec in each aligned step.
     times: [Vec<Duration>; 3],
 }
 
@@ -58,20 +60,31 @@ impl<M: Model> Case<M> {
     }
 
     fn take_turn(&mut self, worker: &Worker, device: &Device) -> Result<(), BoxError> {
-        let batches: Vec<_> = (0..WARM_UP_STEPS + TIMED_STEPS)
+        let batches: Vec<_> = (0..WARM_UP_STEPS + TIMED_STEPS + ALIGNED_STEPS)
             .map(|_| M::batch(device))
             .collect();
         let mut model = self.model.take().expect("the last turn put it back");
         worker.barrier()?;
         for (step, (inputs, labels)) in batches.into_iter().enumerate() {
-            let (start, mut call, mut codec) = (Instant::now(), Duration::ZERO, Duration::ZERO);
-            let gradients = model.gradients(inputs, labels);
+            let (start, is_aligned) = (Instant::now(), step >= WARM_UP_STEPS + TIMED_STEPS);
+            let [steps, calls, codecs] = &mut self.times;
             model = match &mut self.optimizer {
-                Optimizer::Local(optimizer) => optimizer.step(RATE, model, gradients),
+                Optimizer::Local(_) if is_aligned => break,
+                Optimizer::Local(optimizer) => {
+                    let gradients = model.gradients(inputs, labels);
+                    optimizer.step(RATE, model, gradients)
+                }
                 Optimizer::Compressed(optimizer) => {
+                    let gradients = model.gradients(inputs, labels);
+                    if is_aligned {
+                        worker.barrier()?;
+                    }
                     let (called, before) = (Instant::now(), codec_time(optimizer));
                     let means = optimizer.reduce(&model, gradients)?;
-                    (call, codec) = (called.elapsed(), codec_time(optimizer) - before);
+                    if is_aligned {
+                        calls.push(called.elapsed());
+                        codecs.push(codec_time(optimizer) - before);
+                    }
                     match means {
                         Some(means) => optimizer.inner_mut().step(RATE, model, means),
                         None => model,
@@ -79,10 +92,8 @@ impl<M: Model> Case<M> {
                 }
             };
             device.sync()?;
-            if step >= WARM_UP_STEPS {
-                for (times, time) in self.times.iter_mut().zip([start.elapsed(), call, codec]) {
-                    times.push(time);
-                }
+            if step >= WARM_UP_STEPS && !is_aligned {
+                steps.push(start.elapsed());
             }
         }
         if let Optimizer::Compressed(optimizer) = &mut self.optimizer {
@@ -114,6 +125,9 @@ fn codec_time(optimizer: &CompressedOptimizer) -> Duration {
 }
 
 fn median_ms(mut times: Vec<Duration>) -> f64 {
+    if times.is_empty() {
+        return 0.0;
+    }
     times.sort_unstable();
     (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0 * 1e3
 }

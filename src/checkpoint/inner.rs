@@ -11,6 +11,7 @@ use burn::tensor::{Bytes, DType, Device};
 use burn_pack::{Reader, Scalar, Writer};
 
 use crate::BoxError;
+use crate::backends::is_gpu;
 use crate::comm::panicked;
 use crate::ops::device::catch_fault;
 
@@ -45,10 +46,21 @@ pub(super) fn restore(
     let saved = State::read(Bytes::from_bytes_vec(bytes))?.renamed(ids);
     let (mut expected, paths) = (saved.contents(), saved.paths.clone());
     // Burn panics on a tensor whose rank or type is not what the optimizer has under that name.
-    let bytes = saved.into_bytes()?;
-    let restored = catch_unwind(AssertUnwindSafe(|| optimizer.clone().from_bytes(bytes)))
-        .map_err(|panic| format!("it is of another optimizer: this one {}", panicked(&*panic)))??;
-    let kept = State::of(&restored)?.contents();
+    let load = |state: State| -> Result<ModuleOptimizer, BoxError> {
+        let bytes = state.into_bytes()?;
+        let loaded = catch_unwind(AssertUnwindSafe(|| optimizer.clone().from_bytes(bytes)));
+        Ok(loaded.map_err(|panic| {
+            format!("it is of another optimizer: this one {}", panicked(&*panic))
+        })??)
+    };
+    let (miniature, restored) = (saved.miniature(), load(saved)?);
+    // Burn shows what it has kept only by saving it all. On a GPU that also brings a fault to light.
+    let probe = if is_gpu(&Device::default()) {
+        restored.clone()
+    } else {
+        load(miniature)?
+    };
+    let kept = State::of(&probe)?.contents();
     expected.retain(|name, dtype| kept.get(name) != Some(dtype));
     // A tensor makes a better example than Burn's own bookkeeping.
     let Some((name, dtype)) = expected.iter().max_by_key(|(_, dtype)| dtype.is_some()) else {
@@ -121,6 +133,28 @@ impl State {
             paths: paths
                 .filter_map(|(id, path)| Some((rename(&id)?.0, path)))
                 .collect(),
+        }
+    }
+
+    /// The same names, types and ranks, with one value in each tensor.
+    fn miniature(&self) -> Self {
+        let shrink = |tensor: &burn_pack::Tensor| {
+            let (shape, zero) = (
+                vec![1; tensor.shape.len()],
+                Bytes::from_elems(vec![0u8; tensor.dtype.size()]),
+            );
+            burn_pack::Tensor::new(
+                tensor.name.clone(),
+                tensor.dtype,
+                shape,
+                tensor.param_id,
+                zero,
+            )
+        };
+        Self {
+            tensors: self.tensors.iter().map(shrink).collect(),
+            scalars: self.scalars.clone(),
+            paths: self.paths.clone(),
         }
     }
 

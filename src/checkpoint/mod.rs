@@ -10,6 +10,7 @@ mod load;
 mod manifest;
 mod save;
 mod weights;
+mod writer;
 
 use burn::optim::ModuleOptimizer;
 use serde::Serialize;

@@ -1,12 +1,14 @@
 //! Gathers every rank's state into one checkpoint.
 
 use std::path::Path;
+use std::thread;
 
 use burn::module::Module;
 use serde::Serialize;
 
 use super::folder::{Draft, at};
 use super::manifest::Manifest;
+use super::writer::Writer;
 use super::{
     Job, MODEL, OPTIMIZER, arrays, inner, model_of, optimizer_of, residuals_of, to_cbor, weights,
 };
@@ -47,51 +49,55 @@ pub(crate) fn save(
     let ids = ids.into_iter().zip(all_ids[0].iter().copied()).collect();
     let pack_optimizer = || inner::pack(inner, &ids).map_err(at(root));
 
-    let begin = || {
-        let mut draft = Draft::begin(root, manifest(job, to_cbor(progress).map_err(at(root))?))?;
-        draft.write(MODEL, &weights::pack(model, |_| true).map_err(at(root))?)?;
-        draft.write(OPTIMIZER, &pack_optimizer()?)?;
-        let slots = reducer.policy.slots(&parameters);
-        for (file, arrays) in arrays::by_file(&job.state) {
-            let stored = arrays::download(&arrays, &parameters, &slots, worker)?;
-            draft.write(&file, &to_cbor(&stored).map_err(at(root))?)?;
-        }
-        Ok(draft)
-    };
-    let draft = (worker.rank() == 0).then(begin).transpose();
-    // The other ranks pack theirs while rank 0 writes.
-    let residuals = reducer
-        .residuals(worker)
-        .and_then(|own| to_cbor(&own).map_err(at(root)));
-    let (mut draft, mut residuals) =
-        worker.together(Call::Save, draft.and_then(|draft| Ok((draft, residuals?))))?;
+    thread::scope(|scope| {
+        let begin = || {
+            let draft = Draft::begin(root, manifest(job, to_cbor(progress).map_err(at(root))?))?;
+            let writer = Writer::start(draft, root, scope)?;
+            writer.write(MODEL, weights::pack(model, |_| true).map_err(at(root))?);
+            writer.write(OPTIMIZER, pack_optimizer()?);
+            let slots = reducer.policy.slots(&parameters);
+            for (file, arrays) in arrays::by_file(&job.state) {
+                let stored = arrays::download(&arrays, &parameters, &slots, worker)?;
+                writer.write(file, to_cbor(&stored).map_err(at(root))?);
+            }
+            Ok(writer)
+        };
+        // The other ranks pack their residuals meanwhile.
+        let packed = (worker.rank() == 0)
+            .then(begin)
+            .transpose()
+            .and_then(|writer| {
+                Ok((
+                    writer,
+                    to_cbor(&reducer.residuals(worker)?).map_err(at(root))?,
+                ))
+            });
+        let (writer, mut residuals) = worker.together(Call::Save, packed)?;
 
-    // A failed write is told at the end, so that no rank waits to hear how each one went.
-    let mut written = Ok(());
-    let mut collect = |rank, name: String, produce: &mut dyn FnMut() -> Result<Vec<u8>>| {
-        let bytes = worker.transfer(Call::Save, rank, Receiver::Only(0), produce)?;
-        if let (Some(draft), Some(bytes), Ok(())) = (&mut draft, bytes, &written) {
-            written = draft.write(&name, &bytes);
-        }
-        Ok::<_, Error>(())
-    };
-    for (rank, own) in checksums.iter().enumerate() {
-        collect(rank, residuals_of(rank), &mut || {
-            Ok(std::mem::take(&mut residuals))
-        })?;
-        if *own != checksums[0] {
-            let differs = |index| own.get(index) != checksums[0].get(index);
-            let mut tensors = || Ok(weights::pack(model, differs).map_err(at(root))?.to_vec());
-            collect(rank, model_of(rank), &mut tensors)?;
-        }
-        if rank > 0 && job.steps_alone {
-            collect(rank, optimizer_of(rank), &mut || {
-                Ok(pack_optimizer()?.to_vec())
+        let collect = |rank, name: String, produce: &mut dyn FnMut() -> Result<Vec<u8>>| {
+            let bytes = worker.transfer(Call::Save, rank, Receiver::Only(0), produce)?;
+            if let Some((writer, bytes)) = writer.as_ref().zip(bytes) {
+                writer.write(name, bytes);
+            }
+            Ok::<_, Error>(())
+        };
+        for (rank, own) in checksums.iter().enumerate() {
+            collect(rank, residuals_of(rank), &mut || {
+                Ok(std::mem::take(&mut residuals))
             })?;
+            if *own != checksums[0] {
+                let differs = |index| own.get(index) != checksums[0].get(index);
+                let mut tensors = || Ok(weights::pack(model, differs).map_err(at(root))?.to_vec());
+                collect(rank, model_of(rank), &mut tensors)?;
+            }
+            if rank > 0 && job.steps_alone {
+                collect(rank, optimizer_of(rank), &mut || {
+                    Ok(pack_optimizer()?.to_vec())
+                })?;
+            }
         }
-    }
-    let committed = written.and_then(|()| draft.map_or(Ok(()), Draft::commit));
-    worker.together(Call::Save, committed)
+        worker.together(Call::Save, writer.map_or(Ok(()), Writer::commit))
+    })
 }
 
 /// A run that has blown up must not replace its last good checkpoint.
