@@ -108,7 +108,7 @@ pub enum Error {
         path: String,
     },
 
-    /// A step panicked while it held the residuals. A step that returns an error leaves them whole.
+    /// A step panicked while it held the residuals. A failed exchange leaves them whole.
     #[error(
         "a panic in a step left the residuals half updated; call `reset_residuals`, `load_residuals` or \
          `load_checkpoint`"

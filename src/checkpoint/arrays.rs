@@ -8,11 +8,11 @@ use crate::model::{Flat, Parameter};
 use crate::reduce::{Residual, Slot};
 use crate::{Residuals, Result, Worker};
 
-/// An array's file, and its place there. Version 1 has the names of the first two lines.
+/// An array's file, and its place there. Those of the first two lines are of two methods, so they never meet.
 pub(super) fn place_of(name: &str) -> (String, usize) {
     match name {
-        "momentum" | "velocity" => ("moments.cbor".into(), 0),
-        "variance" => ("moments.cbor".into(), 1),
+        "adam-momentum" | "outer-velocity" => ("moments.cbor".into(), 0),
+        "adam-variance" => ("moments.cbor".into(), 1),
         _ => (format!("{name}.cbor"), 0),
     }
 }

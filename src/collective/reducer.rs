@@ -102,10 +102,10 @@ impl Reducer {
         &self,
         call: Call,
         parameters: &[Parameter],
-        is_behind: Result<bool>,
+        is_behind: bool,
         worker: &Worker,
     ) -> Result<()> {
-        let offer = is_behind.and_then(|is_behind| self.offer(parameters, is_behind));
+        let offer = self.offer(parameters, is_behind);
         agreement::compare(call, offer, &self.agreed_model, worker).map(drop)
     }
 

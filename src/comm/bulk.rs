@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::link::Link;
 use super::lock;
-use crate::{CommError, Result};
+use crate::{Error, Result};
 
 /// Uses the bulk channel. Without one, an exchange takes place when it is received.
 pub(crate) struct Bulk<'a> {
@@ -64,10 +64,23 @@ impl<'a> Bulk<'a> {
             }
         };
         if inbox.len() != unsent.len() {
-            return Err(CommError::transport("it did not give one message for each rank").into());
+            return Err(Error::bytes(
+                "the transport did not give one message for each rank".into(),
+            ));
         }
         inbox[self.rank] = unsent.swap_remove(self.rank);
         self.time += start.elapsed();
         Ok(inbox)
+    }
+}
+
+impl Drop for Bulk<'_> {
+    /// A panic leaves messages on the channel, which the next sum would take for its own.
+    fn drop(&mut self) {
+        if let Some(channel) = self.link.channel()
+            && std::thread::panicking()
+        {
+            lock(channel).abort("it panicked while it was exchanging gradients");
+        }
     }
 }

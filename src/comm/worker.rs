@@ -219,7 +219,9 @@ impl Worker {
             .agreements
             .take()
             .expect("no agreement starts another");
-        self.alone(worker.run_on(&lane, job))
+        worker
+            .run_on(&lane, job)
+            .inspect_err(|error| self.leave(&error.to_string()))
     }
 
     /// Runs a job of [bulk](Self::bulk) exchanges in the background, after earlier ones. Its
@@ -231,7 +233,9 @@ impl Worker {
         let mut worker = self.clone();
         worker.agreements = None;
         let lane = worker.sums.take().expect("no sum starts another");
-        self.alone(worker.run_on(&lane, job))
+        worker
+            .run_on(&lane, job)
+            .inspect_err(|error| self.leave(&error.to_string()))
     }
 
     fn run_on<T: Send + 'static>(

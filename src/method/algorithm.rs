@@ -42,7 +42,8 @@ pub(crate) trait Algorithm: Send {
         1
     }
 
-    /// Waits for an exchange in the background.
+    /// Waits for an exchange in the background. No rank needs to be told of its error: either all
+    /// have it, or this rank has left the job.
     fn settle(&mut self, _reducer: &mut Reducer, _worker: &Worker) -> Result<()> {
         Ok(())
     }

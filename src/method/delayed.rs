@@ -34,25 +34,20 @@ impl Algorithm for Delayed {
             worker,
             ..
         } = context;
-        let settled = self.settle(reducer, worker);
-        // A fault in this rank's gradients waits for the next call, as it does on the other ranks,
-        // so that all apply the same means. Those must fit the model, though.
-        let can_go_on =
-            self.agrees_in_background && settled.is_ok() && reducer.check(parameters).is_ok();
-        let proposal = reducer.propose(
-            Call::Step,
-            parameters,
-            settled.and(own),
-            self.arrived.is_some(),
-        );
-        self.flight = Some(if can_go_on {
-            reducer.start_step(proposal, parameters, worker)?
-        } else {
+        self.settle(reducer, worker)?;
+        if !self.agrees_in_background {
+            let proposal = reducer.propose(Call::Step, parameters, own, self.arrived.is_some());
             let Some(summation) = reducer.agree(proposal, worker)? else {
                 return Ok(None);
             };
-            reducer.start_sum(summation, parameters, worker)?
-        });
+            self.flight = Some(reducer.start_sum(summation, parameters, worker)?);
+            return Ok(self.arrived.take());
+        }
+        // A fault in the gradients waits for the next call, as it does on the other ranks, so all
+        // apply the same means. A model that those would not fit is refused before the others hear.
+        reducer.check(parameters)?;
+        let proposal = reducer.propose(Call::Step, parameters, own, self.arrived.is_some());
+        self.flight = Some(reducer.start_step(proposal, parameters, worker)?);
         Ok(self.arrived.take())
     }
 

@@ -29,7 +29,7 @@ impl OneBitAdam {
             betas,
             epsilon,
             warmup,
-            moments: Arrays::named(["momentum", "variance"]),
+            moments: Arrays::named(["adam-momentum", "adam-variance"]),
         }
     }
 

@@ -97,7 +97,7 @@ impl Updates {
             local_steps,
             outer_momentum,
             outer_rate,
-            velocity: Arrays::named(["velocity"]),
+            velocity: Arrays::named(["outer-velocity"]),
             round: Round::default(),
         }
     }

@@ -101,7 +101,11 @@ impl AllReduce {
             let summation = agree(&reducer, own, &parameters, worker)?;
             worker.spawn_sum(move |worker| {
                 let sum = summation.run(None, worker);
-                let results = lock(&reducer).end_sum(sum)?;
+                let mut reducer = lock(&reducer);
+                let results = reducer
+                    .end_sum(sum)
+                    .inspect_err(|_| reducer.counts.steps -= 1)?;
+                drop(reducer);
                 worker.alone(restore(results, &parameters, share))
             })
         }))

@@ -128,7 +128,7 @@ impl CompressedOptimizer {
     /// # Errors
     ///
     /// If a rank is lost or differs, or too many steps in a row were skipped. The error holds the
-    /// model, unchanged, and the residuals are as they were.
+    /// model, unchanged. A failed exchange leaves the residuals as they were too.
     pub fn step<M: Module>(
         &mut self,
         lr: impl Into<ModuleLearningRate>,
@@ -421,8 +421,8 @@ impl CompressedOptimizer {
 
     /// Checks that all ranks are making this call in the same state, with no sum under way.
     fn meet(&mut self, call: Call, parameters: &[Parameter], worker: &Worker) -> Result<()> {
-        let settled = self.algorithm.settle(&mut self.reducer, worker);
-        let is_behind = settled.map(|()| self.algorithm.standing().is_behind);
+        self.algorithm.settle(&mut self.reducer, worker)?;
+        let is_behind = self.algorithm.standing().is_behind;
         self.reducer.meet(call, parameters, is_behind, worker)
     }
 

@@ -95,6 +95,8 @@ pub(crate) struct Reduction<'a> {
     flights: Vec<Flight>,
     /// One for each batch that has been summed.
     updates: Vec<OwnerUpdate>,
+    /// A residual that is of no more use, whose memory the next sum can take.
+    spare: Option<Tensor<1>>,
     work: Work,
 }
 
@@ -113,6 +115,7 @@ impl<'a> Reduction<'a> {
             tensors,
             weighting,
             updates: Vec::new(),
+            spare: None,
             work: Work::default(),
         }
     }
@@ -263,8 +266,13 @@ impl<'a> Reduction<'a> {
             let kept = is_summed_again.then(|| stripes.clone());
             self.work.decode_time += start.elapsed();
             let Encoded { payload, residual } = self.add_and_encode(index, stripes);
-            self.updates
-                .push(kept.map_or(OwnerUpdate::Ready(residual), OwnerUpdate::SumAgain));
+            self.updates.push(match kept {
+                Some(stripes) => {
+                    self.spare = residual;
+                    OwnerUpdate::SumAgain(stripes)
+                }
+                None => OwnerUpdate::Ready(residual),
+            });
             payloads.push(payload);
         }
         drop(inbox);
@@ -284,8 +292,12 @@ impl<'a> Reduction<'a> {
 
     fn add_and_encode(&mut self, batch: usize, stripes: Payload) -> Encoded {
         let (start, batch) = (Instant::now(), &self.plan.batches[batch]);
+        let dtype = self.plan.buckets[batch.parts[0].bucket].precision.float();
+        let fits =
+            |spare: &Tensor<1>| spare.dims() == [batch.columns.values()] && spare.dtype() == dtype;
+        let spare = self.spare.take().filter(fits);
         let (to_owners, to_all) = self.stages_of(batch);
-        let sum = to_owners.codec.decode(stripes, &batch.columns, None);
+        let sum = to_owners.codec.decode(stripes, &batch.columns, spare);
         let added = Instant::now();
         let encoded = to_all.codec.encode(
             self.weighting.input(sum, 1.0, &batch.residual),
@@ -341,6 +353,7 @@ impl<'a> Reduction<'a> {
         for index in 0..self.plan.batches.len() {
             self.commit_batch(index);
         }
+        self.spare = None;
         let start = Instant::now();
         for (bucket, flight) in self.plan.buckets.iter_mut().zip(self.flights) {
             let mut residual = flight.residual;
@@ -395,6 +408,6 @@ impl<'a> Reduction<'a> {
                 residual
             }
         };
-        self.plan.batches[index].residual = residual;
+        self.spare = std::mem::replace(&mut self.plan.batches[index].residual, residual);
     }
 }

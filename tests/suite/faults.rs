@@ -1,5 +1,6 @@
 //! A rank that fails or differs must be named on all the others, and must never hang them.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 
 use burn::optim::{AdamConfig, GradientsParams};
@@ -8,7 +9,7 @@ use burn_compress::{BoxError, CompressedOptimizer, Error, StepError, Worker, run
 
 use crate::job::every_mode;
 use crate::support::{Bag, assert_mentions, is_exact, panic_of, setting, sgd, small_config};
-use crate::transports::{Phase, cut_at, run_tapped};
+use crate::transports::{Phase, cut_at, run_tapped, run_with_two_taps, untouched};
 
 on_every_backend!(
     a_rank_that_goes_is_named_and_the_model_comes_back,
@@ -19,6 +20,7 @@ on_every_backend!(
     bad_gradients_are_named_on_every_rank,
     a_failed_exchange_changes_nothing_and_the_step_can_be_repeated,
     a_panic_in_a_step_blocks_until_a_reset,
+    a_panic_with_waves_under_way_ends_the_job,
     damaged_messages_are_named,
 );
 
@@ -264,8 +266,6 @@ fn a_failed_exchange_changes_nothing_and_the_step_can_be_repeated(device: &Devic
 #[test]
 #[cfg(feature = "flex")]
 fn a_failure_in_any_wave_leaves_the_residuals_as_they_were() {
-    use crate::transports::{run_with_two_taps, untouched};
-
     const WAVES: usize = 4;
     for failing_exchange in 2 * WAVES..4 * WAVES {
         let tap = move |rank, exchange, outgoing: &mut [Vec<u8>]| {
@@ -314,6 +314,24 @@ fn a_panic_in_a_step_blocks_until_a_reset(device: &Device) {
         assert!(matches!(refused.error(), Error::ResidualsDamaged));
         optim.reset_residuals();
         step(&mut optim, model, &worker).unwrap();
+    });
+}
+
+/// The next step would take what is left on the bulk channel for its own messages.
+fn a_panic_with_waves_under_way_ends_the_job(device: &Device) {
+    let tap = |_, exchange, _: &mut [Vec<u8>]| {
+        assert!(exchange != 1, "out of cheese");
+        Ok(())
+    };
+    run_with_two_taps(2, untouched, tap, |worker| {
+        let mut optim = sgd(&small_config("1bit").with_bucket_size(32), &worker);
+        let model = Bag::new(&[256], device);
+        let first = catch_unwind(AssertUnwindSafe(|| {
+            step(&mut optim, model.clone(), &worker)
+        }));
+        assert!(!matches!(first, Ok(Ok(_))));
+        optim.reset_residuals();
+        assert_mentions(step(&mut optim, model, &worker).unwrap_err(), &["panicked"]);
     });
 }
 

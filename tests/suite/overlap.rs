@@ -206,6 +206,17 @@ fn a_rank_that_strays_from_a_call_in_the_background_is_named(device: &Device) {
             optim.reduce_flush(&model).unwrap_err()
         };
         assert_mentions(error, &["rank 2 differs", "called barrier, not step"]);
+
+        // The job goes on, also after a call that one rank has had refused.
+        for step in 0..3 {
+            if (worker.rank(), step) == (1, 1) {
+                let refused = optim.reduce(&Bag::new(&[7], device), Default::default());
+                assert_mentions(refused.unwrap_err(), &["reset_residuals"]);
+            }
+            let means = optim.reduce(&model, model.random_gradients(worker.rank(), step))?;
+            assert_eq!(means.is_some(), step > 0);
+        }
+        assert!(optim.reduce_flush(&model)?.is_some());
         Ok(())
     })
     .unwrap();
