@@ -25,10 +25,10 @@ pub(crate) fn unquantize(
     let tiling = Tiling::of(&[&values], &table, format);
     let Grid { count, dim } = tiling.grid(&values);
     let payload_words = format.words(columns);
-    let payloads = records.meta.num_elements() / payload_words;
+    let words = records.meta.num_elements();
     assert!(
-        payloads > 0,
-        "unquantize: the records are too short for their columns"
+        words >= payload_words && words.is_multiple_of(payload_words),
+        "unquantize: the records do not fit their columns"
     );
     // SAFETY: a seat's places and words lie within its column, and the table covers the tensors.
     // No index depends on what the records hold.
@@ -42,9 +42,8 @@ pub(crate) fn unquantize(
             buffer(&values),
             table.argument(),
             tiling.argument(),
-            payloads,
             payload_words,
-            payloads > 1,
+            words > payload_words,
             Codes::from(format),
             mode,
             tiling.share,
@@ -61,7 +60,6 @@ fn decode<F: Float, W: Int, N: Size>(
     values: &mut [Vector<F, N>],
     table: &Table,
     teams: Teams,
-    payloads: usize,
     payload_words: usize,
     #[comptime] has_several: bool,
     #[comptime] codes: Codes,
@@ -74,27 +72,30 @@ fn decode<F: Float, W: Int, N: Size>(
     let vectors = comptime!(share.vectors());
 
     // All loads come before any store, so that they can be in flight together.
-    let mut before = Array::<Vector<F, N>>::new(vectors);
-    if comptime!(mode == WriteMode::Add) {
-        #[unroll]
-        for turn in 0..vectors {
-            before[turn] = values[place_of(&seat, turn, share).index];
-        }
-    }
-    let mut sums = decode_share::<F, W, N>(records, seat.column.record, &seat, codes, share);
-    if comptime!(mode == WriteMode::Add) {
-        #[unroll]
-        for turn in 0..vectors {
-            sums[turn] += before[turn];
+    let mut sums = Array::<Vector<F, N>>::new(vectors);
+    #[unroll]
+    for turn in 0..vectors {
+        sums[turn] = Vector::new(F::new(0.0f32));
+        if comptime!(mode == WriteMode::Add) {
+            sums[turn] = values[place_of(&seat, turn, share).index];
         }
     }
     if comptime!(has_several) {
-        for payload in 1..payloads {
-            let record = payload * payload_words + seat.column.record;
+        for record in range_stepped(seat.column.record, records.len(), payload_words) {
             let more = decode_share::<F, W, N>(records, record, &seat, codes, share);
             #[unroll]
             for turn in 0..vectors {
                 sums[turn] += more[turn];
+            }
+        }
+    } else {
+        let only = decode_share::<F, W, N>(records, seat.column.record, &seat, codes, share);
+        #[unroll]
+        for turn in 0..vectors {
+            if comptime!(mode == WriteMode::Add) {
+                sums[turn] += only[turn];
+            } else {
+                sums[turn] = only[turn];
             }
         }
     }

@@ -83,7 +83,7 @@ impl<F: FnMut(&str)> Calls<'_, F> {
                     let words = payloads * format.words(&columns);
                     let records = self.tensor([words], precision.word());
                     unquantize::unquantize(records, self.floats(len), &columns, format, mode);
-                    self.name(extra, format!("{bits}bit-{mode:?}{payloads}"));
+                    self.name(extra, format!("{bits}bit-{mode:?}-of{payloads}"));
                 }
             }
         }
@@ -112,6 +112,7 @@ impl<F: FnMut(&str)> Calls<'_, F> {
         let len = 512 + extra;
         scan::scan(std::array::from_fn(|_| self.floats(len)), 2, self.precision);
         dense::add_rows(self.floats(2 * len), len);
+        self.name(extra, "whole".into());
         let (words, _) = bf16::narrow(self.floats(len), 1.0, self.floats(len), self.precision);
         for (mode, _) in DECODINGS {
             bf16::widen(words.clone(), self.floats(len), mode);
