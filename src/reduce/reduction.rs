@@ -14,6 +14,7 @@ use burn::tensor::{Tensor, TensorData};
 use bytes::Bytes;
 
 use super::batch::{Batch, Part};
+use super::bucket::Bucket;
 use super::stripes::{Stripe, Stripes};
 use super::{Plan, Schedule};
 use crate::backends::is_gpu;
@@ -56,6 +57,24 @@ pub(crate) struct Weighting {
 }
 
 impl Weighting {
+    /// Encodes the new velocity again, this time over the old residual. Returns the old velocity.
+    fn commit_velocity(self, bucket: &mut Bucket, velocity: Tensor<1>) -> Option<Tensor<1>> {
+        let input = match bucket.residual.take() {
+            Some(values) => Input {
+                values,
+                scale: 1.0 - self.decay,
+                residual: Some(velocity.clone()),
+            },
+            None => self.input(velocity.clone(), 1.0, &None),
+        };
+        bucket.residual = bucket
+            .to_owners
+            .codec
+            .encode(input, &bucket.columns)
+            .residual;
+        bucket.velocity.replace(velocity)
+    }
+
     fn input(self, values: Tensor<1>, scale: f64, residual: &Option<Tensor<1>>) -> Input {
         let mut residual = residual.clone();
         if self.decay > 0.0 {
@@ -356,17 +375,10 @@ impl<'a> Reduction<'a> {
         self.spare = None;
         let start = Instant::now();
         for (bucket, flight) in self.plan.buckets.iter_mut().zip(self.flights) {
-            let mut residual = flight.residual;
-            if let Some(velocity) = flight.velocity {
-                bucket.velocity = Some(velocity.clone());
-                let input = self.weighting.input(velocity, 1.0, &bucket.residual);
-                residual = bucket
-                    .to_owners
-                    .codec
-                    .encode(input, &bucket.columns)
-                    .residual;
-            }
-            let spare = std::mem::replace(&mut bucket.residual, residual);
+            let spare = match flight.velocity {
+                Some(velocity) => self.weighting.commit_velocity(bucket, velocity),
+                None => std::mem::replace(&mut bucket.residual, flight.residual),
+            };
 
             let (
                 Stripes {
