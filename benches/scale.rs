@@ -77,7 +77,6 @@ fn measure(
         worker.barrier()?;
         let start = Instant::now();
         let mean = optimizer.reduce(&model, gradients)?;
-        // A delayed exchange ends here.
         worker.barrier()?;
         times.push(start.elapsed().as_secs_f64());
         peak = HEAP.peak_usage().max(peak);
@@ -86,7 +85,6 @@ fn measure(
     }
     worker.barrier()?;
     let (kept, peak) = (copies(HEAP.current_usage()), copies(peak) - 1.0);
-    optimizer.reduce_flush(&model)?;
     times.sort_by(f64::total_cmp);
     Ok(Figures {
         seconds: times[STEPS / 2],
@@ -119,7 +117,6 @@ fn main() -> Result<(), BoxError> {
         ("4bit", config("4bit")?),
         ("bf16", config("bf16")?),
         ("none", config("none")?),
-        ("1bit_delayed", config("1bit")?.with_delay(true)),
         ("topk_momentum", config("topk")?.with_local_momentum(0.9)),
     ] {
         cases.push((format!("{name}_layers"), config, Cut::Layers));
