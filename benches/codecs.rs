@@ -4,14 +4,15 @@
 mod timing;
 
 use std::hint::black_box;
+use std::time::Duration;
 
 use burn::module::Param;
 use burn::optim::{GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn_compress::{
-    CompressedOptimizerConfig, Compression, Quantization, ThreadCommunicator, TopK, ValueFormat,
-    Worker, quantize, top_k, unquantize_add,
+    CommError, Communicator, CompressedOptimizerConfig, Compression, Quantization,
+    ThreadCommunicator, TopK, ValueFormat, Worker, quantize, top_k, unquantize_add,
 };
 use timing::{Case, is_gpu};
 
@@ -93,6 +94,62 @@ fn top_k_case(name: &str, selection: TopK, inputs: &Inputs) -> Case {
     })
 }
 
+/// The last of 17 ranks, which owns none of 16 bands. As their sums, the others send back its stripes.
+#[derive(Default)]
+struct Bystander {
+    stripes: Option<Vec<Vec<u8>>>,
+}
+
+impl Communicator for Bystander {
+    fn rank(&self) -> usize {
+        16
+    }
+
+    fn size(&self) -> usize {
+        17
+    }
+
+    fn exchange(
+        &mut self,
+        outgoing: &[&[u8]],
+        incoming: &mut [Vec<u8>],
+        _: Duration,
+    ) -> Result<(), CommError> {
+        let own = outgoing[self.rank()];
+        match self.stripes.take() {
+            Some(stripes) => incoming.clone_from_slice(&stripes),
+            None => incoming.fill(own.to_vec()),
+        }
+        if outgoing[0] != own {
+            self.stripes = Some(outgoing.iter().map(|message| message.to_vec()).collect());
+        }
+        Ok(())
+    }
+
+    fn abort(&mut self, reason: &str) {
+        panic!("{reason}");
+    }
+}
+
+/// Signs have no public op. This is the encoding time that a rank with no sums to encode reports
+/// for a step, so it includes cutting the payload into messages.
+fn signs_case(inputs: &Inputs) -> Case {
+    let worker = Worker::new(Bystander::default()).unwrap();
+    let config = CompressedOptimizerConfig::new(Compression::signs());
+    let mut optimizer = config.init(SgdConfig::new().init(), &worker).unwrap();
+    let (model, gradient) = (
+        Param::initialized(Default::default(), inputs.tensor()),
+        inputs.tensor(),
+    );
+    Case::timing_itself("encode_signs", move || {
+        let (mut gradients, before) = (GradientsParams::new(), optimizer.stats().encode_time);
+        // A tensor of its own, as a backward pass gives.
+        gradients.register(model.id, gradient.clone().neg());
+        black_box(optimizer.reduce(&model, gradients).unwrap());
+        Some((optimizer.stats().encode_time - before).as_secs_f64())
+    })
+}
+
 /// The scan for values that are not finite has no public op. It is all that a lone worker's
 /// `reduce` does on the device, so this includes reading its result.
 fn scan_case(inputs: &Inputs) -> Case {
@@ -119,6 +176,8 @@ fn measure(device: &Device, divisor: usize) {
     let mut cases = vec![plain_pass(inputs), copy(inputs)];
     cases.extend([1, 2, 4, 8].map(|bits| quantize_case(bits, inputs)));
     cases.extend([1, 4].map(|bits| unquantize_add_case(bits, inputs)));
+    // On a GPU that time would include the download.
+    cases.extend((!is_gpu(device)).then(|| signs_case(inputs)));
     cases.push(scan_case(inputs));
     cases.push(top_k_case("topk_block", TopK::per_block(5), inputs));
     cases.push(top_k_case(

@@ -10,7 +10,7 @@ use burn_compress::run_threads;
 use training::models::Mlp;
 
 const WORKERS: usize = 2;
-const CASES: [&str; 6] = ["local", "none", "bf16", "4bit", "1bit", "topk"];
+const CASES: [&str; 7] = ["local", "none", "bf16", "4bit", "signs", "1bit", "topk"];
 const ROUNDS: usize = 4;
 
 fn main() {

@@ -23,11 +23,14 @@ CACHE = Path(sys.prefix) / "reports"
 
 # Their `vector` variants must move 128 bits at a time.
 WIDE_LOADS = {
-    *("encode", "summarize_tiles", "decode", "scan_part", "encode_row"),
+    *("encode", "summarize_tiles", "decode", "scan_part", "encode_row", "encode_signs"),
     *("choose_short", "add_input", "count_chunks", "tally_chunks", "list_chosen"),
     *("multiply_few_rows", "multiply_tiles", "multiply_strips", "multiply_blocks"),
 }
-WIDE_STORES = {"encode", "decode", "choose_short", "add_input", "multiply_blocks"}
+WIDE_STORES = {
+    *("encode", "decode", "encode_signs", "decode_signs"),
+    *("choose_short", "add_input", "multiply_blocks"),
+}
 # ptxas may spill a few words by choice, so that more cubes run at once. CubeCL cannot forbid it.
 # Only the variants with one of these in their names may do so. None of them has a speed target.
 COOL_VARIANTS = {"f64", "scalar", "2bit", "8bit", "16bit", "32bit", "longint8", "int8weights"}

@@ -84,7 +84,8 @@ pub fn is_gpu(device: &Device) -> bool {
 
 pub struct Case {
     pub name: String,
-    call: Box<dyn FnMut()>,
+    /// It returns its seconds, if it times itself.
+    call: Box<dyn FnMut() -> Option<f64>>,
 }
 
 impl Case {
@@ -95,21 +96,32 @@ impl Case {
         mut call: impl FnMut(S) -> S + 'static,
     ) -> Self {
         let mut state = Some(state);
-        let call = Box::new(move || state = black_box(state.take().map(&mut call)));
-        let name = name.into();
+        Self::timing_itself(name, move || {
+            state = black_box(state.take().map(&mut call));
+            None
+        })
+    }
+
+    /// For work that is only a part of a public call, which reports its time.
+    pub fn timing_itself(
+        name: impl Into<String>,
+        call: impl FnMut() -> Option<f64> + 'static,
+    ) -> Self {
+        let (name, call) = (name.into(), Box::new(call));
         Self { name, call }
     }
 
     /// Seconds per call. On a GPU, each call ends by waiting for the device.
     fn sample(&mut self, calls: usize, device: &Device) -> f64 {
         let (is_gpu, start) = (is_gpu(device), Instant::now());
+        let mut own_seconds = Some(0.0);
         for _ in 0..calls {
-            (self.call)();
+            own_seconds = (self.call)().zip(own_seconds).map(|(more, sum)| sum + more);
             if is_gpu {
                 device.sync().expect("the device works");
             }
         }
-        start.elapsed().as_secs_f64() / calls as f64
+        own_seconds.unwrap_or(start.elapsed().as_secs_f64()) / calls as f64
     }
 
     /// Seconds per call if the host runs ahead of the device, as it does in a model.

@@ -20,7 +20,6 @@ const DENSE_DIVISOR: u64 = 6;
 
 /// Trains a small transformer to predict the next character, on workers that compress what they exchange.
 #[derive(Debug, Parser)]
-#[command(mut_arg("compression", |flag| flag.default_value("4bit")))]
 pub struct Args {
     /// The text to learn. Its last tenth is held out.
     #[arg(long, value_name = "FILE")]

@@ -9,7 +9,7 @@ use clap::builder::RangedU64ValueParser;
 
 use super::backend::Backend;
 
-const COMPARED: [&str; 6] = ["none", "bf16", "4bit", "2bit", "1bit", "topk"];
+const COMPARED: [&str; 7] = ["none", "bf16", "4bit", "2bit", "signs", "1bit", "topk"];
 
 #[derive(Debug, clap::Args)]
 pub struct Shared {
@@ -33,8 +33,8 @@ pub struct Shared {
     #[arg(long, value_enum, default_value_t = Backend::Flex)]
     pub device: Backend,
 
-    /// none, bf16, 1bit, 2bit, 4bit, 8bit or topk.
-    #[arg(long, default_value_t = Compression::one_bit())]
+    /// signs, none, bf16, 1bit, 2bit, 4bit, 8bit or topk.
+    #[arg(long, default_value_t = Compression::signs())]
     compression: Compression,
 
     /// The share of values that topk sends, in (0, 1]. [default: 0.01]

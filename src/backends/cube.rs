@@ -1,9 +1,12 @@
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 
-use crate::kernels::cube::{bf16, dense, matmul, quantize, scan, symmetric, top_k, unquantize};
+use crate::kernels::cube::{
+    bf16, dense, matmul, quantize, scan, signs, symmetric, top_k, unquantize,
+};
 use crate::layout::{
-    Columns, Encoding, Precision, Product, RecordFormat, SparseFormat, Statistic, WriteMode,
+    Columns, Encoding, Precision, Product, RecordFormat, SignFormat, SparseFormat, Statistic,
+    WriteMode,
 };
 use crate::ops::{CompressionOps, IntegerOps, StraightThrough};
 
@@ -47,6 +50,25 @@ impl CompressionOps for CubeBackend {
         mode: WriteMode,
     ) -> CubeTensor {
         top_k::scatter(records, values, &columns, format, mode)
+    }
+
+    fn encode_signs(
+        values: CubeTensor,
+        scale: f64,
+        addend: CubeTensor,
+        bands: Columns,
+        format: SignFormat,
+    ) -> (CubeTensor, CubeTensor) {
+        signs::encode(values, scale, addend, &bands, format)
+    }
+
+    fn decode_signs(
+        records: CubeTensor,
+        values: CubeTensor,
+        bands: Columns,
+        format: SignFormat,
+    ) -> CubeTensor {
+        signs::decode(records, values, &bands, format)
     }
 
     fn narrow_to_bf16(

@@ -8,8 +8,10 @@ use burn::tensor::{Element, Shape, TensorData};
 use bytemuck::Pod;
 use fearless_simd::Level;
 
-use crate::kernels::cpu::{Input, Real, Word, bf16, dense, quantize, scan, top_k};
-use crate::layout::{Columns, Precision, RecordFormat, SparseFormat, Statistic, WriteMode};
+use crate::kernels::cpu::{Input, Real, Word, bf16, dense, quantize, scan, signs, top_k};
+use crate::layout::{
+    Columns, Precision, RecordFormat, SignFormat, SparseFormat, Statistic, WriteMode,
+};
 use crate::ops::CompressionOps;
 
 /// A backend whose tensors can be seen as slices. `E` is always the tensor's own type.
@@ -133,6 +135,34 @@ impl<B: HostBackend> CompressionOps for B {
             for (payload, mode) in payloads(&B::read(&records), format.words(&columns), mode) {
                 top_k::scatter(payload, values, &columns, format, mode);
             }
+        });
+        values
+    }
+
+    fn encode_signs(
+        mut values: B::Tensor,
+        scale: f64,
+        addend: B::Tensor,
+        bands: Columns,
+        format: SignFormat,
+    ) -> (B::Tensor, B::Tensor) {
+        let records = with_float!(format.precision, T => {
+            let (values, addend) = (B::modify(&mut values), B::read::<T>(&addend));
+            let input = Input { addend: &addend, scale: T::of(scale) };
+            signs::encode(Level::new(), values, input, &bands, format)
+        });
+        (B::from_vec(records), values)
+    }
+
+    fn decode_signs(
+        records: B::Tensor,
+        mut values: B::Tensor,
+        bands: Columns,
+        format: SignFormat,
+    ) -> B::Tensor {
+        with_float!(format.precision, T => {
+            let values = destination::<B, T>(&mut values, WriteMode::Overwrite);
+            signs::decode(Level::new(), &B::read(&records), values, &bands, format);
         });
         values
     }

@@ -160,7 +160,11 @@ impl<'a> Source<'a> {
         } else {
             self.fetch(OPTIMIZER, restore)?
         };
-        let slots = job.reducer.policy.slots(&parameters);
+        let policy = &job.reducer.policy;
+        // Whoever configures another compression wants that one.
+        let is_configured_alike = manifest.compression == policy.compression;
+        let chosen = manifest.chosen_compression.filter(|_| is_configured_alike);
+        let slots = policy.slots_after(manifest.warmup_steps, chosen, &parameters);
         let state = self.read_state(&job.state, &parameters, &slots)?;
         let residuals = self.read_residuals(&state, &parameters, &slots)?;
         let progress = from_cbor(&manifest.progress).map_err(|reason| {
@@ -183,10 +187,7 @@ impl<'a> Source<'a> {
                 non_finite_run: manifest.non_finite_run,
             },
             exchanges: manifest.warmup_steps,
-            // Whoever configures another compression wants that one.
-            chosen: manifest
-                .chosen_compression
-                .filter(|_| manifest.compression == job.reducer.policy.compression),
+            chosen,
             progress,
         })
     }

@@ -2,6 +2,7 @@ use std::fmt;
 use std::panic::RefUnwindSafe;
 use std::str::FromStr;
 
+use burn::tensor::Shape;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{Codec, FAMILIES};
@@ -10,7 +11,7 @@ use crate::{Error, Result};
 
 /// How gradients travel between ranks. What a codec drops is kept and sent in later steps.
 ///
-/// It parses from, and prints as, `none`, `bf16`, `1bit`, `2bit`, `4bit`, `8bit` or
+/// It parses from, and prints as, `none`, `bf16`, `1bit`, `2bit`, `4bit`, `8bit`, `signs` or
 /// `topk:DENSITY`. A bare `topk` has density 0.01.
 ///
 /// ```
@@ -46,7 +47,7 @@ pub(super) trait Family: Sync + RefUnwindSafe {
     }
 
     /// Adapts the choice to one stage of one tensor.
-    fn fit(&self, plain: Choice, _stage: Stage, _columns: &Columns) -> Choice {
+    fn fit(&self, plain: Choice, _subject: Subject) -> Choice {
         plain
     }
 
@@ -61,17 +62,34 @@ pub(crate) struct Stage {
     pub quota: usize,
 }
 
+/// One stage of one tensor.
+#[derive(Clone, Copy)]
+pub(crate) struct Subject<'a> {
+    pub shape: &'a Shape,
+    /// The usual size of a block.
+    pub block: usize,
+    pub stage: Stage,
+}
+
 /// Says which codec a tensor gets. Tensors with equal choices can share a payload.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Choice {
     pub(super) compression: Compression,
     pub(super) precision: Precision,
     pub(super) stage: Stage,
+    /// The values in a row, for a codec that takes the tensor as a matrix. Otherwise zero.
+    pub(super) width: usize,
 }
 
 impl Choice {
     pub fn codec(self) -> Box<dyn Codec> {
         self.compression.family.codec(self)
+    }
+
+    /// The size of the payload of `len` values in blocks of `block`.
+    pub(super) fn bytes(self, len: usize, block: usize) -> usize {
+        let codec = self.codec();
+        Columns::blocks(len, block).sum(|len| codec.column_bytes(len))
     }
 }
 
@@ -97,12 +115,12 @@ impl Compression {
                 top_k_values: ValueFormat::Bf16,
                 quota: 1,
             },
+            width: 0,
         }
     }
 
-    /// The choice for one stage of a tensor that is cut into `columns`.
-    pub(crate) fn fitted(self, precision: Precision, stage: Stage, columns: &Columns) -> Choice {
-        self.family.fit(self.plain(precision), stage, columns)
+    pub(crate) fn fitted(self, precision: Precision, subject: Subject) -> Choice {
+        self.family.fit(self.plain(precision), subject)
     }
 }
 

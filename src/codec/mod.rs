@@ -5,6 +5,7 @@ mod compression;
 mod dense;
 mod payload;
 mod quantized;
+mod signs;
 mod sparse;
 
 use std::ops::BitAnd;
@@ -13,7 +14,7 @@ use burn::tensor::{DType, Int, Tensor};
 use bytemuck::Pod;
 pub use compression::Compression;
 use compression::Family;
-pub(crate) use compression::{Choice, Stage};
+pub(crate) use compression::{Choice, Stage, Subject};
 pub(crate) use payload::Payload;
 
 use crate::layout::Columns;
@@ -23,6 +24,7 @@ const FAMILIES: &[&dyn Family] = &[
     &dense::DenseFamily,
     &bf16::Bf16Family,
     &quantized::QuantizedFamily,
+    &signs::SignsFamily,
     &sparse::SparseFamily,
 ];
 
@@ -32,6 +34,11 @@ const FAMILIES: &[&dyn Family] = &[
 /// alone. So the all-reduce can cut and join payloads without knowing the codec.
 pub(crate) trait Codec: Send {
     fn column_bytes(&self, len: usize) -> usize;
+
+    /// The values in a block of a tensor of `len`, if the codec cannot take the usual size.
+    fn own_block(&self, _len: usize, _ranks: usize) -> Option<usize> {
+        None
+    }
 
     /// The type of the tensor that holds a payload.
     fn payload_type(&self) -> DType;

@@ -1,7 +1,7 @@
 use burn::tensor::{DType, Tensor};
 
 use super::{
-    Choice, Codec, Compression, Encoded, Family, HEADROOM, Input, Payload, Stage, decode_with,
+    Choice, Codec, Compression, Encoded, Family, HEADROOM, Input, Payload, Subject, decode_with,
     encode_with,
 };
 use crate::layout::{Columns, Precision, Quota, SparseFormat, WriteMode};
@@ -52,16 +52,21 @@ impl Family for SparseFamily {
         density * (halvings * (1.0 - progress.min(1.0))).ceil().exp2()
     }
 
-    fn fit(&self, plain: Choice, stage: Stage, columns: &Columns) -> Choice {
+    fn fit(
+        &self,
+        plain: Choice,
+        Subject {
+            shape,
+            block,
+            stage,
+        }: Subject,
+    ) -> Choice {
         let whole = match stage.top_k_values {
             ValueFormat::F32 => Compression::none(),
             ValueFormat::Bf16 | ValueFormat::Int8 => Compression::bf16(),
         };
         let (sparse, whole) = (Choice { stage, ..plain }, whole.plain(plain.precision));
-        let bytes = |choice: Choice| {
-            let codec = choice.codec();
-            columns.sum(|len| codec.column_bytes(len))
-        };
+        let bytes = |choice: Choice| choice.bytes(shape.num_elements(), block);
         if bytes(sparse) < bytes(whole) {
             sparse
         } else {

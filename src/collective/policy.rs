@@ -3,8 +3,7 @@
 use burn::module::ParamGroup;
 use serde::{Deserialize, Serialize};
 
-use crate::codec::{Choice, Stage};
-use crate::layout::Columns;
+use crate::codec::{Choice, Stage, Subject};
 use crate::model::Parameter;
 use crate::reduce::{Sizes, Slot, TensorSpec};
 use crate::{Compression, Error, Result, ValueFormat};
@@ -24,6 +23,7 @@ impl Group {
 }
 
 /// The settings of this layer. `CompressedOptimizerConfig` explains each.
+#[derive(Clone)]
 pub(crate) struct Policy {
     pub compression: Compression,
     pub groups: Vec<Group>,
@@ -101,19 +101,41 @@ impl Policy {
         Slot::list(parameters.iter().map(spec), self.sizes, self.ranks)
     }
 
+    /// The places in the exchange that follows a saved state.
+    pub fn slots_after(
+        &self,
+        exchanges: u64,
+        chosen: Option<Compression>,
+        parameters: &[Parameter],
+    ) -> Vec<Slot> {
+        let then = Self {
+            exchanges,
+            chosen,
+            ..self.clone()
+        };
+        then.slots(parameters)
+    }
+
     fn codecs(&self, parameter: &Parameter) -> [Choice; 2] {
         let precision = parameter.precision();
         if parameter.len() < self.sizes.dense_below || self.ranks == 1 {
             return [Compression::none().plain(precision); 2];
         }
         let compression = self.compression_of(parameter);
-        let columns = Columns::blocks(parameter.len(), self.sizes.block);
+        let (shape, block) = (&parameter.shape, self.sizes.block);
         [1, self.gather_quota.min(self.ranks)].map(|quota| {
             let stage = Stage {
                 top_k_values: self.top_k_values,
                 quota,
             };
-            compression.fitted(precision, stage, &columns)
+            compression.fitted(
+                precision,
+                Subject {
+                    shape,
+                    block,
+                    stage,
+                },
+            )
         })
     }
 

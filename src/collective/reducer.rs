@@ -326,6 +326,19 @@ impl Reducer {
         (self.store, self.owner) = (Store::default(), None);
     }
 
+    /// Checks and uploads what this rank has saved, for [`replace_residuals`](Self::replace_residuals).
+    pub fn upload(
+        &self,
+        saved: &Residuals,
+        parameters: &[Parameter],
+        worker: &Worker,
+    ) -> Result<Vec<Residual>> {
+        let slots = self
+            .policy
+            .slots_after(saved.steps, self.policy.chosen, parameters);
+        saved.upload(parameters, &slots, worker)
+    }
+
     /// Takes one residual for each parameter, as they were after so many `exchanges`.
     pub fn replace_residuals(
         &mut self,

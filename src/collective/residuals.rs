@@ -180,7 +180,8 @@ impl Residuals {
             entry.check_values(slot).map_err(refuse)?;
             if !entry.is_striped_like(slot, self.rank) {
                 return Err(refuse(
-                    "was striped differently when its residual was saved; use the same model and block size",
+                    "was striped differently when its residual was saved; use the same model and block \
+                     size, and `signs` only if it was in use then",
                 ));
             }
             check_support(device, slot.spec.precision, slot.len())?;

@@ -61,19 +61,14 @@ impl Summation {
             });
         }
         let plan = match store.take() {
-            Some(plan) if plan.slots() == self.slots => store.insert(plan),
-            old => {
-                let none = || vec![Residual::default(); self.slots.len()];
-                let residuals = old.map_or_else(none, |old| old.residuals());
-                store.insert(Plan::new(
-                    self.slots,
-                    residuals,
-                    self.bucket_len,
-                    worker.rank(),
-                    self.device,
-                ))
+            Some(plan) if plan.slots() == self.slots => plan,
+            Some(plan) => plan.into_slots(self.slots),
+            None => {
+                let (none, rank) = (vec![Residual::default(); self.slots.len()], worker.rank());
+                Plan::new(self.slots, none, self.bucket_len, rank, self.device)
             }
         };
+        let plan = store.insert(plan);
         let mut bulk = worker.bulk();
         let schedule = Schedule {
             overlaps: bulk.overlaps(),

@@ -8,7 +8,9 @@ use burn::backend::{Backend, backend_extension};
 #[cfg(feature = "_cube")]
 use burn::tensor::{DType, Shape};
 
-use crate::layout::{Columns, Precision, RecordFormat, SparseFormat, Statistic, WriteMode};
+use crate::layout::{
+    Columns, Precision, RecordFormat, SignFormat, SparseFormat, Statistic, WriteMode,
+};
 
 /// What a backend must provide.
 ///
@@ -63,6 +65,24 @@ pub(crate) trait CompressionOps: Backend {
         columns: Columns,
         format: SparseFormat,
         mode: WriteMode,
+    ) -> FloatTensor<Self>;
+
+    /// Takes the signs and scales of `scale * values + addend`. Returns the records and what they lack.
+    #[fusion(meta = |values, _, _, bands, format| (flat(format.words(bands), DType::U32), values.clone()))]
+    fn encode_signs(
+        values: FloatTensor<Self>,
+        scale: f64,
+        addend: FloatTensor<Self>,
+        bands: Columns,
+        format: SignFormat,
+    ) -> (IntTensor<Self>, FloatTensor<Self>);
+
+    #[fusion(dtype = values, shape = values)]
+    fn decode_signs(
+        records: IntTensor<Self>,
+        values: FloatTensor<Self>,
+        bands: Columns,
+        format: SignFormat,
     ) -> FloatTensor<Self>;
 
     /// Rounds `scale * values + addend`. Returns two values to a u32, and what they lack.

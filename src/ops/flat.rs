@@ -1,12 +1,14 @@
 //! The extension's ops on flat tensors, for callers that have checked their arguments.
 
-use burn::backend::Dispatch;
+use burn::backend::{Dispatch, DispatchTensor};
 use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use super::CompressionOps;
 use crate::backends::is_gpu;
-use crate::layout::{Columns, Precision, RecordFormat, SparseFormat, Statistic, WriteMode};
+use crate::layout::{
+    Columns, Precision, RecordFormat, SignFormat, SparseFormat, Statistic, WriteMode,
+};
 
 /// A tensor as the ops take it: flat, at working precision and free of autodiff.
 pub(crate) fn flatten<const D: usize>(tensor: Tensor<D>, precision: Precision) -> Tensor<1> {
@@ -74,25 +76,29 @@ impl Operands {
             addend: input,
         }
     }
+
+    fn encode(
+        self,
+        op: impl FnOnce(DispatchTensor, f64, DispatchTensor) -> (DispatchTensor, DispatchTensor),
+    ) -> (Tensor<1, Int>, Tensor<1>) {
+        let (values, addend) = (self.values.into_dispatch(), self.addend.into_dispatch());
+        let (records, residual) = op(values, self.scale, addend);
+        (
+            Tensor::from_dispatch(records),
+            Tensor::from_dispatch(residual),
+        )
+    }
 }
 
 pub(crate) fn quantize(
-    Operands {
-        values,
-        scale,
-        addend,
-    }: Operands,
+    operands: Operands,
     columns: &Columns,
     format: RecordFormat,
     statistic: Statistic,
 ) -> (Tensor<1, Int>, Tensor<1>) {
-    let (values, addend) = (values.into_dispatch(), addend.into_dispatch());
-    let (records, residual) =
-        Dispatch::quantize_columns(values, scale, addend, columns.clone(), format, statistic);
-    (
-        Tensor::from_dispatch(records),
-        Tensor::from_dispatch(residual),
-    )
+    operands.encode(|values, scale, addend| {
+        Dispatch::quantize_columns(values, scale, addend, columns.clone(), format, statistic)
+    })
 }
 
 pub(crate) fn unquantize(
@@ -112,20 +118,37 @@ pub(crate) fn unquantize(
     ))
 }
 
-pub(crate) fn narrow_to_bf16(
-    Operands {
+pub(crate) fn encode_signs(
+    operands: Operands,
+    bands: &Columns,
+    format: SignFormat,
+) -> (Tensor<1, Int>, Tensor<1>) {
+    operands.encode(|values, scale, addend| {
+        Dispatch::encode_signs(values, scale, addend, bands.clone(), format)
+    })
+}
+
+pub(crate) fn decode_signs(
+    records: Tensor<1, Int>,
+    values: Tensor<1>,
+    bands: &Columns,
+    format: SignFormat,
+) -> Tensor<1> {
+    let (records, values) = (records.into_dispatch(), values.into_dispatch());
+    Tensor::from_dispatch(Dispatch::decode_signs(
+        records,
         values,
-        scale,
-        addend,
-    }: Operands,
+        bands.clone(),
+        format,
+    ))
+}
+
+pub(crate) fn narrow_to_bf16(
+    operands: Operands,
     precision: Precision,
 ) -> (Tensor<1, Int>, Tensor<1>) {
-    let (values, addend) = (values.into_dispatch(), addend.into_dispatch());
-    let (words, residual) = Dispatch::narrow_to_bf16(values, scale, addend, precision);
-    (
-        Tensor::from_dispatch(words),
-        Tensor::from_dispatch(residual),
-    )
+    operands
+        .encode(|values, scale, addend| Dispatch::narrow_to_bf16(values, scale, addend, precision))
 }
 
 pub(crate) fn widen_from_bf16(
@@ -139,21 +162,13 @@ pub(crate) fn widen_from_bf16(
 }
 
 pub(crate) fn top_k(
-    Operands {
-        values,
-        scale,
-        addend,
-    }: Operands,
+    operands: Operands,
     columns: &Columns,
     format: SparseFormat,
 ) -> (Tensor<1, Int>, Tensor<1>) {
-    let (values, addend) = (values.into_dispatch(), addend.into_dispatch());
-    let (records, residual) =
-        Dispatch::select_columns(values, scale, addend, columns.clone(), format);
-    (
-        Tensor::from_dispatch(records),
-        Tensor::from_dispatch(residual),
-    )
+    operands.encode(|values, scale, addend| {
+        Dispatch::select_columns(values, scale, addend, columns.clone(), format)
+    })
 }
 
 pub(crate) fn scatter(

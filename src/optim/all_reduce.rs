@@ -132,11 +132,7 @@ impl AllReduce {
         residuals: &Residuals,
     ) -> Result<()> {
         let (mut reducer, parameters) = (self.reducer(), describe(like));
-        let uploaded = residuals.upload(
-            &parameters,
-            &reducer.policy.slots(&parameters),
-            &self.worker,
-        )?;
+        let uploaded = reducer.upload(residuals, &parameters, &self.worker)?;
         reducer.replace_residuals(&parameters, uploaded, residuals.steps, &self.worker);
         Ok(())
     }

@@ -370,15 +370,12 @@ impl CompressedOptimizer {
     ///
     /// # Errors
     ///
-    /// If they are from another rank, worker count, model or block size. Nothing changes then.
+    /// If they are from another rank, worker count, model or block size, or only one of the two
+    /// optimizers uses `signs`. Nothing changes then.
     pub fn load_residuals<M: Module>(&mut self, model: &M, residuals: &Residuals) -> Result<()> {
         self.refuse_other_state()?;
         let parameters = parameters::list(model);
-        let uploaded = residuals.upload(
-            &parameters,
-            &self.reducer.policy.slots(&parameters),
-            &self.worker,
-        )?;
+        let uploaded = self.reducer.upload(residuals, &parameters, &self.worker)?;
         self.drop_delayed();
         self.reducer
             .replace_residuals(&parameters, uploaded, residuals.steps, &self.worker);

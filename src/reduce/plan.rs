@@ -81,6 +81,15 @@ impl Plan {
         residuals
     }
 
+    /// The same residuals, for the same tensors under other codecs.
+    pub fn into_slots(self, slots: Vec<Slot>) -> Self {
+        let mut residuals = self.residuals();
+        for (residual, (old, new)) in residuals.iter_mut().zip(self.slots.iter().zip(&slots)) {
+            residual.restripe(old, new, self.rank);
+        }
+        Self::new(slots, residuals, self.bucket_len, self.rank, self.device)
+    }
+
     /// What the model has yet to receive from this rank, in no order.
     pub fn unsent(&self) -> impl Iterator<Item = &Tensor<1>> {
         let senders = self.buckets.iter().flat_map(|bucket| &bucket.residual);

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use burn::tensor::{Shape, Tensor};
 
+use super::joined::{join, split};
 use crate::codec::Choice;
 use crate::layout::Precision;
 
@@ -19,7 +20,7 @@ pub(crate) struct TensorSpec {
 /// A tensor, cut into blocks that the ranks own in consecutive stripes.
 ///
 /// Who owns a value does not depend on how tensors are bucketed, or on which have gradients. So
-/// no residual ever has to move between ranks.
+/// it changes only with a codec that has blocks of its own.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Slot {
     pub spec: TensorSpec,
@@ -42,24 +43,38 @@ pub(crate) struct Sizes {
 impl Slot {
     /// Leftover blocks go round the ranks from tensor to tensor, so the load is even. A tensor
     /// under `dense_below` is never compressed and needs no blocks. It is cut evenly, or one
-    /// owner would send all of it to every rank.
+    /// owner would send all of it to every rank. A codec's own blocks differ in size, so they
+    /// start at the rank that has least of them.
     pub fn list(specs: impl Iterator<Item = TensorSpec>, sizes: Sizes, ranks: usize) -> Vec<Self> {
-        let mut next_owners = [0, 0];
+        let (mut next_owners, mut loads) = ([0, 0], vec![0; ranks]);
         let slot = |spec: TensorSpec| {
             let len = spec.shape.num_elements();
             let is_small = len < sizes.dense_below;
-            let block = if is_small { 1 } else { sizes.block };
+            let usual_block = if is_small { 1 } else { sizes.block };
             let next_owner = &mut next_owners[usize::from(is_small)];
-            let first_owner = *next_owner;
-            *next_owner = (first_owner + len.div_ceil(block)) % ranks;
+            let mut first_owner = *next_owner;
+            // Every tensor counts here, so that one's codec moves no other's stripes.
+            *next_owner = (first_owner + len.div_ceil(usual_block)) % ranks;
+
+            let own_block = spec.codecs[0].codec().own_block(len, ranks);
+            if own_block.is_some() {
+                first_owner = (0..ranks).min_by_key(|&rank| loads[rank]).unwrap_or(0);
+            }
+            let block = own_block.unwrap_or(usual_block);
             let stripe_blocks = len.div_ceil(block).div_ceil(ranks);
-            Self {
+            let slot = Self {
                 spec,
                 block,
                 ranks,
                 parts: stripe_blocks.div_ceil((sizes.bucket / block).max(1)),
                 first_owner,
+            };
+            if own_block.is_some() {
+                for (rank, load) in loads.iter_mut().enumerate() {
+                    *load += slot.stripe(rank).len();
+                }
             }
+            slot
         };
         specs.map(slot).collect()
     }
@@ -86,6 +101,12 @@ impl Slot {
         let edge = |part: usize| stripe.end.min(stripe.start + part * blocks * self.block);
         edge(part)..edge(part + 1)
     }
+
+    fn part_lens(&self, rank: usize) -> Vec<usize> {
+        (0..self.parts)
+            .map(|part| self.part(rank, part).len())
+            .collect()
+    }
 }
 
 /// What one rank has not yet passed on, as a share of the mean. `None` is zero.
@@ -103,5 +124,33 @@ impl Residual {
     /// What the model has yet to receive.
     pub fn unsent(&self) -> impl Iterator<Item = &Tensor<1>> {
         self.sender.iter().chain(self.owner.iter().flatten())
+    }
+
+    /// Lays out for `new` what `rank` had under `old`. What it owed for another stripe it sends
+    /// along with its own values, so nothing is lost and nothing moves between ranks.
+    pub fn restripe(&mut self, old: &Slot, new: &Slot, rank: usize) {
+        let (stripe, lens) = (old.stripe(rank), old.part_lens(rank));
+        let is_same_stripe = stripe == new.stripe(rank);
+        if is_same_stripe && lens == new.part_lens(rank) {
+            return;
+        }
+        let mut parts = std::mem::take(&mut self.owner);
+        let Some(device) = parts.iter().flatten().next().map(Tensor::device) else {
+            return;
+        };
+        parts.resize(lens.len(), None);
+        let owned = join(parts, &lens, &device);
+        if is_same_stripe {
+            self.owner = split(owned, &new.part_lens(rank)).collect();
+            return;
+        }
+        let around = [stripe.start, stripe.len(), old.len() - stripe.end];
+        let whole = join(vec![None, owned, None], &around, &device);
+        self.sender = self
+            .sender
+            .take()
+            .into_iter()
+            .chain(whole)
+            .reduce(Tensor::add);
     }
 }

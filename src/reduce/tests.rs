@@ -4,10 +4,11 @@ use burn::tensor::{Device, Shape, Tensor, TensorData};
 use bytes::Bytes;
 
 use super::{Plan, Reduction, Residual, Schedule, Sizes, Slot, TensorSpec, Weighting};
-use crate::layout::Precision;
+use crate::codec::{Stage, Subject};
+use crate::layout::{Precision, ValueFormat};
 use crate::{Compression, Result};
 
-const SHAPES: [[usize; 2]; 5] = [[1, 5], [3, 7], [4, 9], [2, 6], [30, 17]];
+const SHAPES: [[usize; 2]; 6] = [[1, 5], [3, 7], [4, 9], [2, 6], [30, 17], [256, 8]];
 const SIZES: Sizes = Sizes {
     block: 16,
     dense_below: 0,
@@ -21,14 +22,33 @@ const PLAIN: Weighting = Weighting {
 
 type Values = Vec<Option<Vec<f32>>>;
 
-fn plans(codec: &str, ranks: usize) -> Vec<Plan> {
+fn slots(codec: &str, shapes: &[[usize; 2]], ranks: usize) -> Vec<Slot> {
     let (compression, precision) = (codec.parse::<Compression>().unwrap(), Precision::F32);
-    let spec = |dims| TensorSpec {
-        shape: Shape::new(dims),
-        precision,
-        codecs: [compression.plain(precision); 2],
+    let stage = Stage {
+        top_k_values: ValueFormat::Bf16,
+        quota: 1,
     };
-    let slots = Slot::list(SHAPES.into_iter().map(spec), SIZES, ranks);
+    let spec = |&dims| {
+        let (shape, block) = (Shape::new(dims), SIZES.block);
+        let choice = compression.fitted(
+            precision,
+            Subject {
+                shape: &shape,
+                block,
+                stage,
+            },
+        );
+        TensorSpec {
+            shape,
+            precision,
+            codecs: [choice; 2],
+        }
+    };
+    Slot::list(shapes.iter().map(spec), SIZES, ranks)
+}
+
+fn plans(codec: &str, ranks: usize) -> Vec<Plan> {
+    let slots = slots(codec, &SHAPES, ranks);
     let plan = |rank| {
         let residuals = vec![Residual::default(); SHAPES.len()];
         Plan::new(slots.clone(), residuals, SIZES.bucket, rank, Device::flex())
@@ -129,14 +149,18 @@ fn sum(plans: &mut [Plan], schedule: &Schedule, weighting: Weighting, step: usiz
 
 #[test]
 fn what_is_delivered_and_what_is_left_add_up_to_what_came_in() {
-    for (codec, ranks) in [
-        ("none", 3),
-        ("bf16", 2),
-        ("1bit", 2),
-        ("4bit", 10),
-        ("topk:0.2", 3),
+    // Where the codec changes, signs move the stripes, or at 256 rows on 2 ranks only their parts.
+    for (codecs, ranks) in [
+        (["none"; 4], 3),
+        (["bf16"; 4], 2),
+        (["1bit"; 4], 2),
+        (["4bit"; 4], 10),
+        (["signs"; 4], 3),
+        (["topk:0.2"; 4], 3),
+        (["1bit", "signs", "topk:0.2", "signs"], 2),
+        (["signs", "4bit", "signs", "none"], 5),
     ] {
-        let (mut plans, mut balance) = (plans(codec, ranks), 0.0);
+        let (mut plans, mut balance) = (plans(codecs[0], ranks), 0.0);
         // Each value counts by its place, so one that lands elsewhere shows.
         let weigh = |tensor: usize, first: usize, values: &[f32]| -> f64 {
             let weight = |place: usize| 1.0 + (place % 7 + tensor) as f64;
@@ -145,7 +169,9 @@ fn what_is_delivered_and_what_is_left_add_up_to_what_came_in() {
                 .map(|(place, &value)| weight(place) * f64::from(value))
                 .sum()
         };
-        for step in 0..4 {
+        for (step, codec) in codecs.into_iter().enumerate() {
+            let switch = |plan: Plan| plan.into_slots(slots(codec, &SHAPES, ranks));
+            plans = plans.into_iter().map(switch).collect();
             let mut schedule = schedule(true);
             schedule.active[step] = false;
             for (tensor, result) in sum(&mut plans, &schedule, PLAIN, step)
@@ -177,13 +203,13 @@ fn what_is_delivered_and_what_is_left_add_up_to_what_came_in() {
                 );
             }
         }
-        assert!(balance.abs() < 0.02, "{codec}: {balance}");
+        assert!(balance.abs() < 0.05, "{codecs:?}: {balance}");
     }
 }
 
 #[test]
 fn waves_and_a_gpus_buckets_change_no_bit() {
-    for codec in ["bf16", "1bit", "topk:0.2"] {
+    for codec in ["bf16", "1bit", "signs", "topk:0.2"] {
         let run = |schedule: Schedule| {
             let mut plans = plans(codec, 3);
             let results: Vec<_> = (0..3)
@@ -208,7 +234,7 @@ fn a_sum_that_fails_at_its_last_message_leaves_no_trace() {
         decay: 0.25,
         ..PLAIN
     };
-    for codec in ["none", "bf16", "1bit", "topk:0.2"] {
+    for codec in ["none", "bf16", "1bit", "signs", "topk:0.2"] {
         for (ranks, weighting) in [(2, PLAIN), (3, heavy), (9, PLAIN)] {
             let ([mut broken, mut unbroken], schedule) =
                 ([(); 2].map(|()| plans(codec, ranks)), schedule(true));
@@ -226,5 +252,30 @@ fn a_sum_that_fails_at_its_last_message_leaves_no_trace() {
                 );
             }
         }
+    }
+}
+
+#[test]
+fn the_bands_of_a_transformer_are_shared_out_evenly() {
+    let layer = [
+        [768, 768],
+        [768, 768],
+        [768, 768],
+        [768, 768],
+        [768, 3072],
+        [3072, 768],
+    ];
+    let shapes = [&[[30_522, 768]], &layer.repeat(12)[..], &[[768, 30_522]]].concat();
+    for (ranks, most) in [(2, 1.02), (8, 1.05), (16, 1.15), (64, 1.5)] {
+        let slots = slots("signs", &shapes, ranks);
+        let load = |rank| {
+            slots
+                .iter()
+                .map(|slot| slot.stripe(rank).len())
+                .sum::<usize>() as f64
+        };
+        let mean = (0..ranks).map(load).sum::<f64>() / ranks as f64;
+        let largest = (0..ranks).map(load).fold(0.0, f64::max);
+        assert!(largest < most * mean, "{} on {ranks} ranks", largest / mean);
     }
 }

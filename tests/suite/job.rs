@@ -104,6 +104,13 @@ pub fn every_mode() -> Vec<CompressedOptimizerConfig> {
             .with_method(Method::OneBitAdam)
             .with_dense_warmup(2),
     );
+    // Signs have blocks of their own, so a warm-up's end changes who owns what.
+    modes.push(small_config("signs").with_dense_warmup(2));
+    modes.push(
+        small_config("signs")
+            .with_delay(true)
+            .with_local_momentum(0.5),
+    );
     // Several parts to a tensor.
     let in_parts = small_config("1bit").with_bucket_size(32);
     modes.push(in_parts.clone());

@@ -59,6 +59,7 @@ mod restarts;
 mod round_trips;
 mod scaling;
 mod settings;
+mod signs;
 mod skipping;
 mod sparse_training;
 mod support;

@@ -64,6 +64,6 @@ fn widen_part<T: Real>(halves: &[u16], values: &mut [T], mode: WriteMode) {
 }
 
 #[inline(always)]
-fn value_of<T: Real>(half: u16) -> T {
+pub(super) fn value_of<T: Real>(half: u16) -> T {
     T::of(f32::from_bits(u32::from(half) << 16).into())
 }

@@ -15,6 +15,7 @@ pub(crate) mod quantize;
 mod range;
 pub(crate) mod scan;
 mod select;
+pub(crate) mod signs;
 pub(crate) mod symmetric;
 mod tasks;
 #[cfg(test)]

@@ -4,9 +4,10 @@
 use fearless_simd::{Level, prelude::*};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
-use super::{Input, Real, Word, bf16, quantize, scan, top_k};
+use super::{Input, Real, Word, bf16, quantize, scan, signs, top_k};
 use crate::layout::{
-    Columns, Precision, Quota, RecordFormat, SparseFormat, Statistic, ValueFormat, WriteMode,
+    Columns, Precision, Quota, RecordFormat, SignFormat, SparseFormat, Statistic, ValueFormat,
+    WriteMode,
 };
 
 pub(super) fn supported_levels() -> Vec<Level> {
@@ -24,6 +25,15 @@ pub(super) fn supported_levels() -> Vec<Level> {
         .collect()
 }
 
+fn random_three<T: Real>(columns: &Columns) -> (Vec<T>, Vec<T>, Vec<T>) {
+    let mut rng = ChaCha8Rng::seed_from_u64(1);
+    let mut random = || -> Vec<T> {
+        let values = (0..columns.values()).map(|_| T::of(rng.random_range(-1.0..1.0)));
+        values.collect()
+    };
+    (random(), random(), random())
+}
+
 /// The bytes of everything that the kernels compute from one seeded input.
 fn outputs<T: Real>(
     level: Level,
@@ -31,12 +41,7 @@ fn outputs<T: Real>(
     format: RecordFormat,
     statistic: Statistic,
 ) -> Vec<u8> {
-    let mut rng = ChaCha8Rng::seed_from_u64(1);
-    let mut random = || -> Vec<T> {
-        let values = (0..columns.values()).map(|_| T::of(rng.random_range(-1.0..1.0)));
-        values.collect()
-    };
-    let (input, mut residual, mut sum) = (random(), random(), random());
+    let (input, mut residual, mut sum) = random_three::<T>(columns);
     let input = Input {
         addend: &input,
         scale: T::of(0.3),
@@ -98,6 +103,44 @@ fn every_instruction_set_gives_the_same_bits() {
     }
 }
 
+/// The same for signs, with bands of these numbers of rows.
+fn sign_outputs<T: Real>(level: Level, bands: &[usize], format: SignFormat) -> Vec<u8> {
+    let mut columns = Columns::default();
+    for len in bands.iter().map(|rows| rows * format.width) {
+        columns.push_blocks(len, len);
+    }
+    let (addend, mut residual, mut sum) = random_three::<T>(&columns);
+    let input = Input {
+        addend: &addend,
+        scale: T::of(0.3),
+    };
+    let records = signs::encode(level, &mut residual, input, &columns, format).repeat(2);
+    signs::decode(level, &records, &mut sum, &columns, format);
+    [
+        bytemuck::cast_slice::<u32, u8>(&records),
+        bytemuck::cast_slice(&[residual, sum].concat()),
+    ]
+    .concat()
+}
+
+#[test]
+fn every_instruction_set_gives_the_same_signs() {
+    for width in [5, 16, 17, 300] {
+        let format = |precision| SignFormat { width, precision };
+        let run = |level| {
+            let single = sign_outputs::<f32>(level, &[33, 1], format(Precision::F32));
+            (
+                single,
+                sign_outputs::<f64>(level, &[33, 1], format(Precision::F64)),
+            )
+        };
+        let expected = run(Level::new());
+        for level in supported_levels() {
+            assert!(run(level) == expected, "{level:?}, {width} wide");
+        }
+    }
+}
+
 #[test]
 fn every_thread_count_gives_the_same_bits() {
     let mut columns = Columns::uniform(1, 270_001);
@@ -111,7 +154,21 @@ fn every_thread_count_gives_the_same_bits() {
             .num_threads(threads)
             .build()
             .unwrap();
-        pool.install(|| outputs::<f32>(Level::new(), &columns, format, Statistic::SplitAtMean))
+        let (level, precision) = (Level::new(), format.precision);
+        pool.install(|| {
+            let signs = sign_outputs::<f32>(
+                level,
+                &[128; 5],
+                SignFormat {
+                    width: 420,
+                    precision,
+                },
+            );
+            (
+                signs,
+                outputs::<f32>(level, &columns, format, Statistic::SplitAtMean),
+            )
+        })
     };
     assert!(run(1) == run(3));
 }

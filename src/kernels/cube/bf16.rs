@@ -107,6 +107,6 @@ pub(super) fn round_to_bf16(value: f32) -> u32 {
 
 /// The value of the low 16 bits.
 #[cube]
-fn value_of<F: Float>(half: u32) -> F {
+pub(super) fn value_of<F: Float>(half: u32) -> F {
     F::cast_from(f32::reinterpret(half << 16))
 }

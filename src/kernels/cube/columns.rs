@@ -39,7 +39,7 @@ impl ColumnTable {
         })
     }
 
-    fn new(
+    pub fn new(
         like: &CubeTensor,
         columns: &Columns,
         words_and_items: impl Fn(usize) -> [usize; 2],
@@ -140,7 +140,7 @@ pub(super) struct Column {
     /// The index of its record's first word.
     pub record: usize,
     pub first_item: usize,
-    /// The code words of a quantized record, or the entries of a sparse one.
+    /// What its kernels share out, such as the code words of a quantized record.
     pub items: usize,
 }
 

@@ -22,6 +22,7 @@ mod range;
 pub(crate) mod scan;
 mod select_long;
 mod select_short;
+pub(crate) mod signs;
 pub(crate) mod symmetric;
 #[cfg(all(test, feature = "_checks"))]
 mod targets;

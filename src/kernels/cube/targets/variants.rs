@@ -5,10 +5,12 @@ use burn::tensor::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use crate::kernels::cube::{bf16, dense, matmul, quantize, scan, symmetric, top_k, unquantize};
+use crate::kernels::cube::{
+    bf16, dense, matmul, quantize, scan, signs, symmetric, top_k, unquantize,
+};
 use crate::layout::{
-    Columns, Encoding, Precision, Product, Quota, RecordFormat, SparseFormat, Statistic,
-    ValueFormat, Width, WriteMode,
+    Columns, Encoding, Precision, Product, Quota, RecordFormat, SignFormat, SparseFormat,
+    Statistic, ValueFormat, Width, WriteMode,
 };
 
 /// Each with its number of payloads.
@@ -39,6 +41,7 @@ pub(super) fn launch_all(client: &Client, mut done: impl FnMut(&str)) {
         // Lengths that are one too long cannot be read as vectors.
         for extra in [0, 1] {
             calls.quantized(extra);
+            calls.signs(extra);
             calls.sparse(extra);
             calls.plain(extra);
             calls.integer(extra);
@@ -87,6 +90,16 @@ impl<F: FnMut(&str)> Calls<'_, F> {
                 }
             }
         }
+    }
+
+    fn signs(&mut self, extra: usize) {
+        let (width, precision) = (512 + extra, self.precision);
+        let (format, len) = (SignFormat { width, precision }, 128 * width);
+        let bands = Columns::uniform(1, len);
+        let (records, _) = signs::encode(self.floats(len), 1.0, self.floats(len), &bands, format);
+        self.name(extra, "tile".into());
+        signs::decode(records, self.floats(len), &bands, format);
+        self.name(extra, "overwrite".into());
     }
 
     fn sparse(&mut self, extra: usize) {

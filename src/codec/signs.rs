@@ -1,0 +1,97 @@
+use burn::tensor::{DType, Tensor};
+
+use super::{
+    Choice, Codec, Compression, Encoded, Family, HEADROOM, Input, Payload, Subject, decode_with,
+    encode_with,
+};
+use crate::Result;
+use crate::layout::{Columns, Precision, SignFormat};
+use crate::ops::flat;
+
+/// A full band of up to this many values is never cut lower: its owner has little to do.
+const LIGHT_BAND: usize = 1 << 17;
+
+impl Compression {
+    /// Sends each value's sign, with a scale for each row and each column of its matrix.
+    ///
+    /// It is the 1-bit codec to put before Adam, whose settings can stay as they are. A tensor for
+    /// which 4 bits are no larger, such as a vector, goes at 4 bits.
+    pub fn signs() -> Self {
+        Self::new(&SignsFamily, 0.0)
+    }
+}
+
+pub(super) struct SignsFamily;
+
+impl Family for SignsFamily {
+    fn names(&self) -> &'static str {
+        "signs"
+    }
+
+    fn parse(&self, name: &str) -> Option<Result<Compression>> {
+        (name == self.names()).then(|| Ok(Compression::signs()))
+    }
+
+    /// A tensor's first axes make the rows and the others the columns, parted where that sends least.
+    /// So a convolution has a row for each filter, and a stack of matrices keeps their rows.
+    fn fit(&self, plain: Choice, subject: Subject) -> Choice {
+        let len = subject.shape.num_elements();
+        let widths = (1..subject.shape.len()).map(|axis| subject.shape[axis..].iter().product());
+        let as_signs = widths.rev().map(|width| Choice { width, ..plain });
+        let bytes = |choice: &Choice| {
+            let block = choice.width * SignFormat::BAND_ROWS;
+            choice.bytes(len, if block == 0 { subject.block } else { block })
+        };
+        let four_bits = Compression::default().plain(plain.precision);
+        let choices = [four_bits].into_iter().chain(as_signs.filter(|_| len > 0));
+        choices.min_by_key(bytes).unwrap_or(four_bits)
+    }
+
+    fn codec(&self, choice: Choice) -> Box<dyn Codec> {
+        Box::new(Signs(SignFormat {
+            width: choice.width,
+            precision: choice.precision,
+        }))
+    }
+}
+
+/// One record for each band of rows.
+struct Signs(SignFormat);
+
+impl Codec for Signs {
+    fn column_bytes(&self, len: usize) -> usize {
+        4 * self.0.record_words(len)
+    }
+
+    /// A wide matrix with too few bands to go round gets lower ones, though each sends its factors.
+    fn own_block(&self, len: usize, ranks: usize) -> Option<usize> {
+        let (width, most) = (self.0.width, SignFormat::BAND_ROWS);
+        let rows = len.div_ceil(ranks).max(LIGHT_BAND).div_ceil(width);
+        Some(width * most.min(rows.next_multiple_of(SignFormat::GROUP_ROWS)))
+    }
+
+    fn payload_type(&self) -> DType {
+        DType::U32
+    }
+
+    fn largest_input(&self) -> f64 {
+        Precision::F32.max() / HEADROOM
+    }
+
+    fn encode(&self, input: Input, bands: &Columns) -> Encoded {
+        encode_with(input, |operands| {
+            flat::encode_signs(operands, bands, self.0)
+        })
+    }
+
+    fn validate(&self, payload: &[u8], bands: &Columns) -> Result<(), String> {
+        self.0.validate(payload, bands)
+    }
+
+    fn decode(&self, payloads: Payload, bands: &Columns, spare: Option<Tensor<1>>) -> Tensor<1> {
+        let dtype = self.0.precision.float();
+        decode_with(payloads, spare, bands, dtype, |records, values| {
+            flat::decode_signs(records, values, bands, self.0)
+        })
+    }
+}
