@@ -36,7 +36,8 @@ use burn::train::{
     SupervisedTraining, TrainOutput, TrainStep,
 };
 use burn_compress::{
-    BoxError, CompressedLearner, CompressedOptimizerConfig, Worker, run_mpi, run_threads,
+    BoxError, CompressedLearner, CompressedOptimizerConfig, Compression, Worker, run_mpi,
+    run_threads,
 };
 use clap::Parser;
 
@@ -48,7 +49,7 @@ struct Args {
     /// A folder with the four IDX files. Without it, a small sample is used.
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
-    /// The optimizer's settings, as JSON. Without it, gradients go at 4 bits.
+    /// The optimizer's settings, as JSON. Without it, gradients go as signs.
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// For logs and checkpoints. A run that is there is resumed.
@@ -178,7 +179,7 @@ fn main() -> anyhow::Result<()> {
         .as_ref()
         .map(CompressedOptimizerConfig::load)
         .transpose()?
-        .unwrap_or_default();
+        .unwrap_or_else(|| CompressedOptimizerConfig::new(Compression::signs()));
     let Mnist {
         train: first, test, ..
     } = Mnist::load(args.data.clone())?;

@@ -11,7 +11,6 @@ use clap::builder::RangedU64ValueParser;
 use crate::common::Shared;
 
 const STEPS_PER_EVALUATION: usize = 100;
-const SECOND_BETA: f64 = 0.99;
 const WEIGHT_DECAY: f32 = 0.01;
 /// The rate rises over this share of the steps, and then falls to zero.
 const RISE: f64 = 0.1;
@@ -36,6 +35,10 @@ pub struct Args {
     /// Adam's first beta. [default: the method's tuned one]
     #[arg(long, value_name = "MOMENTUM", value_parser = fraction)]
     inner_momentum: Option<f64>,
+
+    /// Adam's second beta.
+    #[arg(long, value_name = "BETA", default_value_t = 0.99, value_parser = fraction)]
+    second_beta: f64,
 
     /// With updates: Nesterov momentum on the mean update. [default: tuned]
     #[arg(long, value_name = "MOMENTUM", value_parser = fraction)]
@@ -127,7 +130,7 @@ impl Args {
             .unwrap_or((self.steps as u64).div_ceil(DENSE_DIVISOR));
         config
             .with_dense_warmup(warmup)
-            .with_adam_betas([tuning.inner_momentum, SECOND_BETA])
+            .with_adam_betas([tuning.inner_momentum, self.second_beta])
     }
 
     /// AdamW, or what is left of it where the method keeps the moments.
@@ -139,7 +142,7 @@ impl Args {
         }
         AdamWConfig::new()
             .with_beta_1(self.tuning().inner_momentum as f32)
-            .with_beta_2(SECOND_BETA as f32)
+            .with_beta_2(self.second_beta as f32)
             .with_weight_decay(WEIGHT_DECAY)
             .init()
     }

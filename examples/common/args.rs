@@ -9,7 +9,9 @@ use clap::builder::RangedU64ValueParser;
 
 use super::backend::Backend;
 
-const COMPARED: [&str; 7] = ["none", "bf16", "4bit", "2bit", "signs", "1bit", "topk"];
+const COMPARED: [&str; 8] = [
+    "none", "bf16", "4bit", "2bit", "signs", "1bit", "lowrank", "topk",
+];
 
 #[derive(Debug, clap::Args)]
 pub struct Shared {
@@ -33,7 +35,7 @@ pub struct Shared {
     #[arg(long, value_enum, default_value_t = Backend::Flex)]
     pub device: Backend,
 
-    /// signs, none, bf16, 1bit, 2bit, 4bit, 8bit or topk.
+    /// signs, none, bf16, 1bit, 2bit, 4bit, 8bit, lowrank:RANK or topk.
     #[arg(long, default_value_t = Compression::signs())]
     compression: Compression,
 

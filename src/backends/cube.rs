@@ -2,11 +2,11 @@ use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 
 use crate::kernels::cube::{
-    bf16, dense, matmul, quantize, scan, signs, symmetric, top_k, unquantize,
+    basis, bf16, dense, low_rank, matmul, quantize, scan, signs, symmetric, top_k, unquantize,
 };
 use crate::layout::{
-    Columns, Encoding, Precision, Product, RecordFormat, SignFormat, SparseFormat, Statistic,
-    WriteMode,
+    Basis, Columns, Encoding, LowRank, Precision, Product, RecordFormat, SignFormat, SparseFormat,
+    Statistic, WriteMode,
 };
 use crate::ops::{CompressionOps, IntegerOps, StraightThrough};
 
@@ -69,6 +69,35 @@ impl CompressionOps for CubeBackend {
         format: SignFormat,
     ) -> CubeTensor {
         signs::decode(records, values, &bands, format)
+    }
+
+    fn multiply_rows(
+        values: CubeTensor,
+        scale: f64,
+        addend: CubeTensor,
+        right: CubeTensor,
+        format: LowRank,
+    ) -> (CubeTensor, CubeTensor) {
+        low_rank::multiply_rows(values, scale, addend, right, format)
+    }
+
+    fn multiply_columns(matrix: CubeTensor, left: CubeTensor, format: LowRank) -> CubeTensor {
+        low_rank::multiply_columns(matrix, left, format)
+    }
+
+    fn expand_factors(
+        left: CubeTensor,
+        right: CubeTensor,
+        scale: f64,
+        values: CubeTensor,
+        format: LowRank,
+        mode: WriteMode,
+    ) -> CubeTensor {
+        low_rank::expand([left, right], scale, values, format, mode)
+    }
+
+    fn orthonormalize(vectors: CubeTensor, basis: Basis) -> CubeTensor {
+        basis::orthonormalize(vectors, basis)
     }
 
     fn narrow_to_bf16(

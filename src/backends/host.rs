@@ -8,9 +8,10 @@ use burn::tensor::{Element, Shape, TensorData};
 use bytemuck::Pod;
 use fearless_simd::Level;
 
-use crate::kernels::cpu::{Input, Real, Word, bf16, dense, quantize, scan, signs, top_k};
+use crate::kernels::cpu::{Input, Real, Word, bf16, dense, low_rank, quantize, scan, signs, top_k};
 use crate::layout::{
-    Columns, Precision, RecordFormat, SignFormat, SparseFormat, Statistic, WriteMode,
+    Basis, Columns, LowRank, Precision, RecordFormat, SignFormat, SparseFormat, Statistic,
+    WriteMode,
 };
 use crate::ops::CompressionOps;
 
@@ -165,6 +166,50 @@ impl<B: HostBackend> CompressionOps for B {
             signs::decode(Level::new(), &B::read(&records), values, &bands, format);
         });
         values
+    }
+
+    fn multiply_rows(
+        mut values: B::Tensor,
+        scale: f64,
+        addend: B::Tensor,
+        right: B::Tensor,
+        format: LowRank,
+    ) -> (B::Tensor, B::Tensor) {
+        let left = with_float!(format.precision, T => {
+            let (values, addend) = (B::modify(&mut values), B::read::<T>(&addend));
+            let input = Input { addend: &addend, scale: T::of(scale) };
+            B::from_vec(low_rank::multiply_rows(Level::new(), values, input, &B::read(&right), format))
+        });
+        (left, values)
+    }
+
+    fn multiply_columns(matrix: B::Tensor, left: B::Tensor, format: LowRank) -> B::Tensor {
+        with_float!(format.precision, T => {
+            let (matrix, left) = (B::read::<T>(&matrix), B::read(&left));
+            B::from_vec(low_rank::multiply_columns(Level::new(), &matrix, &left, format))
+        })
+    }
+
+    fn expand_factors(
+        left: B::Tensor,
+        right: B::Tensor,
+        scale: f64,
+        mut values: B::Tensor,
+        format: LowRank,
+        mode: WriteMode,
+    ) -> B::Tensor {
+        with_float!(format.precision, T => {
+            let (left, right) = (B::read(&left), B::read(&right));
+            let values = destination::<B, T>(&mut values, mode);
+            low_rank::expand(Level::new(), [&left, &right], T::of(scale), values, format, mode);
+        });
+        values
+    }
+
+    fn orthonormalize(vectors: B::Tensor, basis: Basis) -> B::Tensor {
+        with_float!(basis.precision, T => {
+            B::from_vec(low_rank::orthonormalize(Level::new(), &B::read::<T>(&vectors), basis))
+        })
     }
 
     fn narrow_to_bf16(

@@ -46,7 +46,7 @@ pub(super) fn download(
             Residual {
                 sender,
                 velocity,
-                owner: Vec::new(),
+                ..Residual::default()
             },
         )?;
     }

@@ -8,6 +8,7 @@ use burn::module::Module;
 use burn::optim::ModuleOptimizer;
 use serde::de::DeserializeOwned;
 
+use super::factors::{self, Factors};
 use super::folder::{self, at};
 use super::manifest::{self, Manifest};
 use super::weights::SavedTensors;
@@ -166,7 +167,15 @@ impl<'a> Source<'a> {
         let chosen = manifest.chosen_compression.filter(|_| is_configured_alike);
         let slots = policy.slots_after(manifest.warmup_steps, chosen, &parameters);
         let state = self.read_state(&job.state, &parameters, &slots)?;
-        let residuals = self.read_residuals(&state, &parameters, &slots)?;
+        let mut residuals = self.read_residuals(&state, &parameters, &slots)?;
+        if self.has(factors::NAME) {
+            let upload = |bytes: Vec<u8>| {
+                Ok::<_, BoxError>(from_cbor::<Factors>(&bytes)?.upload(&parameters, &slots)?)
+            };
+            for (residual, factor) in residuals.iter_mut().zip(self.fetch(factors::NAME, upload)?) {
+                residual.factor = factor;
+            }
+        }
         let progress = from_cbor(&manifest.progress).map_err(|reason| {
             Error::checkpoint(&path, format!("its progress is of another type: {reason}"))
         });

@@ -4,6 +4,7 @@
 //! be shared, and one rename commits the state of every rank.
 
 mod arrays;
+mod factors;
 mod folder;
 mod inner;
 mod load;

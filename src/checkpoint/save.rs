@@ -6,6 +6,7 @@ use std::thread;
 use burn::module::Module;
 use serde::Serialize;
 
+use super::factors::{self, Factors};
 use super::folder::{Draft, at};
 use super::manifest::Manifest;
 use super::writer::Writer;
@@ -59,6 +60,9 @@ pub(crate) fn save(
             for (file, arrays) in arrays::by_file(&job.state) {
                 let stored = arrays::download(&arrays, &parameters, &slots, worker)?;
                 writer.write(file, to_cbor(&stored).map_err(at(root))?);
+            }
+            if let Some(stored) = Factors::download(reducer.factors(worker)?, &parameters)? {
+                writer.write(factors::NAME, to_cbor(&stored).map_err(at(root))?);
             }
             Ok(writer)
         };

@@ -6,13 +6,13 @@ use burn::tensor::Shape;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{Codec, FAMILIES};
-use crate::layout::{Columns, Precision, ValueFormat};
+use crate::layout::{Columns, LowRank, Precision, ValueFormat};
 use crate::{Error, Result};
 
 /// How gradients travel between ranks. What a codec drops is kept and sent in later steps.
 ///
-/// It parses from, and prints as, `none`, `bf16`, `1bit`, `2bit`, `4bit`, `8bit`, `signs` or
-/// `topk:DENSITY`. A bare `topk` has density 0.01.
+/// It parses from, and prints as, `none`, `bf16`, `1bit`, `2bit`, `4bit`, `8bit`, `signs`,
+/// `topk:DENSITY` or `lowrank:RANK`. A bare `topk` has density 0.01, and a bare `lowrank` rank 4.
 ///
 /// ```
 /// use burn_compress::Compression;
@@ -51,6 +51,11 @@ pub(super) trait Family: Sync + RefUnwindSafe {
         plain
     }
 
+    /// Says so if a tensor of `len` values travels as its factors.
+    fn low_rank(&self, _choice: Choice, _len: usize) -> Option<LowRank> {
+        None
+    }
+
     fn codec(&self, choice: Choice) -> Box<dyn Codec>;
 }
 
@@ -71,6 +76,25 @@ pub(crate) struct Subject<'a> {
     pub stage: Stage,
 }
 
+impl Subject<'_> {
+    /// A tensor's first axes make the rows and the others the columns, parted where that takes the
+    /// fewest `bytes`. So a convolution has a row for each filter, and a stack of matrices keeps
+    /// their rows. If 4 bits take no more, as for a vector, it is they.
+    pub(super) fn smallest_matrix(self, plain: Choice, bytes: impl Fn(Choice) -> usize) -> Choice {
+        let (shape, len) = (self.shape, self.shape.num_elements());
+        let widths = (1..shape.len()).map(|axis| shape[axis..].iter().product());
+        let matrices = widths
+            .rev()
+            .filter(|_| len > 0)
+            .map(|width| Choice { width, ..plain });
+        let four_bits = Compression::default().plain(plain.precision);
+        let smallest = matrices.min_by_key(|&matrix| bytes(matrix));
+        smallest
+            .filter(|&matrix| bytes(matrix) < four_bits.bytes(len, self.block))
+            .unwrap_or(four_bits)
+    }
+}
+
 /// Says which codec a tensor gets. Tensors with equal choices can share a payload.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Choice {
@@ -84,6 +108,15 @@ pub(crate) struct Choice {
 impl Choice {
     pub fn codec(self) -> Box<dyn Codec> {
         self.compression.family.codec(self)
+    }
+
+    pub fn low_rank(self, len: usize) -> Option<LowRank> {
+        self.compression.family.low_rank(self, len)
+    }
+
+    /// For the factors of a low-rank matrix, which can share a payload with those of any other.
+    pub fn for_factors(self) -> Self {
+        Self { width: 0, ..self }
     }
 
     /// The size of the payload of `len` values in blocks of `block`.

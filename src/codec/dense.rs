@@ -24,24 +24,31 @@ impl Family for DenseFamily {
     }
 
     fn codec(&self, choice: Choice) -> Box<dyn Codec> {
-        Box::new(Dense(choice.precision))
+        Box::new(Dense {
+            precision: choice.precision,
+            headroom: 1.0,
+        })
     }
 }
 
 /// The values as they are. Nothing is lost, so it leaves no residual.
-struct Dense(Precision);
+pub(super) struct Dense {
+    pub precision: Precision,
+    /// How many times larger than a rank's input the values can be.
+    pub headroom: f64,
+}
 
 impl Codec for Dense {
     fn column_bytes(&self, len: usize) -> usize {
-        len * self.0.bytes()
+        len * self.precision.bytes()
     }
 
     fn payload_type(&self) -> DType {
-        self.0.float()
+        self.precision.float()
     }
 
     fn largest_input(&self) -> f64 {
-        self.0.max()
+        self.precision.max() / self.headroom
     }
 
     fn encode(&self, input: Input, _: &Columns) -> Encoded {
@@ -60,7 +67,7 @@ impl Codec for Dense {
     }
 
     fn validate(&self, payload: &[u8], _: &Columns) -> Result<(), String> {
-        match self.0 {
+        match self.precision {
             Precision::F32 => validate_finite(payload, f32::INFINITY.to_bits()),
             Precision::F64 => validate_finite(payload, f64::INFINITY.to_bits()),
         }
@@ -69,7 +76,7 @@ impl Codec for Dense {
     fn decode(&self, payloads: Payload, columns: &Columns, _: Option<Tensor<1>>) -> Tensor<1> {
         match payloads {
             Payload::Floats(only) if only.dims() == [columns.values()] => only,
-            Payload::Floats(rows) => flat::add_rows(rows, columns.values(), self.0),
+            Payload::Floats(rows) => flat::add_rows(rows, columns.values(), self.precision),
             Payload::Words(_) => unreachable!("the codec's payload type is a float"),
         }
     }

@@ -3,6 +3,7 @@
 mod bf16;
 mod compression;
 mod dense;
+mod low_rank;
 mod payload;
 mod quantized;
 mod signs;
@@ -26,6 +27,7 @@ const FAMILIES: &[&dyn Family] = &[
     &quantized::QuantizedFamily,
     &signs::SignsFamily,
     &sparse::SparseFamily,
+    &low_rank::LowRankFamily,
 ];
 
 /// A way to send flat tensors of one precision.
@@ -69,6 +71,23 @@ pub(crate) struct Input {
     pub residual: Option<Tensor<1>>,
 }
 
+impl Input {
+    pub fn into_operands(self) -> Operands {
+        let Self {
+            values,
+            scale,
+            residual,
+        } = self;
+        let zeros = || flat::zeros(values.dims()[0], values.dtype(), &values.device());
+        let addend = residual.unwrap_or_else(zeros);
+        Operands {
+            values,
+            scale,
+            addend,
+        }
+    }
+}
+
 pub(crate) struct Encoded {
     pub payload: Payload,
     /// What the payload lacks, if anything.
@@ -95,20 +114,10 @@ where
 
 /// [`Codec::encode`] for a kernel that returns its records and the new residual.
 fn encode_with(
-    Input {
-        values,
-        scale,
-        residual,
-    }: Input,
+    input: Input,
     kernel: impl FnOnce(Operands) -> (Tensor<1, Int>, Tensor<1>),
 ) -> Encoded {
-    let zeros = || flat::zeros(values.dims()[0], values.dtype(), &values.device());
-    let addend = residual.unwrap_or_else(zeros);
-    let (records, residual) = kernel(Operands {
-        values,
-        scale,
-        addend,
-    });
+    let (records, residual) = kernel(input.into_operands());
     Encoded {
         payload: Payload::Words(records),
         residual: Some(residual),

@@ -32,19 +32,13 @@ impl Family for SignsFamily {
         (name == self.names()).then(|| Ok(Compression::signs()))
     }
 
-    /// A tensor's first axes make the rows and the others the columns, parted where that sends least.
-    /// So a convolution has a row for each filter, and a stack of matrices keeps their rows.
     fn fit(&self, plain: Choice, subject: Subject) -> Choice {
-        let len = subject.shape.num_elements();
-        let widths = (1..subject.shape.len()).map(|axis| subject.shape[axis..].iter().product());
-        let as_signs = widths.rev().map(|width| Choice { width, ..plain });
-        let bytes = |choice: &Choice| {
-            let block = choice.width * SignFormat::BAND_ROWS;
-            choice.bytes(len, if block == 0 { subject.block } else { block })
-        };
-        let four_bits = Compression::default().plain(plain.precision);
-        let choices = [four_bits].into_iter().chain(as_signs.filter(|_| len > 0));
-        choices.min_by_key(bytes).unwrap_or(four_bits)
+        subject.smallest_matrix(plain, |matrix| {
+            matrix.bytes(
+                subject.shape.num_elements(),
+                matrix.width * SignFormat::BAND_ROWS,
+            )
+        })
     }
 
     fn codec(&self, choice: Choice) -> Box<dyn Codec> {

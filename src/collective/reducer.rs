@@ -310,6 +310,12 @@ impl Reducer {
         Ok(saved)
     }
 
+    /// For each parameter, the low-rank factor that its next sum starts from.
+    pub fn factors(&self, worker: &Worker) -> Result<Flat> {
+        let plan = self.plan(worker)?;
+        Ok(plan.as_ref().map(Plan::factors).unwrap_or_default())
+    }
+
     /// The L2 norm of all residuals together.
     pub fn residual_norm(&self, worker: &Worker) -> Result<f64> {
         let mut squares = 0.0f64;

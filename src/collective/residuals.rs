@@ -198,6 +198,7 @@ impl Residuals {
                 sender: upload(&entry.sender),
                 owner: (0..slot.parts).map(part).collect(),
                 velocity: upload(&entry.velocity),
+                factor: None,
             };
             let residual = &residuals[index];
             for tensor in residual.unsent().chain(&residual.velocity) {
@@ -221,10 +222,8 @@ impl Entry {
         {
             return Err("has another size or float type than its saved residual");
         }
-        let mut values = [&self.sender, &self.owner, &self.velocity]
-            .into_iter()
-            .flat_map(|bytes| bytes.chunks_exact(size));
-        if !values.all(|bytes| self.dtype.value_of(self.dtype.read_word(bytes)).is_finite()) {
+        let arrays = [&self.sender, &self.owner, &self.velocity];
+        if !arrays.iter().all(|bytes| self.dtype.are_finite(bytes)) {
             return Err("has a saved residual that is not finite");
         }
         Ok(())

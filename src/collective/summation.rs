@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use crate::comm::{Bulk, Call, lock, seal};
 use crate::model::Flat;
-use crate::reduce::{Plan, Reduction, Residual, Schedule, Slot, Weighting, Work};
+use crate::reduce::{Factoring, Plan, Reduction, Residual, Schedule, Slot, Weighting, Work};
 use crate::{Result, Worker};
 
 /// One rank's residuals, if it has any. A sum holds the lock, so a panic in it shows as poison.
@@ -47,7 +47,7 @@ impl Summation {
     /// The residuals change only if it succeeds and no rank objects. An objection is for values
     /// that were made after the agreement: all ranks give one or none does, and it travels with
     /// the first stripes.
-    pub fn run(self, objection: Option<Result<Objection>>, worker: &Worker) -> Result<Sum> {
+    pub fn run(mut self, objection: Option<Result<Objection>>, worker: &Worker) -> Result<Sum> {
         let mut store = lock(&self.store);
         // A lone worker's values are the sum, once any restored residual has been delivered.
         let has_unsent = store
@@ -70,10 +70,20 @@ impl Summation {
         };
         let plan = store.insert(plan);
         let mut bulk = worker.bulk();
-        let schedule = Schedule {
+        let mut schedule = Schedule {
             overlaps: bulk.overlaps(),
             ..self.schedule
         };
+        let mut factoring = Factoring::new(plan, &mut schedule, &mut self.values, self.weighting);
+        if let Some((mut plan, products)) = factoring.first_sum(plan) {
+            let active = vec![true; products.len()];
+            let schedule = Schedule { active, ..schedule };
+            let mut first = Reduction::new(&mut plan, schedule, products, Weighting::NONE);
+            if let Err(error) = worker.alone(exchange(&mut first, None, &mut bulk)) {
+                return objection.transpose().and(Err(error));
+            }
+            factoring.project(first.commit(), &mut self.values);
+        }
         let mut reduction = Reduction::new(plan, schedule, self.values, self.weighting);
 
         let note = objection
@@ -83,9 +93,13 @@ impl Summation {
         let notes = objection.transpose().and(notes)?;
         let objections: Vec<Objection> = worker.open(&notes)?;
         let (results, mut work) = if objections.iter().all(Option::is_none) {
-            reduction.commit()
+            let (mut results, mut work) = reduction.commit();
+            work += factoring.commit(plan, &mut results);
+            (results, work)
         } else {
-            (Flat::new(), reduction.abandon())
+            let mut work = reduction.abandon();
+            work += factoring.abandon();
+            (Flat::new(), work)
         };
         let note_bytes = (note.map_or(0, |note| note.len()) * (worker.size() - 1)) as u64;
         work.payload_bytes += note_bytes;

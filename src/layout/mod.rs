@@ -2,6 +2,7 @@
 
 mod columns;
 mod integer;
+mod low_rank;
 mod precision;
 mod quantization;
 mod record;
@@ -12,6 +13,7 @@ mod version;
 
 pub(crate) use columns::Columns;
 pub(crate) use integer::{Encoding, Product, Width};
+pub(crate) use low_rank::{Basis, LowRank};
 pub(crate) use precision::Precision;
 pub(crate) use quantization::Statistic;
 pub use quantization::{Quantization, RangeRule, Threshold};

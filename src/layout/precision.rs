@@ -61,6 +61,11 @@ impl Precision {
         }
     }
 
+    pub fn are_finite(self, floats: &[u8]) -> bool {
+        let mut floats = floats.chunks_exact(self.bytes());
+        floats.all(|bytes| self.value_of(self.read_word(bytes)).is_finite())
+    }
+
     pub fn epsilon(self) -> f64 {
         match self {
             Self::F32 => f32::EPSILON.into(),

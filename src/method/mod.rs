@@ -21,7 +21,7 @@ use crate::{Error, Result};
 ///
 /// It parses from, and prints as, `gradients`, `updates` or `onebit-adam`.
 ///
-/// Under Adam, gradients are safe at 4 bits and lose at 1. For 1 bit, compress updates.
+/// Under Adam, gradients are safe at 4 bits and as [signs](crate::Compression::signs).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]

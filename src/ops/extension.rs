@@ -9,7 +9,8 @@ use burn::backend::{Backend, backend_extension};
 use burn::tensor::{DType, Shape};
 
 use crate::layout::{
-    Columns, Precision, RecordFormat, SignFormat, SparseFormat, Statistic, WriteMode,
+    Basis, Columns, LowRank, Precision, RecordFormat, SignFormat, SparseFormat, Statistic,
+    WriteMode,
 };
 
 /// What a backend must provide.
@@ -84,6 +85,39 @@ pub(crate) trait CompressionOps: Backend {
         bands: Columns,
         format: SignFormat,
     ) -> FloatTensor<Self>;
+
+    /// Returns the product of `scale * values + addend` with each right vector, and that matrix.
+    #[fusion(meta = |values, _, _, _, format| (flat(format.left_len(), values.dtype), values.clone()))]
+    fn multiply_rows(
+        values: FloatTensor<Self>,
+        scale: f64,
+        addend: FloatTensor<Self>,
+        right: FloatTensor<Self>,
+        format: LowRank,
+    ) -> (FloatTensor<Self>, FloatTensor<Self>);
+
+    /// The product of each left vector with the matrix.
+    #[fusion(meta = |matrix, _, format| flat(format.right_len(), matrix.dtype))]
+    fn multiply_columns(
+        matrix: FloatTensor<Self>,
+        left: FloatTensor<Self>,
+        format: LowRank,
+    ) -> FloatTensor<Self>;
+
+    /// Writes `scale` times the matrix that the factors stand for.
+    #[fusion(dtype = values, shape = values)]
+    fn expand_factors(
+        left: FloatTensor<Self>,
+        right: FloatTensor<Self>,
+        scale: f64,
+        values: FloatTensor<Self>,
+        format: LowRank,
+        mode: WriteMode,
+    ) -> FloatTensor<Self>;
+
+    /// Turns each vector away from those before it, and gives it a length of one, or of zero.
+    #[fusion(dtype = vectors, shape = vectors)]
+    fn orthonormalize(vectors: FloatTensor<Self>, basis: Basis) -> FloatTensor<Self>;
 
     /// Rounds `scale * values + addend`. Returns two values to a u32, and what they lack.
     #[fusion(meta = |values, _, _, _| {

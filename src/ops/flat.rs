@@ -7,7 +7,8 @@ use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use super::CompressionOps;
 use crate::backends::is_gpu;
 use crate::layout::{
-    Columns, Precision, RecordFormat, SignFormat, SparseFormat, Statistic, WriteMode,
+    Basis, Columns, LowRank, Precision, RecordFormat, SignFormat, SparseFormat, Statistic,
+    WriteMode,
 };
 
 /// A tensor as the ops take it: flat, at working precision and free of autodiff.
@@ -77,10 +78,10 @@ impl Operands {
         }
     }
 
-    fn encode(
+    fn encode<K: Basic>(
         self,
         op: impl FnOnce(DispatchTensor, f64, DispatchTensor) -> (DispatchTensor, DispatchTensor),
-    ) -> (Tensor<1, Int>, Tensor<1>) {
+    ) -> (Tensor<1, K>, Tensor<1>) {
         let (values, addend) = (self.values.into_dispatch(), self.addend.into_dispatch());
         let (records, residual) = op(values, self.scale, addend);
         (
@@ -141,6 +142,38 @@ pub(crate) fn decode_signs(
         bands.clone(),
         format,
     ))
+}
+
+pub(crate) fn multiply_rows(
+    operands: Operands,
+    right: Tensor<1>,
+    format: LowRank,
+) -> (Tensor<1>, Tensor<1>) {
+    operands.encode(|values, scale, addend| {
+        Dispatch::multiply_rows(values, scale, addend, right.into_dispatch(), format)
+    })
+}
+
+pub(crate) fn multiply_columns(matrix: Tensor<1>, left: Tensor<1>, format: LowRank) -> Tensor<1> {
+    let (matrix, left) = (matrix.into_dispatch(), left.into_dispatch());
+    Tensor::from_dispatch(Dispatch::multiply_columns(matrix, left, format))
+}
+
+pub(crate) fn expand(
+    factors: [Tensor<1>; 2],
+    scale: f64,
+    values: Tensor<1>,
+    format: LowRank,
+    mode: WriteMode,
+) -> Tensor<1> {
+    let ([left, right], values) = (factors.map(Tensor::into_dispatch), values.into_dispatch());
+    Tensor::from_dispatch(Dispatch::expand_factors(
+        left, right, scale, values, format, mode,
+    ))
+}
+
+pub(crate) fn orthonormalize(vectors: Tensor<1>, basis: Basis) -> Tensor<1> {
+    Tensor::from_dispatch(Dispatch::orthonormalize(vectors.into_dispatch(), basis))
 }
 
 pub(crate) fn narrow_to_bf16(

@@ -3,6 +3,7 @@
 
 mod batch;
 mod bucket;
+mod factoring;
 mod joined;
 mod plan;
 mod reduction;
@@ -11,6 +12,7 @@ mod stripes;
 #[cfg(all(test, feature = "flex"))]
 mod tests;
 
+pub(crate) use factoring::Factoring;
 pub(crate) use plan::{Plan, Schedule};
 pub(crate) use reduction::{Reduction, Weighting, Work};
 pub(crate) use slot::{Residual, Sizes, Slot, TensorSpec};

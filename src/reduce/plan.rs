@@ -26,8 +26,10 @@ pub(crate) struct Schedule {
 }
 
 pub(crate) struct Plan {
+    /// Those of the tensors, and then a carrier for the right factor of each low-rank matrix.
     slots: Vec<Slot>,
-    bucket_len: usize,
+    tensors: usize,
+    pub(super) bucket_len: usize,
     pub(super) rank: usize,
     pub(super) device: Device,
     schedule: Schedule,
@@ -36,20 +38,29 @@ pub(crate) struct Plan {
     /// The batches that travel in one message.
     pub(super) waves: Vec<Range<usize>>,
     /// For each slot, the residuals that no bucket or batch holds.
-    parked: Vec<Residual>,
+    pub(super) parked: Vec<Residual>,
 }
 
 impl Plan {
     /// `residuals` has one entry per slot, on `device`.
     pub fn new(
-        slots: Vec<Slot>,
-        residuals: Vec<Residual>,
+        mut slots: Vec<Slot>,
+        mut residuals: Vec<Residual>,
         bucket_len: usize,
         rank: usize,
         device: Device,
     ) -> Self {
+        let tensors = slots.len();
+        for index in 0..tensors {
+            if let Some(format) = slots[index].low_rank() {
+                residuals[index].disown(&slots[index], rank);
+                slots.push(slots[index].carrier(format.right_len(), bucket_len));
+                residuals.push(Residual::default());
+            }
+        }
         Self {
             slots,
+            tensors,
             bucket_len,
             rank,
             device,
@@ -62,7 +73,11 @@ impl Plan {
     }
 
     pub fn slots(&self) -> &[Slot] {
-        &self.slots
+        &self.slots[..self.tensors]
+    }
+
+    pub(super) fn carries_factors(&self, bucket: usize) -> bool {
+        self.slots[self.buckets[bucket].members[0]].carries_factor
     }
 
     pub(super) fn ranks(&self) -> usize {
@@ -78,7 +93,14 @@ impl Plan {
         self.batches
             .iter()
             .for_each(|batch| batch.share_out(&mut residuals));
+        residuals.truncate(self.tensors);
         residuals
+    }
+
+    /// One per slot.
+    pub fn factors(&self) -> Vec<Option<Tensor<1>>> {
+        let parked = self.parked[..self.tensors].iter();
+        parked.map(|residual| residual.factor.clone()).collect()
     }
 
     /// The same residuals, for the same tensors under other codecs.

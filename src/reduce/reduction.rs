@@ -57,6 +57,29 @@ pub(crate) struct Weighting {
 }
 
 impl Weighting {
+    pub const NONE: Self = Self {
+        scale: 1.0,
+        momentum: 0.0,
+        decay: 0.0,
+    };
+
+    /// What a rank has to send, and its new velocity if there is momentum.
+    pub(super) fn apply(
+        self,
+        values: Tensor<1>,
+        velocity: &Option<Tensor<1>>,
+        residual: &Option<Tensor<1>>,
+    ) -> (Input, Option<Tensor<1>>) {
+        if self.momentum == 0.0 {
+            return (self.input(values, self.scale, residual), None);
+        }
+        let mut values = values * self.scale;
+        if let Some(velocity) = velocity.clone() {
+            values = values + velocity * self.momentum;
+        }
+        (self.input(values.clone(), 1.0, residual), Some(values))
+    }
+
     /// Encodes the new velocity again, this time over the old residual. Returns the old velocity.
     fn commit_velocity(self, bucket: &mut Bucket, velocity: Tensor<1>) -> Option<Tensor<1>> {
         let input = match bucket.residual.take() {
@@ -206,11 +229,10 @@ impl<'a> Reduction<'a> {
 
     fn encode(&mut self, index: usize) -> Payload {
         let (bucket, flight) = (&self.plan.buckets[index], &mut self.flights[index]);
-        let Weighting {
-            mut scale,
-            momentum,
-            ..
-        } = self.weighting;
+        let weighting = match self.plan.carries_factors(index) {
+            true => Weighting::NONE,
+            false => self.weighting,
+        };
         let zeros = || {
             flat::zeros(
                 bucket.columns.values(),
@@ -218,17 +240,11 @@ impl<'a> Reduction<'a> {
                 &self.plan.device,
             )
         };
-        let mut values = bucket
+        let values = bucket
             .gather(&mut self.tensors, &self.plan.device)
             .unwrap_or_else(zeros);
-        if momentum > 0.0 {
-            (values, scale) = (values * scale, 1.0);
-            if let Some(velocity) = bucket.velocity.clone() {
-                values = values + velocity * momentum;
-            }
-            flight.velocity = Some(values.clone());
-        }
-        let input = self.weighting.input(values, scale, &bucket.residual);
+        let (input, velocity) = weighting.apply(values, &bucket.velocity, &bucket.residual);
+        flight.velocity = velocity;
         let Encoded { payload, residual } = bucket.to_owners.codec.encode(input, &bucket.columns);
         flight.residual = residual.filter(|_| flight.velocity.is_none());
         payload
@@ -243,7 +259,9 @@ impl<'a> Reduction<'a> {
         let value_bytes = self.plan.buckets[part.bucket].precision.bytes();
         let dense = sent(&|stripe| stripe.columns.values() * value_bytes);
         self.work.payload_bytes += sent(&Stripe::bytes);
-        self.work.dense_payload_bytes += dense;
+        if !self.plan.carries_factors(part.bucket) {
+            self.work.dense_payload_bytes += dense;
+        }
     }
 
     /// Takes each rank's stripes for this owner, and gives the message for all. It adds in rank

@@ -6,7 +6,7 @@ use burn::tensor::{Shape, Tensor};
 
 use super::joined::{join, split};
 use crate::codec::Choice;
-use crate::layout::Precision;
+use crate::layout::{LowRank, Precision};
 
 /// What the all-reduce is told of a tensor. It gets the values flat.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +28,8 @@ pub(crate) struct Slot {
     pub ranks: usize,
     /// Into how many parts each stripe is cut, so that an owner sums a bucket's worth at a time.
     pub parts: usize,
+    /// Whether it stands in for a low-rank matrix, which has been weighted and counted already.
+    pub(super) carries_factor: bool,
     /// The owner of the first stripe.
     first_owner: usize,
 }
@@ -67,6 +69,7 @@ impl Slot {
                 block,
                 ranks,
                 parts: stripe_blocks.div_ceil((sizes.bucket / block).max(1)),
+                carries_factor: false,
                 first_owner,
             };
             if own_block.is_some() {
@@ -81,6 +84,33 @@ impl Slot {
 
     pub fn len(&self) -> usize {
         self.spec.shape.num_elements()
+    }
+
+    pub fn low_rank(&self) -> Option<LowRank> {
+        self.spec.codecs[0].low_rank(self.len())
+    }
+
+    /// The slot of a factor of `len` values, which travels in place of this low-rank matrix.
+    pub(super) fn carrier(&self, len: usize, bucket_len: usize) -> Self {
+        let spec = TensorSpec {
+            shape: Shape::new([len]),
+            precision: self.spec.precision,
+            codecs: self.spec.codecs.map(Choice::for_factors),
+        };
+        let parts = len.div_ceil(self.ranks).div_ceil(bucket_len);
+        Self {
+            spec,
+            block: 1,
+            parts,
+            carries_factor: true,
+            ..*self
+        }
+    }
+
+    /// What `rank` would send of it without compression.
+    pub(super) fn dense_bytes(&self, rank: usize) -> u64 {
+        let own = self.stripe(rank).len();
+        ((self.len() - own + own * (self.ranks - 1)) * self.spec.precision.bytes()) as u64
     }
 
     /// The values that `rank` owns. There may be none.
@@ -118,6 +148,8 @@ pub(crate) struct Residual {
     pub owner: Vec<Option<Tensor<1>>>,
     /// Its running sum of gradients, if momentum is applied before compression.
     pub velocity: Option<Tensor<1>>,
+    /// The right factor of the last low-rank sum, which is the same on every rank.
+    pub factor: Option<Tensor<1>>,
 }
 
 impl Residual {
@@ -126,31 +158,37 @@ impl Residual {
         self.sender.iter().chain(self.owner.iter().flatten())
     }
 
-    /// Lays out for `new` what `rank` had under `old`. What it owed for another stripe it sends
-    /// along with its own values, so nothing is lost and nothing moves between ranks.
-    pub fn restripe(&mut self, old: &Slot, new: &Slot, rank: usize) {
-        let (stripe, lens) = (old.stripe(rank), old.part_lens(rank));
-        let is_same_stripe = stripe == new.stripe(rank);
-        if is_same_stripe && lens == new.part_lens(rank) {
-            return;
+    /// Lays out for `new` what `rank` had under `old`.
+    pub(super) fn restripe(&mut self, old: &Slot, new: &Slot, rank: usize) {
+        self.factor.take_if(|_| old.low_rank() != new.low_rank());
+        if old.stripe(rank) != new.stripe(rank) {
+            self.disown(old, rank);
+        } else if old.part_lens(rank) != new.part_lens(rank) {
+            self.owner = split(self.take_owned(old, rank), &new.part_lens(rank)).collect();
         }
-        let mut parts = std::mem::take(&mut self.owner);
-        let Some(device) = parts.iter().flatten().next().map(Tensor::device) else {
+    }
+
+    /// Makes `rank` send what it owed for its stripe along with its own values. So nothing is
+    /// lost, and nothing moves between ranks.
+    pub(super) fn disown(&mut self, slot: &Slot, rank: usize) {
+        let Some(owned) = self.take_owned(slot, rank) else {
             return;
         };
-        parts.resize(lens.len(), None);
-        let owned = join(parts, &lens, &device);
-        if is_same_stripe {
-            self.owner = split(owned, &new.part_lens(rank)).collect();
-            return;
-        }
-        let around = [stripe.start, stripe.len(), old.len() - stripe.end];
-        let whole = join(vec![None, owned, None], &around, &device);
+        let (stripe, device) = (slot.stripe(rank), owned.device());
+        let around = [stripe.start, stripe.len(), slot.len() - stripe.end];
+        let whole = join(vec![None, Some(owned), None], &around, &device);
         self.sender = self
             .sender
             .take()
             .into_iter()
             .chain(whole)
             .reduce(Tensor::add);
+    }
+
+    fn take_owned(&mut self, slot: &Slot, rank: usize) -> Option<Tensor<1>> {
+        let mut parts = std::mem::take(&mut self.owner);
+        let device = parts.iter().flatten().next()?.device();
+        parts.resize(slot.parts, None);
+        join(parts, &slot.part_lens(rank), &device)
     }
 }

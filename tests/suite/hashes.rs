@@ -12,7 +12,8 @@ use burn_compress::{
 };
 use sha2::{Digest, Sha256};
 
-use crate::support::{Bag, CODECS, Real, fixture, setting, small_config, values};
+use crate::sums::{sums, uneven};
+use crate::support::{Bag, CODECS, Real, fixture, setting, small_config, tensor, values};
 
 /// Dense and compressed tensors that share buckets, one that is alone, and one that goes in parts.
 const LENS: [usize; 7] = [3, 9, 33, 20, 150, 7, 1100];
@@ -87,7 +88,30 @@ fn every_method_and_codec_gives_the_recorded_bits() {
         hash.update(results.unwrap().concat());
         format!("{} {name}", hex::encode(&hash.finalize()[..8]))
     };
-    let actual: Vec<String> = modes().into_iter().map(line).collect();
+    assert_recorded(&modes().into_iter().map(line).collect::<Vec<_>>());
+}
+
+#[test]
+fn every_codec_of_matrices_gives_the_recorded_bits() {
+    fn run<T: Real>(codec: &str, ranks: usize) -> Vec<u8> {
+        let matrix = |dims, seed| tensor(&uneven::<T>(dims, seed), dims, &Device::flex());
+        let input = |rank: usize, step: usize| {
+            [[140, 67], [40, 300]]
+                .map(|dims| matrix(dims, 10 * rank + step))
+                .into()
+        };
+        let (sums, _) = sums::<T, 2>(codec.parse().unwrap(), (ranks, 4), input);
+        bytemuck::cast_slice(&sums.concat().concat()).into()
+    }
+    let line = |codec| {
+        let hash = Sha256::digest([run::<f32>(codec, 2), run::<f64>(codec, 3)].concat());
+        format!("{} {codec} matrices", hex::encode(&hash[..8]))
+    };
+    assert_recorded(&["signs", "lowrank:2"].map(line));
+}
+
+#[track_caller]
+fn assert_recorded(actual: &[String]) {
     let recorded = std::fs::read_to_string(fixture("training_hashes.txt")).unwrap();
     let is_new = |line: &&String| !recorded.lines().any(|known| known == *line);
     let new: Vec<&str> = actual.iter().filter(is_new).map(String::as_str).collect();

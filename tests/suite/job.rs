@@ -66,6 +66,14 @@ impl Net {
         let loss = (self.output.forward(features) - 1.0).square().mean();
         GradientsParams::from_grads(loss.backward(), self)
     }
+
+    /// Those of its two matrices.
+    #[cfg(feature = "flex")]
+    pub fn weights(&self) -> Vec<f32> {
+        [&self.input, &self.output]
+            .map(|layer| values(layer.weight.val()))
+            .concat()
+    }
 }
 
 /// Every float of a model, its running statistics included.
@@ -110,6 +118,16 @@ pub fn every_mode() -> Vec<CompressedOptimizerConfig> {
         small_config("signs")
             .with_delay(true)
             .with_local_momentum(0.5),
+    );
+    modes.push(
+        small_config("lowrank:1")
+            .with_delay(true)
+            .with_local_momentum(0.5),
+    );
+    modes.push(
+        small_config("lowrank:1")
+            .with_method(Method::Updates)
+            .with_dense_warmup(2),
     );
     // Several parts to a tensor.
     let in_parts = small_config("1bit").with_bucket_size(32);

@@ -1,10 +1,10 @@
 //! The `signs` codec against a plain reference, and what it promises of each kind of tensor.
 
 use burn::prelude::*;
-use burn_compress::{AllReduce, CompressedOptimizerConfig, Compression, run_threads};
+use burn_compress::Compression;
 
-use crate::support::{Real, assert_mentions, for_each_float, random, tensor, values};
-use crate::transports::run_tapped;
+use crate::sums::{assert_unused_get_zero, sums, uneven};
+use crate::support::{Real, for_each_float, random, tensor};
 
 on_every_backend!(
     matrices_match_the_plain_reference,
@@ -12,33 +12,6 @@ on_every_backend!(
     unused_rows_and_columns_get_exactly_zero,
     extreme_values_stay_finite,
 );
-
-fn config(compression: Compression) -> CompressedOptimizerConfig {
-    CompressedOptimizerConfig::new(compression).with_dense_below(0)
-}
-
-/// Each step's sums of `input(rank, step)`, which all ranks must share, and the bytes that they sent.
-fn sums<T: Real, const D: usize>(
-    compression: Compression,
-    (ranks, steps): (usize, usize),
-    input: impl Fn(usize, usize) -> Vec<Tensor<D>> + Sync,
-) -> (Vec<Vec<Vec<T>>>, u64) {
-    let results = run_threads(ranks, |worker| {
-        let mut all_reduce = AllReduce::sum(config(compression), &worker)?;
-        let mut sums = Vec::new();
-        for step in 0..steps {
-            let tensors = all_reduce.start(input(worker.rank(), step)).wait()?;
-            sums.push(tensors.into_iter().map(values).collect());
-        }
-        Ok((sums, all_reduce.stats().bytes_sent))
-    });
-    let (mut sums, bytes): (Vec<Vec<Vec<Vec<T>>>>, Vec<u64>) = results.unwrap().into_iter().unzip();
-    assert!(
-        sums.iter().all(|other| *other == sums[0]),
-        "the ranks differ"
-    );
-    (sums.swap_remove(0), bytes.iter().sum())
-}
 
 /// What arrives of one tile, given as its rows.
 fn through_a_tile(tile: &[&[f64]]) -> Vec<Vec<f64>> {
@@ -95,16 +68,6 @@ fn send<T: Real>(values: &[T], residual: &mut [T], [band_rows, width]: [usize; 2
         *left = T::of(wanted[index]) - arrived[index];
     }
     arrived
-}
-
-/// Its rows and its columns differ in size by up to a thousand times.
-fn uneven<T: Real>([rows, width]: [usize; 2], seed: usize) -> Vec<T> {
-    let size =
-        |index: usize| T::of(2.7f64.powi((index / width % 8 + index % width % 7) as i32) / 1e3);
-    let values = random::<T>(rows * width, seed as u64)
-        .into_iter()
-        .enumerate();
-    values.map(|(index, value)| value * size(index)).collect()
 }
 
 /// For each step, which of the values of all `shapes` differ from the reference.
@@ -205,24 +168,8 @@ fn a_tensor_goes_as_the_matrix_that_sends_least(device: &Device) {
     }
 }
 
-/// Adam would turn any noise there into whole steps.
 fn unused_rows_and_columns_get_exactly_zero(device: &Device) {
-    let dims @ [_, width] = [150, 40];
-    let is_used = |index: usize| index / width % 3 == 0 && index % width != 7;
-    let (sums, _) = sums::<f32, 2>(Compression::signs(), (3, 4), |rank, step| {
-        let mut values = uneven::<f32>(dims, 10 * rank + step);
-        for (index, value) in values.iter_mut().enumerate() {
-            *value *= f32::from(is_used(index));
-        }
-        vec![tensor(&values, dims, device)]
-    });
-    for sum in sums.concat() {
-        let wrong = sum
-            .iter()
-            .enumerate()
-            .position(|(index, &value)| (value != 0.0) != is_used(index));
-        assert_eq!(wrong, None);
-    }
+    assert_unused_get_zero(Compression::signs(), device);
 }
 
 fn extreme_values_stay_finite(device: &Device) {
@@ -259,7 +206,12 @@ fn extreme_values_stay_finite(device: &Device) {
 
 #[cfg(feature = "flex")]
 mod on_a_cpu {
+    use burn_compress::{AllReduce, run_threads};
+
     use super::*;
+    use crate::sums::config;
+    use crate::support::{assert_mentions, values};
+    use crate::transports::run_tapped;
 
     #[test]
     fn a_large_matrix_takes_a_bit_and_an_eighth_for_each_value() {
@@ -350,7 +302,6 @@ mod on_a_cpu {
             Ok(peaks)
         });
         for peaks in peaks.unwrap()[0] {
-            println!("{peaks:.1?}");
             let is_level = peaks.iter().all(|&peak| peak < 1.5 * peaks[0]);
             assert!(
                 is_level && peaks[0] < 30.0,

@@ -8,6 +8,7 @@ pub(crate) mod bf16;
 pub(crate) mod dense;
 mod interleave;
 mod levels;
+pub(crate) mod low_rank;
 pub(crate) mod matmul;
 pub(crate) mod panels;
 mod prefetch;

@@ -12,7 +12,7 @@ use super::bf16::{round_to_bf16, value_of};
 use super::prefetch::prefetch;
 use super::range::Input;
 use super::tasks::{self, decoding_groups, encoding_groups};
-use super::vector::{Floats, Real, load_partial};
+use super::vector::{Real, dot};
 use crate::layout::{Columns, SignFormat};
 
 const TILE_WIDTH: usize = SignFormat::TILE_WIDTH;
@@ -132,18 +132,7 @@ fn code_of_scale(scale: f32) -> u16 {
 /// The sum of the magnitudes of `values`, each times its weight.
 #[inline(always)]
 fn weigh<S: Simd, T: Real>(simd: S, values: &[T], weights: &[T]) -> T {
-    let lanes = Floats::<T, S>::LEN;
-    let (values, weights) = (values.chunks_exact(lanes), weights.chunks_exact(lanes));
-    let mut sum = Floats::<T, S>::splat(simd, T::zero());
-    if !values.remainder().is_empty() {
-        let last: Floats<T, S> = load_partial(simd, values.remainder());
-        sum = last.abs() * load_partial::<S, Floats<T, S>>(simd, weights.remainder());
-    }
-    for (values, weights) in values.zip(weights) {
-        let values = Floats::<T, S>::from_slice(simd, values);
-        sum += values.abs() * Floats::<T, S>::from_slice(simd, weights);
-    }
-    sum.reduce_sum()
+    dot::<S, T, true>(simd, values, weights)
 }
 
 #[inline(always)]

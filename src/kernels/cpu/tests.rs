@@ -4,10 +4,10 @@
 use fearless_simd::{Level, prelude::*};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
-use super::{Input, Real, Word, bf16, quantize, scan, signs, top_k};
+use super::{Input, Real, Word, bf16, low_rank, quantize, scan, signs, top_k};
 use crate::layout::{
-    Columns, Precision, Quota, RecordFormat, SignFormat, SparseFormat, Statistic, ValueFormat,
-    WriteMode,
+    Basis, Columns, LowRank, Precision, Quota, RecordFormat, SignFormat, SparseFormat, Statistic,
+    ValueFormat, WriteMode,
 };
 
 pub(super) fn supported_levels() -> Vec<Level> {
@@ -141,6 +141,48 @@ fn every_instruction_set_gives_the_same_signs() {
     }
 }
 
+/// The same for a step of the power iteration.
+fn low_rank_outputs(level: Level, rows: usize, width: usize) -> Vec<f32> {
+    let (rank, precision) = (3, Precision::F32);
+    let format = LowRank {
+        rows,
+        width,
+        rank,
+        precision,
+    };
+    let (addend, mut matrix, start) = random_three::<f32>(&Columns::uniform(rows, width));
+    let input = Input {
+        addend: &addend,
+        scale: 0.3,
+    };
+    let basis = |len| Basis {
+        len,
+        noise: 0.01,
+        precision,
+    };
+    let right = low_rank::orthonormalize(level, &start[..format.right_len()], basis(width));
+    let left = low_rank::multiply_rows(level, &mut matrix, input, &right, format);
+    let left = low_rank::orthonormalize(level, &left, basis(rows));
+    let right = low_rank::multiply_columns(level, &matrix, &left, format);
+    low_rank::expand(
+        level,
+        [&left, &right],
+        -1.3,
+        &mut matrix,
+        format,
+        WriteMode::Add,
+    );
+    matrix
+}
+
+#[test]
+fn every_instruction_set_gives_the_same_factors() {
+    let expected = low_rank_outputs(Level::new(), 21, 37);
+    for level in supported_levels() {
+        assert!(low_rank_outputs(level, 21, 37) == expected, "{level:?}");
+    }
+}
+
 #[test]
 fn every_thread_count_gives_the_same_bits() {
     let mut columns = Columns::uniform(1, 270_001);
@@ -166,6 +208,7 @@ fn every_thread_count_gives_the_same_bits() {
             );
             (
                 signs,
+                low_rank_outputs(level, 260, 1020),
                 outputs::<f32>(level, &columns, format, Statistic::SplitAtMean),
             )
         })

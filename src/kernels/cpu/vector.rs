@@ -89,3 +89,26 @@ pub(super) fn load_partial<S: Simd, V: SimdBase<S>>(simd: S, elements: &[V::Elem
 pub(super) fn store_partial<S: Simd, V: SimdBase<S>>(vector: V, elements: &mut [V::Element]) {
     elements.copy_from_slice(&vector.as_slice()[..elements.len()]);
 }
+
+/// The sum of `values`, or of their magnitudes, each times its weight.
+#[inline(always)]
+pub(super) fn dot<S: Simd, T: Real, const OF_MAGNITUDES: bool>(
+    simd: S,
+    values: &[T],
+    weights: &[T],
+) -> T {
+    let lanes = Floats::<T, S>::LEN;
+    let (values, weights) = (values.chunks_exact(lanes), weights.chunks_exact(lanes));
+    let mut sum = Floats::<T, S>::splat(simd, T::zero());
+    if !values.remainder().is_empty() {
+        let last: Floats<T, S> = load_partial(simd, values.remainder());
+        let last = if OF_MAGNITUDES { last.abs() } else { last };
+        sum = last * load_partial::<S, Floats<T, S>>(simd, weights.remainder());
+    }
+    for (values, weights) in values.zip(weights) {
+        let values = Floats::<T, S>::from_slice(simd, values);
+        let values = if OF_MAGNITUDES { values.abs() } else { values };
+        sum += values * Floats::<T, S>::from_slice(simd, weights);
+    }
+    sum.reduce_sum()
+}

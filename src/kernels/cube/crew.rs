@@ -99,6 +99,21 @@ pub(super) fn cube_sum<W: Int>(own: W, #[comptime] crew: Crew) -> W {
     sum
 }
 
+/// The sum over every `stride`th of `span` neighbouring units. All units of the cube must call it.
+#[cube]
+pub(super) fn sum_over<F: Float>(
+    own: Vector<F, Const<4>>,
+    #[comptime] stride: usize,
+    #[comptime] span: usize,
+    #[comptime] crew: Crew,
+) -> Vector<F, Const<4>> {
+    let mut sum = own;
+    for round in comptime!(stride.ilog2() as usize)..comptime!(span.ilog2() as usize) {
+        sum += exchange::<Vector<F, Const<4>>>(sum, 1usize << round, crew);
+    }
+    sum
+}
+
 /// The sum of `own` over the units before this one. All units of the cube must call it.
 #[cube]
 pub(super) fn sum_before(own: u32, #[comptime] crew: Crew) -> u32 {

@@ -9,6 +9,7 @@
 // Nor does a kernel have iterator adapters.
 #![allow(clippy::needless_range_loop)]
 
+pub(crate) mod basis;
 pub(crate) mod bf16;
 mod columns;
 mod crew;
@@ -16,6 +17,7 @@ pub(crate) mod dense;
 mod floats;
 mod launch;
 mod levels;
+pub(crate) mod low_rank;
 pub(crate) mod matmul;
 pub(crate) mod quantize;
 mod range;

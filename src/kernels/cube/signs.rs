@@ -12,7 +12,7 @@ use cubecl::prelude::*;
 
 use super::bf16::{round_to_bf16, value_of};
 use super::columns::{Column, ColumnTable, ITEMS, Table, column_at, column_of};
-use super::crew::{Crew, exchange};
+use super::crew::{Crew, sum_over};
 use super::floats::divide;
 use super::launch::{Grid, WARP, allocate, buffer, lanes_for, scalar, writable};
 use crate::layout::{Columns, SignFormat, WriteMode};
@@ -392,21 +392,6 @@ fn fit_scales<F: Float>(
         codes[row] = select(scale >= MIN_SCALE, code, 0);
     }
     codes
-}
-
-/// The sum over every `stride`th of `span` neighbouring units. All units of the cube must call it.
-#[cube]
-fn sum_over<F: Float>(
-    own: Vector<F, Const<4>>,
-    #[comptime] stride: usize,
-    #[comptime] span: usize,
-    #[comptime] crew: Crew,
-) -> Vector<F, Const<4>> {
-    let mut sum = own;
-    for round in comptime!(stride.ilog2() as usize)..comptime!(span.ilog2() as usize) {
-        sum += exchange::<Vector<F, Const<4>>>(sum, 1usize << round, crew);
-    }
-    sum
 }
 
 #[cube]

@@ -133,7 +133,7 @@ impl CompressedOptimizerConfig {
     /// default is 512.
     ///
     /// Smaller blocks follow the gradient more closely and send more: the bounds add 12.5% to
-    /// 1-bit codes at 512, and 50% at 128.
+    /// 1-bit codes at 512, and 50% at 128. Signs and low rank follow a matrix's rows instead.
     #[must_use]
     pub fn with_block_size(mut self, block_size: usize) -> Self {
         self.0.block_size = block_size;

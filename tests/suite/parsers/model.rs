@@ -6,7 +6,7 @@ use burn::optim::{AdamConfig, GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn_compress::{BoxError, CompressedOptimizer, CompressedOptimizerConfig, Method, Worker};
 
-pub const MODES: u8 = 8;
+pub const MODES: u8 = 9;
 
 /// Distinct values from -1 to 1.
 pub fn ramp<const D: usize>(dims: [usize; D], phase: usize) -> Tensor<D> {
@@ -27,7 +27,15 @@ pub fn model() -> Linear {
 
 pub fn optimizer(mode: u8, worker: &Worker) -> Result<CompressedOptimizer, BoxError> {
     let codec = [
-        "none", "bf16", "4bit", "topk:0.1", "1bit", "1bit", "1bit", "signs",
+        "none",
+        "bf16",
+        "4bit",
+        "topk:0.1",
+        "1bit",
+        "1bit",
+        "1bit",
+        "signs",
+        "lowrank:1",
     ][mode as usize];
     let config = CompressedOptimizerConfig::new(codec.parse()?)
         .with_dense_below(8)
@@ -44,7 +52,7 @@ pub fn optimizer(mode: u8, worker: &Worker) -> Result<CompressedOptimizer, BoxEr
             sgd,
         ),
         // With larger blocks, so small a matrix would go at 4 bits.
-        7 => (config.with_block_size(4), adam),
+        7 | 8 => (config.with_block_size(4), adam),
         _ => (config, adam),
     };
     Ok(config.init(inner, worker)?)

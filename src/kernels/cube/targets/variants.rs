@@ -6,11 +6,11 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use crate::kernels::cube::{
-    bf16, dense, matmul, quantize, scan, signs, symmetric, top_k, unquantize,
+    basis, bf16, dense, low_rank, matmul, quantize, scan, signs, symmetric, top_k, unquantize,
 };
 use crate::layout::{
-    Columns, Encoding, Precision, Product, Quota, RecordFormat, SignFormat, SparseFormat,
-    Statistic, ValueFormat, Width, WriteMode,
+    Basis, Columns, Encoding, LowRank, Precision, Product, Quota, RecordFormat, SignFormat,
+    SparseFormat, Statistic, ValueFormat, Width, WriteMode,
 };
 
 /// Each with its number of payloads.
@@ -42,6 +42,7 @@ pub(super) fn launch_all(client: &Client, mut done: impl FnMut(&str)) {
         for extra in [0, 1] {
             calls.quantized(extra);
             calls.signs(extra);
+            calls.low_rank(extra);
             calls.sparse(extra);
             calls.plain(extra);
             calls.integer(extra);
@@ -100,6 +101,42 @@ impl<F: FnMut(&str)> Calls<'_, F> {
         self.name(extra, "tile".into());
         signs::decode(records, self.floats(len), &bands, format);
         self.name(extra, "overwrite".into());
+    }
+
+    fn low_rank(&mut self, extra: usize) {
+        let (rows, width, precision) = (64, 512 + extra, self.precision);
+        let (format, len) = (
+            LowRank {
+                rows,
+                width,
+                rank: 4,
+                precision,
+            },
+            rows * width,
+        );
+        let vectors = self.floats(format.right_len());
+        let right = basis::orthonormalize(
+            vectors,
+            Basis {
+                len: width,
+                noise: 0.0,
+                precision,
+            },
+        );
+        let (left, matrix) =
+            low_rank::multiply_rows(self.floats(len), 1.0, self.floats(len), right, format);
+        let right = low_rank::multiply_columns(matrix, left.clone(), format);
+        self.name(extra, "factor".into());
+        for mode in [WriteMode::Overwrite, WriteMode::Add] {
+            low_rank::expand(
+                [left.clone(), right.clone()],
+                1.0,
+                self.floats(len),
+                format,
+                mode,
+            );
+            self.name(extra, format!("{mode:?}"));
+        }
     }
 
     fn sparse(&mut self, extra: usize) {

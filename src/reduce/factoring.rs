@@ -1,0 +1,164 @@
+//! PowerSGD: one step of the power iteration on the sum of all ranks' matrices.
+//!
+//! Each rank multiplies its matrix by the last sum's right vectors. A sum of its own adds those
+//! products, which give the left vectors. The products with those travel in the step's sum, in
+//! place of the matrix. Both are linear, so what all ranks leave adds up to what the sum lacks.
+
+use std::time::Instant;
+
+use burn::tensor::Tensor;
+
+use super::reduction::{Weighting, Work};
+use super::{Plan, Residual, Schedule};
+use crate::layout::{Basis, LowRank, WriteMode};
+use crate::ops::flat;
+
+/// What is sent is this many times the best fit. At 1 the residual holds old gradients for too
+/// long. Below 2, what a matrix leaves is sure to be no larger than what it had.
+const GAIN: f64 = 1.3;
+
+/// Noise in the right vectors starts the iteration, and restarts one that has died of zeros. It
+/// never reaches the result, so a row or a column of zeros stays that.
+const NOISE: f32 = 1.0 / 1024.0;
+
+/// Like a `Reduction`, it changes no residual before its commit.
+pub(crate) struct Factoring {
+    matrices: Vec<Matrix>,
+    work: Work,
+}
+
+struct Matrix {
+    slot: usize,
+    /// The slot of its right factor.
+    carrier: usize,
+    format: LowRank,
+    /// All that this rank has to send, and after `project` what it leaves.
+    values: Tensor<1>,
+    velocity: Option<Tensor<1>>,
+    /// This rank's products, and after `project` the left vectors of all ranks.
+    left: Tensor<1>,
+}
+
+impl Factoring {
+    /// Takes the low-rank matrices out of `tensors`, and makes `schedule` name their carriers instead.
+    pub fn new(
+        plan: &Plan,
+        schedule: &mut Schedule,
+        tensors: &mut Vec<Option<Tensor<1>>>,
+        weighting: Weighting,
+    ) -> Self {
+        let (start, mut matrices, mut work) = (Instant::now(), Vec::new(), Work::default());
+        let formats = plan.slots().iter().enumerate();
+        for (slot, format) in formats.filter_map(|(index, slot)| Some((index, slot.low_rank()?))) {
+            let (carrier, is_active) = (tensors.len(), std::mem::take(&mut schedule.active[slot]));
+            tensors.push(None);
+            schedule.active.push(is_active);
+            if !is_active {
+                continue;
+            }
+            let zeros = |len| flat::zeros(len, format.precision.float(), &plan.device);
+            let (old, len) = (&plan.parked[slot], format.rows * format.width);
+            let values = tensors[slot].take().unwrap_or_else(|| zeros(len));
+            let (input, velocity) = weighting.apply(values, &old.velocity, &old.sender);
+            let right = old
+                .factor
+                .clone()
+                .unwrap_or_else(|| zeros(format.right_len()));
+            let right = orthonormal(right, format.width, NOISE, format);
+            let (left, values) = flat::multiply_rows(input.into_operands(), right, format);
+            matrices.push(Matrix {
+                slot,
+                carrier,
+                format,
+                values,
+                velocity,
+                left,
+            });
+            work.dense_payload_bytes += plan.slots()[slot].dense_bytes(plan.rank);
+        }
+        work.encode_time = start.elapsed();
+        Self { matrices, work }
+    }
+
+    /// The plan and the tensors of the sum that must come first, if there is any matrix.
+    pub fn first_sum(&self, plan: &Plan) -> Option<(Plan, Vec<Option<Tensor<1>>>)> {
+        self.matrices.first()?;
+        let carry = |matrix: &Matrix| {
+            let slot = plan.slots()[matrix.slot].carrier(matrix.format.left_len(), plan.bucket_len);
+            (slot, Some(matrix.left.clone()))
+        };
+        let (slots, tensors): (Vec<_>, _) = self.matrices.iter().map(carry).unzip();
+        let (none, device) = (vec![Residual::default(); slots.len()], plan.device.clone());
+        Some((
+            Plan::new(slots, none, plan.bucket_len, plan.rank, device),
+            tensors,
+        ))
+    }
+
+    /// Takes the results of the first sum, and puts the right factors into `tensors`.
+    pub fn project(
+        &mut self,
+        (sums, work): (Vec<Option<Tensor<1>>>, Work),
+        tensors: &mut [Option<Tensor<1>>],
+    ) {
+        let start = Instant::now();
+        let project = |(matrix, sum): (Matrix, Tensor<1>)| {
+            let Matrix { format, values, .. } = matrix;
+            let left = orthonormal(sum, format.rows, 0.0, format);
+            let right = flat::multiply_columns(values.clone(), left.clone(), format);
+            let factors = [left.clone(), tensors[matrix.carrier].insert(right).clone()];
+            Matrix {
+                values: flat::expand(factors, -GAIN, values, format, WriteMode::Add),
+                left,
+                ..matrix
+            }
+        };
+        let matrices = self.matrices.drain(..).zip(sums.into_iter().flatten());
+        self.matrices = matrices.map(project).collect();
+        self.work.encode_time += start.elapsed();
+        self.work += work;
+    }
+
+    pub fn abandon(self) -> Work {
+        self.work
+    }
+
+    /// Moves the residuals on, and turns the right factors in `results` into their matrices.
+    pub fn commit(mut self, plan: &mut Plan, results: &mut Vec<Option<Tensor<1>>>) -> Work {
+        let start = Instant::now();
+        for matrix in self.matrices {
+            let Matrix { slot, format, .. } = matrix;
+            let right = results[matrix.carrier]
+                .take()
+                .expect("its carrier was active");
+            let residual = &mut plan.parked[slot];
+            let spare = residual.sender.replace(matrix.values).unwrap_or_else(|| {
+                flat::scratch(format.rows * format.width, right.dtype(), &plan.device)
+            });
+            residual.velocity = matrix.velocity.or(residual.velocity.take());
+            let factors = [matrix.left, residual.factor.insert(right).clone()];
+            results[slot] = Some(flat::expand(
+                factors,
+                GAIN,
+                spare,
+                format,
+                WriteMode::Overwrite,
+            ));
+        }
+        results.truncate(plan.slots().len());
+        self.work.decode_time += start.elapsed();
+        self.work
+    }
+}
+
+fn orthonormal(vectors: Tensor<1>, len: usize, noise: f32, format: LowRank) -> Tensor<1> {
+    let precision = format.precision;
+    flat::orthonormalize(
+        vectors,
+        Basis {
+            len,
+            noise,
+            precision,
+        },
+    )
+}
