@@ -207,8 +207,9 @@ fn encode_signs<F: Float, N: Size>(
     }
     for turn in 0..comptime!(GROUPS / teams.count) {
         let group = team + turn * teams.count;
-        for stack in 0..comptime!(GROUP_ROWS / ROWS) {
-            let corner = (group * GROUP_ROWS + stack * ROWS, first_column);
+        let end = min((group + 1) * GROUP_ROWS, band.rows);
+        for first_row in range_stepped(group * GROUP_ROWS, end, ROWS) {
+            let corner = (first_row, first_column);
             load::<F, N>(input, &*residual, scale, &band, corner, &mut values, teams);
             #[unroll(teams.is_unrolled)]
             for index in 0..comptime!(ROWS * owned) {
