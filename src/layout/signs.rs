@@ -20,8 +20,7 @@ pub(crate) struct SignFormat {
 }
 
 impl SignFormat {
-    /// With these sizes the scales and the factors each add a sixteenth to the signs, and a tile
-    /// stays in the L2 cache between its two passes.
+    /// With these sizes the scales and the factors each add a sixteenth to the signs.
     pub const BAND_ROWS: usize = 128;
     pub const TILE_WIDTH: usize = 256;
     /// The rows whose signs share a word.

@@ -1,15 +1,14 @@
 //! Encodes and decodes [`SignFormat`].
 //!
-//! A tile's first pass adds the input and sums each column. Its second fits each row's scale and
-//! takes the row's signs, while the tile is in the cache and the next one is fetched. The loops
-//! over a row have no branches and no carried state, so the compiler vectorises them.
+//! The first pass over a band adds the input and sums each column. The second fits each row's scales
+//! and takes its signs, while the band is in the cache. Both follow the rows, as the memory does. The
+//! loops over a row have no branches and no carried state, so the compiler vectorises them.
 
 use std::ops::Range;
 
 use fearless_simd::{Level, dispatch, prelude::*};
 
 use super::bf16::{round_to_bf16, value_of};
-use super::prefetch::prefetch;
 use super::range::Input;
 use super::tasks::{self, decoding_groups, encoding_groups};
 use super::vector::{Real, dot};
@@ -17,7 +16,8 @@ use crate::layout::{Columns, SignFormat};
 
 const TILE_WIDTH: usize = SignFormat::TILE_WIDTH;
 const GROUP_ROWS: usize = SignFormat::GROUP_ROWS;
-const CACHE_LINE: usize = 64;
+/// The tiles that are encoded together, so that even a very wide band is taken in parts that the cache holds.
+const STRIP_TILES: usize = 8;
 
 /// Encodes `scale * values + addend`, leaves the error in `values` and returns the records.
 pub(crate) fn encode<T: Real>(
@@ -35,8 +35,9 @@ pub(crate) fn encode<T: Real>(
         let group = values.chunks_exact_mut(len).zip(addend.chunks_exact(len));
         for ((values, addend), record) in group.zip(records) {
             let input = Input { addend, ..input };
-            for tile in 0..format.tiles() {
-                dispatch!(level, simd => encode_tile(simd, values, input, record, tile, format));
+            for first in (0..format.tiles()).step_by(STRIP_TILES) {
+                let tiles = first..format.tiles().min(first + STRIP_TILES);
+                dispatch!(level, simd => encode_strip(simd, values, input, record, tiles, format));
             }
         }
     });
@@ -49,46 +50,54 @@ fn columns_of(tile: usize, format: SignFormat) -> Range<usize> {
 }
 
 #[inline(always)]
-fn encode_tile<S: Simd, T: Real>(
+fn encode_strip<S: Simd, T: Real>(
     simd: S,
     band: &mut [T],
     input: Input<T>,
     record: &mut [u32],
-    tile: usize,
+    tiles: Range<usize>,
     format: SignFormat,
 ) {
-    let (width, columns) = (format.width, columns_of(tile, format));
-    let rows = band.len() / width;
-    let mut factors = [T::zero(); TILE_WIDTH];
-    let factors = &mut factors[..columns.len()];
+    let (width, rows) = (format.width, band.len() / format.width);
+    let columns = tiles.start * TILE_WIDTH..width.min(tiles.end * TILE_WIDTH);
+    let mut factors = vec![T::zero(); columns.len()];
     for (row, addend) in band.chunks_exact_mut(width).zip(input.addend.chunks(width)) {
         let (row, addend) = (&mut row[columns.clone()], &addend[columns.clone()]);
-        add_and_sum(row, input.scale, addend, factors);
+        add_and_sum(row, input.scale, addend, &mut factors);
     }
-    let codes = bytemuck::cast_slice_mut(&mut record[format.factors_at(rows)..]);
-    turn_sums_into_factors(simd, factors, &mut codes[columns.clone()]);
 
-    // The least-squares fit, times the gain. Factors that are not all zero have a mean of about 1.
-    let gain = T::of(SignFormat::GAIN.into()) / weigh(simd, factors, factors).max(T::one());
-    // After its last tile comes the first one of the next band.
-    let ahead = if columns.end < width {
-        TILE_WIDTH
-    } else {
-        band.len() - columns.start
-    };
-    let (signs, scales) = record.split_at_mut(format.scales_at(rows, tile));
+    let codes: &mut [u8] = bytemuck::cast_slice_mut(&mut record[format.factors_at(rows)..]);
+    let mut gains = [T::zero(); STRIP_TILES];
+    let by_tile = factors
+        .chunks_mut(TILE_WIDTH)
+        .zip(codes[columns.clone()].chunks_mut(TILE_WIDTH));
+    for ((factors, codes), gain) in by_tile.zip(&mut gains) {
+        turn_sums_into_factors(simd, factors, codes);
+        // The least-squares fit, times the gain. Factors that are not all zero have a mean of about 1.
+        *gain = T::of(SignFormat::GAIN.into()) / weigh(simd, factors, factors).max(T::one());
+    }
+
+    let (signs, scales) = record.split_at_mut(format.scales_at(rows, tiles.start));
     let scales = bytemuck::cast_slice_mut::<u32, u16>(scales);
     for (index, row) in band.chunks_exact_mut(width).enumerate() {
         let row = &mut row[columns.clone()];
-        let addend = &input.addend[index * width + columns.start..];
-        for offset in (0..width.min(TILE_WIDTH)).step_by(CACHE_LINE / size_of::<T>()) {
-            prefetch(row.as_ptr().wrapping_add(ahead + offset));
-            prefetch(addend.as_ptr().wrapping_add(ahead + offset));
-        }
-        scales[index] = code_of_scale((weigh(simd, row, factors) * gain).as_());
         let words = &mut signs[index / GROUP_ROWS * width..][columns.clone()];
-        let bit = 1 << (index % GROUP_ROWS);
-        take_signs(row, value_of(scales[index]), factors, words, bit);
+        let mut row_scales = [T::zero(); STRIP_TILES];
+        for (tile, (row, factors)) in row
+            .chunks(TILE_WIDTH)
+            .zip(factors.chunks(TILE_WIDTH))
+            .enumerate()
+        {
+            let code = code_of_scale((weigh(simd, row, factors) * gains[tile]).as_());
+            scales[tile * rows.next_multiple_of(2) + index] = code;
+            row_scales[tile] = value_of(code);
+        }
+        let parts = row.chunks_mut(TILE_WIDTH).zip(words.chunks_mut(TILE_WIDTH));
+        for (((row, words), factors), scale) in
+            parts.zip(factors.chunks(TILE_WIDTH)).zip(row_scales)
+        {
+            take_signs(row, scale, factors, words, 1 << (index % GROUP_ROWS));
+        }
     }
 }
 
