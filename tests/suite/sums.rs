@@ -17,14 +17,14 @@ pub fn sums<T: Real, const D: usize>(
 ) -> (Vec<Vec<Vec<T>>>, u64) {
     let results = run_threads(ranks, |worker| {
         let mut all_reduce = AllReduce::sum(config(compression), &worker)?;
-        let mut sums = Vec::new();
+        let mut sums: Vec<Vec<_>> = Vec::new();
         for step in 0..steps {
             let tensors = all_reduce.start(input(worker.rank(), step)).wait()?;
             sums.push(tensors.into_iter().map(values).collect());
         }
         Ok((sums, all_reduce.stats().bytes_sent))
     });
-    let (mut sums, bytes): (Vec<Vec<Vec<Vec<T>>>>, Vec<u64>) = results.unwrap().into_iter().unzip();
+    let (mut sums, bytes): (Vec<_>, Vec<u64>) = results.unwrap().into_iter().unzip();
     assert!(
         sums.iter().all(|other| *other == sums[0]),
         "the ranks differ"
@@ -45,7 +45,7 @@ pub fn uneven<T: Real>([rows, width]: [usize; 2], seed: usize) -> Vec<T> {
 /// In rows and columns that have no gradient, Adam would turn any noise into whole steps.
 pub fn assert_unused_get_zero(compression: Compression, device: &Device) {
     let dims @ [_, width] = [150, 40];
-    let is_used = |index: usize| index / width % 3 == 0 && index % width != 7;
+    let is_used = |index: usize| (index / width).is_multiple_of(3) && index % width != 7;
     let (sums, _) = sums::<f32, 2>(compression, (3, 4), |rank, step| {
         let mut values = uneven::<f32>(dims, 10 * rank + step);
         for (index, value) in values.iter_mut().enumerate() {
