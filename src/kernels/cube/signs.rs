@@ -244,8 +244,8 @@ fn encode_signs<F: Float, N: Size>(
             for row in 0..ROWS {
                 let is_live = first_row + row < band.rows;
                 if comptime!(row % 2 == 0) {
+                    let pair = scales[row] | (scales[comptime!(row | 1)] << 16);
                     if is_live && member == 0 {
-                        let pair = scales[row] | (scales[comptime!(row | 1)] << 16);
                         records[band.scales + (first_row + row) / 2] = pair;
                     }
                 }
