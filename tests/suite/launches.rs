@@ -6,18 +6,20 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use burn::module::Param;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn_compress::{CommError, Communicator, CompressedOptimizerConfig, Worker};
 use cubecl::logging::{LaunchObservation, LaunchObserver};
 
 use crate::process::cast;
-use crate::support::{Bag, sgd};
+use crate::support::sgd;
 
 /// The counts depend on the ratio of tensors to buckets alone. So 100 million values, and the default
 /// bucket, are this many times smaller here.
 const SHRINK: usize = 32;
 const TENSORS: usize = 200;
+const SHAPE: [usize; 2] = [500_000 / SHRINK / 25, 25];
 const RANKS: usize = 8;
 
 static EVENTS: Mutex<BTreeMap<String, usize>> = Mutex::new(BTreeMap::new());
@@ -95,14 +97,13 @@ fn events_of_a_step(codec: &str, is_delayed: bool) -> BTreeMap<String, usize> {
         Device::wgpu(Default::default()),
         Worker::new(Echo::default()).unwrap(),
     );
-    let (mut optim, model) = (
-        sgd(&config, &worker),
-        Bag::new(&[500_000 / SHRINK; TENSORS], &device),
-    );
+    let matrix = |_| Param::from_tensor(Tensor::<2>::ones(SHAPE, &device.clone().autodiff()));
+    let model: Vec<_> = (0..TENSORS).map(matrix).collect();
+    let mut optim = sgd(&config, &worker);
     for _ in 0..2 {
         let mut gradients = GradientsParams::new();
-        for param in &model.tensors {
-            gradients.register(param.id, Tensor::<1>::full(param.shape(), 0.5, &device));
+        for param in &model {
+            gradients.register(param.id, Tensor::<2>::full(SHAPE, 0.5, &device));
         }
         device.sync().unwrap();
         EVENTS.lock().unwrap().clear();
@@ -116,17 +117,20 @@ fn events_of_a_step(codec: &str, is_delayed: bool) -> BTreeMap<String, usize> {
 
 /// In a process of its own, since the counters see every thread.
 #[test]
-fn a_step_takes_at_most_600_launches_and_4_waits() {
+fn a_step_takes_few_launches_and_waits() {
     let cast = cast!(|_| {
         log::set_logger(&Counter).unwrap();
         log::set_max_level(log::LevelFilter::Trace);
         let _observation = LaunchObservation::new(Arc::new(Counter));
-        for (codec, is_delayed) in [
-            ("1bit", false),
-            ("4bit", true),
-            ("none", false),
-            ("bf16", false),
-            ("topk", false),
+        for (codec, is_delayed, most_launches, most_waits) in [
+            ("1bit", false, 600, 4),
+            ("4bit", true, 600, 4),
+            ("signs", false, 600, 4),
+            ("none", false, 600, 4),
+            ("bf16", false, 600, 4),
+            ("topk", false, 600, 4),
+            // Its matrices share no launch, and it has a second sum.
+            ("lowrank:2", false, 11 * TENSORS, 6),
         ] {
             let events = events_of_a_step(codec, is_delayed);
             let total = |kind| {
@@ -136,9 +140,11 @@ fn a_step_takes_at_most_600_launches_and_4_waits() {
                     .map(|(_, count)| count)
                     .sum::<usize>()
             };
-            let counts = ["launch", "waiting", "uploading"].map(total);
+            let [launches, waits, uploads] = ["launch", "waiting", "uploading"].map(total);
             assert!(
-                matches!(counts, [100..=600, 3..=4, 0]),
+                (100..=most_launches).contains(&launches)
+                    && (3..=most_waits).contains(&waits)
+                    && uploads == 0,
                 "{codec}: {events:#?}"
             );
         }
