@@ -31,7 +31,7 @@ pub(crate) fn multiply_rows(
     let crew = Crew::of(&values, format.precision);
     let members = WARP.min(crew.units);
     let Grid { count, dim } = Grid::covering(&values, format.rows * members);
-    // SAFETY: a unit touches only a row and columns that it has checked, and clamps the vector's number.
+    // SAFETY: a unit touches only a row, columns and vectors that it has checked.
     unsafe {
         times_right::launch_unchecked(
             &values.client,
@@ -84,13 +84,16 @@ fn times_right<F: Float, N: Size>(
                 }
                 #[unroll]
                 for own in 0..HAND {
-                    let products = value * right[min(first + own, rank - 1) * across + column];
-                    let mut sum = sums.extract(own);
-                    #[unroll]
-                    for lane in 0..N::value() {
-                        sum += products.extract(lane);
+                    // A clamp in place of this branch takes more registers, and then LLVM's PTX spills.
+                    if first + own < rank {
+                        let products = value * right[(first + own) * across + column];
+                        let mut sum = sums.extract(own);
+                        #[unroll]
+                        for lane in 0..N::value() {
+                            sum += products.extract(lane);
+                        }
+                        sums.insert(own, sum);
                     }
-                    sums.insert(own, sum);
                 }
             }
         }
