@@ -6,6 +6,7 @@
 //! [`run_threads`] starts one [`Worker`] per rank. Each wraps its optimizer in a
 //! [`CompressedOptimizer`], which averages gradients over all ranks under a [`Compression`], and
 //! carries what the codec drops into later steps. Start at [`CompressedOptimizer`].
+//! [`Compression::auto`] picks the codec from the link, and [`Method::Outer`] is for very slow links.
 //!
 //! ```
 //! use burn::nn::LinearConfig;
@@ -85,7 +86,7 @@ mod reduce;
 mod train;
 
 pub use codec::Compression;
-pub use collective::{Residuals, Skip, Stats};
+pub use collective::{CodecForecast, Forecast, Residuals, Skip, Stats};
 #[cfg(feature = "mpi")]
 pub use comm::MpiCommunicator;
 pub use comm::{
@@ -116,6 +117,8 @@ pub use train::CompressedLearner;
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/optimizer.md")]
+#[doc = include_str!("../docs/outer.md")]
+#[doc = include_str!("../docs/auto.md")]
 #[doc = include_str!("../docs/cluster.md")]
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/linear.md")]

@@ -2,7 +2,8 @@
 //!
 //! ```sh
 //! cargo run --release --example char_lm -- --text input.txt
-//! cargo run --release --example char_lm -- --text input.txt --method updates --compare
+//! cargo run --release --example char_lm -- --text input.txt --method outer --local-steps 10
+//! cargo run --release --example char_lm -- --text input.txt --words 2000 --compare
 //! ```
 
 mod args;
@@ -15,7 +16,7 @@ use std::process::ExitCode;
 
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn_compress::{BoxError, Compression, Worker};
+use burn_compress::{BoxError, Compression, Method, Worker};
 use clap::Parser;
 
 use crate::args::Args;
@@ -23,8 +24,7 @@ use crate::common::{Example, Outcome, Progress, Score, Shared};
 use crate::model::Transformer;
 use crate::text::{Text, Windows};
 
-/// Windows per worker and step.
-const BATCH_SIZE: usize = 8;
+const SCORED_AT_ONCE: usize = 16;
 
 /// Along the way only this many held-out windows are scored, and at the end all.
 const QUICK_WINDOWS: usize = 128;
@@ -37,19 +37,18 @@ impl Example for Args {
     }
 
     fn load(&self) -> anyhow::Result<Text> {
-        Text::load(&self.text)
+        Text::load(&self.text, self.words)
     }
 
     fn describe(&self, text: &Text) -> String {
         format!(
-            "{}: {} training and {} held-out windows, of {} distinct bytes.\nMethod: {}. Local steps: {}. Peak rate: {}.",
+            "{}: {} training and {} held-out windows, of {} distinct tokens.\nMethod: {}. Local steps: {}.",
             self.text.display(),
             text.train.len(),
             text.validation.len(),
             text.vocabulary,
             self.method,
-            self.local_steps,
-            self.peak_rate()
+            self.shared.local_steps,
         )
     }
 
@@ -62,8 +61,16 @@ impl Example for Args {
     ) -> Result<Outcome, BoxError> {
         let (seed, checkpoint) = (self.shared.seed, &self.shared.checkpoint);
         device.seed(seed);
-        let mut optim = self.config(compression).init(self.optimizer(), worker)?;
-        let mut model = optim.broadcast(Transformer::new(text.vocabulary, device))?;
+        let mut optim = self
+            .config(compression)
+            .init(self.optimizer(compression), worker)?;
+        let model = Transformer::new(text.vocabulary, self.words.is_some(), device);
+        let mut model = optim.broadcast(model)?;
+        self.shared.show_forecast(worker, &optim, &model)?;
+        let peak_rate = self.peak_rate(compression);
+        if worker.rank() == 0 {
+            println!("Peak rate: {peak_rate}.");
+        }
         let mut saved = None;
         if let Some(folder) = checkpoint {
             (model, saved) = optim.load_checkpoint(folder, model)?;
@@ -75,7 +82,7 @@ impl Example for Args {
                 .min(self.steps)
         });
 
-        let epoch = worker.batches(text.train.len(), BATCH_SIZE)?;
+        let epoch = worker.batches(text.train.len(), self.batch_size)?;
         let batches = (0..).flat_map(|number| epoch.clone().shuffled(seed, number));
         let mut progress = Progress::new(worker, first..self.steps);
         for (done, indices) in (1..=last).zip(batches).skip(first) {
@@ -84,13 +91,15 @@ impl Example for Args {
                 let loss = model.loss(text.train.batch(&indices, device));
                 grads = GradientsParams::from_grads(loss.backward(), &model);
             }
-            let rate = self.rate(progress.fraction_left());
+            let rate = peak_rate * self.schedule(progress.fraction_left());
             model = optim.step_weighted(rate, model, grads, indices.len())?;
             progress.step_done(optim.last_skip());
 
             if done % self.steps_per_evaluation() == 0 || done == self.steps {
-                // With local steps the replicas differ until now.
-                model = optim.flush(rate, model)?;
+                // A flush would cost the outer method an exchange, so each worker scores its own replica.
+                if self.method != Method::Outer || done == self.steps {
+                    model = optim.flush(rate, model)?;
+                }
                 if let Some(folder) = checkpoint {
                     optim.save_checkpoint(folder, &model, &done)?;
                 }
@@ -99,10 +108,15 @@ impl Example for Args {
                 progress.evaluated(worker, &optim, loss, line)?;
             }
         }
+        if self.method == Method::Outer && last < self.steps {
+            // The checkpoint has each worker's own weights, and the report needs them equal.
+            model = optim.flush(0.0, model)?;
+        }
         let value = evaluate(worker, &model, &text.validation, usize::MAX, device)?;
         let score = Score {
             key: "validation_loss",
             value,
+            loss: value,
             text: format!("{value:.4}"),
         };
         Outcome::new(worker, &model, &optim, progress, score)
@@ -120,7 +134,7 @@ fn evaluate(
     let (model, device) = (model.valid(), device.clone().without_autodiff());
     let (mut sum, mut seen) = (0.0, 0);
     for indices in worker
-        .batches(windows.len().min(limit), 2 * BATCH_SIZE)?
+        .batches(windows.len().min(limit), SCORED_AT_ONCE)?
         .filter(|indices| !indices.is_empty())
     {
         sum += model

@@ -22,11 +22,12 @@ pub struct Transformer {
     positions: Param<Tensor<2>>,
     blocks: TransformerEncoder,
     norm: LayerNorm,
-    output: Linear,
+    /// Without it, the embedding is the output layer too.
+    output: Option<Linear>,
 }
 
 impl Transformer {
-    pub fn new(vocabulary: usize, device: &Device) -> Self {
+    pub fn new(vocabulary: usize, is_tied: bool, device: &Device) -> Self {
         let small = Initializer::Normal {
             mean: 0.0,
             std: 0.1,
@@ -42,7 +43,7 @@ impl Transformer {
             positions: small.init([CONTEXT, WIDTH], device),
             blocks: blocks.init(device),
             norm: LayerNormConfig::new(WIDTH).init(device),
-            output: LinearConfig::new(WIDTH, vocabulary).init(device),
+            output: (!is_tied).then(|| LinearConfig::new(WIDTH, vocabulary).init(device)),
         }
     }
 
@@ -54,8 +55,12 @@ impl Transformer {
         let features = self
             .blocks
             .forward(TransformerEncoderInput::new(features).mask_attn(mask));
-        let logits = self.output.forward(self.norm.forward(features));
+        let features = self.norm.forward(features);
+        let logits = match &self.output {
+            Some(output) => output.forward(features).flatten(0, 1),
+            None => (features.flatten::<2>(0, 1)).matmul(self.tokens.weight.val().transpose()),
+        };
         let loss = CrossEntropyLossConfig::new().init(&device);
-        loss.forward(logits.flatten(0, 1), targets.flatten(0, 1))
+        loss.forward(logits, targets.flatten(0, 1))
     }
 }

@@ -1,5 +1,7 @@
 //! A text as windows of tokens.
 
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::Path;
 
@@ -12,16 +14,16 @@ pub const CONTEXT: usize = 64;
 /// The last tenth is held out.
 const HELD_OUT_DIVISOR: usize = 10;
 
-/// A token is a byte, so any encoding will do.
+/// A token is a byte or a run of bytes, so any encoding will do.
 pub struct Text {
     pub train: Windows,
     pub validation: Windows,
-    /// The number of distinct bytes.
+    /// The number of distinct tokens.
     pub vocabulary: usize,
 }
 
 /// Consecutive windows, each with the token after it.
-pub struct Windows(Vec<u8>);
+pub struct Windows(Vec<u16>);
 
 pub struct Batch {
     pub inputs: Tensor<2, Int>,
@@ -29,33 +31,62 @@ pub struct Batch {
 }
 
 impl Text {
-    pub fn load(path: &Path) -> Result<Self> {
+    /// With `words`, it has up to so many tokens for words.
+    pub fn load(path: &Path, words: Option<u16>) -> Result<Self> {
         let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let (unit, mut tokens) = match words {
+            Some(most) => ("words", word_tokens(&bytes, most)),
+            None => ("bytes", byte_tokens(&bytes)),
+        };
         let least = HELD_OUT_DIVISOR * (CONTEXT + 1);
         ensure!(
-            bytes.len() >= least,
-            "{} has {} bytes, and it takes {least}",
+            tokens.len() >= least,
+            "{} has {} {unit}, and it takes {least}",
             path.display(),
-            bytes.len()
+            tokens.len()
         );
-
-        let mut is_used = [false; 256];
-        bytes
-            .iter()
-            .for_each(|&byte| is_used[usize::from(byte)] = true);
-        let used_below = |byte: usize| is_used[..byte].iter().filter(|&&is_used| is_used).count();
-        let token_of: [u8; 256] = std::array::from_fn(|byte| used_below(byte) as u8);
-        let mut tokens: Vec<u8> = bytes
-            .iter()
-            .map(|&byte| token_of[usize::from(byte)])
-            .collect();
+        let vocabulary = usize::from(tokens.iter().copied().max().unwrap_or_default()) + 1;
         let held_out = tokens.split_off(tokens.len() - tokens.len() / HELD_OUT_DIVISOR);
         Ok(Self {
             train: Windows(tokens),
             validation: Windows(held_out),
-            vocabulary: used_below(256),
+            vocabulary,
         })
     }
+}
+
+fn byte_tokens(bytes: &[u8]) -> Vec<u16> {
+    let mut is_used = [false; 256];
+    bytes
+        .iter()
+        .for_each(|&byte| is_used[usize::from(byte)] = true);
+    let used_below = |byte: usize| is_used[..byte].iter().filter(|&&is_used| is_used).count();
+    let token_of: [u16; 256] = std::array::from_fn(|byte| used_below(byte) as u16);
+    bytes
+        .iter()
+        .map(|&byte| token_of[usize::from(byte)])
+        .collect()
+}
+
+/// Words in lower case and marks, numbered from the commonest. The rarest share the last token.
+fn word_tokens(bytes: &[u8], most: u16) -> Vec<u16> {
+    let lower = bytes
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(bytes)
+        .to_ascii_lowercase();
+    let is_letter = |byte: &u8| byte.is_ascii_alphanumeric() || !byte.is_ascii();
+    let runs = lower.chunk_by(|first, second| is_letter(first) && is_letter(second));
+    let words: Vec<&[u8]> = runs.filter(|run| !run[0].is_ascii_whitespace()).collect();
+
+    let mut counts = BTreeMap::new();
+    for &word in &words {
+        *counts.entry(word).or_insert(0usize) += 1;
+    }
+    let mut commonest: Vec<&[u8]> = counts.keys().copied().collect();
+    commonest.sort_by_key(|word| Reverse(counts[word]));
+    let token_of: HashMap<&[u8], u16> = commonest.into_iter().zip(0..most).collect();
+    let token = |word| token_of.get(word).copied().unwrap_or(most - 1);
+    words.iter().map(token).collect()
 }
 
 impl Windows {

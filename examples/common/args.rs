@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use burn_compress::{CompressedOptimizerConfig, Compression};
+use burn::module::Module;
+use burn_compress::{CompressedOptimizer, CompressedOptimizerConfig, Compression, Worker};
 use clap::builder::RangedU64ValueParser;
 
 use super::backend::Backend;
@@ -35,9 +36,21 @@ pub struct Shared {
     #[arg(long, value_enum, default_value_t = Backend::Flex)]
     pub device: Backend,
 
-    /// signs, none, bf16, 1bit, 2bit, 4bit, 8bit, lowrank:RANK or topk.
+    /// signs, none, bf16, 1bit, 2bit, 4bit, 8bit, lowrank:RANK, topk, sparse:DENSITY or auto.
     #[arg(long, default_value_t = Compression::signs())]
     compression: Compression,
+
+    /// With the methods updates and outer: steps between two exchanges.
+    #[arg(long, value_name = "STEPS", default_value_t = 1)]
+    pub local_steps: u64,
+
+    /// With the method outer: steps that an exchange has. [default: a 25th of --local-steps]
+    #[arg(long, value_name = "STEPS")]
+    overlap_steps: Option<u64>,
+
+    /// First print what each codec would add to a step on this link.
+    #[arg(long)]
+    forecast: bool,
 
     /// The share of values that topk sends, in (0, 1]. [default: 0.01]
     #[arg(long, allow_negative_numbers = true)]
@@ -51,9 +64,9 @@ pub struct Shared {
     #[arg(long, value_name = "STEPS", default_value_t = 0)]
     density_warmup: u64,
 
-    /// Tensors with fewer values go uncompressed.
-    #[arg(long, value_name = "VALUES", default_value_t = 1024)]
-    dense_below: usize,
+    /// Tensors with fewer values go uncompressed. [default: 1024, or 0 with the method outer]
+    #[arg(long, value_name = "VALUES")]
+    dense_below: Option<usize>,
 
     /// Values that share two bounds or one top-K selection.
     #[arg(long, value_name = "VALUES", default_value_t = 512)]
@@ -81,6 +94,18 @@ pub struct Shared {
     pub json: Option<PathBuf>,
 }
 
+pub fn positive(text: &str) -> Result<f64, &'static str> {
+    let number = text
+        .parse()
+        .ok()
+        .filter(|number: &f64| number.is_finite() && *number > 0.0);
+    number.ok_or("it is not a positive number")
+}
+
+pub fn batch_size() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=4096)
+}
+
 impl Shared {
     /// One for each run, with --density folded in.
     pub fn compressions(&self) -> Result<Vec<Compression>> {
@@ -101,16 +126,36 @@ impl Shared {
     }
 
     pub fn config(&self, compression: Compression) -> CompressedOptimizerConfig {
-        let config = CompressedOptimizerConfig::new(compression)
+        let mut config = CompressedOptimizerConfig::new(compression)
+            .with_local_steps(self.local_steps)
+            .with_overlap_steps(self.overlap_steps.unwrap_or(0))
             .with_density_warmup(self.density_warmup)
-            .with_dense_below(self.dense_below)
             .with_block_size(self.block_size)
             .with_delay(self.delay)
             .with_delayed_agreement(self.delayed_agreement);
-        match self.gather_quota {
-            Some(quota) => config.with_gather_quota(quota),
-            None => config,
+        if let Some(quota) = self.gather_quota {
+            config = config.with_gather_quota(quota);
         }
+        if let Some(values) = self.dense_below {
+            config = config.with_dense_below(values);
+        }
+        config
+    }
+
+    /// Every worker calls it.
+    pub fn show_forecast(
+        &self,
+        worker: &Worker,
+        optim: &CompressedOptimizer,
+        model: &impl Module,
+    ) -> burn_compress::Result<()> {
+        if self.forecast {
+            let forecast = optim.forecast(model)?;
+            if worker.rank() == 0 {
+                println!("{forecast}\n");
+            }
+        }
+        Ok(())
     }
 
     pub fn timeout(&self) -> Duration {

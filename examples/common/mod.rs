@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use burn::tensor::Device;
 use burn_compress::{BoxError, Compression, Worker, run_mpi, run_threads};
 
-pub use args::Shared;
+pub use args::{Shared, batch_size, positive};
 pub use report::{Outcome, Progress, Score};
 
 pub trait Example: Sync {

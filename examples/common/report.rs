@@ -77,6 +77,8 @@ pub struct Score {
     /// Its key in the JSON.
     pub key: &'static str,
     pub value: f64,
+    /// On the held-out data.
+    pub loss: f64,
     pub text: String,
 }
 
@@ -87,6 +89,8 @@ pub struct Outcome {
     /// Bytes sent by each worker, and the held-out loss, at each evaluation.
     pub curve: Vec<(f64, f64)>,
     stats: Stats,
+    /// What a warm-up or `auto` has come to.
+    last_codec: Compression,
     residual_norm: f64,
     weights_hash: String,
     // Of all workers:
@@ -122,6 +126,7 @@ impl Outcome {
             time: progress.start.elapsed(),
             curve: progress.curve,
             stats,
+            last_codec: optim.compression(),
             residual_norm: optim.residual_norm()?,
             weights_hash: hex::encode(hash),
             replicas_identical: differing == 0,
@@ -151,6 +156,7 @@ impl Outcome {
             "time             {time:.1?}; worker 0 spent {:.1?} encoding, {:.1?} exchanging and waiting, {:.1?} decoding",
             stats.encode_time, stats.exchange_time, stats.decode_time
         );
+        println!("last codec       {}", self.last_codec);
         println!("weights hash     {}", self.weights_hash);
         println!("residual norm    {:.4} on worker 0", self.residual_norm);
         let replicas = if self.replicas_identical {
@@ -164,7 +170,9 @@ impl Outcome {
     fn to_json(&self, compression: Compression) -> Value {
         serde_json::json!({
             self.score.key: self.score.value,
+            "held_out_loss": self.score.loss,
             "compression": compression,
+            "last_codec": self.last_codec,
             "compression_ratio": self.ratio(),
             "replicas_identical": self.replicas_identical,
             "weights_hash": self.weights_hash,

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, ModuleOptimizer, SgdConfig};
-use burn_compress::{CompressedOptimizerConfig, Compression, LinearPrecision};
-use clap::builder::RangedU64ValueParser;
+use burn_compress::{CompressedOptimizerConfig, Compression, LinearPrecision, Method};
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Parser, ValueEnum};
 
-use crate::common::Shared;
+use crate::common::{Shared, batch_size, positive};
 
 const MOMENTUM: f64 = 0.9;
 const DOWNLOAD_FOLDER: &str = "data/mnist";
@@ -40,6 +40,23 @@ pub struct Args {
     #[arg(long, value_enum, default_value_t = Optimizer::Adam)]
     pub optimizer: Optimizer,
 
+    /// The peak learning rate. [default: 0.002 for Adam, and 0.05 for SGD]
+    #[arg(long, value_name = "RATE", value_parser = positive)]
+    lr: Option<f64>,
+
+    /// Samples per worker and step.
+    #[arg(long, value_name = "SAMPLES", default_value_t = 32, value_parser = batch_size())]
+    pub batch_size: usize,
+
+    /// What is compressed: the gradients, or with outer the change over --local-steps.
+    #[arg(long, default_value_t = Method::Gradients,
+        value_parser = PossibleValuesParser::new(["gradients", "outer"]).try_map(|name| name.parse::<Method>()))]
+    pub method: Method,
+
+    /// The network. The conv one has float layers.
+    #[arg(long, value_enum, default_value_t = Network::Mlp)]
+    pub model: Network,
+
     /// What the linear layers multiply.
     #[arg(long, value_enum, default_value_t = Arithmetic::Float)]
     pub linear: Arithmetic,
@@ -57,17 +74,27 @@ impl Args {
     }
 
     pub fn config(&self, compression: Compression) -> CompressedOptimizerConfig {
-        let config = self.shared.config(compression);
+        let config = self.shared.config(compression).with_method(self.method);
         match self.optimizer {
             Optimizer::SgdEarly => config.with_local_momentum(MOMENTUM),
             Optimizer::Adam | Optimizer::Sgd => config,
         }
     }
 
+    pub fn peak_rate(&self) -> f64 {
+        self.lr.unwrap_or(self.optimizer.peak_rate())
+    }
+
     pub fn last_epoch(&self) -> usize {
         self.stop_after
             .map_or(self.epochs, |last| last.min(self.epochs))
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Network {
+    Mlp,
+    Conv,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -109,7 +136,7 @@ impl Optimizer {
         }
     }
 
-    pub fn peak_rate(self) -> f64 {
+    fn peak_rate(self) -> f64 {
         match self {
             Self::Adam => 2e-3,
             Self::Sgd | Self::SgdEarly => 0.05,

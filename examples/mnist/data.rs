@@ -9,7 +9,7 @@ use burn::prelude::*;
 
 use crate::idx;
 
-const SIDE: usize = 28;
+pub const SIDE: usize = 28;
 pub const PIXELS: usize = SIDE * SIDE;
 pub const CLASSES: usize = 10;
 

@@ -12,6 +12,7 @@
 mod args;
 #[path = "../common/mod.rs"]
 mod common;
+mod conv;
 mod data;
 mod download;
 mod idx;
@@ -21,16 +22,14 @@ use std::process::ExitCode;
 
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn_compress::{BoxError, Compression, Worker};
+use burn_compress::{BoxError, Compression, Method, Worker};
 use clap::Parser;
 
-use crate::args::Args;
+use crate::args::{Args, Network};
 use crate::common::{Example, Outcome, Progress, Score, Shared};
+use crate::conv::ConvNet;
 use crate::data::{Digits, Mnist};
-use crate::model::Mlp;
-
-/// Samples per worker and step.
-const BATCH_SIZE: usize = 32;
+use crate::model::{Classifier, Mlp};
 
 /// What each worker runs.
 fn train(
@@ -39,6 +38,7 @@ fn train(
     mnist: &Mnist,
     args: &Args,
     compression: Compression,
+    model: impl Classifier,
 ) -> Result<Outcome, BoxError> {
     let (seed, checkpoint) = (args.shared.seed, &args.shared.checkpoint);
     device.seed(seed);
@@ -48,7 +48,8 @@ fn train(
         .config(compression)
         .init(args.optimizer.init(), worker)?;
     // 2. Start every worker from the same weights.
-    let mut model = optim.broadcast(Mlp::new(args.linear.precision(), device))?;
+    let mut model = optim.broadcast(model)?;
+    args.shared.show_forecast(worker, &optim, &model)?;
     let mut saved = None;
     if let Some(folder) = checkpoint {
         (model, saved) = optim.load_checkpoint(folder, model)?;
@@ -56,7 +57,7 @@ fn train(
     let epochs_done: usize = saved.unwrap_or(0);
 
     // Each worker gets its own share of the samples, in the same number of batches.
-    let batches = worker.batches(mnist.train.len(), BATCH_SIZE)?;
+    let batches = worker.batches(mnist.train.len(), args.batch_size)?;
     let mut progress = Progress::new(
         worker,
         epochs_done * batches.len()..args.epochs * batches.len(),
@@ -71,12 +72,12 @@ fn train(
                 grads = GradientsParams::from_grads(loss.backward(), &model);
             }
             // 3. Step on the mean of all workers' gradients.
-            rate = args.optimizer.peak_rate() * progress.fraction_left();
+            rate = args.peak_rate() * progress.fraction_left();
             model = optim.step_weighted(rate, model, grads, indices.len())?;
             progress.step_done(optim.last_skip());
         }
         if epoch + 1 == args.epochs {
-            // With --delay, the last gradient is still on its way.
+            // With --delay the last gradient is still on its way, and with local steps the replicas differ.
             model = optim.flush(rate, model)?;
         }
         if let Some(folder) = checkpoint {
@@ -86,10 +87,15 @@ fn train(
         let text = format!("epoch {}/{}: {accuracy:.2}%", epoch + 1, args.epochs);
         progress.evaluated(worker, &optim, loss, text)?;
     }
-    let [_, value] = evaluate(worker, &model, &mnist.test, device)?;
+    if args.method == Method::Outer && args.last_epoch() < args.epochs {
+        // The checkpoint has each worker's own weights, and the report needs them equal.
+        model = optim.flush(rate, model)?;
+    }
+    let [loss, value] = evaluate(worker, &model, &mnist.test, device)?;
     let score = Score {
         key: "test_accuracy",
         value,
+        loss,
         text: format!("{value:.2}%"),
     };
     Outcome::new(worker, &model, &optim, progress, score)
@@ -98,7 +104,7 @@ fn train(
 /// The loss, and the percentage of `digits` that the model gets right. Each worker scores its share.
 fn evaluate(
     worker: &Worker,
-    model: &Mlp,
+    model: &impl Classifier,
     digits: &Digits,
     device: &Device,
 ) -> Result<[f64; 2], BoxError> {
@@ -130,6 +136,11 @@ impl Example for Args {
     }
 
     fn load(&self) -> anyhow::Result<Mnist> {
+        let is_float = self.linear.precision().is_none();
+        anyhow::ensure!(
+            is_float || self.model == Network::Mlp,
+            "--linear is for --model mlp"
+        );
         Mnist::load(self.data_folder())
     }
 
@@ -158,7 +169,21 @@ impl Example for Args {
         mnist: &Mnist,
         compression: Compression,
     ) -> Result<Outcome, BoxError> {
-        train(worker, device, mnist, self, compression)
+        // Burn draws the weights only when they are first used, which is after the seed is set.
+        match self.model {
+            Network::Mlp => {
+                let model = Mlp::new(self.linear.precision(), device);
+                train(worker, device, mnist, self, compression, model)
+            }
+            Network::Conv => train(
+                worker,
+                device,
+                mnist,
+                self,
+                compression,
+                ConvNet::new(device),
+            ),
+        }
     }
 }
 

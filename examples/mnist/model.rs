@@ -8,6 +8,28 @@ use burn_compress::{LinearPrecision, QuantizedLinear, QuantizedLinearConfig};
 
 use crate::data::{Batch, CLASSES, PIXELS};
 
+pub trait Classifier: Module + 'static {
+    /// From rows of pixels to a logit for each class.
+    fn forward(&self, images: Tensor<2>) -> Tensor<2>;
+
+    fn loss(&self, batch: Batch) -> Tensor<1> {
+        let loss = CrossEntropyLossConfig::new().init(&batch.images.device());
+        loss.forward(self.forward(batch.images), batch.labels)
+    }
+
+    /// The sum of the losses, and the number of digits that it gets right.
+    fn score(&self, batch: Batch) -> (f64, f64) {
+        let (logits, samples) = (self.forward(batch.images), batch.labels.dims()[0] as f64);
+        let loss = CrossEntropyLossConfig::new().init(&logits.device());
+        let loss = loss.forward(logits.clone(), batch.labels.clone());
+        let correct = logits.argmax(1).squeeze_dim::<1>(1).equal(batch.labels);
+        (
+            loss.into_scalar::<f64>() * samples,
+            correct.int().sum().into_scalar::<i64>() as f64,
+        )
+    }
+}
+
 #[derive(Module, Debug)]
 pub struct Mlp {
     input: Layer,
@@ -23,27 +45,12 @@ impl Mlp {
             output: Layer::new(128, CLASSES, precision, device),
         }
     }
+}
 
+impl Classifier for Mlp {
     fn forward(&self, images: Tensor<2>) -> Tensor<2> {
         let features = relu(self.input.forward(images));
         self.output.forward(relu(self.hidden.forward(features)))
-    }
-
-    pub fn loss(&self, batch: Batch) -> Tensor<1> {
-        let loss = CrossEntropyLossConfig::new().init(&batch.images.device());
-        loss.forward(self.forward(batch.images), batch.labels)
-    }
-
-    /// The sum of the losses, and the number of digits that it gets right.
-    pub fn score(&self, batch: Batch) -> (f64, f64) {
-        let (logits, samples) = (self.forward(batch.images), batch.labels.dims()[0] as f64);
-        let loss = CrossEntropyLossConfig::new().init(&logits.device());
-        let loss = loss.forward(logits.clone(), batch.labels.clone());
-        let correct = logits.argmax(1).squeeze_dim::<1>(1).equal(batch.labels);
-        (
-            loss.into_scalar::<f64>() * samples,
-            correct.int().sum().into_scalar::<i64>() as f64,
-        )
     }
 }
 

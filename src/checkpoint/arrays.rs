@@ -8,7 +8,7 @@ use crate::model::{Flat, Parameter};
 use crate::reduce::{Residual, Slot};
 use crate::{Residuals, Result, Worker};
 
-/// An array's file, and its place there. Those of the first two lines are of two methods, so they never meet.
+/// An array's file, and its place there. Those of the first two lines are of different methods, so they never meet.
 pub(super) fn place_of(name: &str) -> (String, usize) {
     match name {
         "adam-momentum" | "outer-velocity" => ("moments.cbor".into(), 0),

@@ -8,6 +8,7 @@ use burn::module::Module;
 use burn::optim::ModuleOptimizer;
 use serde::de::DeserializeOwned;
 
+use super::drift::{self, StoredDrift};
 use super::factors::{self, Factors};
 use super::folder::{self, at};
 use super::manifest::{self, Manifest};
@@ -145,8 +146,10 @@ impl<'a> Source<'a> {
         }
         let parameters = parameters::list(model);
         let mut tensors = self.fetch(MODEL, |bytes| SavedTensors::unpack(bytes, model, true))?;
+        // Today's ranks take the saved ones in turn. Weights that have drifted go with their drift.
+        let has_own_model = manifest.ranks == worker.size() || manifest.is_adrift();
         let own_model = |rank| {
-            Some(model_of(rank)).filter(|name| manifest.ranks == worker.size() && self.has(name))
+            Some(model_of(rank % manifest.ranks)).filter(|name| has_own_model && self.has(name))
         };
         if let Some(own) =
             self.fetch_own(own_model, |bytes| SavedTensors::unpack(bytes, model, false))?
@@ -155,7 +158,6 @@ impl<'a> Source<'a> {
         }
         let restore = |bytes| inner::restore(job.inner, bytes, &tensors.ids);
         let inner = if job.steps_alone {
-            // Today's ranks take the saved ones in turn.
             let own = self.fetch_own(|rank| Some(optimizer_of(rank % manifest.ranks)), restore)?;
             own.expect("every rank has a file")
         } else {
@@ -225,9 +227,18 @@ impl<'a> Source<'a> {
             let array = files.get(&file).map(|arrays| arrays[place].clone());
             arrays.push((name, array.unwrap_or_else(|| vec![None; parameters.len()])));
         }
+        let upload = |bytes: Vec<u8>| {
+            let stored: StoredDrift = from_cbor(&bytes)?;
+            Ok::<_, BoxError>(stored.upload(parameters, slots, self.worker)?)
+        };
+        let own_drift = |rank| Some(drift::name_of(rank % self.manifest.ranks));
         Ok(State {
             age: self.manifest.moments_age,
             arrays,
+            drift: match wanted.drift {
+                Some(_) => self.fetch_own(own_drift, upload)?,
+                None => None,
+            },
         })
     }
 

@@ -28,12 +28,12 @@ pub(super) struct Manifest {
     pub warmup_steps: u64,
     #[serde(default)]
     pub method: Method,
-    /// The steps that have gone into the moments.
+    /// The steps that have gone into the moments, or under the outer method those since a flush.
     #[serde(default)]
     pub moments_age: u64,
     /// As configured.
     pub compression: Compression,
-    /// What `set_compression` had put in its place.
+    /// What `set_compression` or `auto` had put in its place.
     pub chosen_compression: Option<Compression>,
     /// The caller's value, as CBOR.
     #[serde(with = "serde_bytes")]
@@ -79,6 +79,11 @@ impl Manifest {
             Some(_) => Err("it is damaged: its checksum is wrong".into()),
             None => Err("it is damaged, or not a manifest".into()),
         }
+    }
+
+    /// Whether each rank's trained weights are its own.
+    pub fn is_adrift(&self) -> bool {
+        self.method == Method::Outer && self.moments_age > 0
     }
 
     fn checked(self) -> Result<Self, String> {

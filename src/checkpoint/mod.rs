@@ -4,6 +4,7 @@
 //! be shared, and one rename commits the state of every rank.
 
 mod arrays;
+mod drift;
 mod factors;
 mod folder;
 mod inner;
@@ -51,7 +52,7 @@ fn model_of(rank: usize) -> String {
     format!("model-{rank}.bpk")
 }
 
-/// Only with compressed updates, where each rank has its own.
+/// Only under the methods in which each rank has its own.
 fn optimizer_of(rank: usize) -> String {
     match rank {
         0 => OPTIMIZER.into(),

@@ -6,6 +6,7 @@ use std::thread;
 use burn::module::Module;
 use serde::Serialize;
 
+use super::drift::{self, StoredDrift};
 use super::factors::{self, Factors};
 use super::folder::{Draft, at};
 use super::manifest::Manifest;
@@ -49,6 +50,7 @@ pub(crate) fn save(
     // Every rank's optimizer is saved under the ids that are in the model's file.
     let ids = ids.into_iter().zip(all_ids[0].iter().copied()).collect();
     let pack_optimizer = || inner::pack(inner, &ids).map_err(at(root));
+    let slots = reducer.policy.slots(&parameters);
 
     thread::scope(|scope| {
         let begin = || {
@@ -56,7 +58,6 @@ pub(crate) fn save(
             let writer = Writer::start(draft, root, scope)?;
             writer.write(MODEL, weights::pack(model, |_| true).map_err(at(root))?);
             writer.write(OPTIMIZER, pack_optimizer()?);
-            let slots = reducer.policy.slots(&parameters);
             for (file, arrays) in arrays::by_file(&job.state) {
                 let stored = arrays::download(&arrays, &parameters, &slots, worker)?;
                 writer.write(file, to_cbor(&stored).map_err(at(root))?);
@@ -93,6 +94,12 @@ pub(crate) fn save(
                 let differs = |index| own.get(index) != checksums[0].get(index);
                 let mut tensors = || Ok(weights::pack(model, differs).map_err(at(root))?.to_vec());
                 collect(rank, model_of(rank), &mut tensors)?;
+            }
+            if let Some(own) = &job.state.drift {
+                collect(rank, drift::name_of(rank), &mut || {
+                    to_cbor(&StoredDrift::download(own, &parameters, &slots, worker)?)
+                        .map_err(at(root))
+                })?;
             }
             if rank > 0 && job.steps_alone {
                 collect(rank, optimizer_of(rank), &mut || {

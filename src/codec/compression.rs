@@ -12,7 +12,8 @@ use crate::{Error, Result};
 /// How gradients travel between ranks. What a codec drops is kept and sent in later steps.
 ///
 /// It parses from, and prints as, `none`, `bf16`, `1bit`, `2bit`, `4bit`, `8bit`, `signs`,
-/// `topk:DENSITY` or `lowrank:RANK`. A bare `topk` has density 0.01, and a bare `lowrank` rank 4.
+/// `topk:DENSITY`, `sparse:DENSITY`, `lowrank:RANK` or `auto`. A bare `topk` has density 0.01, a bare
+/// `sparse` 0.03, and a bare `lowrank` rank 4. `auto:signs` is `auto` once it has picked signs.
 ///
 /// ```
 /// use burn_compress::Compression;
@@ -120,7 +121,7 @@ impl Choice {
     }
 
     /// The size of the payload of `len` values in blocks of `block`.
-    pub(super) fn bytes(self, len: usize, block: usize) -> usize {
+    pub fn bytes(self, len: usize, block: usize) -> usize {
         let codec = self.codec();
         Columns::blocks(len, block).sum(|len| codec.column_bytes(len))
     }

@@ -1,5 +1,6 @@
 //! Turns values and a residual into a payload on their device, and back. Knows nothing of ranks.
 
+mod auto;
 mod bf16;
 mod compression;
 mod dense;
@@ -26,8 +27,10 @@ const FAMILIES: &[&dyn Family] = &[
     &bf16::Bf16Family,
     &quantized::QuantizedFamily,
     &signs::SignsFamily,
-    &sparse::SparseFamily,
+    &sparse::TOP_K,
+    &sparse::FEW_BITS,
     &low_rank::LowRankFamily,
+    &auto::AutoFamily,
 ];
 
 /// A way to send flat tensors of one precision.

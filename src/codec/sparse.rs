@@ -15,8 +15,19 @@ impl Compression {
     /// number of values per block, and at least one. A tensor goes whole, as bf16, if that is
     /// no larger.
     pub fn top_k(density: f64) -> Result<Self> {
+        Self::of_density(&TOP_K, density)
+    }
+
+    /// Like [`top_k`](Self::top_k), with 3 bits for each value that it keeps, as in SparseLoCo.
+    ///
+    /// A tensor for which 4 bits are no larger goes at 4 bits, and so does a vector.
+    pub fn sparse(density: f64) -> Result<Self> {
+        Self::of_density(&FEW_BITS, density)
+    }
+
+    fn of_density(family: &'static SparseFamily, density: f64) -> Result<Self> {
         if density > 0.0 && density <= 1.0 {
-            return Ok(Self::new(&SparseFamily, density));
+            return Ok(Self::new(family, density));
         }
         Err(Error::setting(
             "density",
@@ -26,23 +37,49 @@ impl Compression {
 }
 
 /// Its parameter is the density.
-pub(super) struct SparseFamily;
+pub(super) struct SparseFamily {
+    names: &'static str,
+    usual_density: f64,
+    /// Without a format of its own, it heeds the setting.
+    values: Option<ValueFormat>,
+}
+
+pub(super) static TOP_K: SparseFamily = SparseFamily {
+    names: "topk[:DENSITY]",
+    usual_density: 0.01,
+    values: None,
+};
+
+pub(super) static FEW_BITS: SparseFamily = SparseFamily {
+    names: "sparse[:DENSITY]",
+    usual_density: 0.03,
+    values: Some(ValueFormat::Int3),
+};
+
+impl SparseFamily {
+    fn stem(&self) -> &'static str {
+        self.names.trim_end_matches("[:DENSITY]")
+    }
+}
 
 impl Family for SparseFamily {
     fn names(&self) -> &'static str {
-        "topk[:DENSITY]"
+        self.names
     }
 
     fn name(&self, density: f64) -> String {
-        format!("topk:{density}")
+        format!("{}:{density}", self.stem())
     }
 
     fn parse(&self, name: &str) -> Option<Result<Compression>> {
-        let density = match name.strip_prefix("topk")? {
-            "" => 0.01,
+        let density = match name.strip_prefix(self.stem())? {
+            "" => self.usual_density,
             rest => rest.strip_prefix(':')?.parse().ok()?,
         };
-        Some(Compression::top_k(density))
+        Some(match self.values {
+            None => Compression::top_k(density),
+            Some(_) => Compression::sparse(density),
+        })
     }
 
     /// The density halves in equal steps from at most a quarter, since each change plans the
@@ -58,16 +95,20 @@ impl Family for SparseFamily {
         Subject {
             shape,
             block,
-            stage,
+            mut stage,
         }: Subject,
     ) -> Choice {
+        stage.top_k_values = self.values.unwrap_or(stage.top_k_values);
         let whole = match stage.top_k_values {
             ValueFormat::F32 => Compression::none(),
             ValueFormat::Bf16 | ValueFormat::Int8 => Compression::bf16(),
+            ValueFormat::Int3 => Compression::default(),
         };
+        // Each value of a bias or a norm acts on a whole row, and they cost little.
+        let is_spared = self.values.is_some() && shape.len() == 1;
         let (sparse, whole) = (Choice { stage, ..plain }, whole.plain(plain.precision));
         let bytes = |choice: Choice| choice.bytes(shape.num_elements(), block);
-        if bytes(sparse) < bytes(whole) {
+        if bytes(sparse) < bytes(whole) && !is_spared {
             sparse
         } else {
             whole

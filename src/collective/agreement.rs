@@ -52,6 +52,14 @@ pub(crate) enum Outcome {
 }
 
 impl Proposal {
+    /// Says how many dense exchanges its sum saves, for the statistics.
+    pub fn in_place_of(mut self, steps: u64) -> Self {
+        if let Ok((_, summation)) = &mut self.prepared {
+            summation.steps = steps;
+        }
+        self
+    }
+
     /// Collective.
     pub fn agree(self, worker: &Worker) -> Result<Outcome> {
         let mut summation = None;

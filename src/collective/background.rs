@@ -3,7 +3,7 @@
 use super::agreement::{Outcome, Proposal};
 use super::summation::Sum;
 use super::{Reducer, Skip, Summation};
-use crate::comm::Pending;
+use crate::comm::{Call, Pending};
 use crate::model::{Flat, Parameter};
 use crate::ops::device::wait_for;
 use crate::{Result, Worker};
@@ -11,7 +11,8 @@ use crate::{Result, Worker};
 /// A step under way. It is counted from its start, and [`Reducer::land`] corrects that.
 pub(crate) enum Flight {
     Summing(Pending<Result<Sum>>),
-    Agreeing(Pending<Result<Agreement>>),
+    /// With the steps that it counts as.
+    Agreeing(Pending<Result<Agreement>>, u64),
 }
 
 pub(crate) enum Agreement {
@@ -45,13 +46,14 @@ impl Reducer {
         Ok(Flight::Summing(pending))
     }
 
-    /// Starts a whole step, with its agreement.
+    /// Starts a sum with its agreement. One of updates is no step, since their steps have been taken.
     pub fn start_step(
         &mut self,
         proposal: Proposal,
         parameters: &[Parameter],
         worker: &Worker,
     ) -> Result<Flight> {
+        let steps = u64::from(proposal.call == Call::Step);
         let pending = worker.spawn_agreement(|worker| match proposal.agree(worker)? {
             Outcome::Skipped(skip) => Ok(Agreement::Skipped(skip)),
             Outcome::Agreed(summation) => worker
@@ -60,19 +62,19 @@ impl Reducer {
         })?;
         self.bind(parameters);
         self.begin_sum(parameters);
-        self.counts.steps += 1;
-        Ok(Flight::Agreeing(pending))
+        self.counts.steps += steps;
+        Ok(Flight::Agreeing(pending, steps))
     }
 
     /// Waits for the means, or for `None` if all ranks have skipped the step.
     pub fn land(&mut self, flight: Flight, worker: &Worker) -> Result<Option<Flat>> {
-        let agreement = match flight {
-            Flight::Summing(sum) => Ok(Agreement::Summing(sum)),
-            Flight::Agreeing(agreement) => agreement.wait(),
+        let (agreement, steps) = match flight {
+            Flight::Summing(sum) => (Ok(Agreement::Summing(sum)), 1),
+            Flight::Agreeing(agreement, steps) => (agreement.wait(), steps),
         };
         if !matches!(agreement, Ok(Agreement::Summing(_))) {
             self.cancel_sum();
-            self.counts.steps -= 1;
+            self.counts.steps -= steps;
         }
         match agreement? {
             Agreement::Skipped(skip) => self.skip(skip, worker).map(|()| None),

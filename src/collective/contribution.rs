@@ -49,4 +49,11 @@ impl Contribution {
             ..Self::default()
         })
     }
+
+    /// Leaves this rank with no values and no share.
+    pub fn withdraw(&mut self) {
+        self.values.fill(None);
+        self.largest.fill(None);
+        self.share = Share::Samples(0);
+    }
 }

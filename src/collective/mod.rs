@@ -3,16 +3,20 @@
 mod agreement;
 mod background;
 mod contribution;
+mod forecast;
 mod policy;
 mod reducer;
+mod rehearsal;
 mod report;
 mod residuals;
 pub(crate) mod statistics;
 mod summation;
 
-pub(crate) use agreement::Outcome;
+pub(crate) use agreement::{Outcome, Proposal};
 pub(crate) use background::Flight;
 pub(crate) use contribution::{Contribution, Share};
+pub(crate) use forecast::Costs;
+pub use forecast::{CodecForecast, Forecast};
 pub(crate) use policy::{Group, Policy};
 pub(crate) use reducer::{Counts, Reducer};
 pub use report::{Skip, Stats};

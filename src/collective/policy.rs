@@ -38,7 +38,7 @@ pub(crate) struct Policy {
     /// Whether an optimizer squares the values before any codec has seen them.
     pub values_are_squared: bool,
     pub ranks: usize,
-    /// What `set_compression` has put in place of `compression`.
+    /// What `set_compression` or `auto` has put in place of `compression`.
     pub chosen: Option<Compression>,
     /// The sums so far, those before a restore included. The warm-ups follow this count.
     pub exchanges: u64,
@@ -58,6 +58,11 @@ impl Policy {
 
     pub fn is_warming_up(&self) -> bool {
         self.chosen.is_none() && self.exchanges < self.dense_warmup
+    }
+
+    /// Each step of a dense warm-up has an exchange.
+    pub fn steps_in_round(&self, local_steps: u64) -> u64 {
+        if self.is_warming_up() { 1 } else { local_steps }
     }
 
     fn compression_of(&self, parameter: &Parameter) -> Compression {

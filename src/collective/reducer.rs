@@ -14,6 +14,10 @@ use crate::ops::device::download;
 use crate::reduce::{Plan, Residual, Schedule, Slot, Weighting, Work};
 use crate::{Error, Result, Worker};
 
+/// How far [`Reducer::held_back`] may overstate what a heavy rank has held back. From twice on, the
+/// steps that undo the excess would make the residual swing.
+const MOST_HELD_BACK: f64 = 1.25;
+
 /// It holds no worker, because it may itself live in a worker's background job.
 pub(crate) struct Reducer {
     pub id: u32,
@@ -25,6 +29,8 @@ pub(crate) struct Reducer {
     owner: Option<Owner>,
     agreed_model: AgreedModel,
     work: Work,
+    /// This rank's weight in the last sum in the background.
+    last_share: f64,
 }
 
 struct Owner {
@@ -60,6 +66,7 @@ impl Reducer {
             owner: None,
             agreed_model: AgreedModel::default(),
             work: Work::default(),
+            last_share: 1.0,
         })
     }
 
@@ -269,6 +276,7 @@ impl Reducer {
     /// The results of a sum that has run in the background.
     pub fn end_sum(&mut self, sum: Result<Sum>) -> Result<Flat> {
         let sum = sum.inspect_err(|_| self.cancel_sum())?;
+        self.last_share = sum.share;
         self.work += sum.work;
         Ok(sum.results)
     }
@@ -308,6 +316,19 @@ impl Reducer {
             }
         }
         Ok(saved)
+    }
+
+    /// After a sum in the background, what this rank has yet to send of the chosen parameters, in
+    /// about the units of its own values.
+    pub fn held_back(&self, chosen: &[bool], worker: &Worker) -> Result<Flat> {
+        // The residual is a share of the mean. A light rank's may date from when it counted for more.
+        let factor = (self.policy.ranks as f64).min(MOST_HELD_BACK / self.last_share);
+        let residuals = self.plan(worker)?.as_ref().map(Plan::residuals);
+        let own = |(index, &is_chosen): (usize, &bool)| {
+            let sender = residuals.as_ref()?[index].sender.clone();
+            Some(sender.filter(|_| is_chosen)? * factor)
+        };
+        Ok(chosen.iter().enumerate().map(own).collect())
     }
 
     /// For each parameter, the low-rank factor that its next sum starts from.

@@ -36,6 +36,8 @@ pub(crate) struct Sum {
     pub(super) results: Flat,
     pub(super) objections: Vec<Objection>,
     pub(super) work: Work,
+    /// The factor on this rank's values.
+    pub(super) share: f64,
 }
 
 impl Summation {
@@ -47,10 +49,9 @@ impl Summation {
     /// The residuals change only if it succeeds and no rank objects. An objection is for values
     /// that were made after the agreement: all ranks give one or none does, and it travels with
     /// the first stripes.
-    pub fn run(mut self, objection: Option<Result<Objection>>, worker: &Worker) -> Result<Sum> {
-        let mut store = lock(&self.store);
+    pub fn run(self, objection: Option<Result<Objection>>, worker: &Worker) -> Result<Sum> {
         // A lone worker's values are the sum, once any restored residual has been delivered.
-        let has_unsent = store
+        let has_unsent = lock(&self.store)
             .as_ref()
             .is_some_and(|plan| plan.unsent().next().is_some());
         if worker.size() == 1 && self.weighting.momentum == 0.0 && !has_unsent {
@@ -58,8 +59,18 @@ impl Summation {
                 results: self.values,
                 objections: objection.into_iter().collect::<Result<_>>()?,
                 work: Work::default(),
+                share: self.weighting.scale,
             });
         }
+        self.run_stages(objection, worker)
+    }
+
+    pub(super) fn run_stages(
+        mut self,
+        objection: Option<Result<Objection>>,
+        worker: &Worker,
+    ) -> Result<Sum> {
+        let mut store = lock(&self.store);
         let plan = match store.take() {
             Some(plan) if plan.slots() == self.slots => plan,
             Some(plan) => plan.into_slots(self.slots),
@@ -103,12 +114,14 @@ impl Summation {
         };
         let note_bytes = (note.map_or(0, |note| note.len()) * (worker.size() - 1)) as u64;
         work.payload_bytes += note_bytes;
-        work.dense_payload_bytes = work.dense_payload_bytes * self.steps + note_bytes;
+        work.dense_payload_bytes =
+            (work.dense_payload_bytes.saturating_mul(self.steps)).saturating_add(note_bytes);
         work.exchange_time = bulk.time;
         Ok(Sum {
             results,
             objections,
             work,
+            share: self.weighting.scale,
         })
     }
 }

@@ -21,6 +21,7 @@ pub(crate) enum Call {
     Load,
     Update,
     Learner,
+    Forecast,
 }
 
 pub(crate) fn seal<T: Serialize>(call: Call, value: &Result<T>) -> Vec<u8> {

@@ -12,6 +12,7 @@ mod launcher;
 mod link;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod probe;
 mod threads;
 mod transfer;
 mod worker;
@@ -28,6 +29,7 @@ pub(crate) use envelope::{Call, seal};
 pub(crate) use lane::Pending;
 pub(crate) use launch::panicked;
 pub use launch::{run_mpi, run_threads};
+pub(crate) use probe::LinkSpeed;
 pub use threads::ThreadCommunicator;
 pub(crate) use transfer::Receiver;
 pub use worker::Worker;

@@ -194,12 +194,18 @@ impl Worker {
         }
         let start = Instant::now();
         let exchanged = self.link.exchange(outgoing, incoming);
-        let mut traffic = lock(&self.traffic);
-        traffic.time += start.elapsed();
-        exchanged?;
         let bytes: usize = outgoing.iter().map(|message| message.len()).sum();
-        traffic.bytes_sent += (bytes - outgoing[self.rank].len()) as u64;
-        Ok(())
+        let sent = exchanged
+            .as_ref()
+            .map(|()| bytes - outgoing[self.rank].len());
+        self.count(sent.unwrap_or(0), start.elapsed());
+        Ok(exchanged?)
+    }
+
+    pub(super) fn count(&self, bytes: usize, time: Duration) {
+        let mut traffic = lock(&self.traffic);
+        traffic.bytes_sent += bytes as u64;
+        traffic.time += time;
     }
 
     /// For the exchanges of one sum, after those of any sum in the background. They are not counted.

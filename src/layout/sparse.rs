@@ -11,7 +11,7 @@ pub(crate) enum Quota {
     },
 }
 
-/// A column's sparse record, in 32-bit words: for 8-bit values the largest magnitude, then a
+/// A column's sparse record, in 32-bit words: for scaled values the largest magnitude, then a
 /// stream of bits from the low end up. It holds an index and a value for each entry, by rising
 /// index. An index has just the bits that the column's length needs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,9 +22,6 @@ pub(crate) struct SparseFormat {
 }
 
 impl SparseFormat {
-    /// The largest 8-bit code.
-    pub const INT8_TOP: f32 = 127.0;
-
     pub fn entries(self, column_len: usize) -> usize {
         let wanted = match self.quota {
             Quota::Count(count) => count,
@@ -88,7 +85,10 @@ impl SparseFormat {
         match self.values {
             ValueFormat::F32 => f32::from_bits(code),
             ValueFormat::Bf16 => f32::from_bits(code << 16),
-            ValueFormat::Int8 => f32::from(code as i8) * (largest * (1.0 / Self::INT8_TOP)),
+            scaled => {
+                let unused = 32 - scaled.bits();
+                ((code << unused) as i32 >> unused) as f32 * (largest * (1.0 / scaled.top()))
+            }
         }
     }
 

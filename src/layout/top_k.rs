@@ -13,6 +13,8 @@ pub enum ValueFormat {
     Bf16,
     /// 8 bits, in 127ths of the block's largest magnitude, which takes 32 bits more.
     Int8,
+    /// 3 bits, in thirds of the block's largest magnitude, which takes 32 bits more.
+    Int3,
 }
 
 impl ValueFormat {
@@ -21,6 +23,7 @@ impl ValueFormat {
             Self::F32 => 32,
             Self::Bf16 => 16,
             Self::Int8 => 8,
+            Self::Int3 => 3,
         }
     }
 
@@ -28,13 +31,23 @@ impl ValueFormat {
     pub(crate) fn largest(self) -> f32 {
         match self {
             Self::F32 => f32::MAX,
-            Self::Bf16 | Self::Int8 => f32::from_bits(0x7f7f_0000),
+            Self::Bf16 | Self::Int8 | Self::Int3 => f32::from_bits(0x7f7f_0000),
         }
+    }
+
+    /// Whether a code is a signed count of steps, and the block's largest magnitude is the top one.
+    pub(crate) fn is_scaled(self) -> bool {
+        matches!(self, Self::Int8 | Self::Int3)
+    }
+
+    /// The largest code of a scaled format.
+    pub(crate) fn top(self) -> f32 {
+        ((1u32 << (self.bits() - 1)) - 1) as f32
     }
 
     /// Words before a record's entries.
     pub(crate) fn header_words(self) -> usize {
-        usize::from(self == Self::Int8)
+        usize::from(self.is_scaled())
     }
 }
 

@@ -3,7 +3,7 @@
 use burn::optim::ModuleOptimizer;
 use burn::tensor::Device;
 
-use super::Replica;
+use super::{Drift, Replica};
 use crate::collective::{Contribution, Policy, Reducer, Summation};
 use crate::comm::{Call, Description};
 use crate::model::{Flat, Parameter, ReplicaCheck, parameters};
@@ -100,13 +100,15 @@ pub(crate) struct Standing {
     pub moved: Option<Vec<bool>>,
 }
 
-/// A method's own state, which is the same on every rank.
+/// A method's own state, which is the same on every rank but for the drift.
 #[derive(Default)]
 pub(crate) struct State {
     /// The steps that have gone into the arrays.
     pub age: u64,
     /// Checkpoints store a name, so it is for good.
     pub arrays: Vec<(&'static str, Flat)>,
+    /// A method without one cannot be saved between two exchanges.
+    pub drift: Option<Drift>,
 }
 
 /// `N` tensors for each parameter of one model. They start afresh for another model, which a step
@@ -147,6 +149,7 @@ impl<const N: usize> Arrays<N> {
         State {
             age: own.age,
             arrays: self.names.into_iter().zip(own.flats.clone()).collect(),
+            drift: None,
         }
     }
 

@@ -71,8 +71,8 @@ impl Algorithm for Delayed {
 
     fn save(&self, _: &[Parameter]) -> State {
         State {
-            age: 0,
             arrays: vec![(DELAYED, self.arrived.clone().unwrap_or_default())],
+            ..State::default()
         }
     }
 

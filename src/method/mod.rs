@@ -1,9 +1,13 @@
 //! The ways to train: what the ranks exchange, and what each does with the mean.
 
 mod algorithm;
+pub(crate) mod auto;
 pub(crate) mod delayed;
+mod drift;
 pub(crate) mod gradients;
+pub(crate) mod local;
 pub(crate) mod one_bit_adam;
+pub(crate) mod outer;
 mod replica;
 pub(crate) mod updates;
 
@@ -11,6 +15,7 @@ use std::fmt;
 use std::str::FromStr;
 
 pub(crate) use algorithm::{Algorithm, Context, Standing, State};
+pub(crate) use drift::{Drift, Tally};
 pub(crate) use replica::{LiveReplica, Replica};
 use serde::de::value::{Error as NameError, StrDeserializer};
 use serde::{Deserialize, Serialize};
@@ -19,7 +24,7 @@ use crate::{Error, Result};
 
 /// What the ranks compress and exchange.
 ///
-/// It parses from, and prints as, `gradients`, `updates` or `onebit-adam`.
+/// It parses from, and prints as, `gradients`, `updates`, `onebit-adam` or `outer`.
 ///
 /// Under Adam, gradients are safe at 4 bits and as [signs](crate::Compression::signs).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -43,6 +48,13 @@ pub enum Method {
     /// the rate, and its weight decay is AdamW's.
     #[serde(rename = "onebit-adam")]
     OneBitAdam,
+    /// The change in the weights over many [local steps](crate::CompressedOptimizerConfig::with_local_steps),
+    /// for very slow links. It is Streaming DiLoCo.
+    ///
+    /// The model goes in up to four fragments, in turn, each in the background while training goes
+    /// on. Set the number of local steps, and keep your optimizer's settings. Replicas differ until
+    /// a [`flush`](crate::CompressedOptimizer::flush), and a checkpoint needs none.
+    Outer,
 }
 
 impl fmt::Display for Method {

@@ -3,16 +3,16 @@
 use burn::tensor::Tensor;
 
 use super::algorithm::Arrays;
+use super::local::{self, Nesterov, are_present};
 use super::{Algorithm, Context, Replica, Standing, State};
 use crate::collective::{Contribution, Policy, Share, Summation};
 use crate::comm::{Call, Description};
 use crate::model::{Flat, Parameter, parameters};
-use crate::{Error, Result, Skip};
+use crate::{Error, Result};
 
 pub(crate) struct Updates {
     local_steps: u64,
-    outer_momentum: f64,
-    outer_rate: f64,
+    outer: Nesterov,
     velocity: Arrays<1>,
     round: Round,
 }
@@ -33,7 +33,7 @@ struct Round {
 
 impl Round {
     fn moved(&self) -> Vec<bool> {
-        self.anchors.iter().map(Option::is_some).collect()
+        are_present(&self.anchors)
     }
 
     /// Adds to `own` what the round has gathered before it.
@@ -75,10 +75,7 @@ impl Round {
             *anchor = anchor.take().or(weights);
         }
         self.steps += 1;
-        self.samples += match share {
-            Share::Samples(samples) => samples,
-            Share::Equal | Share::Whole => 1,
-        };
+        self.samples += local::samples_in(share);
         Ok(())
     }
 
@@ -92,44 +89,13 @@ impl Round {
 }
 
 impl Updates {
-    pub fn new(local_steps: u64, outer_momentum: f64, outer_rate: f64) -> Self {
+    pub fn new(local_steps: u64, outer: Nesterov) -> Self {
         Self {
             local_steps,
-            outer_momentum,
-            outer_rate,
-            velocity: Arrays::named(["outer-velocity"]),
+            outer,
+            velocity: Arrays::named([Nesterov::VELOCITY]),
             round: Round::default(),
         }
-    }
-
-    pub fn no_mean() -> Error {
-        let reason = "compressed updates have no mean gradient; change each rank's gradients, and call `step`";
-        Error::setting("method", reason)
-    }
-
-    /// A step with no exchange, in which gradients that are not finite are this rank's own affair.
-    fn step_alone(
-        &mut self,
-        replica: &mut dyn Replica,
-        own: Result<Contribution>,
-        context: &mut Context,
-    ) -> Result<()> {
-        // The others would wait for this rank at the next exchange.
-        if let Err(error @ Error::Device(_)) = &own {
-            context.worker.abort(error);
-        }
-        let (mut own, reducer) = (own?, &mut *context.reducer);
-        if let Some(index) = reducer.objection(&own, &reducer.policy.slots(context.parameters)) {
-            let skip = Skip::NonFinite {
-                ranks: vec![context.worker.rank()],
-                path: context.parameters[index].path.clone(),
-            };
-            log::warn!("skipping a local step: {skip}");
-            reducer.counts.skipped_steps += 1;
-            reducer.last_skip = Some(skip);
-            (own.values, own.share) = (Flat::new(), Share::Samples(0));
-        }
-        self.round.step(replica, own.values, own.share, context)
     }
 
     /// Exchanges the updates, and moves every replica from the anchors by their mean.
@@ -145,15 +111,13 @@ impl Updates {
             worker,
             check,
         } = context;
-        let (momentum, rate) = if reducer.policy.is_warming_up() {
-            (0.0, 1.0)
-        } else {
-            (self.outer_momentum, self.outer_rate)
+        let outer = match reducer.policy.is_warming_up() {
+            true => Nesterov::PLAIN,
+            false => self.outer,
         };
         // The sum of a lone worker's anchor and update would differ from its weights by rounding.
-        let is_there = worker.size() == 1
-            && (momentum, rate) == (0.0, 1.0)
-            && reducer.residual_norm(worker)? == 0.0;
+        let is_there =
+            worker.size() == 1 && outer == Nesterov::PLAIN && reducer.residual_norm(worker)? == 0.0;
 
         summation.steps = self.round.steps;
         let means =
@@ -178,10 +142,8 @@ impl Updates {
 
         let mut weights = Flat::new();
         for (((anchor, resting), mean), velocity) in anchors.zip(means).zip(velocities) {
-            weights.push(anchor.or(resting).zip(mean).map(|(anchor, mean)| {
-                let step = accelerate(mean, velocity, momentum);
-                anchor + if rate == 1.0 { step } else { step * rate }
-            }));
+            let moved = |(anchor, mean)| anchor + outer.step(mean, velocity);
+            weights.push(anchor.or(resting).zip(mean).map(moved));
         }
         replica.write(weights)
     }
@@ -189,7 +151,7 @@ impl Updates {
 
 impl Algorithm for Updates {
     fn mean(&mut self, _: Result<Contribution>, _: &mut Context) -> Result<Option<Flat>> {
-        Err(Self::no_mean())
+        Err(local::no_mean())
     }
 
     fn step(
@@ -201,7 +163,9 @@ impl Algorithm for Updates {
         let own = own.and_then(|own| self.round.complete(own, context.parameters));
         context.reducer.last_skip = None;
         if self.round.steps + 1 < self.local_steps(&context.reducer.policy) {
-            self.step_alone(replica, own, context)?;
+            let mut own = local::leave_on_fault(own, context)?;
+            local::screen(&mut own, context);
+            self.round.step(replica, own.values, own.share, context)?;
         } else {
             let share = own.as_ref().map_or(Share::Equal, |own| own.share);
             let Some(mut summation) = context.agree(Call::Step, own)? else {
@@ -221,18 +185,14 @@ impl Algorithm for Updates {
     fn standing(&self) -> Standing {
         Standing {
             steps_alone: true,
-            has_moments: self.outer_momentum > 0.0,
+            has_moments: self.outer.momentum > 0.0,
             is_behind: false,
             moved: (self.round.steps > 0).then(|| self.round.moved()),
         }
     }
 
     fn local_steps(&self, policy: &Policy) -> u64 {
-        if policy.is_warming_up() {
-            1
-        } else {
-            self.local_steps
-        }
+        policy.steps_in_round(self.local_steps)
     }
 
     fn converge(&mut self, replica: &mut dyn Replica, context: &mut Context) -> Result<()> {
@@ -262,15 +222,4 @@ impl Algorithm for Updates {
         self.round = Round::default();
         self.velocity.of(parameters).load(state);
     }
-}
-
-/// Nesterov's momentum, as in CNTK's block momentum and in DiLoCo.
-fn accelerate(mean: Tensor<1>, velocity: &mut Option<Tensor<1>>, momentum: f64) -> Tensor<1> {
-    if momentum == 0.0 {
-        return mean;
-    }
-    let next = velocity
-        .take()
-        .map_or_else(|| mean.clone(), |old| old * momentum + mean.clone());
-    mean + velocity.insert(next).clone() * momentum
 }

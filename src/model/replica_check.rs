@@ -1,9 +1,6 @@
 //! Catches replicas that have drifted apart, by a checksum of their weights.
 
-use burn::module::Module;
-
 use super::parameters::{self, Flat, Parameter};
-use crate::Result;
 use crate::comm::Description;
 
 /// The most exchanges between two comparisons.
@@ -31,6 +28,20 @@ impl ReplicaCheck {
         self.updated = means.iter().map(Option::is_some).collect();
     }
 
+    /// Like [`note`](Self::note) for a part of the model, so what was updated before still counts.
+    pub fn note_more(&mut self, parameters: &[Parameter], means: &Flat) {
+        let (model, before) = (
+            std::mem::take(&mut self.model),
+            std::mem::take(&mut self.updated),
+        );
+        self.note(parameters, means);
+        if model == self.model {
+            for (updated, before) in self.updated.iter_mut().zip(before) {
+                *updated |= before;
+            }
+        }
+    }
+
     pub fn forget(&mut self) {
         *self = Self::new(self.is_on);
     }
@@ -40,18 +51,12 @@ impl ReplicaCheck {
         &self.updated
     }
 
-    /// The weights to compare after so many `exchanges`, if a comparison is due.
-    pub fn weights_if_due(
-        &self,
-        model: &impl Module,
-        parameters: &[Parameter],
-        exchanges: u64,
-    ) -> Result<Option<Flat>> {
+    /// The parameters to compare after so many `exchanges`, if a comparison is due.
+    pub fn due(&self, parameters: &[Parameter], exchanges: u64) -> Option<&[bool]> {
         // Often at first, since most causes are there from the start.
         let is_due = exchanges.is_multiple_of(INTERVAL)
             || exchanges < INTERVAL && exchanges.is_power_of_two();
         (self.is_on && is_due && parameters::describe(parameters) == self.model)
-            .then(|| parameters::read(model, parameters, &self.updated))
-            .transpose()
+            .then_some(&self.updated)
     }
 }

@@ -77,6 +77,10 @@ impl AllReduce {
         purpose: &str,
         worker: &Worker,
     ) -> Result<Self> {
+        if config.0.compression.is_auto() {
+            let reason = "auto is for an optimizer, whose steps it can time";
+            return Err(Error::setting("compression", reason));
+        }
         let reducer = config.0.for_plain_tensors().reducer(purpose, worker)?;
         let (reducer, worker) = (Arc::new(Mutex::new(reducer)), worker.metered());
         Ok(Self {

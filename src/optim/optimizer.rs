@@ -12,10 +12,11 @@ use crate::checkpoint::{self, Job};
 use crate::collective::{Contribution, Reducer, Share, statistics};
 use crate::comm::Call;
 use crate::heap::keep_freed_memory;
-use crate::method::updates::Updates;
-use crate::method::{Algorithm, Context, LiveReplica, Replica};
+use crate::method::{Algorithm, Context, LiveReplica, Replica, auto, local};
 use crate::model::{Flat, Parameter, ReplicaCheck, broadcast, parameters};
-use crate::{Compression, Error, Method, Residuals, Result, Skip, Stats, StepError, Worker};
+use crate::{
+    Compression, Error, Forecast, Method, Residuals, Result, Skip, Stats, StepError, Worker,
+};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
 ///
@@ -71,7 +72,7 @@ impl CompressedOptimizer {
         Ok(Self {
             inner,
             method: settings.method,
-            algorithm: settings.algorithm(),
+            algorithm: settings.algorithm(worker.size()),
             reducer: settings.reducer("an optimizer", worker)?,
             check: ReplicaCheck::new(settings.replica_check && worker.size() > 1),
             run: ParamId::new().val(),
@@ -87,8 +88,14 @@ impl CompressedOptimizer {
     ///
     /// # Errors
     ///
-    /// If the ranks' models differ, or a rank is lost.
+    /// If the ranks' models differ, or a rank is lost. Under [`Method::Outer`], also between a step
+    /// and a flush.
     pub fn broadcast<M: Module>(&mut self, model: M) -> Result<M, StepError<M>> {
+        if self.method == Method::Outer && self.algorithm.standing().moved.is_some() {
+            let reason = "each rank has local steps in its weights; call `flush` first, and do not \
+                          broadcast a model from `load_checkpoint`";
+            return Err(StepError::new(Error::setting("call", reason), model));
+        }
         broadcast::run(&model, &self.worker).map_err(|error| StepError::new(error, model))
     }
 
@@ -187,7 +194,7 @@ impl CompressedOptimizer {
     ///
     /// Change them alike on every rank, for instance to clip by global norm, and pass them to
     /// [`inner_mut`](Self::inner_mut)`().step`. With [`Method::OneBitAdam`] they are Adam's
-    /// direction, and with [`Method::Updates`] it is an error.
+    /// direction, and with [`Method::Updates`] or [`Method::Outer`] it is an error.
     pub fn reduce<M: Module>(
         &mut self,
         model: &M,
@@ -209,7 +216,7 @@ impl CompressedOptimizer {
     /// The delayed mean that [`flush`](Self::flush) would apply. See [`reduce`](Self::reduce).
     pub fn reduce_flush<M: Module>(&mut self, model: &M) -> Result<Option<GradientsParams>> {
         if self.algorithm.standing().steps_alone {
-            return Err(Updates::no_mean());
+            return Err(local::no_mean());
         }
         let parameters = parameters::list(model);
         self.meet(Call::Flush, &parameters, &self.worker.clone())?;
@@ -221,8 +228,8 @@ impl CompressedOptimizer {
     /// `folder`, with `progress`: any serde value that tells your loop where it is.
     ///
     /// Every rank calls it, and only rank 0 writes. It replaces the checkpoint that is there only
-    /// once the new one is whole, and it does not alter training. With local steps, call
-    /// [`flush`](Self::flush) first.
+    /// once the new one is whole, and it does not alter training. With the local steps of
+    /// [`Method::Updates`], call [`flush`](Self::flush) first.
     ///
     /// # Errors
     ///
@@ -258,17 +265,12 @@ impl CompressedOptimizer {
     ) -> Result<()> {
         let (folder, parameters) = (folder.as_ref(), parameters::list(model));
         self.meet(Call::Save, &parameters, &self.worker.metered())?;
-        if self.algorithm.standing().moved.is_some() {
+        let job = self.job(&parameters);
+        if self.algorithm.standing().moved.is_some() && job.state.drift.is_none() {
             let reason = "the replicas are between two exchanges; call `flush` first";
             return Err(Error::checkpoint(folder, reason));
         }
-        checkpoint::save(
-            &self.job(&parameters),
-            folder,
-            model,
-            self.check.updated(),
-            progress,
-        )?;
+        checkpoint::save(&job, folder, model, self.check.updated(), progress)?;
         self.saved_at = Some(self.reducer.counts.steps);
         Ok(())
     }
@@ -318,12 +320,37 @@ impl CompressedOptimizer {
         self.reducer.policy.chosen = Some(compression);
     }
 
-    /// The compression of the next step outside any group, with any warm-up applied.
+    /// The compression of the next step outside any group, with any warm-up applied. Under
+    /// [`auto`](Compression::auto) it is the present pick.
     pub fn compression(&self) -> Compression {
-        self.reducer.policy.current()
+        self.reducer.policy.current().resolved()
     }
 
-    /// The wrapped optimizer. Its state is the same on every rank, except with [`Method::Updates`].
+    /// Times the link and each codec, and says what an exchange of this model would take. Print
+    /// the result for a table.
+    ///
+    /// Every rank calls it, after the [`broadcast`](Self::broadcast). It does not alter training.
+    ///
+    /// ```
+    /// use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
+    /// use burn_compress::{CompressedOptimizerConfig, run_threads};
+    ///
+    /// let forecasts = run_threads(2, |worker| {
+    ///     let mut optim = CompressedOptimizerConfig::default().init(AdamConfig::new().init(), &worker)?;
+    ///     let model = optim.broadcast(LinearConfig::new(64, 64).init(&Device::flex().autodiff()))?;
+    ///     Ok(optim.forecast(&model)?)
+    /// })?;
+    /// println!("{}", forecasts[0]);
+    /// assert_eq!(forecasts[0].codecs[0].bytes, 4 * 65 * 64);
+    /// # Ok::<(), burn_compress::Error>(())
+    /// ```
+    pub fn forecast<M: Module>(&self, model: &M) -> Result<Forecast> {
+        let parameters = parameters::list(model);
+        Forecast::of_every_codec(&self.reducer, &parameters, &self.worker.metered())
+    }
+
+    /// The wrapped optimizer. Its state is the same on every rank, except with [`Method::Updates`]
+    /// and [`Method::Outer`].
     pub fn inner(&self) -> &ModuleOptimizer {
         &self.inner
     }
@@ -444,6 +471,7 @@ impl CompressedOptimizer {
     ) -> Result<Contribution> {
         parameters::refuse_none(parameters)?;
         self.reducer.policy.check_groups(parameters)?;
+        auto::check_method(self.reducer.policy.current(), self.method)?;
         // A mean over no samples is often NaN, and must not count.
         let grads = if share == Share::Samples(0) {
             GradientsParams::new()
@@ -461,11 +489,11 @@ impl CompressedOptimizer {
         } else {
             self.reducer.counts.steps
         };
-        let replica = match standing.moved {
-            Some(_) => None,
-            None => self.check.weights_if_due(model, parameters, exchanges)?,
-        };
-        Contribution::scanned(gradients, share, replica)
+        let due = self.check.due(parameters, exchanges);
+        let replica = due
+            .filter(|_| standing.moved.is_none())
+            .map(|updated| parameters::read(model, parameters, updated));
+        Contribution::scanned(gradients, share, replica.transpose()?)
     }
 
     fn step_with<M: Module>(
@@ -487,6 +515,19 @@ impl CompressedOptimizer {
         })
     }
 
+    fn parts<'a>(
+        &'a mut self,
+        parameters: &'a [Parameter],
+    ) -> (&'a mut dyn Algorithm, &'a mut ModuleOptimizer, Context<'a>) {
+        let context = Context {
+            parameters,
+            reducer: &mut self.reducer,
+            check: &mut self.check,
+            worker: &self.worker,
+        };
+        (&mut *self.algorithm, &mut self.inner, context)
+    }
+
     fn with_replica<M: Module>(
         &mut self,
         model: M,
@@ -494,21 +535,9 @@ impl CompressedOptimizer {
         lr: ModuleLearningRate,
         work: impl FnOnce(&mut dyn Algorithm, &mut dyn Replica, &mut Context) -> Result<()>,
     ) -> Result<M, StepError<M>> {
-        let Self {
-            inner,
-            reducer,
-            check,
-            worker,
-            ..
-        } = self;
-        let mut replica = LiveReplica::new(model, parameters, inner, lr, worker);
-        let mut context = Context {
-            parameters,
-            reducer,
-            check,
-            worker,
-        };
-        match work(&mut *self.algorithm, &mut replica, &mut context) {
+        let (algorithm, inner, mut context) = self.parts(parameters);
+        let mut replica = LiveReplica::new(model, parameters, inner, lr, context.worker);
+        match work(algorithm, &mut replica, &mut context) {
             Ok(()) => Ok(replica.into_model(false)),
             Err(error) => Err(StepError::new(error, replica.into_model(true))),
         }
@@ -522,21 +551,8 @@ impl CompressedOptimizer {
     ) -> Result<Option<GradientsParams>> {
         let parameters = &parameters::list(model);
         let own = self.contribution(model, parameters, grads, share);
-        let Self {
-            reducer,
-            check,
-            worker,
-            ..
-        } = self;
-        let means = self.algorithm.mean(
-            own,
-            &mut Context {
-                parameters,
-                reducer,
-                check,
-                worker,
-            },
-        )?;
+        let (algorithm, _, mut context) = self.parts(parameters);
+        let means = algorithm.mean(own, &mut context)?;
         self.hand_over(means, model, parameters)
     }
 

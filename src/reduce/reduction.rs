@@ -299,7 +299,7 @@ impl<'a> Reduction<'a> {
                 .map_or(0, |old| old.dims()[0] * old.dtype().size());
             let is_tight = (residual_bytes + ranks * len) as f64
                 > WAITING_MEMORY * (ranks * residual_bytes) as f64;
-            let is_summed_again = is_tight && (ranks - 1) * len < residual_bytes;
+            let is_summed_again = is_tight && ranks > 1 && (ranks - 1) * len < residual_bytes;
             let kept = is_summed_again.then(|| stripes.clone());
             self.work.decode_time += start.elapsed();
             let Encoded { payload, residual } = self.add_and_encode(index, stripes);

@@ -113,6 +113,17 @@ impl Slot {
         ((self.len() - own + own * (self.ranks - 1)) * self.spec.precision.bytes()) as u64
     }
 
+    /// What a rank sends of it in both stages, on average.
+    pub fn mean_bytes(&self) -> f64 {
+        let payloads: usize = match self.low_rank() {
+            Some(format) => 2 * (format.left_len() + format.right_len()) * format.precision.bytes(),
+            None => (self.spec.codecs.iter())
+                .map(|choice| choice.bytes(self.len(), self.block))
+                .sum(),
+        };
+        payloads as f64 * (1.0 - 1.0 / self.ranks as f64)
+    }
+
     /// The values that `rank` owns. There may be none.
     pub fn stripe(&self, rank: usize) -> Range<usize> {
         let blocks = self.len().div_ceil(self.block);

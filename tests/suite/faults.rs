@@ -222,7 +222,8 @@ fn bad_gradients_are_named_on_every_rank(device: &Device) {
 
 fn a_failed_exchange_changes_nothing_and_the_step_can_be_repeated(device: &Device) {
     let mut modes = every_mode();
-    modes.retain(|mode| setting(mode, "delay") == false && setting(mode, "method") != "updates");
+    modes.retain(|mode| setting(mode, "delay") == false);
+    modes.retain(|mode| setting(mode, "method") != "updates" && setting(mode, "method") != "outer");
     // Each codec's kernels take long to compile.
     modes.retain(|mode| is_exact(device) || setting(mode, "compression") == "1bit");
     for config in modes {

@@ -26,6 +26,7 @@ fn modes() -> Vec<(String, CompressedOptimizerConfig)> {
         let updates = gradients.clone().with_method(Method::Updates);
         let local_steps = updates.clone().with_local_steps(3);
         let adam = gradients.clone().with_method(Method::OneBitAdam);
+        let outer = local_steps.clone().with_method(Method::Outer);
         let methods = [
             ("gradients", gradients.clone()),
             ("delay", gradients.clone().with_delay(true)),
@@ -33,6 +34,7 @@ fn modes() -> Vec<(String, CompressedOptimizerConfig)> {
             ("decay", gradients.with_residual_decay(0.1)),
             ("updates", updates),
             ("local", local_steps.with_outer_momentum(0.5)),
+            ("outer", outer),
             ("adam", adam.with_dense_warmup(2)),
         ];
         modes.extend(methods.map(|(name, config)| (format!("{codec} {name}"), config)));
@@ -107,7 +109,7 @@ fn every_codec_of_matrices_gives_the_recorded_bits() {
         let hash = Sha256::digest([run::<f32>(codec, 2), run::<f64>(codec, 3)].concat());
         format!("{} {codec} matrices", hex::encode(&hash[..8]))
     };
-    assert_recorded(&["signs", "lowrank:2"].map(line));
+    assert_recorded(&["signs", "lowrank:2", "sparse:0.03"].map(line));
 }
 
 #[track_caller]

@@ -133,11 +133,15 @@ pub fn every_mode() -> Vec<CompressedOptimizerConfig> {
     let in_parts = small_config("1bit").with_bucket_size(32);
     modes.push(in_parts.clone());
     modes.push(in_parts.with_delay(true).with_delayed_agreement(true));
+    modes.push(small_config("sparse:0.1"));
+    let outer = |codec| small_config(codec).with_method(Method::Outer);
+    modes.push(outer("1bit").with_local_steps(3));
+    modes.push(outer("signs").with_local_steps(2).with_dense_warmup(1));
     modes
 }
 
 /// Trains under Adam until `stop` of the `STEPS` are done. With a folder it resumes from there,
-/// and saves after each step, or with local steps after every third. Returns this rank's model.
+/// and saves after each step, or with the local steps of updates after every third. Returns this rank's model.
 pub fn train(
     worker: &Worker,
     (config, model): (&CompressedOptimizerConfig, Net),
@@ -152,15 +156,15 @@ pub fn train(
     if done.is_none() {
         model = optim.broadcast(model)?;
     }
-    let has_local_steps = setting(config, "local_steps") != 1;
+    let must_flush = setting(config, "local_steps") != 1 && setting(config, "method") != "outer";
     for step in done.unwrap_or(0)..stop {
         assert_eq!(optim.stats().steps, step as u64);
         let gradients = model.gradients(worker.rank(), step);
         model = optim.step(0.05, model, gradients)?;
-        if has_local_steps && step % 3 < 2 {
+        if must_flush && step % 3 < 2 {
             continue;
         }
-        if has_local_steps {
+        if must_flush {
             model = optim.flush(0.05, model)?;
         }
         if let Some(folder) = folder {

@@ -213,7 +213,8 @@ fn a_resumed_training_has_the_same_bits_and_stops_early_at_the_same_epoch() {
     let local = small_config("1bit")
         .with_method(Method::Updates)
         .with_local_steps(2);
-    for config in [small_config("1bit").with_delay(true), local] {
+    let outer = local.clone().with_method(Method::Outer);
+    for config in [small_config("1bit").with_delay(true), local, outer] {
         let [whole, broken] = [(); 2].map(|()| TempDir::new().unwrap());
         let run = |folder: &TempDir, epochs| {
             run_threads(2, |worker| {

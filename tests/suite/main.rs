@@ -23,6 +23,7 @@ macro_rules! on_every_backend {
 }
 
 mod all_reduce;
+mod auto;
 mod bad_bytes;
 mod broadcast;
 mod checkpoint_faults;
@@ -47,6 +48,7 @@ mod methods;
 mod models;
 mod mpi;
 mod multiplier;
+mod outer;
 mod overlap;
 #[cfg(feature = "flex")]
 mod parsers;

@@ -163,7 +163,7 @@ pub fn largest<T: Real>(values: &[T], k: usize) -> Vec<usize> {
 pub struct SerialAllReduce<T> {
     codec: &'static str,
     block: usize,
-    senders: Vec<Vec<T>>,
+    pub senders: Vec<Vec<T>>,
     owners: Vec<T>,
 }
 

@@ -22,7 +22,7 @@ fn model(tensors: usize) -> Bag {
 fn a_step_pays_three_delays_whatever_the_tensors_and_ranks() {
     for config in every_mode()
         .into_iter()
-        .filter(|mode| setting(mode, "delay") == false)
+        .filter(|mode| setting(mode, "delay") == false && setting(mode, "method") != "outer")
     {
         let config = config.with_bucket_size(64);
         let has_local_steps = setting(&config, "local_steps") != 1;

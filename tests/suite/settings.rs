@@ -76,6 +76,27 @@ fn version_1_opens_from_postcard_and_version_2_from_both() {
 }
 
 #[test]
+fn version_2_opens_from_postcard_and_version_3_from_both() {
+    // Version 2 is the first with one more setting.
+    let mut bytes = std::fs::read(fixture("optimizer_config_v1.postcard")).unwrap();
+    bytes[0] = 2;
+    let (old, next): (CompressedOptimizerConfig, u8) =
+        postcard::from_bytes(&[&bytes[..], &[0, 7]].concat()).unwrap();
+    let expected = CompressedOptimizerConfig::load(fixture("optimizer_config_v1.json")).unwrap();
+    assert_eq!((json(&old), next), (json(&expected), 7));
+
+    let new = CompressedOptimizerConfig::new(Compression::sparse(0.02).unwrap())
+        .with_method(Method::Outer)
+        .with_local_steps(20)
+        .with_overlap_steps(3);
+    let loaded = CompressedOptimizerConfig::load(fixture("optimizer_config_v3.json")).unwrap();
+    let bytes = std::fs::read(fixture("optimizer_config_v3.postcard")).unwrap();
+    for copy in [loaded, postcard::from_bytes(&bytes).unwrap()] {
+        assert_eq!(json(&copy), json(&new));
+    }
+}
+
+#[test]
 fn what_is_left_out_has_its_default() {
     let empty = json(&CompressedOptimizerConfig::load_binary(b"{}").unwrap());
     assert_eq!(
@@ -85,7 +106,12 @@ fn what_is_left_out_has_its_default() {
         ))
     );
     assert_eq!(empty["method"], "gradients");
-    for method in [Method::Gradients, Method::Updates, Method::OneBitAdam] {
+    for method in [
+        Method::Gradients,
+        Method::Updates,
+        Method::OneBitAdam,
+        Method::Outer,
+    ] {
         assert_eq!(method.to_string().parse::<Method>().unwrap(), method);
         assert_eq!(serde_json::to_value(method).unwrap(), method.to_string());
     }
@@ -130,7 +156,11 @@ fn a_wrong_key_or_value_is_named() {
             r#""delayed_agreement": true"#,
             ["delayed_agreement", "needs `delay`"],
         ),
-        (r#""version": 3"#, ["version 3", "unknown"]),
+        (
+            r#""overlap_steps": 2"#,
+            ["overlap_steps", "for the method outer"],
+        ),
+        (r#""version": 4"#, ["version 4", "unknown"]),
     ] {
         let loaded = CompressedOptimizerConfig::load_binary(format!("{{ {members} }}").as_bytes());
         assert_mentions(loaded.unwrap_err(), &parts);

@@ -7,12 +7,15 @@ use burn::optim::momentum::MomentumConfig;
 use burn::tensor::Device;
 use burn_compress::{CompressedOptimizerConfig, Compression, ValueFormat, run_threads};
 
-use crate::support::{Bag, assert_close, assert_mentions, sgd, small_config};
+use crate::reference::largest;
+use crate::sums::sums;
+use crate::support::{Bag, assert_close, assert_mentions, random, sgd, small_config, tensor};
 use crate::transports::run_tapped;
 
 on_every_backend!(
     traffic_is_bounded_at_any_rank_count,
     dense_is_sent_where_sparse_is_no_smaller,
+    sparse_sends_its_largest_values_in_twelve_bits_each,
     changing_the_density_loses_nothing,
     a_warm_up_halves_the_density_and_resumes,
     early_momentum_equals_sgd_momentum_when_dense,
@@ -84,6 +87,23 @@ fn dense_is_sent_where_sparse_is_no_smaller(device: &Device) {
     );
     // With narrower values, dense bf16 is the one to beat.
     assert_close(&[ratio(0.7, ValueFormat::Bf16)], &[2.0], 0.02);
+}
+
+fn sparse_sends_its_largest_values_in_twelve_bits_each(device: &Device) {
+    let (compression, matrix) = ("sparse".parse().unwrap(), random::<f32>(8 * 512, 1));
+    let input = |rank: usize, _| vec![tensor(&matrix, [8, 512], device) * rank as f32];
+    let (sums, bytes) = sums::<f32, 2>(compression, (2, 1), input);
+    let mut expected = vec![0.0; matrix.len()];
+    for (block, sent) in matrix.chunks(512).zip(expected.chunks_mut(512)) {
+        let step = block.iter().fold(0.0, |most, value| value.abs().max(most)) / 3.0;
+        for index in largest(block, 15) {
+            sent[index] = (block[index] / step).round() * step;
+        }
+    }
+    assert_close(&sums[0][0], &expected, 1e-5);
+    // A scale and 15 entries to the owner, and a scale and 30 back. The rest is the agreement.
+    let payloads = 8 * (4 + 24 + 4 + 48);
+    assert!((payloads..payloads + 128).contains(&bytes), "{bytes}");
 }
 
 fn changing_the_density_loses_nothing(device: &Device) {

@@ -28,7 +28,12 @@ on_every_backend!(
     arbitrary_bytes_never_panic,
 );
 
-const FORMATS: [ValueFormat; 3] = [ValueFormat::F32, ValueFormat::Bf16, ValueFormat::Int8];
+const FORMATS: [ValueFormat; 4] = [
+    ValueFormat::F32,
+    ValueFormat::Bf16,
+    ValueFormat::Int8,
+    ValueFormat::Int3,
+];
 
 #[derive(Clone, Copy, Debug)]
 enum Pattern {
@@ -119,10 +124,20 @@ fn compare<T: Real>(
                 _ if chosen.binary_search(&index).is_err() => assert_eq!((sent, left), (0.0, sum)),
                 ValueFormat::F32 => assert_eq!(sent, f64::from(single)),
                 ValueFormat::Bf16 => assert_eq!(sent, half::bf16::from_f32(single).to_f64()),
-                _ => assert!(
-                    (sent - sum).abs() <= 0.501 * top / 127.0,
-                    "{sent} for {sum}"
-                ),
+                _ => {
+                    let step = top
+                        / if format == ValueFormat::Int8 {
+                            127.0
+                        } else {
+                            3.0
+                        };
+                    assert!((sent - sum).abs() <= 0.501 * step, "{sent} for {sum}");
+                    let off_grid = sent - (sent / step).round() * step;
+                    assert!(
+                        top == 0.0 || off_grid.abs() <= 1e-6 * top,
+                        "{sent} in steps of {step}"
+                    );
+                }
             }
             assert!(
                 (sent + left - sum).abs() <= 4.0 * T::epsilon().wide() * top,

@@ -108,7 +108,7 @@ fn write_record<T: Real>(
         }
     };
     let mut largest = 0.0;
-    if format.values == ValueFormat::Int8 {
+    if format.values.is_scaled() {
         let key = chosen
             .iter()
             .map(|&index| key_of(values[index as usize]))
@@ -134,8 +134,9 @@ fn write_record<T: Real>(
             ValueFormat::F32 => single.to_bits(),
             ValueFormat::Bf16 if single.is_nan() => f32::NAN.to_bits() >> 16,
             ValueFormat::Bf16 => round_to_bf16(single).into(),
-            ValueFormat::Int8 => {
-                ((single / largest * SparseFormat::INT8_TOP).round_ties_even() as i8 as u8).into()
+            scaled => {
+                let steps = (single / largest * scaled.top()).round_ties_even() as i32;
+                steps as u32 & ((1 << scaled.bits()) - 1)
             }
         };
         *value -= T::of(format.value_of(code, largest).into());

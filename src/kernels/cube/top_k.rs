@@ -13,9 +13,6 @@ use super::launch::{Grid, allocate, buffer, element_types, fill_with_zeros, writ
 use super::{select_long, select_short};
 use crate::layout::{Columns, SparseFormat, ValueFormat, WriteMode};
 
-const INT8_TOP: f32 = SparseFormat::INT8_TOP;
-const INT8_STEP: f32 = 1.0 / INT8_TOP;
-
 /// Selects from `scale * values + addend`. Returns the records, and the rest in place of `values`.
 pub(crate) fn top_k(
     values: CubeTensor,
@@ -36,7 +33,7 @@ pub(crate) fn top_k(
     };
     let chosen = add_and_choose(&values, scale, &input, &table, entries, format.precision);
 
-    let is_scaled = format.values == ValueFormat::Int8;
+    let is_scaled = format.values.is_scaled();
     let largest = if is_scaled {
         zeros(&input, table.count, DType::U32)
     } else {
@@ -173,10 +170,11 @@ fn take_values<F: Float, W: Int>(
                 0x7fc0,
                 round_to_bf16(single),
             );
-        } else if comptime!(format == ValueFormat::Int8) {
+        } else if comptime!(format.is_scaled()) {
             scale = f32::reinterpret(largest[column.index]);
-            let steps = select(scale > 0.0, divide::<f32>(single, scale) * INT8_TOP, 0.0).round();
-            code = u32::reinterpret(i32::cast_from(steps)) & 0xff;
+            let top = comptime!(format.top());
+            let steps = select(scale > 0.0, divide::<f32>(single, scale) * top, 0.0).round();
+            code = u32::reinterpret(i32::cast_from(steps)) & comptime!((1u32 << format.bits()) - 1);
         }
         values[index] -= F::cast_from(value_of(code, scale, format));
         codes[ABSOLUTE_POS] = code;
@@ -367,6 +365,8 @@ fn value_of(code: u32, largest: f32, #[comptime] format: ValueFormat) -> f32 {
     } else if comptime!(format == ValueFormat::Bf16) {
         f32::reinterpret(code << 16)
     } else {
-        f32::cast_from(i32::reinterpret(code << 24) >> 24) * (largest * INT8_STEP)
+        let unused = comptime!(32 - format.bits() as u32);
+        let steps = i32::reinterpret(code << unused) >> comptime!(unused as i32);
+        f32::cast_from(steps) * (largest * comptime!(1.0 / format.top()))
     }
 }

@@ -1,3 +1,4 @@
+mod optional;
 mod settings;
 mod stored;
 mod versions;
@@ -79,30 +80,43 @@ impl CompressedOptimizerConfig {
         self
     }
 
-    /// For [`Method::Updates`]: ranks exchange once in this many steps. The default is 1.
+    /// For [`Method::Updates`] and [`Method::Outer`]: ranks exchange each parameter once in this many
+    /// steps. The default is 1.
     ///
-    /// Replicas differ in between, so call [`flush`](CompressedOptimizer::flush) before you
-    /// evaluate or save.
+    /// Replicas differ in between, so call [`flush`](CompressedOptimizer::flush) when training
+    /// ends. With `Updates`, call it before you save too.
     #[must_use]
     pub fn with_local_steps(mut self, steps: u64) -> Self {
         self.0.local_steps = steps;
         self
     }
 
-    /// For [`Method::Updates`]: Nesterov momentum on the mean update, from 0, the default, to
-    /// below 1. It is CNTK's block momentum, and DiLoCo's outer optimizer.
+    /// For [`Method::Updates`] and [`Method::Outer`]: Nesterov momentum on the mean update, from 0
+    /// to below 1. It is CNTK's block momentum, and DiLoCo's outer optimizer.
     ///
-    /// A steady update grows by `1 / (1 - momentum)`.
+    /// A steady update grows by `1 / (1 - momentum)`. The default is 0 for `Updates`, and 0.5 for
+    /// `Outer`. A lone worker under `Outer` uses neither it nor the outer rate.
     #[must_use]
     pub fn with_outer_momentum(mut self, momentum: f64) -> Self {
-        self.0.outer_momentum = momentum;
+        self.0.outer_momentum = Some(momentum);
         self
     }
 
-    /// For [`Method::Updates`]: a factor on the mean update. The default is 1.
+    /// For [`Method::Updates`] and [`Method::Outer`]: a factor on the mean update. The default is 1.
     #[must_use]
     pub fn with_outer_rate(mut self, rate: f64) -> Self {
         self.0.outer_rate = rate;
+        self
+    }
+
+    /// For [`Method::Outer`]: how many steps a fragment has for its exchange, before a step waits
+    /// for it. The default, 0, stands for one in 25 of the local steps, rounded up.
+    ///
+    /// More steps hide a slower link, and cost some accuracy. A fragment always lands before the
+    /// next one leaves, so more than a quarter of the local steps is of no use.
+    #[must_use]
+    pub fn with_overlap_steps(mut self, steps: u64) -> Self {
+        self.0.overlap_steps = steps;
         self
     }
 
@@ -122,10 +136,10 @@ impl CompressedOptimizerConfig {
     }
 
     /// Tensors with fewer values than this go uncompressed. The default, 1,024, spares most
-    /// biases and normalisation weights, which cost little to send.
+    /// biases and normalisation weights, which cost little to send. For [`Method::Outer`] it is 0.
     #[must_use]
     pub fn with_dense_below(mut self, dense_below: usize) -> Self {
-        self.0.dense_below = dense_below;
+        self.0.dense_below = Some(dense_below);
         self
     }
 
@@ -169,7 +183,7 @@ impl CompressedOptimizerConfig {
     }
 
     /// Starts top-K at a density of up to a quarter, and halves that down to the set one over
-    /// this many steps. The default is 0.
+    /// this many exchanges. The default is 0.
     #[must_use]
     pub fn with_density_warmup(mut self, density_warmup: u64) -> Self {
         self.0.density_warmup = density_warmup;

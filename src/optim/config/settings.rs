@@ -8,27 +8,32 @@ use crate::collective::{Group, Policy, Reducer};
 use crate::comm::Description;
 use crate::layout::Version;
 use crate::method::Algorithm;
+use crate::method::auto::{self, Auto};
 use crate::method::delayed::Delayed;
 use crate::method::gradients::Gradients;
+use crate::method::local::Nesterov;
 use crate::method::one_bit_adam::OneBitAdam;
+use crate::method::outer::{Outer, Timetable};
 use crate::method::updates::Updates;
 use crate::reduce::Sizes;
 use crate::{Compression, Error, Method, Result, ValueFormat, Worker};
 
+const DENSE_BELOW: usize = 1024;
 const MAX_BLOCK_SIZE: usize = 1 << 16;
 const MAX_BUCKET_SIZE: usize = 1 << 28;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(in crate::optim) struct Settings {
-    version: Version<2>,
+    version: Version<3>,
     pub compression: Compression,
     pub method: Method,
     pub groups: Vec<Group>,
     pub dense_warmup: u64,
     pub residual_decay: f64,
     pub local_steps: u64,
-    pub outer_momentum: f64,
+    #[serde(with = "super::optional")]
+    pub outer_momentum: Option<f64>,
     pub outer_rate: f64,
     pub adam_betas: [f64; 2],
     pub adam_epsilon: f64,
@@ -37,13 +42,16 @@ pub(in crate::optim) struct Settings {
     pub top_k_values: ValueFormat,
     pub gather_quota: usize,
     pub density_warmup: u64,
-    pub dense_below: usize,
+    #[serde(with = "super::optional")]
+    pub dense_below: Option<usize>,
     pub block_size: usize,
     pub bucket_size: usize,
     pub max_skipped_steps: u64,
     pub replica_check: bool,
     // Version 1 ends here.
     pub delayed_agreement: bool,
+    // Version 2 ends here.
+    pub overlap_steps: u64,
 }
 
 impl Default for Settings {
@@ -56,7 +64,7 @@ impl Default for Settings {
             dense_warmup: 0,
             residual_decay: 0.0,
             local_steps: 1,
-            outer_momentum: 0.0,
+            outer_momentum: None,
             outer_rate: 1.0,
             adam_betas: [0.9, 0.999],
             adam_epsilon: 1e-5,
@@ -65,12 +73,13 @@ impl Default for Settings {
             top_k_values: ValueFormat::Bf16,
             gather_quota: 4,
             density_warmup: 0,
-            dense_below: 1024,
+            dense_below: None,
             block_size: 512,
             bucket_size: 1 << 20,
             max_skipped_steps: 10,
             replica_check: true,
             delayed_agreement: false,
+            overlap_steps: 0,
         }
     }
 }
@@ -92,15 +101,53 @@ impl Settings {
         }
     }
 
-    pub fn algorithm(&self) -> Box<dyn Algorithm> {
+    /// At the ratios of the outer method, dense vectors would take much of the traffic.
+    fn dense_below(&self) -> usize {
+        let usual = if self.method == Method::Outer {
+            0
+        } else {
+            DENSE_BELOW
+        };
+        self.dense_below.unwrap_or(usual)
+    }
+
+    fn outer_momentum(&self) -> f64 {
+        let usual = if self.method == Method::Outer {
+            Outer::USUAL_MOMENTUM
+        } else {
+            0.0
+        };
+        self.outer_momentum.unwrap_or(usual)
+    }
+
+    /// With the defaults that follow from the method.
+    pub fn filled_in(&self) -> Self {
+        Self {
+            outer_momentum: Some(self.outer_momentum()),
+            dense_below: Some(self.dense_below()),
+            ..self.clone()
+        }
+    }
+
+    pub fn algorithm(&self, ranks: usize) -> Box<dyn Algorithm> {
+        let outer = Nesterov {
+            momentum: self.outer_momentum(),
+            rate: self.outer_rate,
+        };
         match self.method {
-            Method::Gradients if self.delay => Box::new(Delayed::new(self.delayed_agreement)),
-            Method::Gradients => Box::new(Gradients),
-            Method::Updates => Box::new(Updates::new(
-                self.local_steps,
-                self.outer_momentum,
-                self.outer_rate,
-            )),
+            Method::Gradients if self.delay => {
+                Box::new(Auto::new(Delayed::new(self.delayed_agreement), true))
+            }
+            Method::Gradients => Box::new(Auto::new(Gradients, false)),
+            Method::Updates => Box::new(Updates::new(self.local_steps, outer)),
+            Method::Outer => {
+                // With nothing to average, there is no slowness to make up for.
+                let outer = if ranks == 1 { Nesterov::PLAIN } else { outer };
+                Box::new(Outer::new(
+                    Timetable::new(self.local_steps, self.overlap_steps),
+                    outer,
+                ))
+            }
             Method::OneBitAdam => Box::new(OneBitAdam::new(
                 self.adam_betas,
                 self.adam_epsilon,
@@ -120,7 +167,7 @@ impl Settings {
             gather_quota: self.gather_quota,
             sizes: Sizes {
                 block: self.block_size,
-                dense_below: self.dense_below,
+                dense_below: self.dense_below(),
                 bucket: self.bucket_size,
             },
             residual_decay: self.residual_decay,
@@ -142,7 +189,7 @@ impl Settings {
     pub fn validate(&self) -> Result<()> {
         for (name, value) in [
             ("residual_decay", self.residual_decay),
-            ("outer_momentum", self.outer_momentum),
+            ("outer_momentum", self.outer_momentum()),
             ("adam_betas", self.adam_betas[0]),
             ("adam_betas", self.adam_betas[1]),
             ("local_momentum", self.local_momentum),
@@ -190,43 +237,33 @@ impl Settings {
     /// A setting that the method would ignore is a mistake.
     fn validate_method(&self) -> Result<()> {
         let usual = Self::default();
-        for (name, is_set, method) in [
-            (
-                "local_steps",
-                self.local_steps != usual.local_steps,
-                Method::Updates,
-            ),
-            (
-                "outer_momentum",
-                self.outer_momentum != usual.outer_momentum,
-                Method::Updates,
-            ),
-            (
-                "outer_rate",
-                self.outer_rate != usual.outer_rate,
-                Method::Updates,
-            ),
-            (
-                "adam_betas",
-                self.adam_betas != usual.adam_betas,
-                Method::OneBitAdam,
-            ),
+        let local: &[Method] = &[Method::Updates, Method::Outer];
+        let (adam, gradients) = (&[Method::OneBitAdam], &[Method::Gradients]);
+        for (name, is_set, methods) in [
+            ("local_steps", self.local_steps != usual.local_steps, local),
+            ("outer_momentum", self.outer_momentum() != 0.0, local),
+            ("outer_rate", self.outer_rate != usual.outer_rate, local),
+            ("adam_betas", self.adam_betas != usual.adam_betas, adam),
             (
                 "adam_epsilon",
                 self.adam_epsilon != usual.adam_epsilon,
-                Method::OneBitAdam,
+                adam,
             ),
-            ("delay", self.delay, Method::Gradients),
-            (
-                "local_momentum",
-                self.local_momentum != usual.local_momentum,
-                Method::Gradients,
-            ),
+            ("overlap_steps", self.overlap_steps != 0, &[Method::Outer]),
+            ("delay", self.delay, gradients),
+            ("local_momentum", self.local_momentum != 0.0, gradients),
         ] {
-            if is_set && self.method != method {
-                let reason = format!("it is for the method {method}, not {}", self.method);
+            if is_set && !methods.contains(&self.method) {
+                let names: Vec<_> = methods.iter().map(Method::to_string).collect();
+                let (names, method) = (names.join(" or "), self.method);
+                let reason = format!("it is for the method {names}, not {method}");
                 return Err(Error::setting(name, reason));
             }
+        }
+        auto::check_method(self.compression, self.method)?;
+        if self.groups.iter().any(|group| group.compression.is_auto()) {
+            let reason = "auto picks one codec for all parameters outside the groups";
+            return Err(Error::setting("groups", reason));
         }
         if self.delayed_agreement && !self.delay {
             return Err(Error::setting("delayed_agreement", "it needs `delay` too"));
@@ -240,7 +277,7 @@ impl Settings {
 
     /// A line for each setting.
     fn describe(&self, purpose: &str) -> Description {
-        let mut settings = self.clone();
+        let mut settings = self.filled_in();
         // Ids differ by rank, so it is each step that compares what the groups match.
         for group in &mut settings.groups {
             group.parameters = ParamGroup::all();

@@ -10,7 +10,7 @@ use super::versions::AnyVersion;
 
 impl Serialize for CompressedOptimizerConfig {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0.serialize(serializer)
+        self.0.filled_in().serialize(serializer)
     }
 }
 

@@ -30,6 +30,7 @@ fn seeds() -> Vec<Vec<u8>> {
             TopK::global(4),
             blocks.with_values(ValueFormat::Bf16),
             blocks.with_values(ValueFormat::Int8),
+            blocks.with_values(ValueFormat::Int3),
         ] {
             let (sparse, _) = top_k(input.clone(), input.zeros_like(), selection).unwrap();
             seeds.push(to_cbor(&sparse));

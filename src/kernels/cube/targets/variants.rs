@@ -140,7 +140,12 @@ impl<F: FnMut(&str)> Calls<'_, F> {
     }
 
     fn sparse(&mut self, extra: usize) {
-        for values in [ValueFormat::F32, ValueFormat::Bf16, ValueFormat::Int8] {
+        for values in [
+            ValueFormat::F32,
+            ValueFormat::Bf16,
+            ValueFormat::Int8,
+            ValueFormat::Int3,
+        ] {
             let format = SparseFormat {
                 quota: Quota::Count(5),
                 values,

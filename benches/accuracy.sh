@@ -1,0 +1,63 @@
+#!/usr/bin/env bash
+# Trains the rows of the results in docs/choosing.md, and prints that table. It takes about three
+# hours of one core. A run that RESULTS already has is not made again.
+set -euo pipefail
+shopt -s inherit_errexit
+if [[ $# -ne 3 ]]; then
+    echo "usage: $0 TEXT FASHION_MNIST_FOLDER RESULTS" >&2
+    exit 2
+fi
+mkdir -p "$3"
+text=$(realpath -e "$1") pictures=$(realpath -e "$2") results=$(realpath -e "$3")
+cd "$(dirname "$0")/.."
+
+# train TASK WORKERS SEED FLAG...: prints the loss and the ratio. All workers together have the same
+# batch, however many they are.
+train() {
+    local task=$1 workers=$2 seed=$3 json
+    json="$results/$*.json"
+    shift 3
+    case $task in
+    Characters) set -- char_lm --text "$text" --batch-size $((32 / workers)) "$@" ;;
+    "Characters, long") set -- char_lm --text "$text" --batch-size $((32 / workers)) --steps 3000 --lr 0.006 "$@" ;;
+    Words) set -- char_lm --text "$text" --batch-size $((16 / workers)) --words 2000 --steps 400 "$@" ;;
+    Pictures) set -- mnist --data "$pictures" --batch-size $((128 / workers)) --model conv --epochs 2 --lr 0.005 "$@" ;;
+    esac
+    [[ -f $json ]] ||
+        cargo run --quiet --release --example "$1" -- "${@:2}" --workers "$workers" --seed "$seed" --json "$json" >&2
+    awk -F '[:,]' '/"held_out_loss"/ { loss = $2 } /"compression_ratio"/ { ratio = $2 } END { print loss, ratio }' "$json"
+}
+
+# row TASK WORKERS COMPRESSION [LOCAL_STEPS]
+row() {
+    local flags=(--compression "$3" ${4:+--method outer --local-steps "$4"}) runs=''
+    for seed in 2 3 4; do
+        runs+="$(train "$1" "$2" $seed "${flags[@]}") "
+        runs+="$(train "$1" 4 $seed --compression none)"$'\n'
+    done
+    awk -v start="| $1 | \`$3\`${4:+, outer with $4 steps} | $2 |" 'NF {
+        losses = losses (NR > 1 ? ", " : "") sprintf("%.3f", $1); loss += $1; ratio = $2; dense += $3
+    } END {
+        excess = loss == dense ? "" : sprintf("%.1f%% ", 100 * (loss / dense - 1))
+        printf "%s %.1f | %s | %s|\n", start, ratio, losses, excess
+    }' <<<"$runs"
+}
+
+echo '| Task | Compression | Workers | Ratio | Loss for seeds 2, 3 and 4 | Over dense |'
+echo '|---|---|---|---|---|---|'
+row Characters 4 none
+row Characters 4 signs
+row Characters 16 signs
+row Characters 4 lowrank:4
+row Characters 16 signs 11
+row "Characters, long" 4 none
+row "Characters, long" 4 signs 11
+row "Characters, long" 4 signs 50
+for task in Words Pictures; do
+    row $task 4 none
+    [[ $task == Words ]] || row $task 4 4bit
+    row $task 4 signs
+    row $task 16 signs
+    row $task 4 signs 11
+    row $task 16 signs 11
+done

@@ -1,0 +1,68 @@
+//! Times the link with exchanges of filler, in the pattern that gradients take.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::Call;
+use crate::{Result, Worker};
+
+const FEWEST_BYTES: usize = 1 << 14;
+const MOST_BYTES: usize = 1 << 25;
+/// Bytes that take this long, and twice the delay, stand out from the noise of both.
+const TELLING_TIME: Duration = Duration::from_millis(25);
+/// Exchanges that are timed in series, which evens out when the ranks started.
+const SERIES: u32 = 2;
+
+/// As the slowest rank sees it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LinkSpeed {
+    /// Of an exchange with nothing in it.
+    pub delay: Duration,
+    /// What one rank sends to all the others together, while they send as much.
+    pub bytes_per_second: f64,
+}
+
+impl Worker {
+    /// Collective, and all ranks get the same result. Messages grow until they take a telling time,
+    /// or until a rank sends `enough` bytes, which must be the same on all.
+    pub(crate) fn probe(&self, enough: usize) -> Result<LinkSpeed> {
+        // The first may have to connect, or to wait for a sum in the background.
+        let delay = self.time(0)?.min(self.time(0)?).min(self.time(0)?);
+        let telling = delay.saturating_add(TELLING_TIME.max(delay.saturating_mul(2)));
+        let most = enough.clamp(FEWEST_BYTES, MOST_BYTES);
+        let mut bytes = FEWEST_BYTES;
+        loop {
+            let mut time = self.time(bytes)?;
+            if time >= telling || bytes == most {
+                // One slow exchange may be a hiccup.
+                time = time.min(self.time(bytes)?);
+            }
+            if time >= telling || bytes == most {
+                let on_the_wire = time.saturating_sub(delay).max(Duration::from_micros(1));
+                return Ok(LinkSpeed {
+                    delay,
+                    bytes_per_second: bytes as f64 / on_the_wire.as_secs_f64(),
+                });
+            }
+            bytes = most.min(4 * bytes);
+        }
+    }
+
+    /// How long an exchange takes in which each rank sends `bytes`.
+    fn time(&self, bytes: usize) -> Result<Duration> {
+        let others = self.size() - 1;
+        let message = Bytes::from(vec![0; bytes.checked_div(others).unwrap_or(0)]);
+        // So that no rank's clock runs while another prepares.
+        self.all_gather(Call::Forecast, Ok(()))?;
+        let (mut bulk, start) = (self.bulk(), Instant::now());
+        for _ in 0..SERIES {
+            self.alone(bulk.send(vec![message.clone(); self.size()]))?;
+            self.alone(bulk.receive())?;
+        }
+        let own = start.elapsed();
+        self.count(SERIES as usize * others * message.len(), own);
+        let all = self.all_gather(Call::Forecast, Ok(own / SERIES))?;
+        Ok(all.into_iter().max().unwrap_or_default())
+    }
+}

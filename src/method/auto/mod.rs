@@ -1,0 +1,173 @@
+//! Times the steps of a method, and picks their codec while the compression is `auto`.
+
+mod judge;
+
+use std::time::{Duration, Instant};
+
+use self::judge::{Judge, Pace};
+use super::{Algorithm, Context, Standing, State};
+use crate::collective::{Contribution, Costs, Reducer};
+use crate::comm::{Call, Description};
+use crate::model::{Flat, Parameter, parameters};
+use crate::{Compression, Error, Method, Result, Worker};
+
+/// Enough for a median that the slow first step does not decide.
+const STEPS_TO_FIRST_PICK: u64 = 5;
+/// A review costs one delay of the link, where these steps cost 48.
+const STEPS_PER_REVIEW: u64 = 16;
+
+/// Only exchanges of gradients have a forecast that says what they add to a step.
+pub(crate) fn check_method(compression: Compression, method: Method) -> Result<()> {
+    if compression.is_auto() && method != Method::Gradients {
+        let reason = format!("auto is for the method gradients, not {method}");
+        return Err(Error::setting("compression", reason));
+    }
+    Ok(())
+}
+
+pub(crate) struct Auto<A> {
+    method: A,
+    is_delayed: bool,
+    /// `None` under any other compression.
+    watch: Option<Watch>,
+}
+
+struct Watch {
+    judge: Judge,
+    /// By the count of steps, which all ranks share even after an error.
+    next_review: u64,
+    /// When the last exchange ended.
+    left_at: Option<Instant>,
+    computes: Vec<Duration>,
+    exchanges: Vec<Duration>,
+    /// The candidates' costs, and the model that they are for.
+    costs: Option<(Costs, Description)>,
+}
+
+impl<A> Auto<A> {
+    pub fn new(method: A, is_delayed: bool) -> Self {
+        Self {
+            method,
+            is_delayed,
+            watch: None,
+        }
+    }
+}
+
+impl Watch {
+    fn new(reducer: &Reducer, is_delayed: bool) -> Self {
+        let wait = match reducer.policy.current().pick() {
+            Some(_) => STEPS_PER_REVIEW,
+            None => STEPS_TO_FIRST_PICK,
+        };
+        Self {
+            judge: Judge::new(is_delayed),
+            next_review: reducer.counts.steps + wait,
+            left_at: None,
+            computes: Vec::new(),
+            exchanges: Vec::new(),
+            costs: None,
+        }
+    }
+
+    /// Collective.
+    fn review(&mut self, context: &mut Context) -> Result<()> {
+        let model = parameters::describe(context.parameters);
+        let has_costs = self.costs.as_ref().is_some_and(|(_, own)| *own == model);
+        let own = (
+            median(&mut self.computes),
+            median(&mut self.exchanges),
+            has_costs,
+        );
+        let all = context.worker.all_gather(Call::Forecast, Ok(own))?;
+        // The slowest rank sets the step, and it is the one that waits least for the others.
+        let pace = Pace {
+            compute: all.iter().map(|rank| rank.0).max().unwrap_or_default(),
+            exchange: all.iter().map(|rank| rank.1).min().unwrap_or_default(),
+        };
+        let (reducer, worker) = (&mut *context.reducer, context.worker);
+        let old = reducer.policy.current().pick();
+        if self.judge.review(old, pace) {
+            let costs = match self.costs.take().filter(|_| all.iter().all(|rank| rank.2)) {
+                Some((costs, _)) => costs,
+                None => Costs::measure(
+                    &Compression::candidates(),
+                    reducer,
+                    context.parameters,
+                    worker,
+                )?,
+            };
+            let (pick, reason) = self
+                .judge
+                .choose(old, costs.forecast(worker)?, pace.compute);
+            if worker.rank() == 0 {
+                let is_news = old != Some(pick);
+                log::log!(
+                    if is_news {
+                        log::Level::Info
+                    } else {
+                        log::Level::Debug
+                    },
+                    "{reason}"
+                );
+            }
+            reducer.policy.chosen = Some(Compression::picking(pick));
+            self.costs = Some((costs, model));
+        }
+        self.next_review = reducer.counts.steps + STEPS_PER_REVIEW;
+        self.computes.clear();
+        self.exchanges.clear();
+        Ok(())
+    }
+}
+
+/// The lower one, since a pause to evaluate or to save is no step's compute.
+fn median(times: &mut [Duration]) -> Duration {
+    times.sort();
+    let middle = times.len().saturating_sub(1) / 2;
+    times.get(middle).copied().unwrap_or_default()
+}
+
+impl<A: Algorithm> Algorithm for Auto<A> {
+    fn mean(&mut self, own: Result<Contribution>, context: &mut Context) -> Result<Option<Flat>> {
+        if !context.reducer.policy.current().is_auto() || context.worker.size() == 1 {
+            self.watch = None;
+            return self.method.mean(own, context);
+        }
+        let watch =
+            (self.watch).get_or_insert_with(|| Watch::new(context.reducer, self.is_delayed));
+        // The scan of the gradients has waited for the device, so the backward pass is in this time.
+        watch
+            .computes
+            .extend(watch.left_at.map(|left| left.elapsed()));
+        if context.reducer.counts.steps >= watch.next_review {
+            watch.review(context)?;
+        }
+        let start = Instant::now();
+        let means = self.method.mean(own, context);
+        watch.exchanges.push(start.elapsed());
+        watch.left_at = Some(Instant::now());
+        means
+    }
+
+    fn standing(&self) -> Standing {
+        self.method.standing()
+    }
+
+    fn settle(&mut self, reducer: &mut Reducer, worker: &Worker) -> Result<()> {
+        self.method.settle(reducer, worker)
+    }
+
+    fn take_delayed(&mut self) -> Option<Flat> {
+        self.method.take_delayed()
+    }
+
+    fn save(&self, parameters: &[Parameter]) -> State {
+        self.method.save(parameters)
+    }
+
+    fn load(&mut self, state: State, parameters: &[Parameter]) {
+        self.watch = None;
+        self.method.load(state, parameters);
+    }
+}

@@ -1,0 +1,49 @@
+//! The state that differs from rank to rank between two exchanges.
+
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::Flat;
+
+/// How one rank's weights have left those that all ranks share. It has an entry for each parameter.
+#[derive(Clone, Default)]
+pub(crate) struct Drift {
+    /// The shared weights, where this rank may have left them.
+    pub anchors: Flat,
+    /// Where its next update counts from, if not from the anchor.
+    pub starts: Flat,
+    /// What the codec has held back of the updates whose mean has yet to land.
+    pub held_back: Flat,
+    pub tallies: Vec<Tally>,
+}
+
+/// What no exchange has delivered yet. Checkpoints store it.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tally {
+    pub steps: u64,
+    /// This rank's weight in the mean: its samples, or else the steps that it did not skip.
+    pub samples: u64,
+    /// Whether any of the steps had a gradient for the parameter.
+    pub has_moved: bool,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, more: Self) {
+        self.steps += more.steps;
+        self.samples = self.samples.saturating_add(more.samples);
+        self.has_moved |= more.has_moved;
+    }
+}
+
+impl Drift {
+    pub fn none(parameters: usize) -> Self {
+        Self {
+            anchors: vec![None; parameters],
+            starts: vec![None; parameters],
+            held_back: vec![None; parameters],
+            tallies: vec![Tally::default(); parameters],
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What the methods share in which each rank steps an optimizer of its own.
+
+use burn::tensor::Tensor;
+
+use super::Context;
+use crate::collective::{Contribution, Share};
+use crate::model::Flat;
+use crate::{Error, Result, Skip};
+
+pub(crate) fn no_mean() -> Error {
+    let reason =
+        "each rank steps on its own gradients, which have no mean; change those, and call `step`";
+    Error::setting("method", reason)
+}
+
+/// For a step with no exchange, in which values that are not finite are this rank's own affair.
+/// It drops them, and returns the index of the first such parameter.
+pub(super) fn screen(own: &mut Contribution, context: &mut Context) -> Option<usize> {
+    let reducer = &mut *context.reducer;
+    let index = reducer.objection(own, &reducer.policy.slots(context.parameters))?;
+    let skip = Skip::NonFinite {
+        ranks: vec![context.worker.rank()],
+        path: context.parameters[index].path.clone(),
+    };
+    log::warn!("skipping a local step: {skip}");
+    reducer.counts.skipped_steps += 1;
+    reducer.last_skip = Some(skip);
+    own.withdraw();
+    Some(index)
+}
+
+/// After a fault of the device, the others would wait for this rank at the next exchange.
+pub(super) fn leave_on_fault(own: Result<Contribution>, context: &Context) -> Result<Contribution> {
+    if let Err(error @ Error::Device(_)) = &own {
+        context.worker.abort(error);
+    }
+    own
+}
+
+/// A step's weight in the mean of the ranks' updates.
+pub(super) fn samples_in(share: Share) -> usize {
+    match share {
+        Share::Samples(samples) => samples,
+        Share::Equal | Share::Whole => 1,
+    }
+}
+
+pub(super) fn are_present(flat: &Flat) -> Vec<bool> {
+    flat.iter().map(Option::is_some).collect()
+}
+
+/// Nesterov's momentum on the mean update, as in CNTK's block momentum and in DiLoCo.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Nesterov {
+    pub momentum: f64,
+    pub rate: f64,
+}
+
+impl Nesterov {
+    /// It moves the weights by the mean itself.
+    pub const PLAIN: Self = Self {
+        momentum: 0.0,
+        rate: 1.0,
+    };
+
+    /// The velocity's name in a checkpoint.
+    pub const VELOCITY: &str = "outer-velocity";
+
+    /// How far the weights move.
+    pub fn step(self, mean: Tensor<1>, velocity: &mut Option<Tensor<1>>) -> Tensor<1> {
+        let Self { momentum, rate } = self;
+        let mut step = mean;
+        if momentum > 0.0 {
+            let next = velocity
+                .take()
+                .map_or_else(|| step.clone(), |old| old * momentum + step.clone());
+            step = step + velocity.insert(next).clone() * momentum;
+        }
+        if rate == 1.0 { step } else { step * rate }
+    }
+}

@@ -1,0 +1,258 @@
+//! Streaming DiLoCo: each rank steps its own optimizer, and the fragments of the model take turns
+//! at an exchange in the background.
+//!
+//! A fragment lands after a fixed number of steps, however early its mean has come. So the link's
+//! speed changes how long a step waits, and never what it computes.
+
+mod ledger;
+mod timetable;
+
+use self::ledger::{Ledger, Receipt};
+pub(crate) use self::timetable::Timetable;
+use super::local::{self, Nesterov, are_present};
+use super::{Algorithm, Context, Replica, Standing, State};
+use crate::collective::{Contribution, Flight, Outcome, Policy, Proposal, Reducer, Share};
+use crate::comm::Call;
+use crate::model::{Flat, Parameter};
+use crate::{Error, Result, Worker};
+
+pub(crate) struct Outer {
+    timetable: Timetable,
+    outer: Nesterov,
+    ledger: Ledger,
+    /// The exchange under way, and how to take it back.
+    flight: Option<(Flight, Receipt)>,
+    /// This rank's steps in a row, up to the last, whose gradients were not finite.
+    non_finite_run: u64,
+}
+
+impl Outer {
+    /// It doubles a steady update. On `char_lm`, more did worse with 4 ranks and with 16.
+    pub const USUAL_MOMENTUM: f64 = 0.5;
+
+    pub fn new(timetable: Timetable, outer: Nesterov) -> Self {
+        Self {
+            timetable,
+            outer,
+            ledger: Ledger::default(),
+            flight: None,
+            non_finite_run: 0,
+        }
+    }
+
+    /// If `work` fails, the caller gets back the model as it is now, and the ledger fits that.
+    fn atomically(
+        &mut self,
+        replica: &mut dyn Replica,
+        work: impl FnOnce(&mut Self, &mut dyn Replica) -> Result<()>,
+    ) -> Result<()> {
+        replica.keep_copy();
+        let before = self.ledger.clone();
+        work(self, replica).inspect_err(|_| self.ledger = before)
+    }
+
+    fn step_alone(
+        &mut self,
+        replica: &mut dyn Replica,
+        mut own: Contribution,
+        context: &mut Context,
+    ) -> Result<()> {
+        context.reducer.last_skip = None;
+        if let Some(index) = local::screen(&mut own, context) {
+            self.non_finite_run += 1;
+            if self.non_finite_run > context.reducer.policy.max_skipped_steps {
+                return Err(Error::Diverged {
+                    steps: self.non_finite_run,
+                    ranks: vec![context.worker.rank()],
+                    path: context.parameters[index].path.clone(),
+                });
+            }
+        } else if own.share != Share::Samples(0) {
+            self.non_finite_run = 0;
+        }
+        let samples = local::samples_in(own.share) as u64;
+        let stepped = self.ledger.step(replica, own.values, samples);
+        context.worker.alone(stepped)
+    }
+
+    fn land(
+        &mut self,
+        replica: &mut dyn Replica,
+        outer: Nesterov,
+        context: &mut Context,
+    ) -> Result<()> {
+        let Some(means) = self.ledger.arrived.take() else {
+            return Ok(());
+        };
+        context.check.note_more(context.parameters, &means);
+        let landed = self.ledger.land(replica, means, outer);
+        context.worker.alone(landed)
+    }
+
+    /// This rank's side of an exchange of the chosen parameters.
+    fn propose(
+        &mut self,
+        replica: &mut dyn Replica,
+        chosen: &[bool],
+        rates: Vec<u64>,
+        context: &mut Context,
+    ) -> (Proposal, Receipt) {
+        let (parameters, ledger) = (context.parameters, &mut self.ledger);
+        let (mut receipt, mut steps) = (Receipt::default(), 1);
+        let contribute = || {
+            let due = (context.check).due(parameters, context.reducer.policy.exchanges);
+            let checked = due
+                .map(|updated| ledger.shared(replica, updated))
+                .transpose()?;
+            let updates;
+            (updates, receipt) = ledger.send(replica, chosen)?;
+            let tally = receipt.tally(parameters);
+            let share = Share::Samples(tally.samples as usize);
+            let mut own = Contribution::scanned(updates, share, checked)?;
+            if local::screen(&mut own, context).is_some() {
+                // This rank's weights have overflowed.
+                ledger.revert(replica, std::mem::take(&mut receipt))?;
+            }
+            (own.rates, steps) = (rates, tally.steps);
+            Ok(own)
+        };
+        let own = contribute();
+        let proposal = context
+            .reducer
+            .propose(Call::Update, parameters, own, false);
+        (proposal.in_place_of(steps), receipt)
+    }
+
+    /// Lands the fragment that is on its way, and sends the next one off if it is due.
+    fn take_turn(
+        &mut self,
+        replica: &mut dyn Replica,
+        rates: Vec<u64>,
+        context: &mut Context,
+    ) -> Result<()> {
+        self.land(replica, self.outer, context)?;
+        let Some(chosen) = self
+            .timetable
+            .departure(context.parameters, self.ledger.age)
+        else {
+            return Ok(());
+        };
+        let (proposal, receipt) = self.propose(replica, &chosen, rates, context);
+        let flight = (context.reducer).start_step(proposal, context.parameters, context.worker)?;
+        self.flight = Some((flight, receipt));
+        Ok(())
+    }
+
+    /// Exchanges the whole model and waits for it, which makes the replicas equal.
+    fn exchange_all(
+        &mut self,
+        replica: &mut dyn Replica,
+        rates: Vec<u64>,
+        context: &mut Context,
+    ) -> Result<()> {
+        let outer = match context.reducer.policy.is_warming_up() {
+            true => Nesterov::PLAIN,
+            false => self.outer,
+        };
+        self.land(replica, outer, context)?;
+        self.ledger.include_resting(context.parameters);
+        let all = vec![true; context.parameters.len()];
+        let (proposal, _) = self.propose(replica, &all, rates, context);
+        // With no samples on any rank there is nothing to send, and no step was skipped for it.
+        if let Outcome::Agreed(summation) = proposal.agree(context.worker)? {
+            let own_skip = context.reducer.last_skip.take();
+            self.ledger.arrived = Some(context.sum(*summation)?);
+            context.reducer.last_skip = own_skip;
+        }
+        self.land(replica, outer, context)?;
+        self.ledger.close(replica)
+    }
+
+    /// A lone worker's anchor and update would add up to its weights only but for rounding.
+    fn has_nothing_to_add(&self, context: &Context) -> Result<bool> {
+        Ok(context.worker.size() == 1
+            && self.ledger.age == 0
+            && context.reducer.residual_norm(context.worker)? == 0.0)
+    }
+}
+
+impl Algorithm for Outer {
+    fn mean(&mut self, _: Result<Contribution>, _: &mut Context) -> Result<Option<Flat>> {
+        Err(local::no_mean())
+    }
+
+    fn step(
+        &mut self,
+        replica: &mut dyn Replica,
+        own: Result<Contribution>,
+        context: &mut Context,
+    ) -> Result<()> {
+        let mut own = local::leave_on_fault(own, context)?;
+        self.ledger.adopt(context.parameters)?;
+        let (rates, age) = (std::mem::take(&mut own.rates), self.ledger.age + 1);
+        let is_warming_up = context.reducer.policy.is_warming_up();
+        if self.has_nothing_to_add(context)? {
+            self.step_alone(replica, own, context)?;
+            self.ledger.forget();
+        } else if is_warming_up || self.timetable.has_landing(context.parameters, age) {
+            self.settle(context.reducer, context.worker)?;
+            self.atomically(replica, |this, replica| {
+                this.step_alone(replica, own, context)?;
+                match is_warming_up {
+                    true => this.exchange_all(replica, rates, context),
+                    false => this.take_turn(replica, rates, context),
+                }
+            })?;
+        } else {
+            self.step_alone(replica, own, context)?;
+        }
+        context.reducer.counts.steps += 1;
+        Ok(())
+    }
+
+    fn standing(&self) -> Standing {
+        Standing {
+            steps_alone: true,
+            has_moments: self.outer.momentum > 0.0,
+            is_behind: self.flight.is_some() || self.ledger.arrived.is_some(),
+            moved: (self.ledger.age > 0).then(|| are_present(&self.ledger.drift.anchors)),
+        }
+    }
+
+    fn local_steps(&self, policy: &Policy) -> u64 {
+        policy.steps_in_round(self.timetable.local_steps)
+    }
+
+    fn settle(&mut self, reducer: &mut Reducer, worker: &Worker) -> Result<()> {
+        let Some((flight, receipt)) = self.flight.take() else {
+            return Ok(());
+        };
+        let means = reducer.land(flight, worker);
+        if !matches!(means, Ok(Some(_))) {
+            self.ledger.unsend(receipt);
+        }
+        self.ledger.arrived = means?;
+        if let Some(means) = &self.ledger.arrived {
+            self.ledger.drift.held_back = reducer.held_back(&are_present(means), worker)?;
+        }
+        Ok(())
+    }
+
+    fn converge(&mut self, replica: &mut dyn Replica, context: &mut Context) -> Result<()> {
+        if self.ledger.age == 0 {
+            return Ok(());
+        }
+        self.ledger.adopt(context.parameters)?;
+        self.atomically(replica, |this, replica| {
+            this.exchange_all(replica, Vec::new(), context)
+        })
+    }
+
+    fn save(&self, parameters: &[Parameter]) -> State {
+        self.ledger.save(parameters)
+    }
+
+    fn load(&mut self, state: State, parameters: &[Parameter]) {
+        (self.ledger, self.non_finite_run) = (Ledger::load(state, parameters), 0);
+    }
+}

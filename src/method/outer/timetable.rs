@@ -1,0 +1,78 @@
+//! Which parameters leave after which step, and when they land.
+
+use std::cmp::Reverse;
+
+use crate::model::Parameter;
+
+/// Each fragment costs an agreement, and on `char_lm` twelve trained no better than four.
+const MOST_FRAGMENTS: u64 = 4;
+/// By default a fragment travels for one step in this many of a round. A later mean trains worse.
+const STEPS_PER_OVERLAP: u64 = 25;
+
+/// Each fragment has one turn in a round, and the turns are evenly spaced.
+#[derive(Clone, Copy)]
+pub(crate) struct Timetable {
+    pub local_steps: u64,
+    overlap_steps: u64,
+}
+
+impl Timetable {
+    /// An overlap of zero stands for the default.
+    pub fn new(local_steps: u64, overlap_steps: u64) -> Self {
+        let usual = local_steps.div_ceil(STEPS_PER_OVERLAP);
+        Self {
+            local_steps,
+            overlap_steps: if overlap_steps == 0 {
+                usual
+            } else {
+                overlap_steps
+            },
+        }
+    }
+
+    fn fragments(self, parameters: &[Parameter]) -> u64 {
+        MOST_FRAGMENTS
+            .min(self.local_steps)
+            .min(parameters.len() as u64)
+    }
+
+    /// The remainder, in rounds, of the steps after which a fragment leaves.
+    fn turn_of(self, fragment: u64, count: u64) -> u64 {
+        (fragment + 1) * self.local_steps / count % self.local_steps
+    }
+
+    /// Whether each parameter leaves after step number `age`, from 1, if any does.
+    pub(super) fn departure(self, parameters: &[Parameter], age: u64) -> Option<Vec<bool>> {
+        let count = self.fragments(parameters);
+        let is_due = |fragment| self.turn_of(fragment, count) == age % self.local_steps;
+        let due = (0..count).position(is_due)?;
+        let fragments = assign(parameters, count as usize);
+        Some(fragments.into_iter().map(|own| own == due).collect())
+    }
+
+    /// Whether a fragment that is on its way lands after that step: once its overlap is over, or
+    /// else before the next one leaves.
+    pub(super) fn has_landing(self, parameters: &[Parameter], age: u64) -> bool {
+        let (count, round) = (self.fragments(parameters), self.local_steps);
+        let since = |fragment| (age % round + round - self.turn_of(fragment, count)) % round;
+        let since_last = (0..count).map(since).min();
+        since_last == Some(0) || since_last == Some(self.overlap_steps)
+    }
+}
+
+/// Each parameter's fragment. From the largest down, each joins the one with the fewest values.
+fn assign(parameters: &[Parameter], count: usize) -> Vec<usize> {
+    let size = |index: usize| parameters[index].len() * usize::from(parameters[index].is_trained);
+    let mut order: Vec<usize> = (0..parameters.len()).collect();
+    order.sort_by_key(|&index| Reverse(size(index)));
+
+    // Members break ties, so that no fragment is empty.
+    let (mut loads, mut fragments) = (vec![(0, 0); count], vec![0; parameters.len()]);
+    for index in order {
+        let lightest = (0..count).min_by_key(|&fragment| loads[fragment]);
+        fragments[index] = lightest.expect("there is a fragment");
+        let (values, members) = &mut loads[fragments[index]];
+        (*values, *members) = (*values + size(index), *members + 1);
+    }
+    fragments
+}
