@@ -14,7 +14,7 @@ pub const CONTEXT: usize = 64;
 /// The last tenth is held out.
 const HELD_OUT_DIVISOR: usize = 10;
 
-/// A token is a byte or a run of bytes, so any encoding will do.
+/// A token is a word, or else a byte, for which any encoding will do.
 pub struct Text {
     pub train: Windows,
     pub validation: Windows,
@@ -35,7 +35,13 @@ impl Text {
     pub fn load(path: &Path, words: Option<u16>) -> Result<Self> {
         let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
         let (unit, mut tokens) = match words {
-            Some(most) => ("words", word_tokens(&bytes, most)),
+            Some(most) => {
+                let not_text = || format!("--words needs {} in UTF-8", path.display());
+                (
+                    "words",
+                    word_tokens(str::from_utf8(&bytes).with_context(not_text)?, most),
+                )
+            }
             None => ("bytes", byte_tokens(&bytes)),
         };
         let least = HELD_OUT_DIVISOR * (CONTEXT + 1);
@@ -69,22 +75,22 @@ fn byte_tokens(bytes: &[u8]) -> Vec<u16> {
 }
 
 /// Words in lower case and marks, numbered from the commonest. The rarest share the last token.
-fn word_tokens(bytes: &[u8], most: u16) -> Vec<u16> {
-    let lower = bytes
-        .strip_prefix("\u{feff}".as_bytes())
-        .unwrap_or(bytes)
-        .to_ascii_lowercase();
-    let is_letter = |byte: &u8| byte.is_ascii_alphanumeric() || !byte.is_ascii();
-    let runs = lower.chunk_by(|first, second| is_letter(first) && is_letter(second));
-    let words: Vec<&[u8]> = runs.filter(|run| !run[0].is_ascii_whitespace()).collect();
+fn word_tokens(text: &str, most: u16) -> Vec<u16> {
+    let lower: Vec<char> = text
+        .trim_start_matches('\u{feff}')
+        .to_lowercase()
+        .chars()
+        .collect();
+    let runs = lower.chunk_by(|first, second| first.is_alphanumeric() && second.is_alphanumeric());
+    let words: Vec<&[char]> = runs.filter(|run| !run[0].is_whitespace()).collect();
 
     let mut counts = BTreeMap::new();
     for &word in &words {
         *counts.entry(word).or_insert(0usize) += 1;
     }
-    let mut commonest: Vec<&[u8]> = counts.keys().copied().collect();
+    let mut commonest: Vec<&[char]> = counts.keys().copied().collect();
     commonest.sort_by_key(|word| Reverse(counts[word]));
-    let token_of: HashMap<&[u8], u16> = commonest.into_iter().zip(0..most).collect();
+    let token_of: HashMap<&[char], u16> = commonest.into_iter().zip(0..most).collect();
     let token = |word| token_of.get(word).copied().unwrap_or(most - 1);
     words.iter().map(token).collect()
 }
