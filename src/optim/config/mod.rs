@@ -13,7 +13,7 @@ use crate::{CompressedOptimizer, Compression, Method, Result, ValueFormat, Worke
 /// Settings for a [`CompressedOptimizer`]. They must be the same on every rank.
 ///
 /// Only the [`Compression`] and the [`Method`] need choosing. The default is 4-bit gradients, which
-/// cost no accuracy in any of our runs. Sizes count values, not bytes.
+/// cost little or no accuracy in our runs. Sizes count values, not bytes.
 ///
 /// It is a Burn `Config`. Each key in its JSON is the name of a `with_` method, or `groups`, and
 /// may be left out.
