@@ -14,7 +14,8 @@ use training::models::{Mlp, Model, Transformer};
 
 #[derive(Parser)]
 struct Args {
-    /// `local` for no exchange, or a compression, which may end in `_delayed` or `_all_delayed`.
+    /// `local` for no exchange, or a compression, which may end in `_overlap`, `_two_level`, `_delayed`
+    /// or `_all_delayed`.
     #[arg(default_values = ["local", "none", "bf16", "4bit", "1bit", "topk", "none_delayed", "1bit_delayed"])]
     cases: Vec<String>,
     #[arg(long, default_value = "mlp")]

@@ -12,7 +12,7 @@ usage() {
 usage: $0 RATE [DELAY_MS] [OPTION...] [CASE...]
 
 RATE is such as 100mbit, 1gbit or unlimited, and DELAY_MS is the delay one way.
-A case is local, or a compression, which may end in _delayed or _all_delayed. PyTorch's cases are
+A case is local, or a compression, which may end in _overlap, _delayed or _all_delayed. PyTorch's are
 torch_local, torch_dense, torch_fp16, torch_powersgd1 and torch_powersgd4. They need Python 3.11 and
 some gigabytes in a scratch folder, which PEERS_DIR can name.
 

@@ -36,7 +36,7 @@ use burn::train::{
     SupervisedTraining, TrainOutput, TrainStep,
 };
 use burn_compress::{
-    BoxError, CompressedLearner, CompressedOptimizerConfig, Compression, Worker, run_mpi,
+    BoxError, Checkpoints, CompressedLearner, CompressedOptimizerConfig, Compression, Worker, run_mpi,
     run_threads,
 };
 use clap::Parser;
@@ -64,6 +64,12 @@ struct Args {
     /// Run as one rank under mpirun. Needs the Cargo feature `mpi`.
     #[arg(long, conflicts_with = "workers")]
     mpi: bool,
+    /// Add up each host's gradients exactly, and compress only what goes between hosts.
+    #[arg(long)]
+    two_level: bool,
+    /// Go on when a worker is lost, and save when the job breaks or gets SIGTERM or SIGUSR1.
+    #[arg(long)]
+    survive: bool,
 }
 
 #[derive(Module, Debug)]
@@ -159,12 +165,18 @@ fn train(
         .summary();
 
     // 1. Wrap the optimizer.
-    let optim = config.init(AdamConfig::new().init(), &worker)?;
+    let mut optim = config.init(AdamConfig::new().init(), &worker)?;
+    if args.survive {
+        optim.stop_on_signals()?;
+    }
     // 2. In place of `training.launch(Learner::new(..))`.
     let learner = CompressedLearner::new(ConvNet::new(&device), optim, 2e-3);
-    let result = learner
-        .with_checkpoints(args.artifacts.join("resume"))
-        .launch(training)?;
+    let folder = args.artifacts.join("resume");
+    let learner = match args.survive {
+        true => learner.with_checkpoint_parts(Checkpoints::new(folder).with_lost_parts(true)),
+        false => learner.with_checkpoints(folder),
+    };
+    let result = learner.with_recovery(args.survive).launch(training)?;
 
     if worker.rank() == 0 {
         result.model.save_file(args.artifacts.join("model"))?;
@@ -174,12 +186,15 @@ fn train(
 
 fn main() -> anyhow::Result<()> {
     let args = Args::parse();
-    let config = args
+    let mut config = args
         .config
         .as_ref()
         .map(CompressedOptimizerConfig::load)
         .transpose()?
         .unwrap_or_else(|| CompressedOptimizerConfig::new(Compression::signs()));
+    if args.two_level {
+        config = config.with_two_level(true);
+    }
     let Mnist {
         train: first, test, ..
     } = Mnist::load(args.data.clone())?;

@@ -206,19 +206,22 @@ pub(crate) fn message_of(panic: &(dyn Any + Send)) -> &str {
 #[non_exhaustive]
 pub enum CommError {
     /// A rank will never send its message.
-    #[error("rank {rank} is gone: {reason}")]
+    #[error("rank {rank} is gone: {reason}{}", naming(host.as_slice()))]
     #[non_exhaustive]
     RankLost {
         /// The missing rank.
         rank: usize,
         /// How it went.
         reason: String,
+        /// The name of its machine, if the job has several and the transport knows them.
+        host: Option<String>,
     },
 
     /// The deadline passed.
     #[error(
-        "no message from ranks {ranks:?} within {timeout:?}; if they are only slow, raise the \
-         limit with `Worker::set_timeout`"
+        "no message from ranks {ranks:?} within {timeout:?}{}; if they are only slow, raise the \
+         limit with `Worker::set_timeout`",
+        naming(hosts)
     )]
     #[non_exhaustive]
     Timeout {
@@ -226,6 +229,8 @@ pub enum CommError {
         ranks: Vec<usize>,
         /// How long this rank waited.
         timeout: Duration,
+        /// The names of their machines, if the job has several and the transport knows them.
+        hosts: Vec<String>,
     },
 
     /// The transport itself failed.
@@ -237,16 +242,28 @@ pub enum CommError {
     },
 }
 
+fn naming(hosts: &[String]) -> String {
+    match hosts {
+        [] => String::new(),
+        _ => format!(" (on {})", hosts.join(", ")),
+    }
+}
+
 impl CommError {
     /// `rank` will never send its message.
     pub fn rank_lost(rank: usize, reason: impl ToString) -> Self {
-        let reason = reason.to_string();
-        Self::RankLost { rank, reason }
+        let (reason, host) = (reason.to_string(), None);
+        Self::RankLost { rank, reason, host }
     }
 
     /// `ranks` stayed silent for `timeout`.
     pub fn timeout(ranks: Vec<usize>, timeout: Duration) -> Self {
-        Self::Timeout { ranks, timeout }
+        let hosts = Vec::new();
+        Self::Timeout {
+            ranks,
+            timeout,
+            hosts,
+        }
     }
 
     /// A failure of the transport itself.

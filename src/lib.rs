@@ -107,7 +107,8 @@ pub use ops::{
     unquantize_into,
 };
 pub use optim::{
-    AllReduce, CompressedOptimizer, CompressedOptimizerConfig, PendingAllReduce, StepError,
+    AllReduce, Checkpoints, CompressedOptimizer, CompressedOptimizerConfig, PendingAllReduce,
+    StepError,
 };
 
 #[cfg(feature = "train")]

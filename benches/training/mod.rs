@@ -29,6 +29,7 @@ enum Optimizer {
 struct Case<M> {
     name: String,
     optimizer: Optimizer,
+    overlaps: bool,
     model: Option<M>,
     /// Of each timed step, and of the call to `reduce` and the codec in each aligned step.
     times: [Vec<Duration>; 3],
@@ -44,16 +45,23 @@ impl<M: Model> Case<M> {
             let (codec, mode) = name.split_once('_').unwrap_or((name, ""));
             let config = CompressedOptimizerConfig::new(codec.parse()?);
             let config = match mode {
-                "" => config,
+                "" | "overlap" => config,
+                "two_level" => config.with_two_level(true),
                 "delayed" => config.with_delay(true),
                 "all_delayed" => config.with_delay(true).with_delayed_agreement(true),
-                _ => return Err(format!("`{mode}` is neither `delayed` nor `all_delayed`").into()),
+                _ => {
+                    return Err(format!(
+                        "`{mode}` is not `overlap`, `two_level`, `delayed` or `all_delayed`"
+                    )
+                    .into());
+                }
             };
             Optimizer::Compressed(Box::new(config.init(sgd, worker)?))
         };
         Ok(Self {
             name: name.into(),
             optimizer,
+            overlaps: name.ends_with("_overlap"),
             model: Some(model),
             times: Default::default(),
         })
@@ -75,7 +83,10 @@ impl<M: Model> Case<M> {
                     optimizer.step(RATE, model, gradients)
                 }
                 Optimizer::Compressed(optimizer) => {
-                    let gradients = model.gradients(inputs, labels);
+                    let gradients = match self.overlaps {
+                        true => optimizer.backward(model.loss(inputs, labels), &model)?,
+                        false => model.gradients(inputs, labels),
+                    };
                     if is_aligned {
                         worker.barrier()?;
                     }
@@ -132,7 +143,7 @@ fn median_ms(mut times: Vec<Duration>) -> f64 {
     (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0 * 1e3
 }
 
-/// A case is `local` for no exchange, or a compression, which may end in `_delayed` or `_all_delayed`.
+/// A case is `local` for no exchange, or a compression, which may end in a mode such as `_delayed`.
 pub fn measure<M: Model>(
     cases: &[String],
     rounds: usize,

@@ -21,9 +21,13 @@ pub trait Model: Module + 'static {
 
     fn logits(&self, inputs: Self::Inputs) -> Tensor<2>;
 
-    fn gradients(&self, inputs: Self::Inputs, labels: Tensor<1, Int>) -> GradientsParams {
+    fn loss(&self, inputs: Self::Inputs, labels: Tensor<1, Int>) -> Tensor<1> {
         let loss = CrossEntropyLossConfig::new().init(&labels.device());
-        GradientsParams::from_grads(loss.forward(self.logits(inputs), labels).backward(), self)
+        loss.forward(self.logits(inputs), labels)
+    }
+
+    fn gradients(&self, inputs: Self::Inputs, labels: Tensor<1, Int>) -> GradientsParams {
+        GradientsParams::from_grads(self.loss(inputs, labels).backward(), self)
     }
 }
 

@@ -16,11 +16,11 @@ use std::process::ExitCode;
 
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn_compress::{BoxError, Compression, Method, Worker};
+use burn_compress::{Compression, Method, Result, Worker};
 use clap::Parser;
 
 use crate::args::Args;
-use crate::common::{Example, Outcome, Progress, Score, Shared};
+use crate::common::{Example, Keeper, Outcome, Progress, Score, Shared};
 use crate::model::Transformer;
 use crate::text::{Text, Windows};
 
@@ -58,68 +58,67 @@ impl Example for Args {
         device: &Device,
         text: &Text,
         compression: Compression,
-    ) -> Result<Outcome, BoxError> {
-        let (seed, checkpoint) = (self.shared.seed, &self.shared.checkpoint);
+    ) -> Result<Outcome> {
+        let seed = self.shared.seed;
         device.seed(seed);
         let mut optim = self
             .config(compression)
             .init(self.optimizer(compression), worker)?;
         let model = Transformer::new(text.vocabulary, self.words.is_some(), device);
-        let mut model = optim.broadcast(model)?;
+        let model = optim.broadcast(model)?;
         self.shared.show_forecast(worker, &optim, &model)?;
         let peak_rate = self.peak_rate(compression);
         if worker.rank() == 0 {
             println!("Peak rate: {peak_rate}.");
         }
-        let mut saved = None;
-        if let Some(folder) = checkpoint {
-            (model, saved) = optim.load_checkpoint(folder, model)?;
-        }
-        let first = saved.unwrap_or(0);
         let last = self.stop_after.map_or(self.steps, |stop| {
             stop.min(self.steps)
                 .next_multiple_of(self.steps_per_evaluation())
                 .min(self.steps)
         });
 
-        let epoch = worker.batches(text.train.len(), self.batch_size)?;
-        let batches = (0..).flat_map(|number| epoch.clone().shuffled(seed, number));
-        let mut progress = Progress::new(worker, first..self.steps);
-        for (done, indices) in (1..=last).zip(batches).skip(first) {
-            let mut grads = GradientsParams::new();
-            if !indices.is_empty() {
-                let loss = model.loss(text.train.batch(&indices, device));
-                grads = GradientsParams::from_grads(loss.backward(), &model);
-            }
-            let rate = peak_rate * self.schedule(progress.fraction_left());
-            model = optim.step_weighted(rate, model, grads, indices.len())?;
-            progress.step_done(optim.last_skip());
-
-            if done % self.steps_per_evaluation() == 0 || done == self.steps {
-                // A flush would cost the outer method an exchange, so each worker scores its own replica.
-                if self.method != Method::Outer || done == self.steps {
-                    model = optim.flush(rate, model)?;
+        let keeper = Keeper::new(&self.shared, worker, self.batch_size, 1);
+        let (mut progress, mut rate) = (Progress::start(), 0.0);
+        keeper.run(&mut optim, model, |keeper, optim, model| {
+            let epoch = worker.shared_batches(text.train.len(), keeper.place.batch_size)?;
+            let batches = (0..).flat_map(|number| epoch.clone().shuffled(seed, number));
+            progress.show(worker, keeper.place.steps..self.steps);
+            for (done, indices) in (1..=last).zip(batches).skip(keeper.place.steps) {
+                let mut grads = GradientsParams::new();
+                if !indices.is_empty() {
+                    let loss = model.loss(text.train.batch(&indices, device));
+                    grads = self.shared.backward(optim, loss, model, indices.len())?;
                 }
-                if let Some(folder) = checkpoint {
-                    optim.save_checkpoint(folder, &model, &done)?;
+                rate = peak_rate * self.schedule(1.0 - (done - 1) as f64 / self.steps as f64);
+                *model = optim.step_weighted(rate, model.clone(), grads, indices.len())?;
+                progress.step_done(optim.last_skip());
+                if keeper.ends_after_step(optim, model)? {
+                    break;
                 }
-                let loss = evaluate(worker, &model, &text.validation, QUICK_WINDOWS, device)?;
-                let line = format!("step {done}/{}: loss {loss:.3}", self.steps);
-                progress.evaluated(worker, &optim, loss, line)?;
+                if done % self.steps_per_evaluation() == 0 || done == self.steps {
+                    // A flush would cost the outer method an exchange, so each worker scores its own replica.
+                    if self.method != Method::Outer || done == self.steps {
+                        *model = optim.flush(rate, model.clone())?;
+                    }
+                    keeper.save(optim, model)?;
+                    let loss = evaluate(worker, model, &text.validation, QUICK_WINDOWS, device)?;
+                    let line = format!("step {done}/{}: loss {loss:.3}", self.steps);
+                    progress.evaluated(worker, optim, loss, line)?;
+                }
             }
-        }
-        if self.method == Method::Outer && last < self.steps {
-            // The checkpoint has each worker's own weights, and the report needs them equal.
-            model = optim.flush(0.0, model)?;
-        }
-        let value = evaluate(worker, &model, &text.validation, usize::MAX, device)?;
-        let score = Score {
-            key: "validation_loss",
-            value,
-            loss: value,
-            text: format!("{value:.4}"),
-        };
-        Outcome::new(worker, &model, &optim, progress, score)
+            if self.method == Method::Outer && last < self.steps || self.shared.survive {
+                // A run that has ended early may have each worker's own weights, and the report needs them equal.
+                *model = optim.flush(rate, model.clone())?;
+            }
+            let value = evaluate(worker, model, &text.validation, usize::MAX, device)?;
+            let score = Score {
+                key: "validation_loss",
+                value,
+                loss: value,
+                text: format!("{value:.4}"),
+            };
+            Outcome::new(worker, model, optim, &progress, score)
+        })
     }
 }
 
@@ -130,7 +129,7 @@ fn evaluate(
     windows: &Windows,
     limit: usize,
     device: &Device,
-) -> Result<f64, BoxError> {
+) -> Result<f64> {
     let (model, device) = (model.valid(), device.clone().without_autodiff());
     let (mut sum, mut seen) = (0.0, 0);
     for indices in worker

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use burn::module::Module;
+use burn::optim::GradientsParams;
+use burn::tensor::Tensor;
 use burn_compress::{CompressedOptimizer, CompressedOptimizerConfig, Compression, Worker};
 use clap::builder::RangedU64ValueParser;
 
@@ -80,6 +82,24 @@ pub struct Shared {
     #[arg(long, requires = "delay")]
     delayed_agreement: bool,
 
+    /// Send each group of gradients during the backward pass.
+    #[arg(long, conflicts_with = "delay")]
+    overlap: bool,
+
+    /// Add up each host's gradients exactly, and compress only what goes between hosts.
+    #[arg(long)]
+    two_level: bool,
+
+    /// Go on when a worker is lost. With --checkpoint, also save when the job breaks or gets
+    /// SIGTERM or SIGUSR1, and resume without the disks that are gone.
+    #[arg(long)]
+    pub survive: bool,
+
+    /// Each worker saves its own part in the background, and this many checkpoints stay.
+    /// [default with --survive: 2]
+    #[arg(long, value_name = "COUNT", requires = "checkpoint", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    pub keep: Option<usize>,
+
     /// Save into this folder at each evaluation, and resume from it if it has a checkpoint.
     #[arg(long, value_name = "DIR")]
     pub checkpoint: Option<PathBuf>,
@@ -131,6 +151,7 @@ impl Shared {
             .with_overlap_steps(self.overlap_steps.unwrap_or(0))
             .with_density_warmup(self.density_warmup)
             .with_block_size(self.block_size)
+            .with_two_level(self.two_level)
             .with_delay(self.delay)
             .with_delayed_agreement(self.delayed_agreement);
         if let Some(quota) = self.gather_quota {
@@ -140,6 +161,20 @@ impl Shared {
             config = config.with_dense_below(values);
         }
         config
+    }
+
+    /// The gradients of a loss that is the mean over so many samples.
+    pub fn backward(
+        &self,
+        optim: &mut CompressedOptimizer,
+        loss: Tensor<1>,
+        model: &impl Module,
+        samples: usize,
+    ) -> burn_compress::Result<GradientsParams> {
+        match self.overlap {
+            true => optim.backward_onto(GradientsParams::new(), loss, model, Some(samples)),
+            false => Ok(GradientsParams::from_grads(loss.backward(), model)),
+        }
     }
 
     /// Every worker calls it.

@@ -3,6 +3,7 @@
 mod args;
 mod backend;
 mod compare;
+mod keeper;
 mod report;
 
 use std::process::ExitCode;
@@ -12,6 +13,7 @@ use burn::tensor::Device;
 use burn_compress::{BoxError, Compression, Worker, run_mpi, run_threads};
 
 pub use args::{Shared, batch_size, positive};
+pub use keeper::Keeper;
 pub use report::{Outcome, Progress, Score};
 
 pub trait Example: Sync {
@@ -35,7 +37,7 @@ pub trait Example: Sync {
         device: &Device,
         data: &Self::Data,
         compression: Compression,
-    ) -> Result<Outcome, BoxError>;
+    ) -> burn_compress::Result<Outcome>;
 }
 
 pub fn run(example: &impl Example) -> ExitCode {
@@ -89,7 +91,8 @@ fn run_as_rank<E: Example>(example: &E, compressions: &[Compression]) -> Result<
         };
         let (devices, data) = prepare().map_err(|error| format!("{error:#}"))?;
         let runs = train_each(example, &worker, &devices, &data, compressions)?;
-        Ok(is_first.then_some(runs))
+        // The first worker may have been lost meanwhile.
+        Ok((worker.rank() == 0).then_some(runs))
     })?;
     runs.map_or(Ok(()), |runs| report::conclude(args, &runs))
 }

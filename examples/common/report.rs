@@ -7,50 +7,40 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use burn::module::{ModuleVisitor, Param};
 use burn::prelude::*;
-use burn_compress::{BoxError, CompressedOptimizer, Compression, Skip, Stats, Worker};
+use burn_compress::{CompressedOptimizer, Compression, Skip, Stats, Worker};
 use indicatif::{HumanBytes, ProgressBar};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::{Shared, compare};
 
-/// Counts steps on every worker, and shows them on the first.
+/// Shows the steps on the first worker.
 pub struct Progress {
     bar: Option<ProgressBar>,
-    steps: usize,
-    steps_done: usize,
     start: Instant,
     curve: Vec<(f64, f64)>,
 }
 
 impl Progress {
-    /// `steps` starts after those that a checkpoint has.
-    pub fn new(worker: &Worker, steps: Range<usize>) -> Self {
-        let bar = (worker.rank() == 0).then(|| {
-            if steps.start > 0 {
-                println!("Resuming after step {}.", steps.start);
-            }
-            ProgressBar::new(steps.end as u64).with_position(steps.start as u64)
-        });
+    pub fn start() -> Self {
         Self {
-            bar,
-            steps: steps.end,
-            steps_done: steps.start,
+            bar: None,
             start: Instant::now(),
             curve: Vec::new(),
         }
     }
 
-    pub fn fraction_left(&self) -> f64 {
-        1.0 - self.steps_done as f64 / self.steps as f64
+    /// `steps` are those that are left.
+    pub fn show(&mut self, worker: &Worker, steps: Range<usize>) {
+        let bar = || ProgressBar::new(steps.end as u64).with_position(steps.start as u64);
+        self.bar = (worker.rank() == 0).then(bar);
     }
 
-    pub fn step_done(&mut self, skip: Option<&Skip>) {
-        self.steps_done += 1;
+    pub fn step_done(&self, skip: Option<&Skip>) {
         if let Some(bar) = &self.bar {
             bar.inc(1);
             if let Some(skip) = skip {
-                bar.suspend(|| eprintln!("skipped step {}: {skip}", self.steps_done));
+                bar.suspend(|| eprintln!("skipped step {}: {skip}", bar.position()));
             }
         }
     }
@@ -62,7 +52,7 @@ impl Progress {
         optim: &CompressedOptimizer,
         loss: f64,
         text: String,
-    ) -> Result<(), BoxError> {
+    ) -> burn_compress::Result<()> {
         let [bytes] = worker.mean([optim.stats().bytes_sent as f64], 1)?;
         self.curve.push((bytes, loss));
         if let Some(bar) = &self.bar {
@@ -94,6 +84,7 @@ pub struct Outcome {
     residual_norm: f64,
     weights_hash: String,
     // Of all workers:
+    workers: usize,
     replicas_identical: bool,
     pub sent: u64,
     dense: u64,
@@ -105,9 +96,9 @@ impl Outcome {
         worker: &Worker,
         model: &impl Module,
         optim: &CompressedOptimizer,
-        progress: Progress,
+        progress: &Progress,
         score: Score,
-    ) -> Result<Self, BoxError> {
+    ) -> burn_compress::Result<Self> {
         let mut hasher = WeightHasher(Sha256::new());
         model.visit(&mut hasher);
         let (hash, stats): ([u8; 32], _) = (hasher.0.finalize().into(), optim.stats());
@@ -124,11 +115,12 @@ impl Outcome {
         Ok(Self {
             score,
             time: progress.start.elapsed(),
-            curve: progress.curve,
+            curve: progress.curve.clone(),
             stats,
             last_codec: optim.compression(),
             residual_norm: optim.residual_norm()?,
             weights_hash: hex::encode(hash),
+            workers: worker.size(),
             replicas_identical: differing == 0,
             sent,
             dense,
@@ -174,6 +166,8 @@ impl Outcome {
             "compression": compression,
             "last_codec": self.last_codec,
             "compression_ratio": self.ratio(),
+            "workers": self.workers,
+            "overlapped_steps": self.stats.overlapped_steps,
             "replicas_identical": self.replicas_identical,
             "weights_hash": self.weights_hash,
             "train_seconds": self.time.as_secs_f64(),

@@ -7,7 +7,8 @@
 //! mpirun -np 2 target/release/examples/mnist --mpi    # one process per worker
 //! ```
 //!
-//! `train` is an ordinary Burn loop but for the three numbered lines and the checkpoints.
+//! `train` is an ordinary Burn loop but for the three numbered lines, and the `Keeper` of its
+//! checkpoints.
 
 mod args;
 #[path = "../common/mod.rs"]
@@ -22,11 +23,11 @@ use std::process::ExitCode;
 
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn_compress::{BoxError, Compression, Method, Worker};
+use burn_compress::{Compression, Method, Result, Worker};
 use clap::Parser;
 
 use crate::args::{Args, Network};
-use crate::common::{Example, Outcome, Progress, Score, Shared};
+use crate::common::{Example, Keeper, Outcome, Progress, Score, Shared};
 use crate::conv::ConvNet;
 use crate::data::{Digits, Mnist};
 use crate::model::{Classifier, Mlp};
@@ -39,66 +40,64 @@ fn train(
     args: &Args,
     compression: Compression,
     model: impl Classifier,
-) -> Result<Outcome, BoxError> {
-    let (seed, checkpoint) = (args.shared.seed, &args.shared.checkpoint);
-    device.seed(seed);
+) -> Result<Outcome> {
+    device.seed(args.shared.seed);
 
     // 1. Wrap any Burn optimizer, such as `AdamConfig::new().init()`.
     let mut optim = args
         .config(compression)
         .init(args.optimizer.init(), worker)?;
     // 2. Start every worker from the same weights.
-    let mut model = optim.broadcast(model)?;
+    let model = optim.broadcast(model)?;
     args.shared.show_forecast(worker, &optim, &model)?;
-    let mut saved = None;
-    if let Some(folder) = checkpoint {
-        (model, saved) = optim.load_checkpoint(folder, model)?;
-    }
-    let epochs_done: usize = saved.unwrap_or(0);
 
-    // Each worker gets its own share of the samples, in the same number of batches.
-    let batches = worker.batches(mnist.train.len(), args.batch_size)?;
-    let mut progress = Progress::new(
-        worker,
-        epochs_done * batches.len()..args.epochs * batches.len(),
-    );
-    let mut rate = 0.0;
-    for epoch in epochs_done..args.last_epoch() {
-        for indices in batches.clone().shuffled(seed, epoch) {
-            // At the end of an epoch a worker may have no samples. It still takes the step.
-            let mut grads = GradientsParams::new();
-            if !indices.is_empty() {
-                let loss = model.loss(mnist.train.batch(&indices, device));
-                grads = GradientsParams::from_grads(loss.backward(), &model);
+    let steps_per_epoch = worker.batches(mnist.train.len(), args.batch_size)?.len();
+    let keeper = Keeper::new(&args.shared, worker, args.batch_size, steps_per_epoch);
+    let (mut progress, mut rate) = (Progress::start(), 0.0);
+    keeper.run(&mut optim, model, |keeper, optim, model| {
+        // Each worker gets its own share of the samples, in the same number of batches.
+        let batches = worker.shared_batches(mnist.train.len(), keeper.place.batch_size)?;
+        let (steps_per_epoch, steps) = (batches.len(), args.epochs * batches.len());
+        progress.show(worker, keeper.place.steps..steps);
+        'epochs: for epoch in keeper.place.steps / steps_per_epoch..args.last_epoch() {
+            let shuffled = batches.clone().shuffled(args.shared.seed, epoch);
+            for indices in shuffled.skip(keeper.place.steps % steps_per_epoch) {
+                // At the end of an epoch a worker may have no samples. It still takes the step.
+                let mut grads = GradientsParams::new();
+                if !indices.is_empty() {
+                    let loss = model.loss(mnist.train.batch(&indices, device));
+                    grads = args.shared.backward(optim, loss, model, indices.len())?;
+                }
+                // 3. Step on the mean of all workers' gradients.
+                rate = args.peak_rate() * (1.0 - keeper.place.steps as f64 / steps as f64);
+                *model = optim.step_weighted(rate, model.clone(), grads, indices.len())?;
+                progress.step_done(optim.last_skip());
+                if keeper.ends_after_step(optim, model)? {
+                    break 'epochs;
+                }
             }
-            // 3. Step on the mean of all workers' gradients.
-            rate = args.peak_rate() * progress.fraction_left();
-            model = optim.step_weighted(rate, model, grads, indices.len())?;
-            progress.step_done(optim.last_skip());
+            if epoch + 1 == args.epochs {
+                // With --delay the last gradient is still on its way, and with local steps the replicas differ.
+                *model = optim.flush(rate, model.clone())?;
+            }
+            keeper.save(optim, model)?;
+            let [loss, accuracy] = evaluate(worker, model, &mnist.test, device)?;
+            let text = format!("epoch {}/{}: {accuracy:.2}%", epoch + 1, args.epochs);
+            progress.evaluated(worker, optim, loss, text)?;
         }
-        if epoch + 1 == args.epochs {
-            // With --delay the last gradient is still on its way, and with local steps the replicas differ.
-            model = optim.flush(rate, model)?;
+        if args.method == Method::Outer && args.last_epoch() < args.epochs || args.shared.survive {
+            // A run that has ended early may have each worker's own weights, and the report needs them equal.
+            *model = optim.flush(rate, model.clone())?;
         }
-        if let Some(folder) = checkpoint {
-            optim.save_checkpoint(folder, &model, &(epoch + 1))?;
-        }
-        let [loss, accuracy] = evaluate(worker, &model, &mnist.test, device)?;
-        let text = format!("epoch {}/{}: {accuracy:.2}%", epoch + 1, args.epochs);
-        progress.evaluated(worker, &optim, loss, text)?;
-    }
-    if args.method == Method::Outer && args.last_epoch() < args.epochs {
-        // The checkpoint has each worker's own weights, and the report needs them equal.
-        model = optim.flush(rate, model)?;
-    }
-    let [loss, value] = evaluate(worker, &model, &mnist.test, device)?;
-    let score = Score {
-        key: "test_accuracy",
-        value,
-        loss,
-        text: format!("{value:.2}%"),
-    };
-    Outcome::new(worker, &model, &optim, progress, score)
+        let [loss, value] = evaluate(worker, model, &mnist.test, device)?;
+        let score = Score {
+            key: "test_accuracy",
+            value,
+            loss,
+            text: format!("{value:.2}%"),
+        };
+        Outcome::new(worker, model, optim, &progress, score)
+    })
 }
 
 /// The loss, and the percentage of `digits` that the model gets right. Each worker scores its share.
@@ -107,7 +106,7 @@ fn evaluate(
     model: &impl Classifier,
     digits: &Digits,
     device: &Device,
-) -> Result<[f64; 2], BoxError> {
+) -> Result<[f64; 2]> {
     let (model, device) = (model.valid(), device.clone().without_autodiff());
     let (mut sums, mut seen) = ([0.0; 2], 0);
     for indices in worker
@@ -118,7 +117,7 @@ fn evaluate(
         sums = [sums[0] + loss, sums[1] + 100.0 * correct];
         seen += indices.len();
     }
-    Ok(worker.mean(sums.map(|sum| sum / seen as f64), seen)?)
+    worker.mean(sums.map(|sum| sum / seen as f64), seen)
 }
 
 impl Example for Args {
@@ -168,7 +167,7 @@ impl Example for Args {
         device: &Device,
         mnist: &Mnist,
         compression: Compression,
-    ) -> Result<Outcome, BoxError> {
+    ) -> Result<Outcome> {
         // Burn draws the weights only when they are first used, which is after the seed is set.
         match self.model {
             Network::Mlp => {

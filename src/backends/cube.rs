@@ -8,6 +8,7 @@ use crate::layout::{
     Basis, Columns, Encoding, LowRank, Precision, Product, RecordFormat, SignFormat, SparseFormat,
     Statistic, WriteMode,
 };
+use crate::ops::tap::Tap;
 use crate::ops::{CompressionOps, IntegerOps, StraightThrough};
 
 impl CompressionOps for CubeBackend {
@@ -165,3 +166,4 @@ impl IntegerOps for CubeBackend {
 }
 
 impl StraightThrough for CubeBackend {}
+impl Tap for CubeBackend {}

@@ -7,8 +7,10 @@ use bytemuck::Pod;
 
 use super::host::HostBackend;
 use crate::ops::StraightThrough;
+use crate::ops::tap::Tap;
 
 impl StraightThrough for Flex {}
+impl Tap for Flex {}
 
 impl HostBackend for Flex {
     type Tensor = FlexTensor;

@@ -12,5 +12,6 @@ mod host_integer;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod support;
+mod tap;
 
-pub(crate) use support::{check_support, is_gpu, len_limit};
+pub(crate) use support::{check_support, is_gpu, len_limit, share_memory};

@@ -10,8 +10,10 @@ use bytemuck::Pod;
 
 use super::host::HostBackend;
 use crate::ops::StraightThrough;
+use crate::ops::tap::Tap;
 
 impl StraightThrough for NdArray {}
+impl Tap for NdArray {}
 
 /// Evaluates `$body` with the storage of any type that the ops use.
 macro_rules! with_storage {

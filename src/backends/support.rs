@@ -1,7 +1,7 @@
 //! Refuses, with the remedy, what would otherwise panic inside Burn's dispatch.
 
 use burn::backend::DispatchDevice;
-use burn::tensor::Device;
+use burn::tensor::{Device, Tensor};
 
 use crate::layout::Precision;
 use crate::{Error, Result};
@@ -22,6 +22,20 @@ pub(crate) fn len_limit(device: &Device) -> usize {
 /// Whether `device` runs CubeCL's kernels, where each launch and each wait has a price.
 pub(crate) fn is_gpu(device: &Device) -> bool {
     len_limit(device) < usize::MAX
+}
+
+/// Whether the two are known to be views of the same values, with no look at those.
+#[cfg_attr(not(feature = "flex"), allow(unused_variables))]
+pub(crate) fn share_memory(tensors: [&Tensor<1>; 2]) -> bool {
+    #[cfg(feature = "flex")]
+    {
+        use burn::backend::{BackendTensor, DispatchTensorKind::Flex};
+        let kinds = tensors.map(|tensor| tensor.clone().into_dispatch().kind);
+        if let [Flex(BackendTensor::Float(a)), Flex(BackendTensor::Float(b))] = kinds {
+            return std::ptr::eq(a.bytes(), b.bytes()) && a.layout() == b.layout();
+        }
+    }
+    false
 }
 
 /// Checks that this build has kernels for `len` values on `device`.

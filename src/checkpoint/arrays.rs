@@ -3,10 +3,11 @@
 
 use std::collections::BTreeMap;
 
+use crate::collective::Policy;
 use crate::method::State;
 use crate::model::{Flat, Parameter};
 use crate::reduce::{Residual, Slot};
-use crate::{Residuals, Result, Worker};
+use crate::{Residuals, Result};
 
 /// An array's file, and its place there. Those of the first two lines are of different methods, so they never meet.
 pub(super) fn place_of(name: &str) -> (String, usize) {
@@ -33,9 +34,9 @@ pub(super) fn download(
     arrays: &[Flat; 2],
     parameters: &[Parameter],
     slots: &[Slot],
-    worker: &Worker,
+    policy: &Policy,
 ) -> Result<Residuals> {
-    let mut stored = Residuals::new(worker, 0);
+    let mut stored = Residuals::new(policy, 0);
     for (index, (parameter, slot)) in parameters.iter().zip(slots).enumerate() {
         let [sender, velocity] = arrays
             .each_ref()
@@ -57,11 +58,11 @@ pub(super) fn upload(
     stored: Residuals,
     parameters: &[Parameter],
     slots: &[Slot],
-    worker: &Worker,
+    policy: &Policy,
 ) -> Result<[Flat; 2]> {
-    let mut own = Residuals::new(worker, 0);
+    let mut own = Residuals::new(policy, 0);
     own.absorb(stored, parameters, slots)?;
-    let uploaded = own.upload(parameters, slots, worker)?.into_iter();
+    let uploaded = own.upload(parameters, slots, policy)?.into_iter();
     let (first, second) = uploaded.map(|entry| (entry.sender, entry.velocity)).unzip();
     Ok([first, second])
 }

@@ -1,15 +1,16 @@
-//! The file of what one rank has done since its last exchanges, under the outer method.
+//! The file of what one rank has done since its last exchanges, under a method with local steps.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use super::arrays;
+use crate::collective::Policy;
 use crate::layout::Version;
 use crate::method::{Drift, Tally};
 use crate::model::Parameter;
 use crate::reduce::Slot;
-use crate::{Error, Residuals, Result, Worker};
+use crate::{Error, Residuals, Result};
 
 /// Far more than a few rounds can have.
 const MAX_STEPS: u64 = 1 << 40;
@@ -34,7 +35,7 @@ impl StoredDrift {
         drift: &Drift,
         parameters: &[Parameter],
         slots: &[Slot],
-        worker: &Worker,
+        policy: &Policy,
     ) -> Result<Self> {
         let paths = parameters.iter().map(|parameter| parameter.path.clone());
         let held_back = [drift.held_back.clone(), Vec::new()];
@@ -42,8 +43,8 @@ impl StoredDrift {
         Ok(Self {
             version: Version,
             tallies: paths.zip(drift.tallies.iter().copied()).collect(),
-            weights: arrays::download(&weights, parameters, slots, worker)?,
-            held_back: arrays::download(&held_back, parameters, slots, worker)?,
+            weights: arrays::download(&weights, parameters, slots, policy)?,
+            held_back: arrays::download(&held_back, parameters, slots, policy)?,
         })
     }
 
@@ -51,15 +52,15 @@ impl StoredDrift {
         self,
         parameters: &[Parameter],
         slots: &[Slot],
-        worker: &Worker,
+        policy: &Policy,
     ) -> Result<Drift> {
         let tally = |Parameter { path, .. }: &Parameter| match self.tallies.get(path) {
             Some(&tally) if tally.steps <= MAX_STEPS => Ok(tally),
             _ => Err(Error::parameter(path, "has no sound count of local steps")),
         };
         let tallies = parameters.iter().map(tally).collect::<Result<_>>()?;
-        let [anchors, starts] = arrays::upload(self.weights, parameters, slots, worker)?;
-        let [held_back, _] = arrays::upload(self.held_back, parameters, slots, worker)?;
+        let [anchors, starts] = arrays::upload(self.weights, parameters, slots, policy)?;
+        let [held_back, _] = arrays::upload(self.held_back, parameters, slots, policy)?;
         Ok(Drift {
             anchors,
             starts,

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use super::manifest::{self, Fingerprint, Manifest};
+use super::source::Location;
 use crate::{Error, Result};
 
 const PREFIX: &str = "burn-compress-";
@@ -39,30 +40,68 @@ pub(super) fn list(root: &Path) -> Result<Vec<u64>> {
     Ok(numbers)
 }
 
-fn read_manifest(folder: &Path) -> Result<Manifest> {
+pub(super) fn read_manifest(folder: &Path) -> Result<Manifest> {
     let path = folder.join(manifest::NAME);
     Manifest::from_bytes(&fs::read(&path).map_err(at(&path))?).map_err(at(&path))
 }
 
-/// Reads a file that the manifest lists, and checks it.
-pub(super) fn read(folder: &Path, name: &str, manifest: &Manifest) -> Result<Vec<u8>> {
-    let path = folder.join(name);
-    let refuse = |reason: String| Err(Error::checkpoint(&path, reason));
-    let Some(&expected) = manifest.files.get(name) else {
-        return refuse("the manifest does not list it".into());
-    };
-    let len = fs::metadata(&path).map_err(at(&path))?.len();
+/// Reads a file that a manifest lists, and checks it.
+pub(super) fn read(location: &Location) -> Result<Vec<u8>> {
+    let (path, expected) = (&location.path, location.fingerprint);
+    let refuse = |reason: String| Err(Error::checkpoint(path, reason));
+    let len = fs::metadata(path).map_err(at(path))?.len();
     if len != expected.bytes {
         return refuse(format!(
             "it is damaged: it has {len} bytes, not {}",
             expected.bytes
         ));
     }
-    let bytes = fs::read(&path).map_err(at(&path))?;
+    let bytes = fs::read(path).map_err(at(path))?;
     if Fingerprint::of(&bytes) == expected {
         Ok(bytes)
     } else {
         refuse("it is damaged: its checksum is wrong".into())
+    }
+}
+
+/// Writes a file through to the disk, and lists it in `manifest`.
+pub(super) fn write(
+    folder: &Path,
+    name: &str,
+    bytes: &[u8],
+    manifest: &mut Manifest,
+) -> Result<()> {
+    let path = folder.join(name);
+    let write = |mut file: File| file.write_all(bytes).and_then(|()| file.sync_all());
+    File::create(&path).and_then(write).map_err(at(&path))?;
+    manifest.files.insert(name.into(), Fingerprint::of(bytes));
+    Ok(())
+}
+
+/// Writes the manifest, and only then gives the folder its name.
+pub(super) fn seal(draft: &Path, manifest: &mut Manifest, path: &Path) -> Result<()> {
+    write(
+        draft,
+        manifest::NAME,
+        &manifest.to_bytes().map_err(at(draft))?,
+        manifest,
+    )?;
+    sync_names(draft).map_err(at(draft))?;
+    fs::rename(draft, path).map_err(at(path))?;
+    let parent = path.parent().expect("it is in a folder");
+    sync_names(parent).map_err(at(parent))
+}
+
+pub(super) fn of_another_run(path: &Path) -> Error {
+    let reason = "it is of another run or optimizer; load it first, delete it, or save elsewhere";
+    Error::checkpoint(path, reason)
+}
+
+/// Fails if the newest checkpoint of this kind in `root` is of another run.
+pub(super) fn refuse_other_run(root: &Path, run: u64) -> Result<()> {
+    match list(root)?.last().map(|&number| path_of(root, number)) {
+        Some(newest) if read_manifest(&newest)?.run != run => Err(of_another_run(&newest)),
+        _ => Ok(()),
     }
 }
 
@@ -87,13 +126,7 @@ impl Draft {
                 "another job is saving into this folder",
             ));
         }
-        if let Some(newest) = list(root)?.last().map(|&number| path_of(root, number))
-            && read_manifest(&newest)?.run != manifest.run
-        {
-            let reason =
-                "it is of another run or optimizer; load it first, delete it, or save elsewhere";
-            return Err(Error::checkpoint(&newest, reason));
-        }
+        refuse_other_run(root, manifest.run)?;
         let folder = root.join(DRAFT);
         if folder.exists() {
             // A killed job left it.
@@ -109,28 +142,18 @@ impl Draft {
     }
 
     pub fn write(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
-        let path = self.folder.join(name);
-        let write = |mut file: File| file.write_all(bytes).and_then(|()| file.sync_all());
-        File::create(&path).and_then(write).map_err(at(&path))?;
-        self.manifest
-            .files
-            .insert(name.into(), Fingerprint::of(bytes));
-        Ok(())
+        write(&self.folder, name, bytes, &mut self.manifest)
     }
 
     /// Makes it the newest checkpoint, and only then deletes this run's older ones.
     pub fn commit(mut self) -> Result<()> {
-        self.write(
-            manifest::NAME,
-            &self.manifest.to_bytes().map_err(at(&self.folder))?,
-        )?;
-        sync_names(&self.folder).map_err(at(&self.folder))?;
-
         let older = list(&self.root)?;
         let number = older.last().map_or(1, |last| last.saturating_add(1));
-        let path = path_of(&self.root, number);
-        fs::rename(&self.folder, &path).map_err(at(&path))?;
-        sync_names(&self.root).map_err(at(&self.root))?;
+        seal(
+            &self.folder,
+            &mut self.manifest,
+            &path_of(&self.root, number),
+        )?;
 
         for path in older.into_iter().map(|number| path_of(&self.root, number)) {
             // By way of the draft's name, so that the next save finishes what a kill interrupts.
@@ -157,7 +180,7 @@ impl Drop for Draft {
 }
 
 /// Makes a folder's entries survive a power cut, where the system can.
-fn sync_names(folder: &Path) -> io::Result<()> {
+pub(super) fn sync_names(folder: &Path) -> io::Result<()> {
     if !cfg!(unix) {
         return Ok(());
     }

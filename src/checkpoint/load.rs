@@ -1,8 +1,7 @@
 //! Hands a checkpoint out to the ranks. Nothing changes until each has checked its share.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use burn::module::Module;
 use burn::optim::ModuleOptimizer;
@@ -10,19 +9,21 @@ use serde::de::DeserializeOwned;
 
 use super::drift::{self, StoredDrift};
 use super::factors::{self, Factors};
-use super::folder::{self, at};
-use super::manifest::{self, Manifest};
+use super::folder::at;
+use super::shards::{self, Survey};
+use super::source::{Source, heir};
 use super::weights::SavedTensors;
 use super::{
-    Job, MODEL, OPTIMIZER, arrays, from_cbor, inner, model_of, optimizer_of, residuals_of,
+    Job, MODEL, OPTIMIZER, arrays, from_cbor, gathered, inner, manifest, model_of, optimizer_of,
+    residuals_of,
 };
-use crate::collective::Counts;
-use crate::comm::{Call, Receiver, odd_one_out};
+use crate::collective::{Counts, Policy};
+use crate::comm::{Call, odd_one_out};
 use crate::method::State;
 use crate::method::delayed::DELAYED;
 use crate::model::{Parameter, parameters, upload_into};
 use crate::reduce::{Residual, Slot};
-use crate::{BoxError, Compression, Error, Residuals, Result, Worker};
+use crate::{BoxError, Compression, Error, Residuals, Result};
 
 /// All that one rank takes over from a checkpoint, on its device.
 pub(crate) struct Snapshot<M, P> {
@@ -38,107 +39,73 @@ pub(crate) struct Snapshot<M, P> {
     pub progress: P,
 }
 
+/// How a load may go on when the newest checkpoint is not whole.
+#[derive(Default)]
+pub(crate) struct Leniency {
+    /// Whether it may do without the files of some ranks.
+    pub lacks_parts: bool,
+    /// If it may take an older one, it says here what was wrong with each newer one.
+    pub passed_over: Option<Vec<Error>>,
+}
+
 /// Collective. `None` if `root` has no checkpoint.
 pub(crate) fn load<M: Module, P: DeserializeOwned>(
     job: &Job,
     root: &Path,
     model: &M,
+    leniency: &mut Leniency,
 ) -> Result<Option<Snapshot<M, P>>> {
-    let source = Source::find(root, job.reducer.id, &job.worker)?;
-    source.map(|source| source.read(job, model)).transpose()
-}
+    let worker = &job.worker;
+    let own =
+        gathered::newest(root, worker).map(|newest| (job.reducer.id, (newest, shards::look(root))));
+    let seen = worker.all_gather(Call::Load, own)?;
+    odd_one_out(
+        &seen,
+        |(optimizer, _)| *optimizer,
+        |odd, usual| format!("it is loading optimizer {odd}, not {usual}, in order of creation"),
+    )?;
+    let (newest, sightings): (Vec<_>, Vec<_>) = seen.into_iter().map(|(_, seen)| seen).unzip();
+    let gathered = gathered::open(root, &newest, worker)?;
+    let read = |source: Source| source.into_snapshot(job, &job.reducer.policy, model);
 
-/// The newest checkpoint on rank 0's disk.
-struct Source<'a> {
-    folder: PathBuf,
-    manifest: Manifest,
-    worker: &'a Worker,
-}
-
-impl<'a> Source<'a> {
-    fn find(root: &Path, optimizer: u32, worker: &'a Worker) -> Result<Option<Self>> {
-        let newest = match folder::list(root) {
-            Err(_) if worker.rank() > 0 => Ok(None),
-            numbers => numbers.map(|numbers| numbers.last().copied()),
-        };
-        let seen = worker.all_gather(Call::Load, newest.map(|newest| (optimizer, newest)))?;
-        odd_one_out(
-            &seen,
-            |(optimizer, _)| *optimizer,
-            |odd, usual| {
-                format!("it is loading optimizer {odd}, not {usual}, in order of creation")
-            },
-        )?;
-        // Without a shared disk, rank 0 may have come up on another machine than last time.
-        let newest = seen[0].1;
-        if let Some(rank) = seen.iter().position(|&(_, other)| other > newest) {
-            let path = folder::path_of(root, seen[rank].1.unwrap_or_default());
-            let reason = format!(
-                "rank {rank} has it and rank 0 does not; copy it to the machine of rank 0, or \
-                 delete it if it is from another run"
-            );
-            return Err(Error::checkpoint(&path, reason));
-        }
-        let Some(folder) = newest.map(|number| folder::path_of(root, number)) else {
-            return Ok(None);
-        };
-        let path = folder.join(manifest::NAME);
-        let bytes = worker.transfer(Call::Load, 0, Receiver::All, || {
-            fs::read(&path).map_err(at(&path))
-        })?;
-        let manifest = Manifest::from_bytes(&bytes.unwrap_or_default()).map_err(at(&path));
-        let manifest = worker.together(Call::Load, manifest)?;
-        Ok(Some(Self {
-            folder,
-            manifest,
-            worker,
-        }))
-    }
-
-    /// Collective. The file's bytes, on the receivers.
-    fn receive(&self, name: &str, receiver: Receiver) -> Result<Option<Vec<u8>>> {
-        let read = || folder::read(&self.folder, name, &self.manifest);
-        self.worker.transfer(Call::Load, 0, receiver, read)
-    }
-
-    /// Collective. Every rank parses the file, and hears how that went on the others.
-    fn fetch<T, E: ToString>(
-        &self,
-        name: &str,
-        parse: impl FnOnce(Vec<u8>) -> Result<T, E>,
-    ) -> Result<T> {
-        let parsed = parse(self.receive(name, Receiver::All)?.unwrap_or_default());
-        self.worker
-            .together(Call::Load, parsed.map_err(at(&self.folder.join(name))))
-    }
-
-    /// Collective. Each rank gets the file that `name_of` gives it, if any, and all parse at once.
-    fn fetch_own<T, E: ToString>(
-        &self,
-        name_of: impl Fn(usize) -> Option<String>,
-        parse: impl FnOnce(Vec<u8>) -> Result<T, E>,
-    ) -> Result<Option<T>> {
-        let mut own = None;
-        for rank in 0..self.worker.size() {
-            if let Some(name) = name_of(rank)
-                && let Some(bytes) = self.receive(&name, Receiver::Only(rank))?
-            {
-                own = Some((self.folder.join(name), bytes));
+    let floor = gathered.as_ref().map_or(0, |source| source.manifest.steps);
+    let mut faults = Vec::new();
+    let mut snapshot = None;
+    for survey in Survey::newest_first(sightings).take_while(|survey| survey.steps() >= floor) {
+        let source = survey.open(root, leniency.lacks_parts, worker);
+        match source.and_then(|source| source.map(read).transpose()) {
+            Ok(None) => continue,
+            Ok(found) => snapshot = found,
+            Err(fault @ Error::Checkpoint { .. }) if leniency.passed_over.is_some() => {
+                faults.push(fault);
+                continue;
             }
+            Err(error) => return Err(error),
         }
-        let parsed = own.map(|(path, bytes)| parse(bytes).map_err(at(&path)));
-        self.worker.together(Call::Load, parsed.transpose())
+        break;
     }
-
-    fn has(&self, name: &str) -> bool {
-        self.manifest.files.contains_key(name)
+    if snapshot.is_none() {
+        snapshot = gathered.map(read).transpose()?;
     }
+    if snapshot.is_none() && !faults.is_empty() {
+        return Err(faults.remove(0));
+    }
+    leniency.passed_over = Some(faults);
+    Ok(snapshot)
+}
 
-    fn read<M: Module, P: DeserializeOwned>(self, job: &Job, model: &M) -> Result<Snapshot<M, P>> {
+impl Source<'_> {
+    /// Collective. `policy` is for the ranks that are there now.
+    pub fn into_snapshot<M: Module, P: DeserializeOwned>(
+        self,
+        job: &Job,
+        policy: &Policy,
+        model: &M,
+    ) -> Result<Snapshot<M, P>> {
         let Self {
             manifest, worker, ..
         } = &self;
-        let path = self.folder.join(manifest::NAME);
+        let path = self.home.join(manifest::NAME);
         if manifest.method != job.method {
             // Their residuals are in other units.
             let reason = format!("its method is {}, not {}", manifest.method, job.method);
@@ -147,9 +114,11 @@ impl<'a> Source<'a> {
         let parameters = parameters::list(model);
         let mut tensors = self.fetch(MODEL, |bytes| SavedTensors::unpack(bytes, model, true))?;
         // Today's ranks take the saved ones in turn. Weights that have drifted go with their drift.
-        let has_own_model = manifest.ranks == worker.size() || manifest.is_adrift();
+        let is_adrift = job.steps_alone && manifest.moments_age > 0;
+        let has_own_model = manifest.ranks == worker.size() || is_adrift;
         let own_model = |rank| {
-            Some(model_of(rank % manifest.ranks)).filter(|name| has_own_model && self.has(name))
+            let part = self.part_for(if has_own_model { rank } else { 0 });
+            Some(model_of(part)).filter(|name| self.has(name))
         };
         if let Some(own) =
             self.fetch_own(own_model, |bytes| SavedTensors::unpack(bytes, model, false))?
@@ -158,18 +127,25 @@ impl<'a> Source<'a> {
         }
         let restore = |bytes| inner::restore(job.inner, bytes, &tensors.ids);
         let inner = if job.steps_alone {
-            let own = self.fetch_own(|rank| Some(optimizer_of(rank % manifest.ranks)), restore)?;
+            let own = self.fetch_own(|rank| Some(optimizer_of(self.part_for(rank))), restore)?;
             own.expect("every rank has a file")
         } else {
             self.fetch(OPTIMIZER, restore)?
         };
-        let policy = &job.reducer.policy;
         // Whoever configures another compression wants that one.
         let is_configured_alike = manifest.compression == policy.compression;
         let chosen = manifest.chosen_compression.filter(|_| is_configured_alike);
         let slots = policy.slots_after(manifest.warmup_steps, chosen, &parameters);
-        let state = self.read_state(&job.state, &parameters, &slots)?;
-        let mut residuals = self.read_residuals(&state, &parameters, &slots)?;
+        let mut state = self.read_state(&job.state, &parameters, &slots, policy)?;
+        if is_adrift {
+            let upload = |bytes: Vec<u8>| {
+                let stored: StoredDrift = from_cbor(&bytes)?;
+                Ok::<_, BoxError>(stored.upload(&parameters, &slots, policy)?)
+            };
+            state.drift =
+                self.fetch_own(|rank| Some(drift::name_of(self.part_for(rank))), upload)?;
+        }
+        let mut residuals = self.read_residuals(&state, &parameters, &slots, policy)?;
         if self.has(factors::NAME) {
             let upload = |bytes: Vec<u8>| {
                 Ok::<_, BoxError>(from_cbor::<Factors>(&bytes)?.upload(&parameters, &slots)?)
@@ -209,6 +185,7 @@ impl<'a> Source<'a> {
         wanted: &State,
         parameters: &[Parameter],
         slots: &[Slot],
+        policy: &Policy,
     ) -> Result<State> {
         let (mut files, mut arrays) = (BTreeMap::new(), Vec::new());
         for &(name, _) in &wanted.arrays {
@@ -219,7 +196,7 @@ impl<'a> Source<'a> {
                         from_cbor(&bytes)?,
                         parameters,
                         slots,
-                        self.worker,
+                        policy,
                     )?)
                 };
                 files.insert(file.clone(), self.fetch(&file, upload)?);
@@ -227,18 +204,10 @@ impl<'a> Source<'a> {
             let array = files.get(&file).map(|arrays| arrays[place].clone());
             arrays.push((name, array.unwrap_or_else(|| vec![None; parameters.len()])));
         }
-        let upload = |bytes: Vec<u8>| {
-            let stored: StoredDrift = from_cbor(&bytes)?;
-            Ok::<_, BoxError>(stored.upload(parameters, slots, self.worker)?)
-        };
-        let own_drift = |rank| Some(drift::name_of(rank % self.manifest.ranks));
         Ok(State {
             age: self.manifest.moments_age,
             arrays,
-            drift: match wanted.drift {
-                Some(_) => self.fetch_own(own_drift, upload)?,
-                None => None,
-            },
+            drift: None,
         })
     }
 
@@ -248,17 +217,24 @@ impl<'a> Source<'a> {
         state: &State,
         parameters: &[Parameter],
         slots: &[Slot],
+        policy: &Policy,
     ) -> Result<Vec<Residual>> {
         let (worker, saved_ranks) = (self.worker, self.manifest.ranks);
-        let mut own = Residuals::new(worker, 0);
+        let mut own = Residuals::new(policy, 0);
         let mut absorb = |bytes: Vec<u8>| {
             let saved = from_cbor(&bytes)?;
             drop(bytes);
             own.absorb(saved, parameters, slots)
                 .map_err(|error| error.to_string())
         };
-        for first in (0..saved_ranks).step_by(worker.size()) {
-            let name_of = |rank| (rank < saved_ranks - first).then(|| residuals_of(first + rank));
+        for parts in self.parts.chunks(worker.size()) {
+            let name_of = |rank| {
+                let mut parts = parts.iter().enumerate();
+                let is_heir = |&(position, &saved): &_| {
+                    heir(position, (saved, saved_ranks), worker.size()) == rank
+                };
+                parts.find(is_heir).map(|(_, &saved)| residuals_of(saved))
+            };
             self.fetch_own(name_of, &mut absorb)?;
         }
         // With the delay turned off, a delayed mean goes out with the next step, as a residual.
@@ -267,8 +243,8 @@ impl<'a> Source<'a> {
             self.fetch_own(|rank| (rank == 0).then(|| delayed.clone()), &mut absorb)?;
         }
         let uploaded = own
-            .upload(parameters, slots, worker)
-            .map_err(at(&self.folder));
+            .upload(parameters, slots, policy)
+            .map_err(at(&self.home));
         worker.together(Call::Load, uploaded)
     }
 }

@@ -14,7 +14,7 @@ const VERSION: u32 = 1;
 /// Leaves room to count on.
 const MAX_COUNT: u64 = u64::MAX / 2;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Manifest {
     /// The release of this crate, which tells that of Burn, whose field names the optimizer's file has.
@@ -28,7 +28,7 @@ pub(super) struct Manifest {
     pub warmup_steps: u64,
     #[serde(default)]
     pub method: Method,
-    /// The steps that have gone into the moments, or under the outer method those since a flush.
+    /// The steps that have gone into the moments, or the local steps since the replicas were equal.
     #[serde(default)]
     pub moments_age: u64,
     /// As configured.
@@ -79,11 +79,6 @@ impl Manifest {
             Some(_) => Err("it is damaged: its checksum is wrong".into()),
             None => Err("it is damaged, or not a manifest".into()),
         }
-    }
-
-    /// Whether each rank's trained weights are its own.
-    pub fn is_adrift(&self) -> bool {
-        self.method == Method::Outer && self.moments_age > 0
     }
 
     fn checked(self) -> Result<Self, String> {

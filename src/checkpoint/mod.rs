@@ -1,16 +1,21 @@
 //! Saves and restores a whole job.
 //!
-//! Only rank 0 touches the disk, and the others' state travels to it and back. So no disk has to
-//! be shared, and one rename commits the state of every rank.
+//! A job's state is a set of files: those that all ranks share, and each rank's own. `pack` makes
+//! them, and `load` takes them from whichever ranks have them. In between they are gathered on the
+//! disk of rank 0, written as `shards`, or only handed over.
 
 mod arrays;
 mod drift;
 mod factors;
 mod folder;
+mod gathered;
+mod handover;
 mod inner;
 mod load;
 mod manifest;
-mod save;
+mod pack;
+pub(crate) mod shards;
+mod source;
 mod weights;
 mod writer;
 
@@ -18,8 +23,9 @@ use burn::optim::ModuleOptimizer;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use load::load;
-pub(crate) use save::save;
+pub(crate) use gathered::save;
+pub(crate) use handover::Handover;
+pub(crate) use load::{Leniency, Snapshot, load};
 
 use crate::collective::Reducer;
 use crate::method::State;
@@ -37,6 +43,10 @@ pub(crate) struct Job<'a> {
     pub state: State,
     /// Whether each rank has an inner optimizer of its own.
     pub steps_alone: bool,
+    /// Whether each rank's trained weights are its own.
+    pub is_adrift: bool,
+    /// Which parameters are being trained.
+    pub updated: &'a [bool],
     /// Tells this run's checkpoints from those of others. A resumed run inherits it.
     pub run: u64,
     /// Its traffic is counted apart, or it would hide the compression ratio.
@@ -47,7 +57,7 @@ fn residuals_of(rank: usize) -> String {
     format!("residuals-{rank}.cbor")
 }
 
-/// The tensors in which a rank's model differs from rank 0's, such as running statistics.
+/// The tensors in which a rank's model differs from the shared one, such as running statistics.
 fn model_of(rank: usize) -> String {
     format!("model-{rank}.bpk")
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use burn::module::Module;
 use burn::tensor::{Bytes, TensorData};
-use burn_pack::{Reader, Writer};
+use burn_pack::Reader;
 
 use crate::Result;
 use crate::model::tensors::{AnyTensor, Form, Replacer, for_each};
@@ -18,31 +18,22 @@ pub(super) fn checksums(model: &impl Module) -> Result<Vec<u32>> {
     for_each(model, checksum).into_iter().collect()
 }
 
-/// A burnpack file of the tensors whose positions are `wanted`.
-pub(super) fn pack(model: &impl Module, wanted: impl Fn(usize) -> bool) -> Result<Bytes, String> {
+/// A copy of the tensors whose positions are `wanted`, under the ids that `ids` leads to.
+pub(super) fn copy(
+    model: &impl Module,
+    wanted: impl Fn(usize) -> bool,
+    ids: &HashMap<u64, u64>,
+) -> Result<Vec<burn_pack::Tensor>> {
     let mut positions = 0..;
     let tensors = for_each(model, |path, tensor| {
         positions.next().is_some_and(&wanted).then(|| {
-            let (bytes, shape, dtype) = tensor
-                .read(Form::Stored)
-                .map_err(|error| error.to_string())?
-                .into_parts();
-            Ok(burn_pack::Tensor::new(
-                path,
-                dtype,
-                shape,
-                Some(tensor.id().val()),
-                bytes,
-            ))
+            let (bytes, shape, dtype) = tensor.read(Form::Stored)?.into_parts();
+            let id = tensor.id().val();
+            let id = *ids.get(&id).unwrap_or(&id);
+            Ok(burn_pack::Tensor::new(path, dtype, shape, Some(id), bytes))
         })
     });
-    let tensors = tensors
-        .into_iter()
-        .flatten()
-        .collect::<Result<_, String>>()?;
-    Writer::new(tensors)
-        .into_bytes()
-        .map_err(|error| error.to_string())
+    tensors.into_iter().flatten().collect()
 }
 
 /// Saved tensors that are known to fit a model.

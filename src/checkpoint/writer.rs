@@ -1,15 +1,15 @@
 //! Writes a checkpoint's files on a thread of its own, while the next ones are packed or travel.
 
-use std::ops::Deref;
 use std::panic::resume_unwind;
 use std::path::Path;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::{self, Scope, ScopedJoinHandle};
 
 use super::folder::{Draft, at};
+use super::pack::Content;
 use crate::Result;
 
-type File = (String, Box<dyn Deref<Target = [u8]> + Send>);
+type File = (String, Content);
 
 /// Dropping it removes the draft, before the scope ends.
 pub(super) struct Writer<'scope> {
@@ -34,12 +34,8 @@ impl<'scope> Writer<'scope> {
     }
 
     /// A failure shows only in [`commit`](Self::commit), so that no rank waits to hear of each write.
-    pub fn write(
-        &self,
-        name: impl Into<String>,
-        bytes: impl Deref<Target = [u8]> + Send + 'static,
-    ) {
-        let _ = self.files.send((name.into(), Box::new(bytes)));
+    pub fn write(&self, name: String, bytes: Content) {
+        let _ = self.files.send((name, bytes));
     }
 
     pub fn commit(self) -> Result<()> {

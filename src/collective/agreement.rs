@@ -31,6 +31,9 @@ pub(super) struct Offer {
     pub has_values: Vec<u8>,
     pub objection: Objection,
     pub is_on_gpu: bool,
+    pub wants_to_stop: bool,
+    /// Whether it has sent these very values during its backward pass.
+    pub has_sent_early: bool,
 }
 
 /// The model that all ranks last showed each other.
@@ -39,6 +42,8 @@ pub(super) type AgreedModel = Arc<Mutex<Description>>;
 /// A step that this rank is ready for. It holds all that it needs, so any thread can agree on it.
 pub(crate) struct Proposal {
     pub(super) call: Call,
+    /// How many ranks its slots are for.
+    pub(super) ranks: usize,
     pub(super) parameters: Vec<Parameter>,
     pub(super) agreed_model: AgreedModel,
     /// A sum in place of a mean is not scaled.
@@ -63,9 +68,9 @@ impl Proposal {
     /// Collective.
     pub fn agree(self, worker: &Worker) -> Result<Outcome> {
         let mut summation = None;
-        let offer = self.prepared.map(|(offer, own)| {
+        let offer = self.prepared.and_then(|(offer, own)| {
             summation = Some(Box::new(own));
-            offer
+            check_size(self.ranks, worker).map(|()| offer)
         });
         let offers = compare(self.call, offer, &self.agreed_model, worker)?;
         let mut summation = summation.expect("an error would have come back");
@@ -88,6 +93,8 @@ impl Proposal {
         };
         summation.schedule.active = self.parameters.iter().enumerate().map(is_active).collect();
         summation.schedule.has_gpu = offers.iter().any(|offer| offer.is_on_gpu);
+        summation.is_last = offers.iter().any(|offer| offer.wants_to_stop);
+        summation.was_sent_early = offers.iter().all(|offer| offer.has_sent_early);
         if self.is_mean {
             let weight =
                 |offer: &Offer| offer.samples.unwrap_or(1) as f64 + offer.earlier_samples as f64;
@@ -96,6 +103,19 @@ impl Proposal {
         }
         Ok(Outcome::Agreed(summation))
     }
+}
+
+/// Another optimizer on the same worker may have gone on with fewer ranks.
+pub(super) fn check_size(ranks: usize, worker: &Worker) -> Result<()> {
+    if ranks == worker.size() {
+        return Ok(());
+    }
+    let reason = format!(
+        "it was made for {ranks} ranks, and {} are left; call `recover` on every optimizer, and \
+         make each `AllReduce` anew",
+        worker.size()
+    );
+    Err(Error::setting("optimizer", reason))
 }
 
 /// Collective. Every rank's offer, if all are taking the same step with the same model.

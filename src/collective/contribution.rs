@@ -14,6 +14,16 @@ pub(crate) enum Share {
     Whole,
 }
 
+impl Share {
+    /// `None` if the ranks count equally.
+    pub(super) fn samples(self) -> Option<u64> {
+        match self {
+            Self::Samples(samples) => Some(samples as u64),
+            Self::Equal | Self::Whole => None,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Contribution {
     pub values: Flat,
@@ -28,6 +38,8 @@ pub(crate) struct Contribution {
     pub earlier_samples: usize,
     /// The parameters that those steps have moved, which take part even with no values here.
     pub moved: Vec<bool>,
+    /// Whether this rank has sent these very values during its backward pass.
+    pub was_sent_early: bool,
 }
 
 impl Contribution {

@@ -1,11 +1,15 @@
 //! Which codec each parameter gets, in each exchange.
 
+use std::cmp::Reverse;
+use std::sync::Arc;
+
 use burn::module::ParamGroup;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{Choice, Stage, Subject};
+use crate::comm::Hosts;
 use crate::model::Parameter;
-use crate::reduce::{Sizes, Slot, TensorSpec};
+use crate::reduce::{Seat, Sizes, Slot, TensorSpec};
 use crate::{Compression, Error, Result, ValueFormat};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,7 +41,10 @@ pub(crate) struct Policy {
     pub max_skipped_steps: u64,
     /// Whether an optimizer squares the values before any codec has seen them.
     pub values_are_squared: bool,
+    pub rank: usize,
     pub ranks: usize,
+    /// With two levels, unless every rank has a host to itself.
+    pub hosts: Option<Arc<Hosts>>,
     /// What `set_compression` or `auto` has put in place of `compression`.
     pub chosen: Option<Compression>,
     /// The sums so far, those before a restore included. The warm-ups follow this count.
@@ -103,7 +110,29 @@ impl Policy {
             precision: parameter.precision(),
             codecs: self.codecs(parameter),
         };
-        Slot::list(parameters.iter().map(spec), self.sizes, self.ranks)
+        let mut slots = Slot::list(parameters.iter().map(spec), self.sizes, self.owners());
+        if let Some(hosts) = &self.hosts {
+            let host = hosts.host_of(self.rank);
+            for (slot, lane) in slots.iter_mut().zip(share_out(
+                parameters.iter().map(Parameter::len),
+                hosts.lanes(),
+            )) {
+                let is_carrier = hosts.carrier(host, lane) == self.rank;
+                slot.seat = Some(Seat {
+                    host,
+                    lane,
+                    is_carrier,
+                });
+            }
+        }
+        slots
+    }
+
+    /// Among how many the stripes are shared out.
+    pub(super) fn owners(&self) -> usize {
+        self.hosts
+            .as_ref()
+            .map_or(self.ranks, |hosts| hosts.count())
     }
 
     /// The places in the exchange that follows a saved state.
@@ -123,12 +152,12 @@ impl Policy {
 
     fn codecs(&self, parameter: &Parameter) -> [Choice; 2] {
         let precision = parameter.precision();
-        if parameter.len() < self.sizes.dense_below || self.ranks == 1 {
+        if parameter.len() < self.sizes.dense_below || self.owners() == 1 {
             return [Compression::none().plain(precision); 2];
         }
         let compression = self.compression_of(parameter);
         let (shape, block) = (&parameter.shape, self.sizes.block);
-        [1, self.gather_quota.min(self.ranks)].map(|quota| {
+        [1, self.gather_quota.min(self.owners())].map(|quota| {
             let stage = Stage {
                 top_k_values: self.top_k_values,
                 quota,
@@ -154,4 +183,20 @@ impl Policy {
         // A velocity grows to this multiple of a steady gradient.
         first.min(second) * (1.0 - self.local_momentum)
     }
+}
+
+/// Which of `count` shares each tensor is in. From the largest down, each joins the lightest share.
+pub(crate) fn share_out(lens: impl Iterator<Item = usize>, count: usize) -> Vec<usize> {
+    let mut order: Vec<(usize, usize)> = lens.enumerate().collect();
+    order.sort_by_key(|&(_, len)| Reverse(len));
+
+    // Members break ties, so that no share is empty.
+    let (mut loads, mut shares) = (vec![(0, 0); count], vec![0; order.len()]);
+    for (index, len) in order {
+        let lightest = (0..count).min_by_key(|&share| loads[share]);
+        shares[index] = lightest.expect("there is a share");
+        let (values, members) = &mut loads[shares[index]];
+        (*values, *members) = (*values + len, *members + 1);
+    }
+    shares
 }

@@ -1,17 +1,19 @@
 //! One rank's side of all the exchanges of one optimizer: its residuals, counts and totals.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, MutexGuard};
 
 use burn::tensor::Device;
 
 use super::agreement::{self, AgreedModel, Offer, Outcome, Proposal};
+use super::early::Early;
 use super::summation::{Objection, Store, Sum};
 use super::{Contribution, Policy, Residuals, Share, Skip, Stats, Summation};
 use crate::backends::is_gpu;
-use crate::comm::{Call, Description, lock, odd_one_out};
+use crate::comm::{Call, Description, Hosts, lock, odd_one_out};
 use crate::model::{Flat, Parameter, parameters};
 use crate::ops::device::download;
-use crate::reduce::{Plan, Residual, Schedule, Slot, Weighting, Work};
+use crate::reduce::{Plan, Residual, Slot, Weighting, Work};
 use crate::{Error, Result, Worker};
 
 /// How far [`Reducer::held_back`] may overstate what a heavy rank has held back. From twice on, the
@@ -21,14 +23,21 @@ const MOST_HELD_BACK: f64 = 1.25;
 /// It holds no worker, because it may itself live in a worker's background job.
 pub(crate) struct Reducer {
     pub id: u32,
+    /// Random, and the same on all ranks until they change.
+    pub session: u64,
     pub policy: Policy,
     pub counts: Counts,
     pub last_skip: Option<Skip>,
+    /// Set when this rank wants the run to end.
+    pub stop_wish: Arc<AtomicBool>,
+    /// Whether all ranks have heard such a wish.
+    pub is_stopping: bool,
+    pub(super) early: Early,
     store: Store,
     /// The model that the residuals belong to. Without one, any model will do.
     owner: Option<Owner>,
     agreed_model: AgreedModel,
-    work: Work,
+    pub(super) work: Work,
     /// This rank's weight in the last sum in the background.
     last_share: f64,
 }
@@ -50,8 +59,12 @@ pub(crate) struct Counts {
 
 impl Reducer {
     /// Collective. `settings` must be the same on every rank.
-    pub fn new(policy: Policy, settings: Result<Description>, worker: &Worker) -> Result<Self> {
-        let all = worker.introduce(settings)?;
+    pub fn new(
+        policy: impl FnOnce(Hosts) -> Policy,
+        settings: Result<Description>,
+        worker: &Worker,
+    ) -> Result<Self> {
+        let (all, company) = worker.introduce(Call::Init, settings)?;
         odd_one_out(
             &all,
             |settings| settings,
@@ -59,7 +72,11 @@ impl Reducer {
         )?;
         Ok(Self {
             id: worker.new_id(),
-            policy,
+            session: company.id,
+            policy: policy(company.hosts),
+            stop_wish: Arc::default(),
+            is_stopping: false,
+            early: Early::default(),
             counts: Counts::default(),
             last_skip: None,
             store: Store::default(),
@@ -68,6 +85,11 @@ impl Reducer {
             work: Work::default(),
             last_share: 1.0,
         })
+    }
+
+    /// A failed agreement may have reached only some ranks.
+    pub fn forget_agreed_model(&mut self) {
+        self.agreed_model = AgreedModel::default();
     }
 
     /// Refuses parameters that these residuals cannot serve.
@@ -112,7 +134,8 @@ impl Reducer {
         is_behind: bool,
         worker: &Worker,
     ) -> Result<()> {
-        let offer = self.offer(parameters, is_behind);
+        let offer = agreement::check_size(self.policy.ranks, worker)
+            .and_then(|()| self.offer(parameters, is_behind));
         agreement::compare(call, offer, &self.agreed_model, worker).map(drop)
     }
 
@@ -126,46 +149,48 @@ impl Reducer {
     ) -> Proposal {
         let prepare = |own: Contribution| {
             let standing = self.offer(parameters, is_behind)?;
-            let (slots, device) = (self.policy.slots(parameters), parameters[0].device.clone());
+            let mut summation = self.summation(parameters);
             let has_values = |index| {
                 matches!(own.values.get(index), Some(Some(_)))
                     || own.moved.get(index) == Some(&true)
             };
             let offer = Offer {
-                objection: self.objection(&own, &slots),
+                objection: self.objection(&own, &summation.slots),
                 has_values: agreement::to_bits((0..parameters.len()).map(has_values)),
                 rates: own.rates,
                 checksum: own.checksum,
-                samples: match own.share {
-                    Share::Samples(samples) => Some(samples as u64),
-                    Share::Equal | Share::Whole => None,
-                },
+                samples: own.share.samples(),
                 earlier_samples: own.earlier_samples as u64,
-                is_on_gpu: is_gpu(&device),
+                is_on_gpu: is_gpu(&summation.device),
+                wants_to_stop: self.stop_wish.load(Ordering::Relaxed),
+                has_sent_early: own.was_sent_early && self.early.is_pending(),
                 ..standing
             };
-            let summation = Summation {
-                values: own.values,
-                steps: 1,
-                schedule: Schedule::default(),
-                weighting: Weighting {
-                    scale: 1.0,
-                    momentum: self.policy.local_momentum,
-                    decay: self.policy.residual_decay,
-                },
-                slots,
-                bucket_len: self.policy.sizes.bucket,
-                device,
-                store: Arc::clone(&self.store),
-            };
+            summation.values = own.values;
             Ok((offer, summation))
         };
         Proposal {
             call,
+            ranks: self.policy.ranks,
             parameters: parameters.to_vec(),
             agreed_model: Arc::clone(&self.agreed_model),
             is_mean: own.as_ref().is_ok_and(|own| own.share != Share::Whole),
             prepared: own.and_then(prepare),
+        }
+    }
+
+    /// The next sum, with no values and with nothing that the ranks agree on.
+    pub(super) fn summation(&self, parameters: &[Parameter]) -> Summation {
+        let (slots, device) = (self.policy.slots(parameters), parameters[0].device.clone());
+        Summation {
+            weighting: Weighting {
+                scale: 1.0,
+                momentum: self.policy.local_momentum,
+                decay: self.policy.residual_decay,
+            },
+            store: Arc::clone(&self.store),
+            hosts: self.policy.hosts.clone(),
+            ..Summation::new(Flat::new(), slots, self.policy.sizes.bucket, device)
         }
     }
 
@@ -187,7 +212,10 @@ impl Reducer {
     pub fn agree(&mut self, proposal: Proposal, worker: &Worker) -> Result<Option<Summation>> {
         match proposal.agree(worker)? {
             Outcome::Agreed(summation) => Ok(Some(*summation)),
-            Outcome::Skipped(skip) => self.skip(skip, worker).map(|()| None),
+            Outcome::Skipped(skip) => {
+                self.drop_early()?;
+                self.skip(skip, worker).map(|()| None)
+            }
         }
     }
 
@@ -252,8 +280,12 @@ impl Reducer {
         worker: &Worker,
     ) -> Result<Option<Flat>> {
         self.bind_residuals(parameters);
-        let sum = summation.run(objection, worker)?;
+        let sum = match self.land_early(&summation)? {
+            Some(sum) => sum,
+            None => summation.run(objection, worker)?,
+        };
         self.work += sum.work;
+        self.is_stopping |= sum.is_last;
         if let Some(skip) = worker.alone(agreement::skip_for(&sum.objections, parameters))? {
             return self.skip(skip, worker).map(|()| None);
         }
@@ -277,6 +309,7 @@ impl Reducer {
     pub fn end_sum(&mut self, sum: Result<Sum>) -> Result<Flat> {
         let sum = sum.inspect_err(|_| self.cancel_sum())?;
         self.last_share = sum.share;
+        self.is_stopping |= sum.is_last;
         self.work += sum.work;
         Ok(sum.results)
     }
@@ -307,7 +340,7 @@ impl Reducer {
     }
 
     pub fn residuals(&self, worker: &Worker) -> Result<Residuals> {
-        let mut saved = Residuals::new(worker, self.policy.exchanges);
+        let mut saved = Residuals::new(&self.policy, self.policy.exchanges);
         if let (Some(plan), Some(owner)) = (&*self.plan(worker)?, &self.owner) {
             for ((path, slot), residual) in
                 owner.paths.iter().zip(plan.slots()).zip(plan.residuals())
@@ -322,7 +355,7 @@ impl Reducer {
     /// about the units of its own values.
     pub fn held_back(&self, chosen: &[bool], worker: &Worker) -> Result<Flat> {
         // The residual is a share of the mean. A light rank's may date from when it counted for more.
-        let factor = (self.policy.ranks as f64).min(MOST_HELD_BACK / self.last_share);
+        let factor = (self.policy.owners() as f64).min(MOST_HELD_BACK / self.last_share);
         let residuals = self.plan(worker)?.as_ref().map(Plan::residuals);
         let own = |(index, &is_chosen): (usize, &bool)| {
             let sender = residuals.as_ref()?[index].sender.clone();
@@ -350,20 +383,16 @@ impl Reducer {
     /// The next step may then bring any model.
     pub fn reset_residuals(&mut self, worker: &Worker) {
         worker.settle();
+        self.early.forget();
         (self.store, self.owner) = (Store::default(), None);
     }
 
     /// Checks and uploads what this rank has saved, for [`replace_residuals`](Self::replace_residuals).
-    pub fn upload(
-        &self,
-        saved: &Residuals,
-        parameters: &[Parameter],
-        worker: &Worker,
-    ) -> Result<Vec<Residual>> {
+    pub fn upload(&self, saved: &Residuals, parameters: &[Parameter]) -> Result<Vec<Residual>> {
         let slots = self
             .policy
             .slots_after(saved.steps, self.policy.chosen, parameters);
-        saved.upload(parameters, &slots, worker)
+        saved.upload(parameters, &slots, &self.policy)
     }
 
     /// Takes one residual for each parameter, as they were after so many `exchanges`.
@@ -395,6 +424,7 @@ impl Reducer {
         Stats {
             steps: self.counts.steps,
             skipped_steps: self.counts.skipped_steps,
+            overlapped_steps: self.early.steps,
             bytes_sent: traffic.bytes_sent + work.payload_bytes,
             dense_bytes: traffic.bytes_sent + work.dense_payload_bytes,
             encode_time: work.encode_time,

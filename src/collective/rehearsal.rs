@@ -32,12 +32,16 @@ pub(crate) struct Cost {
     pub delays: u32,
 }
 
-/// The cost of each of `compressions`, with all other settings as in `policy`.
+/// The cost of each of `compressions` on one level, with all other settings as in `policy`.
 pub(super) fn costs(
     compressions: &[Compression],
     policy: &Policy,
     parameters: &[Parameter],
 ) -> Result<Vec<Cost>> {
+    let policy = &Policy {
+        hosts: None,
+        ..policy.clone()
+    };
     let trains_none = !parameters.iter().any(|parameter| parameter.is_trained);
     let is_sent =
         |parameter: &&Parameter| (parameter.is_trained || trains_none) && parameter.len() > 0;
@@ -117,13 +121,10 @@ fn codec_time(slots: Vec<Slot>, gradients: &[Tensor<1>], policy: &Policy) -> Res
     let (store, device) = (Store::default(), gradients[0].device());
     let mut best = Duration::MAX;
     for run in 0..RUNS {
+        // Copies, which the encoder may write over.
+        let copy = |values: &Tensor<1>| Some(-values.clone());
+        let values = gradients.iter().map(copy).collect();
         let summation = Summation {
-            // Copies, which the encoder may write over.
-            values: gradients
-                .iter()
-                .map(|values| Some(-values.clone()))
-                .collect(),
-            steps: 1,
             schedule: Schedule {
                 active: vec![true; slots.len()],
                 has_gpu: is_gpu(&device),
@@ -134,10 +135,8 @@ fn codec_time(slots: Vec<Slot>, gradients: &[Tensor<1>], policy: &Policy) -> Res
                 momentum: policy.local_momentum,
                 decay: policy.residual_decay,
             },
-            slots: slots.clone(),
-            bucket_len: policy.sizes.bucket,
-            device: device.clone(),
             store: store.clone(),
+            ..Summation::new(values, slots.clone(), policy.sizes.bucket, device.clone())
         };
         wait_for(&device)?;
         let sum = summation.run_stages(None, &alone)?;

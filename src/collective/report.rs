@@ -5,7 +5,7 @@ use std::time::Duration;
 
 /// One rank's totals since its optimizer was made.
 ///
-/// The step counts go on from a loaded checkpoint. A delayed exchange counts from the next step.
+/// `steps` and `skipped_steps` go on from a loaded checkpoint. A delayed exchange counts from the next step.
 ///
 /// On a GPU the clocks run on the host: `encode_time` includes waiting for queued kernels, and
 /// `decode_time` covers only queueing them.
@@ -16,7 +16,10 @@ pub struct Stats {
     pub steps: u64,
     /// Steps that all ranks skipped.
     pub skipped_steps: u64,
-    /// Every byte sent to other ranks by broadcasts and steps, bookkeeping included.
+    /// Steps whose gradients travelled during their [backward pass](crate::CompressedOptimizer::backward).
+    pub overlapped_steps: u64,
+    /// Every byte sent to other ranks by broadcasts and steps, bookkeeping included. With two
+    /// levels, gradients count only when they leave the host.
     pub bytes_sent: u64,
     /// What `bytes_sent` would be with [`Compression::none`](crate::Compression::none).
     pub dense_bytes: u64,

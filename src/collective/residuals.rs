@@ -6,13 +6,14 @@ use burn::tensor::Tensor;
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use serde::{Deserialize, Serialize};
 
+use super::Policy;
 use crate::backends::check_support;
 use crate::layout::{Precision, Version};
 use crate::model::Parameter;
 use crate::ops::device::{confirm, download};
 use crate::ops::flat;
 use crate::reduce::{Residual, Slot};
-use crate::{Error, Result, Worker};
+use crate::{Error, Result};
 
 /// A copy in host memory of what one rank has not yet sent, keyed by parameter path. It also
 /// holds the rank's local momentum, and how far a warm-up has come.
@@ -65,11 +66,11 @@ struct Entry {
 }
 
 impl Residuals {
-    pub(crate) fn new(worker: &Worker, steps: u64) -> Self {
+    pub(crate) fn new(policy: &Policy, steps: u64) -> Self {
         Self {
             version: Version,
-            rank: worker.rank(),
-            ranks: worker.size(),
+            rank: policy.rank,
+            ranks: policy.ranks,
             steps,
             parameters: Vec::new(),
         }
@@ -87,7 +88,8 @@ impl Residuals {
                 for part in 0..slot.parts {
                     // A missing part is zeros.
                     let end = owner.len()
-                        + slot.part(self.rank, part).len() * slot.spec.precision.bytes();
+                        + slot.part(slot.owner(self.rank), part).len()
+                            * slot.spec.precision.bytes();
                     owner.append(&mut read(parts.next().flatten())?);
                     owner.resize(end, 0);
                 }
@@ -96,7 +98,7 @@ impl Residuals {
                 path: path.into(),
                 dtype: slot.spec.precision,
                 sender: read(residual.sender)?,
-                owner_start: slot.stripe(self.rank).start,
+                owner_start: slot.stripe(slot.owner(self.rank)).start,
                 owner,
                 velocity: read(residual.velocity)?,
             });
@@ -163,10 +165,10 @@ impl Residuals {
         &self,
         parameters: &[Parameter],
         slots: &[Slot],
-        worker: &Worker,
+        policy: &Policy,
     ) -> Result<Vec<Residual>> {
-        if (self.rank, self.ranks) != (worker.rank(), worker.size()) {
-            let (saved, ours) = ((self.rank, self.ranks), (worker.rank(), worker.size()));
+        if (self.rank, self.ranks) != (policy.rank, policy.ranks) {
+            let (saved, ours) = ((self.rank, self.ranks), (policy.rank, policy.ranks));
             let reason = format!(
                 "they are from rank {} of {}, not {} of {}; only `load_checkpoint` moves them",
                 saved.0, saved.1, ours.0, ours.1
@@ -180,8 +182,8 @@ impl Residuals {
             entry.check_values(slot).map_err(refuse)?;
             if !entry.is_striped_like(slot, self.rank) {
                 return Err(refuse(
-                    "was striped differently when its residual was saved; use the same model and block \
-                     size, and `signs` only if it was in use then",
+                    "was striped differently when its residual was saved; use the same model, block size \
+                     and levels, and `signs` only if it was in use then",
                 ));
             }
             check_support(device, slot.spec.precision, slot.len())?;
@@ -191,7 +193,8 @@ impl Residuals {
             };
             let mut owner = entry.owner.as_slice();
             let part = |part| {
-                let len = slot.part(self.rank, part).len() * slot.spec.precision.bytes();
+                let len =
+                    slot.part(slot.owner(self.rank), part).len() * slot.spec.precision.bytes();
                 upload(owner.split_off(..len)?)
             };
             residuals[index] = Residual {
@@ -230,9 +233,10 @@ impl Entry {
     }
 
     fn is_striped_like(&self, slot: &Slot, rank: usize) -> bool {
-        let stripe = slot.stripe(rank);
+        let stripe = slot.stripe(slot.owner(rank));
         let expected = (stripe.start, stripe.len() * self.dtype.bytes());
-        self.owner.is_empty() || (self.owner_start, self.owner.len()) == expected
+        self.owner.is_empty()
+            || slot.is_carried() && (self.owner_start, self.owner.len()) == expected
     }
 }
 

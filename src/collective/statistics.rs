@@ -71,9 +71,8 @@ pub(crate) fn means(
         precision: parameter.precision(),
         codecs: [Compression::none().plain(parameter.precision()); 2],
     };
+    let slots = Slot::list(parameters.iter().map(spec), SIZES, worker.size());
     let summation = Summation {
-        values: own,
-        steps: 1,
         schedule: Schedule {
             active,
             has_gpu: on_gpu.contains(&true),
@@ -81,13 +80,9 @@ pub(crate) fn means(
         },
         weighting: Weighting {
             scale: 1.0 / sound as f64,
-            momentum: 0.0,
-            decay: 0.0,
+            ..Weighting::NONE
         },
-        slots: Slot::list(parameters.iter().map(spec), SIZES, worker.size()),
-        bucket_len: SIZES.bucket,
-        device: parameters[0].device.clone(),
-        store: Default::default(),
+        ..Summation::new(own, slots, SIZES.bucket, parameters[0].device.clone())
     };
     Ok(summation.run(None, worker)?.results)
 }

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use burn::tensor::Device;
 use bytes::Bytes;
 
-use crate::comm::{Bulk, Call, lock, seal};
+use super::relay::Relay;
+use crate::comm::{Bulk, Call, Hosts, lock, seal};
 use crate::model::Flat;
 use crate::reduce::{Factoring, Plan, Reduction, Residual, Schedule, Slot, Weighting, Work};
 use crate::{Result, Worker};
@@ -25,6 +26,12 @@ pub(crate) struct Summation {
     pub(super) bucket_len: usize,
     pub(super) device: Device,
     pub(super) store: Store,
+    /// `None` on one level.
+    pub(super) hosts: Option<Arc<Hosts>>,
+    /// Whether a rank has asked for this step to be the last.
+    pub(super) is_last: bool,
+    /// Whether every rank has sent these very values during its backward pass.
+    pub(super) was_sent_early: bool,
 }
 
 /// The first parameter whose values a rank cannot send, if any.
@@ -38,9 +45,27 @@ pub(crate) struct Sum {
     pub(super) work: Work,
     /// The factor on this rank's values.
     pub(super) share: f64,
+    pub(super) is_last: bool,
 }
 
 impl Summation {
+    /// On one level, with no residuals so far.
+    pub(super) fn new(values: Flat, slots: Vec<Slot>, bucket_len: usize, device: Device) -> Self {
+        Self {
+            values,
+            steps: 1,
+            schedule: Schedule::default(),
+            weighting: Weighting::NONE,
+            slots,
+            bucket_len,
+            device,
+            store: Store::default(),
+            hosts: None,
+            is_last: false,
+            was_sent_early: false,
+        }
+    }
+
     /// Whether any rank has values for each parameter.
     pub fn active(&self) -> &[bool] {
         &self.schedule.active
@@ -60,9 +85,29 @@ impl Summation {
                 objections: objection.into_iter().collect::<Result<_>>()?,
                 work: Work::default(),
                 share: self.weighting.scale,
+                is_last: self.is_last,
             });
         }
         self.run_stages(objection, worker)
+    }
+
+    /// The residuals in `store`, for the slots of this sum.
+    pub(super) fn plan<'a>(&self, store: &'a mut Option<Plan>, worker: &Worker) -> &'a mut Plan {
+        let plan = match store.take() {
+            Some(plan) if plan.slots() == self.slots => plan,
+            Some(plan) => plan.into_slots(self.slots.clone()),
+            None => {
+                let (none, rank) = (vec![Residual::default(); self.slots.len()], worker.rank());
+                Plan::new(
+                    self.slots.clone(),
+                    none,
+                    self.bucket_len,
+                    rank,
+                    self.device.clone(),
+                )
+            }
+        };
+        store.insert(plan)
     }
 
     pub(super) fn run_stages(
@@ -71,15 +116,12 @@ impl Summation {
         worker: &Worker,
     ) -> Result<Sum> {
         let mut store = lock(&self.store);
-        let plan = match store.take() {
-            Some(plan) if plan.slots() == self.slots => plan,
-            Some(plan) => plan.into_slots(self.slots),
-            None => {
-                let (none, rank) = (vec![Residual::default(); self.slots.len()], worker.rank());
-                Plan::new(self.slots, none, self.bucket_len, rank, self.device)
-            }
-        };
-        let plan = store.insert(plan);
+        let plan = self.plan(&mut store, worker);
+        let exchange =
+            |reduction: &mut Reduction, note: Option<&[u8]>, bulk: &mut Bulk| match &self.hosts {
+                None => exchange(reduction, note, bulk),
+                Some(hosts) => exchange_on_two_levels(reduction, note, bulk, hosts, worker),
+            };
         let mut bulk = worker.bulk();
         let mut schedule = Schedule {
             overlaps: bulk.overlaps(),
@@ -88,7 +130,10 @@ impl Summation {
         let mut factoring = Factoring::new(plan, &mut schedule, &mut self.values, self.weighting);
         if let Some((mut plan, products)) = factoring.first_sum(plan) {
             let active = vec![true; products.len()];
-            let schedule = Schedule { active, ..schedule };
+            let schedule = Schedule {
+                active,
+                ..schedule.clone()
+            };
             let mut first = Reduction::new(&mut plan, schedule, products, Weighting::NONE);
             if let Err(error) = worker.alone(exchange(&mut first, None, &mut bulk)) {
                 return objection.transpose().and(Err(error));
@@ -122,6 +167,7 @@ impl Summation {
             objections,
             work,
             share: self.weighting.scale,
+            is_last: self.is_last,
         })
     }
 }
@@ -150,5 +196,22 @@ fn exchange(reduction: &mut Reduction, note: Option<&[u8]>, bulk: &mut Bulk) -> 
     for wave in waves {
         reduction.accept(wave, bulk.receive()?)?;
     }
+    Ok(notes)
+}
+
+/// A note goes to every rank, so it has an exchange of its own.
+fn exchange_on_two_levels(
+    reduction: &mut Reduction,
+    note: Option<&[u8]>,
+    bulk: &mut Bulk,
+    hosts: &Hosts,
+    worker: &Worker,
+) -> Result<Vec<Bytes>> {
+    let mut notes = Vec::new();
+    if let Some(note) = note {
+        bulk.send(vec![Bytes::copy_from_slice(note); worker.size()])?;
+        notes = bulk.receive()?;
+    }
+    Relay::new(reduction, bulk, hosts, (worker.rank(), worker.size())).run(None)?;
     Ok(notes)
 }

@@ -17,16 +17,15 @@ pub struct Batches {
 impl Batches {
     pub(super) fn new(
         samples: usize,
-        batch_size: usize,
+        step_len: usize,
         rank: usize,
         workers: usize,
     ) -> Result<Self> {
-        if batch_size == 0 {
+        if step_len == 0 {
             return Err(Error::setting("batch size", "it must be at least 1"));
         }
-        let (order, step_len) = ((0..samples).collect(), batch_size.saturating_mul(workers));
         Ok(Self {
-            order,
+            order: (0..samples).collect(),
             dealt: 0,
             step_len,
             rank,

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::link::Link;
 use super::lock;
-use crate::{Error, Result};
+use crate::{BulkChannel, CommError, Error, Result};
 
 /// Uses the bulk channel. Without one, an exchange takes place when it is received.
 pub(crate) struct Bulk<'a> {
@@ -35,12 +35,29 @@ impl<'a> Bulk<'a> {
     }
 
     /// Starts an exchange of one message for each rank, this one included.
-    pub fn send(&mut self, mut messages: Vec<Bytes>) -> Result<()> {
+    pub fn send(&mut self, messages: Vec<Bytes>) -> Result<()> {
+        self.start(messages, |channel, messages| channel.send(messages))
+    }
+
+    /// Starts an exchange with only the `partners`, each of which has this rank for one too.
+    pub fn send_among(&mut self, messages: Vec<Bytes>, partners: &[bool]) -> Result<()> {
+        self.start(messages, |channel, messages| {
+            let chosen = |(message, &is_partner): (Bytes, &bool)| is_partner.then_some(message);
+            channel.send_to_some(messages.into_iter().zip(partners).map(chosen).collect())
+        })
+    }
+
+    fn start(
+        &mut self,
+        mut messages: Vec<Bytes>,
+        send: impl FnOnce(&mut dyn BulkChannel, Vec<Bytes>) -> Result<(), CommError>,
+    ) -> Result<()> {
         let start = Instant::now();
         if let Some(channel) = self.link.channel() {
             let mut own = vec![Bytes::new(); messages.len()];
             std::mem::swap(&mut own[self.rank], &mut messages[self.rank]);
-            lock(channel).send(std::mem::replace(&mut messages, own))?;
+            let others = std::mem::replace(&mut messages, own);
+            self.link.watch(send(&mut **lock(channel), others))?;
         }
         self.unsent.push_back(messages);
         self.time += start.elapsed();
@@ -50,26 +67,40 @@ impl<'a> Bulk<'a> {
     /// Every rank's message, this one's included, in the oldest exchange under way.
     pub fn receive(&mut self) -> Result<Vec<Bytes>> {
         let start = Instant::now();
-        let mut unsent = self.unsent.pop_front().expect("an exchange was started");
-        let mut inbox = match self.link.channel() {
+        let inbox = match self.link.channel() {
             Some(channel) => {
                 let timeout = *lock(&self.link.timeout);
-                lock(channel).receive(timeout)?
+                self.link.watch(lock(channel).receive(timeout))?
             }
             None => {
+                let unsent = self.unsent.front().expect("an exchange was started");
                 let outgoing: Vec<&[u8]> = unsent.iter().map(Bytes::as_ref).collect();
                 let mut incoming = vec![Vec::new(); unsent.len()];
                 self.link.exchange(&outgoing, &mut incoming)?;
                 incoming.into_iter().map(Bytes::from).collect()
             }
         };
+        self.time += start.elapsed();
+        self.complete(inbox)
+    }
+
+    /// Like [`receive`](Self::receive), if that would not wait.
+    pub fn try_receive(&mut self) -> Result<Option<Vec<Bytes>>> {
+        let Some(channel) = self.link.channel().filter(|_| !self.unsent.is_empty()) else {
+            return Ok(None);
+        };
+        let inbox = self.link.watch(lock(channel).try_receive())?;
+        inbox.map(|inbox| self.complete(inbox)).transpose()
+    }
+
+    fn complete(&mut self, mut inbox: Vec<Bytes>) -> Result<Vec<Bytes>> {
+        let mut unsent = self.unsent.pop_front().expect("an exchange was started");
         if inbox.len() != unsent.len() {
             return Err(Error::bytes(
                 "the transport did not give one message for each rank".into(),
             ));
         }
         inbox[self.rank] = unsent.swap_remove(self.rank);
-        self.time += start.elapsed();
         Ok(inbox)
     }
 }

@@ -43,15 +43,21 @@ use crate::CommError;
 /// # Ok::<(), burn_compress::Error>(())
 /// ```
 pub trait Communicator: Send {
-    /// This rank, below [`size`](Self::size). It never changes.
+    /// This rank, below [`size`](Self::size). Only [`shrink`](Self::shrink) changes it.
     fn rank(&self) -> usize;
 
-    /// The number of ranks. It never changes.
+    /// The number of ranks. Only [`shrink`](Self::shrink) changes it.
     fn size(&self) -> usize;
 
     /// This rank's position among the ranks on its machine.
     fn local_rank(&self) -> usize {
         self.rank()
+    }
+
+    /// A number that the ranks on this machine share, and no others. The default is right if each
+    /// machine's ranks are consecutive.
+    fn host(&self) -> usize {
+        self.rank().saturating_sub(self.local_rank())
     }
 
     /// Sends `outgoing[r]` to every other rank `r`, and replaces `incoming[r]` with what `r` sent.
@@ -84,6 +90,16 @@ pub trait Communicator: Send {
     fn bulk_channel(&mut self) -> Option<Box<dyn BulkChannel>> {
         None
     }
+
+    /// After a failed exchange, connects the ranks that are left, and numbers them from 0 in their
+    /// old order. Each of them calls it, with no exchange under way. The bulk channel follows.
+    ///
+    /// # Errors
+    ///
+    /// If this rank has aborted or been left out, or the transport cannot go on. The default cannot.
+    fn shrink(&mut self, _timeout: Duration) -> Result<(), CommError> {
+        Err(CommError::transport("it cannot go on without a lost rank"))
+    }
 }
 
 /// A channel on which many exchanges can be under way. See [`Communicator::bulk_channel`].
@@ -96,6 +112,18 @@ pub trait BulkChannel: Send {
     /// Starts to send `outgoing[r]` to every other rank `r`, and waits for none of them.
     fn send(&mut self, outgoing: Vec<Bytes>) -> Result<(), CommError>;
 
+    /// Like [`send`](Self::send), where `None` says that this rank and that one have nothing for
+    /// each other. Both say so, and neither needs to wait for the other. The default sends an empty
+    /// message.
+    fn send_to_some(&mut self, outgoing: Vec<Option<Bytes>>) -> Result<(), CommError> {
+        self.send(
+            outgoing
+                .into_iter()
+                .map(Option::unwrap_or_default)
+                .collect(),
+        )
+    }
+
     /// Finishes the oldest exchange that [`send`](Self::send) has started, and returns what each
     /// rank sent in it. This rank's own entry is ignored.
     ///
@@ -106,6 +134,12 @@ pub trait BulkChannel: Send {
     ///
     /// If a rank is lost, or has not sent its message within `timeout`.
     fn receive(&mut self, timeout: Duration) -> Result<Vec<Bytes>, CommError>;
+
+    /// Moves bytes without waiting, and does as [`receive`](Self::receive) if that exchange is
+    /// complete. With the default, only the stripes travel during a backward pass, and not their sums.
+    fn try_receive(&mut self) -> Result<Option<Vec<Bytes>>, CommError> {
+        Ok(None)
+    }
 
     /// Gives up for good, on the communicator too. See [`Communicator::abort`].
     fn abort(&mut self, reason: &str);

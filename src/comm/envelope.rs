@@ -22,6 +22,14 @@ pub(crate) enum Call {
     Update,
     Learner,
     Forecast,
+    Backward,
+    Recover,
+}
+
+impl Call {
+    pub(super) fn opens(self, message: &[u8]) -> bool {
+        postcard::take_from_bytes::<Self>(message).is_ok_and(|(call, _)| call == self)
+    }
 }
 
 pub(crate) fn seal<T: Serialize>(call: Call, value: &Result<T>) -> Vec<u8> {

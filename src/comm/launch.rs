@@ -15,6 +15,8 @@ use crate::{BoxError, CommError, Communicator, Error, Result, ThreadCommunicator
 /// Build the model inside `work`. Clones of one model share their autodiff graph and their
 /// batch-norm statistics, so they do not train independently.
 ///
+/// After a [recovery](crate::CompressedOptimizer::recover), only the workers that went on count.
+///
 /// # Errors
 ///
 /// If a worker returns an error or panics, the others' next exchange with it fails, and this
@@ -57,7 +59,7 @@ where
         }
         result
     };
-    let mut results: Vec<Result<T, BoxError>> = thread::scope(|scope| {
+    let results: Vec<Result<T, BoxError>> = thread::scope(|scope| {
         let spawn = |communicator: ThreadCommunicator| {
             let builder = thread::Builder::new().name(format!("rank {}", communicator.rank()));
             builder
@@ -73,8 +75,14 @@ where
         threads.into_iter().map(join).collect()
     });
 
-    let mut ranks = hub.departed();
-    ranks.extend(0..workers);
+    let members = hub.members();
+    let mut results: Vec<_> = (0..workers)
+        .zip(results)
+        .filter_map(|(id, result)| members.contains(&id).then_some(result))
+        .collect();
+    let rank_of = |id: &usize| members.binary_search(id).ok();
+    let mut ranks: Vec<usize> = hub.departed().iter().filter_map(rank_of).collect();
+    ranks.extend(0..members.len());
     // A worker that only passes on another's failure is not the cause, even if it left first.
     ranks.sort_by_key(|&rank| results[rank].as_ref().err().and_then(culprit).is_some());
     if let Some(rank) = ranks.into_iter().find(|&rank| results[rank].is_err())
@@ -152,7 +160,7 @@ fn culprit(error: &BoxError) -> Option<usize> {
         Error::Diverged { ranks, .. }
         | Error::NonFinite { ranks, .. }
         | Error::Comm(CommError::Timeout { ranks, .. }) => ranks.first().copied(),
-        // Every rank gets it, and the disk is rank 0's.
+        // Every rank gets it.
         Error::Checkpoint { .. } => Some(0),
         _ => None,
     })

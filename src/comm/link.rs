@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::{BulkChannel, Communicator, lock};
-use crate::CommError;
+use crate::{CommError, Error, Result};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -15,16 +15,47 @@ pub(super) struct Link {
     /// Whether every rank is known to have a bulk channel.
     pub all_have_channels: AtomicBool,
     pub timeout: Mutex<Duration>,
+    place: Mutex<Place>,
+    has_failed: AtomicBool,
+    /// Whether the ranks have agreed to stop before their work is done.
+    pub is_stopping: AtomicBool,
+}
+
+/// A copy of what the communicator says, since an exchange holds its lock for long.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub rank: usize,
+    pub size: usize,
+    pub host: usize,
+}
+
+impl Place {
+    fn of(communicator: &dyn Communicator) -> Result<Self> {
+        let (rank, size) = (communicator.rank(), communicator.size());
+        if rank >= size {
+            let reason = format!("its rank {rank} is not below its size {size}");
+            return Err(Error::setting("communicator", reason));
+        }
+        let host = communicator.host();
+        Ok(Self { rank, size, host })
+    }
 }
 
 impl Link {
-    pub fn new(mut communicator: Box<dyn Communicator>) -> Self {
-        Self {
+    pub fn new(mut communicator: Box<dyn Communicator>) -> Result<Self> {
+        Ok(Self {
+            place: Mutex::new(Place::of(&*communicator)?),
             channel: communicator.bulk_channel().map(Mutex::new),
             communicator: Mutex::new(communicator),
             all_have_channels: AtomicBool::new(false),
             timeout: Mutex::new(DEFAULT_TIMEOUT),
-        }
+            has_failed: AtomicBool::new(false),
+            is_stopping: AtomicBool::new(false),
+        })
+    }
+
+    pub fn place(&self) -> Place {
+        *lock(&self.place)
     }
 
     pub fn has_channel(&self) -> bool {
@@ -42,7 +73,23 @@ impl Link {
             return Ok(());
         }
         let timeout = *lock(&self.timeout);
-        lock(&self.communicator).exchange(outgoing, incoming, timeout)
+        self.watch(lock(&self.communicator).exchange(outgoing, incoming, timeout))
+    }
+
+    /// Every result from the transport passes through here.
+    pub fn watch<T>(&self, result: Result<T, CommError>) -> Result<T, CommError> {
+        result.inspect_err(|_| self.has_failed.store(true, Ordering::Relaxed))
+    }
+
+    /// Goes on with the ranks that are left, if an exchange has failed.
+    pub fn mend(&self) -> Result<()> {
+        if self.has_failed.load(Ordering::Relaxed) {
+            let (timeout, mut communicator) = (*lock(&self.timeout), lock(&self.communicator));
+            communicator.shrink(timeout)?;
+            *lock(&self.place) = Place::of(&**communicator)?;
+            self.has_failed.store(false, Ordering::Relaxed);
+        }
+        Ok(())
     }
 
     pub fn abort(&self, reason: &str) {

@@ -6,6 +6,8 @@ mod channels;
 mod communicator;
 mod consensus;
 mod envelope;
+mod hosts;
+mod hub;
 mod lane;
 mod launch;
 mod launcher;
@@ -26,12 +28,14 @@ pub(crate) use bulk::Bulk;
 pub use communicator::{BulkChannel, Communicator};
 pub(crate) use consensus::{Description, odd_one_out};
 pub(crate) use envelope::{Call, seal};
+pub(crate) use hosts::Hosts;
 pub(crate) use lane::Pending;
 pub(crate) use launch::panicked;
 pub use launch::{run_mpi, run_threads};
 pub(crate) use probe::LinkSpeed;
 pub use threads::ThreadCommunicator;
 pub(crate) use transfer::Receiver;
+pub(crate) use worker::Company;
 pub use worker::Worker;
 
 /// As much as a main thread gets, since our threads run what would otherwise run there.

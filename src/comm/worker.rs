@@ -1,4 +1,5 @@
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
@@ -11,7 +12,7 @@ use super::bulk::Bulk;
 use super::lane::{Lane, Pending};
 use super::launch::panicked;
 use super::link::Link;
-use super::{Batches, Call, Communicator, lock, odd_one_out, seal};
+use super::{Batches, Call, Communicator, Hosts, lock, odd_one_out, seal};
 use crate::{Error, Result};
 
 /// One rank of a data-parallel job, with what a training loop needs beside the optimizer.
@@ -32,8 +33,6 @@ use crate::{Error, Result};
 /// ```
 #[derive(Clone)]
 pub struct Worker {
-    rank: usize,
-    size: usize,
     local_rank: usize,
     /// The background threads. A job's own worker lacks those that it must not wait for. They come
     /// before the link, so that they are the first to be dropped.
@@ -43,6 +42,13 @@ pub struct Worker {
     traffic: Arc<Mutex<Traffic>>,
     /// The ids handed out so far.
     ids: Arc<AtomicU32>,
+}
+
+/// The ranks that have just met.
+pub(crate) struct Company {
+    pub hosts: Hosts,
+    /// Random, and the same on all of them.
+    pub id: u64,
 }
 
 /// Running totals for one rank.
@@ -56,26 +62,20 @@ impl Worker {
     /// A worker on any transport. [`run_threads`](crate::run_threads) and
     /// [`run_mpi`](crate::run_mpi) make theirs for you.
     pub fn new(communicator: impl Communicator + 'static) -> Result<Self> {
-        let (rank, size) = (communicator.rank(), communicator.size());
-        if rank >= size {
-            let reason = format!("its rank {rank} is not below its size {size}");
-            return Err(Error::setting("communicator", reason));
-        }
+        let rank = communicator.rank();
         Ok(Self {
-            rank,
-            size,
             local_rank: communicator.local_rank(),
             agreements: Some(Arc::new(Lane::new(format!("agree {rank}")))),
             sums: Some(Arc::new(Lane::new(format!("reduce {rank}")))),
-            link: Arc::new(Link::new(Box::new(communicator))),
+            link: Arc::new(Link::new(Box::new(communicator))?),
             traffic: Arc::default(),
             ids: Arc::default(),
         })
     }
 
-    /// This worker's number, from 0.
+    /// This worker's number, from 0. A [recovery](crate::CompressedOptimizer::recover) can change it.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.link.place().rank
     }
 
     /// This worker's number among those on its machine, from 0.
@@ -83,9 +83,9 @@ impl Worker {
         self.local_rank
     }
 
-    /// The number of workers.
+    /// The number of workers. A [recovery](crate::CompressedOptimizer::recover) can lower it.
     pub fn size(&self) -> usize {
-        self.size
+        self.link.place().size
     }
 
     /// This worker's device among those of its machine, such as
@@ -117,7 +117,20 @@ impl Worker {
     /// # Ok::<(), burn_compress::Error>(())
     /// ```
     pub fn batches(&self, samples: usize, batch_size: usize) -> Result<Batches> {
-        Batches::new(samples, batch_size, self.rank, self.size)
+        self.shared_batches(samples, batch_size.saturating_mul(self.size()))
+    }
+
+    /// Like [`batches`](Self::batches), where `total_size` is the batch of all workers together. Each
+    /// step then has the same samples on any number of workers, as a run that may lose some needs.
+    ///
+    /// ```
+    /// let first = |worker: burn_compress::Worker| Ok(worker.shared_batches(20, 6)?.next().unwrap());
+    /// assert_eq!(burn_compress::run_threads(3, first)?, [[0, 1], [2, 3], [4, 5]]);
+    /// assert_eq!(burn_compress::run_threads(2, first)?, [[0, 1, 2], [3, 4, 5]]);
+    /// # Ok::<(), burn_compress::Error>(())
+    /// ```
+    pub fn shared_batches(&self, samples: usize, total_size: usize) -> Result<Batches> {
+        Batches::new(samples, total_size, self.rank(), self.size())
     }
 
     /// Waits until every worker has called it.
@@ -156,26 +169,77 @@ impl Worker {
         value: Result<T>,
     ) -> Result<Vec<T>> {
         let message = seal(call, &value);
-        let mut messages = vec![Vec::new(); self.size];
-        let exchanged = self.exchange(&vec![message.as_slice(); self.size], &mut messages);
-        value.and(exchanged)?;
-        messages[self.rank] = message;
-        self.open(&messages)
+        // A rank that is in a backward pass may ask who else is, and this call is the answer.
+        let is_asked = |all: &Vec<Vec<u8>>| all.iter().any(|one| Call::Backward.opens(one));
+        let mut messages = self.swap(&message);
+        while messages.as_ref().is_ok_and(is_asked) {
+            messages = self.swap(&message);
+        }
+        self.open(&value.and(messages)?)
     }
 
-    /// Like [`all_gather`](Self::all_gather), and the ranks also learn whether all have a bulk
-    /// channel. It comes before their first bulk exchange.
+    /// Every rank's value if all make this call, and `None` if any makes another. No rank needs to
+    /// expect it, since every other call starts again when it meets this one.
+    pub(crate) fn gather_if_in_backward<T: Serialize + DeserializeOwned>(
+        &self,
+        value: T,
+    ) -> Result<Option<Vec<T>>> {
+        let messages = self.swap(&seal(Call::Backward, &Ok(value)))?;
+        let all_are = messages.iter().all(|message| Call::Backward.opens(message));
+        all_are.then(|| self.open(&messages)).transpose()
+    }
+
+    /// Every rank's message, this one's included.
+    fn swap(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let mut messages = vec![Vec::new(); self.size()];
+        self.exchange(&vec![message; messages.len()], &mut messages)?;
+        messages[self.rank()] = message.into();
+        Ok(messages)
+    }
+
+    /// Like [`all_gather`](Self::all_gather), and the ranks also learn of each other, and whether all
+    /// have a bulk channel. It comes before their first bulk exchange.
     pub(crate) fn introduce<T: Serialize + DeserializeOwned>(
         &self,
+        call: Call,
         value: Result<T>,
-    ) -> Result<Vec<T>> {
-        let has_channel = self.size > 1 && self.link.has_channel();
-        let all = self.all_gather(Call::Init, value.map(|value| (value, has_channel)))?;
-        let all_have = all.iter().all(|&(_, has_channel)| has_channel);
+    ) -> Result<(Vec<T>, Company)> {
+        let has_channel = self.size() > 1 && self.link.has_channel();
+        // As bytes, so that the message has the same length in every run.
+        let random = RandomState::new().hash_one(()).to_le_bytes();
+        let card = (has_channel, self.link.place().host, random);
+        let all = self.all_gather(call, value.map(|value| (value, card)))?;
+        let (values, cards): (Vec<T>, Vec<_>) = all.into_iter().unzip();
+        let all_have = cards.iter().all(|&(has_channel, ..)| has_channel);
         self.link
             .all_have_channels
             .store(all_have, Ordering::Relaxed);
-        Ok(all.into_iter().map(|(value, _)| value).collect())
+        let labels: Vec<usize> = cards.iter().map(|&(_, host, _)| host).collect();
+        let company = Company {
+            hosts: Hosts::new(&labels),
+            id: u64::from_le_bytes(cards[0].2),
+        };
+        Ok((values, company))
+    }
+
+    /// If an exchange has failed, goes on with the ranks that are left. All of them must call it.
+    pub(crate) fn mend(&self) -> Result<()> {
+        self.settle();
+        self.link.mend()
+    }
+
+    pub(crate) fn has_bulk_channel(&self) -> bool {
+        self.link.channel().is_some()
+    }
+
+    /// Notes for the job's record that it ends before its work is done.
+    pub(crate) fn note_stop(&self) {
+        self.link.is_stopping.store(true, Ordering::Relaxed);
+    }
+
+    #[cfg(feature = "mpi")]
+    pub(super) fn is_stopping(&self) -> bool {
+        self.link.is_stopping.load(Ordering::Relaxed)
     }
 
     /// Gives this rank its own `result` back, unless any rank's is an error.
@@ -197,7 +261,7 @@ impl Worker {
         let bytes: usize = outgoing.iter().map(|message| message.len()).sum();
         let sent = exchanged
             .as_ref()
-            .map(|()| bytes - outgoing[self.rank].len());
+            .map(|()| bytes - outgoing[self.rank()].len());
         self.count(sent.unwrap_or(0), start.elapsed());
         Ok(exchanged?)
     }
@@ -211,7 +275,7 @@ impl Worker {
     /// For the exchanges of one sum, after those of any sum in the background. They are not counted.
     pub(crate) fn bulk(&self) -> Bulk<'_> {
         self.settle();
-        Bulk::new(&self.link, self.rank)
+        Bulk::new(&self.link, self.rank())
     }
 
     /// Runs a job of small collectives in the background, after earlier ones and before any later
@@ -311,6 +375,6 @@ impl Worker {
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Worker({} of {})", self.rank, self.size)
+        write!(f, "Worker({} of {})", self.rank(), self.size())
     }
 }

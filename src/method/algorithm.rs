@@ -103,11 +103,11 @@ pub(crate) struct Standing {
 /// A method's own state, which is the same on every rank but for the drift.
 #[derive(Default)]
 pub(crate) struct State {
-    /// The steps that have gone into the arrays.
+    /// The steps that have gone into the arrays, or into the drift.
     pub age: u64,
     /// Checkpoints store a name, so it is for good.
     pub arrays: Vec<(&'static str, Flat)>,
-    /// A method without one cannot be saved between two exchanges.
+    /// Between two exchanges, a method with local steps has one.
     pub drift: Option<Drift>,
 }
 

@@ -2,8 +2,9 @@
 
 use burn::tensor::Tensor;
 
-use super::Context;
-use crate::collective::{Contribution, Share};
+use super::{Context, Replica};
+use crate::collective::{Contribution, Policy, Share};
+use crate::comm::Description;
 use crate::model::Flat;
 use crate::{Error, Result, Skip};
 
@@ -45,8 +46,23 @@ pub(super) fn samples_in(share: Share) -> usize {
     }
 }
 
-pub(super) fn are_present(flat: &Flat) -> Vec<bool> {
-    flat.iter().map(Option::is_some).collect()
+pub(super) fn changed_between_exchanges(model: &Description, before: &Description) -> Error {
+    let reason = format!(
+        "it has changed between exchanges, as {}",
+        model.difference(before)
+    );
+    Error::setting("model", reason)
+}
+
+/// The chosen parameters' shared weights. One without an anchor has not left them.
+pub(super) fn shared(anchors: &Flat, replica: &dyn Replica, chosen: &[bool]) -> Result<Flat> {
+    let anchors = chosen.iter().zip(anchors);
+    let is_resting = |(&is_chosen, anchor): (&bool, &Option<_>)| is_chosen && anchor.is_none();
+    let resting = replica.read(&anchors.clone().map(is_resting).collect::<Vec<_>>())?;
+    let pick = |((&is_chosen, anchor), resting): ((&bool, &Option<Tensor<1>>), _)| {
+        anchor.clone().filter(|_| is_chosen).or(resting)
+    };
+    Ok(anchors.zip(resting).map(pick).collect())
 }
 
 /// Nesterov's momentum on the mean update, as in CNTK's block momentum and in DiLoCo.
@@ -65,6 +81,15 @@ impl Nesterov {
 
     /// The velocity's name in a checkpoint.
     pub const VELOCITY: &str = "outer-velocity";
+
+    /// A warm-up has neither the momentum nor the rate.
+    pub fn under(self, policy: &Policy) -> Self {
+        if policy.is_warming_up() {
+            Self::PLAIN
+        } else {
+            self
+        }
+    }
 
     /// How far the weights move.
     pub fn step(self, mean: Tensor<1>, velocity: &mut Option<Tensor<1>>) -> Tensor<1> {

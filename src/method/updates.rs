@@ -3,12 +3,12 @@
 use burn::tensor::Tensor;
 
 use super::algorithm::Arrays;
-use super::local::{self, Nesterov, are_present};
-use super::{Algorithm, Context, Replica, Standing, State};
+use super::local::{self, Nesterov};
+use super::{Algorithm, Context, Drift, Replica, Standing, State, Tally};
+use crate::Result;
 use crate::collective::{Contribution, Policy, Share, Summation};
 use crate::comm::{Call, Description};
-use crate::model::{Flat, Parameter, parameters};
-use crate::{Error, Result};
+use crate::model::{Flat, Parameter, are_present, parameters};
 
 pub(crate) struct Updates {
     local_steps: u64,
@@ -47,11 +47,7 @@ impl Round {
             (self.model, self.checksum) = (model, own.checksum);
             self.anchors = vec![None; parameters.len()];
         } else if model != self.model {
-            let reason = format!(
-                "it has changed between exchanges, as {}",
-                model.difference(&self.model)
-            );
-            return Err(Error::setting("model", reason));
+            return Err(local::changed_between_exchanges(&model, &self.model));
         }
         (own.checksum, own.earlier_samples, own.moved) =
             (self.checksum, self.samples, self.moved());
@@ -111,10 +107,7 @@ impl Updates {
             worker,
             check,
         } = context;
-        let outer = match reducer.policy.is_warming_up() {
-            true => Nesterov::PLAIN,
-            false => self.outer,
-        };
+        let outer = self.outer.under(&reducer.policy);
         // The sum of a lone worker's anchor and update would differ from its weights by rounding.
         let is_there =
             worker.size() == 1 && outer == Nesterov::PLAIN && reducer.residual_norm(worker)? == 0.0;
@@ -131,19 +124,13 @@ impl Updates {
         if is_there {
             return Ok(());
         }
-        // What this rank has not stepped is still at its anchor.
-        let is_resting =
-            |(mean, anchor): (&Option<_>, &Option<_>)| mean.is_some() && anchor.is_none();
-        let resting: Vec<bool> = means.iter().zip(&anchors).map(is_resting).collect();
-        let anchors = anchors
-            .into_iter()
-            .zip(worker.alone(replica.read(&resting))?);
+        let shared = worker.alone(local::shared(&anchors, replica, &are_present(&means)))?;
         let [velocities] = &mut self.velocity.of(parameters).flats;
 
         let mut weights = Flat::new();
-        for (((anchor, resting), mean), velocity) in anchors.zip(means).zip(velocities) {
+        for ((shared, mean), velocity) in shared.into_iter().zip(means).zip(velocities) {
             let moved = |(anchor, mean)| anchor + outer.step(mean, velocity);
-            weights.push(anchor.or(resting).zip(mean).map(moved));
+            weights.push(shared.zip(mean).map(moved));
         }
         replica.write(weights)
     }
@@ -215,11 +202,41 @@ impl Algorithm for Updates {
     }
 
     fn save(&self, parameters: &[Parameter]) -> State {
-        self.velocity.save(parameters)
+        let Round {
+            steps,
+            samples,
+            anchors,
+            ..
+        } = &self.round;
+        let tally = |anchor: &Option<_>| Tally {
+            steps: *steps,
+            samples: *samples as u64,
+            has_moved: anchor.is_some(),
+        };
+        let drift = || Drift {
+            anchors: anchors.clone(),
+            tallies: anchors.iter().map(tally).collect(),
+            ..Drift::none(anchors.len())
+        };
+        State {
+            age: *steps,
+            drift: (*steps > 0).then(drift),
+            ..self.velocity.save(parameters)
+        }
     }
 
-    fn load(&mut self, state: State, parameters: &[Parameter]) {
-        self.round = Round::default();
+    fn load(&mut self, mut state: State, parameters: &[Parameter]) {
+        let resume = |drift: Drift| Round {
+            steps: state.age,
+            samples: drift
+                .tallies
+                .first()
+                .map_or(0, |tally| tally.samples as usize),
+            model: parameters::describe(parameters),
+            anchors: drift.anchors,
+            checksum: None,
+        };
+        self.round = state.drift.take().map(resume).unwrap_or_default();
         self.velocity.of(parameters).load(state);
     }
 }

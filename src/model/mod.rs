@@ -1,5 +1,6 @@
 //! Reads and writes the tensors of any Burn module.
 
+pub(crate) mod backward;
 pub(crate) mod broadcast;
 mod outline;
 pub(crate) mod parameters;
@@ -8,6 +9,6 @@ pub(crate) mod tensors;
 mod upload;
 mod walk;
 
-pub(crate) use parameters::{Devices, Flat, Parameter};
+pub(crate) use parameters::{Devices, Flat, Parameter, are_present};
 pub(crate) use replica_check::ReplicaCheck;
 pub(crate) use upload::upload_into;

@@ -22,6 +22,10 @@ const F16_MAX: f32 = 65504.0;
 /// For each parameter, a tensor such as its gradient if it has one: flat, and at working precision.
 pub(crate) type Flat = Vec<Option<Tensor<1>>>;
 
+pub(crate) fn are_present(flat: &Flat) -> Vec<bool> {
+    flat.iter().map(Option::is_some).collect()
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Parameter {
     /// A path is the same in every process, and an id is not.
@@ -152,6 +156,46 @@ pub(crate) fn take_gradients(
         to_working_form(gradient, parameter, &parameters[0].device).map(Some)
     };
     parameters.iter().zip(taken).map(prepare).collect()
+}
+
+/// Like `take_gradients`, for the chosen parameters. It leaves `gradients` alone, and passes over
+/// one that does not fit.
+pub(crate) fn copy_gradients(
+    model: &impl Module,
+    parameters: &[Parameter],
+    gradients: &GradientsParams,
+    chosen: &[bool],
+) -> Flat {
+    struct Copier<'a> {
+        gradients: &'a GradientsParams,
+        chosen: &'a [bool],
+        copies: Flat,
+    }
+    impl ModuleVisitor for Copier<'_> {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            let len = param.shape().num_elements();
+            let is_wanted = self.chosen[self.copies.len()] && len > 0;
+            let gradient = self.gradients.get::<D>(param.id);
+            let gradient = gradient.filter(|one| is_wanted && one.shape() == param.shape());
+            self.copies
+                .push(gradient.map(|one| one.without_autodiff().reshape([len])));
+        }
+    }
+    let mut copier = Copier {
+        gradients,
+        chosen,
+        copies: Flat::new(),
+    };
+    model.visit(&mut copier);
+    let prepare = |(flat, parameter): (Option<_>, _)| {
+        to_working_form(flat?, parameter, &parameters[0].device).ok()
+    };
+    copier
+        .copies
+        .into_iter()
+        .zip(parameters)
+        .map(prepare)
+        .collect()
 }
 
 pub(crate) fn to_working_form(

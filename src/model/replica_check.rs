@@ -25,7 +25,7 @@ impl ReplicaCheck {
     /// Every rank is about to update the parameters that have a mean.
     pub fn note(&mut self, parameters: &[Parameter], means: &Flat) {
         self.model = parameters::describe(parameters);
-        self.updated = means.iter().map(Option::is_some).collect();
+        self.updated = parameters::are_present(means);
     }
 
     /// Like [`note`](Self::note) for a part of the model, so what was updated before still counts.

@@ -13,6 +13,7 @@ pub(crate) mod scan;
 mod sparse;
 mod sparsifier;
 mod stored;
+pub(crate) mod tap;
 mod top_k;
 
 pub(crate) use extension::CompressionOps;

@@ -5,6 +5,7 @@ use burn::tensor::{Int, Tensor, Transaction};
 
 use super::CompressionOps;
 use crate::Result;
+use crate::backends::share_memory;
 use crate::layout::{Precision, SCAN_GROUP, scan_parts};
 use crate::ops::device::download_all;
 
@@ -51,6 +52,32 @@ pub(crate) fn scan<'a>(
         }
     }
     Ok(scans)
+}
+
+/// Whether both lists have the same finite values in each place, or both nothing.
+pub(crate) fn are_equal(
+    first: &[Option<Tensor<1>>],
+    second: &[Option<Tensor<1>>],
+) -> Result<Vec<bool>> {
+    let (mut equal, mut gaps) = (Vec::new(), Vec::new());
+    for pair in first.iter().zip(second) {
+        let gap = match pair {
+            (Some(a), Some(b)) if a.shape() == b.shape() && a.dtype() == b.dtype() => {
+                equal.push(true);
+                // Only its size is kept, so that the gaps of a whole model are never in memory.
+                let size = |gap: Tensor<1>| gap.abs().sum();
+                (!share_memory([a, b])).then(|| size(a.clone() - b.clone()))
+            }
+            (a, b) => {
+                equal.push(a.is_none() && b.is_none());
+                None
+            }
+        };
+        gaps.push(gap);
+    }
+    let is_equal =
+        |(equal, gap): (bool, Option<Scan>)| equal && gap.is_none_or(|gap| gap.largest == 0.0);
+    Ok(equal.into_iter().zip(scan(&gaps)?).map(is_equal).collect())
 }
 
 struct Member<'a> {

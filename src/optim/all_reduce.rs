@@ -77,10 +77,11 @@ impl AllReduce {
         purpose: &str,
         worker: &Worker,
     ) -> Result<Self> {
-        if config.0.compression.is_auto() {
-            let reason = "auto is for an optimizer, whose steps it can time";
-            return Err(Error::setting("compression", reason));
-        }
+        let reason = "auto is for an optimizer, whose steps it can time";
+        let purpose = match config.0.compression.is_auto() {
+            true => Err(Error::setting("compression", reason)),
+            false => Ok(purpose),
+        };
         let reducer = config.0.for_plain_tensors().reducer(purpose, worker)?;
         let (reducer, worker) = (Arc::new(Mutex::new(reducer)), worker.metered());
         Ok(Self {
@@ -136,7 +137,7 @@ impl AllReduce {
         residuals: &Residuals,
     ) -> Result<()> {
         let (mut reducer, parameters) = (self.reducer(), describe(like));
-        let uploaded = reducer.upload(residuals, &parameters, &self.worker)?;
+        let uploaded = reducer.upload(residuals, &parameters)?;
         reducer.replace_residuals(&parameters, uploaded, residuals.steps, &self.worker);
         Ok(())
     }

@@ -1,22 +1,19 @@
 use std::fmt;
-use std::path::Path;
 
-use burn::module::{Module, ParamId};
+use burn::module::Module;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::{GradientsParams, ModuleOptimizer};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use burn::tensor::Tensor;
 
 use super::config::Settings;
-use crate::checkpoint::{self, Job};
+use super::overlap::Overlap;
+use super::signals::Signals;
 use crate::collective::{Contribution, Reducer, Share, statistics};
 use crate::comm::Call;
 use crate::heap::keep_freed_memory;
-use crate::method::{Algorithm, Context, LiveReplica, Replica, auto, local};
+use crate::method::{Algorithm, Context, LiveReplica, Replica, local};
 use crate::model::{Flat, Parameter, ReplicaCheck, broadcast, parameters};
-use crate::{
-    Compression, Error, Forecast, Method, Residuals, Result, Skip, Stats, StepError, Worker,
-};
+use crate::{Compression, Error, Forecast, Method, Result, Skip, Stats, StepError, Worker};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
 ///
@@ -50,16 +47,18 @@ use crate::{
 /// # Ok::<(), burn_compress::Error>(())
 /// ```
 pub struct CompressedOptimizer {
-    inner: ModuleOptimizer,
-    method: Method,
-    algorithm: Box<dyn Algorithm>,
-    reducer: Reducer,
-    check: ReplicaCheck,
+    pub(super) inner: ModuleOptimizer,
+    pub(super) settings: Settings,
+    pub(super) algorithm: Box<dyn Algorithm>,
+    pub(super) reducer: Reducer,
+    pub(super) check: ReplicaCheck,
+    pub(super) overlap: Overlap,
+    pub(super) signals: Option<Signals>,
     /// Tells this run's checkpoints from those of others.
-    run: u64,
+    pub(super) run: u64,
     /// The step count at the last checkpoint.
-    saved_at: Option<u64>,
-    worker: Worker,
+    pub(super) saved_at: Option<u64>,
+    pub(super) worker: Worker,
 }
 
 impl CompressedOptimizer {
@@ -69,13 +68,16 @@ impl CompressedOptimizer {
         worker: &Worker,
     ) -> Result<Self> {
         keep_freed_memory();
+        let reducer = settings.reducer(Ok("an optimizer"), worker)?;
         Ok(Self {
             inner,
-            method: settings.method,
+            settings: settings.clone(),
             algorithm: settings.algorithm(worker.size()),
-            reducer: settings.reducer("an optimizer", worker)?,
+            run: reducer.session,
+            reducer,
             check: ReplicaCheck::new(settings.replica_check && worker.size() > 1),
-            run: ParamId::new().val(),
+            overlap: Overlap::default(),
+            signals: None,
             saved_at: None,
             worker: worker.metered(),
         })
@@ -91,7 +93,7 @@ impl CompressedOptimizer {
     /// If the ranks' models differ, or a rank is lost. Under [`Method::Outer`], also between a step
     /// and a flush.
     pub fn broadcast<M: Module>(&mut self, model: M) -> Result<M, StepError<M>> {
-        if self.method == Method::Outer && self.algorithm.standing().moved.is_some() {
+        if self.settings.method == Method::Outer && self.algorithm.standing().moved.is_some() {
             let reason = "each rank has local steps in its weights; call `flush` first, and do not \
                           broadcast a model from `load_checkpoint`";
             return Err(StepError::new(Error::setting("call", reason), model));
@@ -124,6 +126,61 @@ impl CompressedOptimizer {
     pub fn broadcast_with<M: Module>(&mut self, build: impl FnOnce() -> M) -> Result<M> {
         let model = broadcast::build_in_turn(build, &self.worker)?;
         Ok(self.broadcast(model)?)
+    }
+
+    /// Takes the place of `GradientsParams::from_grads(loss.backward(), &model)`, and sends each group
+    /// of gradients off as soon as the pass has made it. Give the result to [`step`](Self::step) or
+    /// [`reduce`](Self::reduce), unchanged. Training has the same bits as without it.
+    ///
+    /// The first two calls study the graph. A step does not overlap if a rank leaves the call out,
+    /// changes the gradients or uses other parameters than in the step before, or under low rank.
+    /// [`Stats::overlapped_steps`] counts those that did.
+    ///
+    /// # Errors
+    ///
+    /// Under another method than [`Method::Gradients`], or with a delay.
+    ///
+    /// ```
+    /// use burn::{nn::LinearConfig, optim::SgdConfig, prelude::*};
+    /// use burn_compress::{CompressedOptimizerConfig, run_threads};
+    ///
+    /// run_threads(2, |worker| {
+    ///     let device = Device::flex().autodiff();
+    ///     let mut optim = CompressedOptimizerConfig::default().init(SgdConfig::new().init(), &worker)?;
+    ///     let mut model = optim.broadcast(LinearConfig::new(64, 32).init(&device))?;
+    ///     for _ in 0..10 {
+    ///         let loss = model.forward(Tensor::<2>::ones([8, 64], &device)).square().mean();
+    ///         let grads = optim.backward(loss, &model)?;
+    ///         model = optim.step(0.01, model, grads)?;
+    ///     }
+    ///     assert_eq!(optim.stats().overlapped_steps, 8);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), burn_compress::Error>(())
+    /// ```
+    pub fn backward<M: Module>(&mut self, loss: Tensor<1>, model: &M) -> Result<GradientsParams> {
+        self.backward_onto(GradientsParams::new(), loss, model, None)
+    }
+
+    /// Like [`backward`](Self::backward), for the last of several micro-batches: it adds the
+    /// `earlier` gradients, as Burn's `GradientsAccumulator` does.
+    ///
+    /// `samples` is the count that [`step_weighted`](Self::step_weighted) will get, if you call that.
+    pub fn backward_onto<M: Module>(
+        &mut self,
+        earlier: GradientsParams,
+        loss: Tensor<1>,
+        model: &M,
+        samples: Option<usize>,
+    ) -> Result<GradientsParams> {
+        self.settings.check_overlap()?;
+        let share = samples.map_or(Share::Equal, Share::Samples);
+        (self.overlap).backward(
+            (loss, model, earlier),
+            share,
+            &mut self.reducer,
+            &self.worker,
+        )
     }
 
     /// Averages `grads` over all ranks, and steps the inner optimizer on the mean.
@@ -224,95 +281,6 @@ impl CompressedOptimizer {
         self.hand_over(means, model, &parameters)
     }
 
-    /// Saves the model, the inner optimizer, the step count and every rank's residuals into
-    /// `folder`, with `progress`: any serde value that tells your loop where it is.
-    ///
-    /// Every rank calls it, and only rank 0 writes. It replaces the checkpoint that is there only
-    /// once the new one is whole, and it does not alter training. With the local steps of
-    /// [`Method::Updates`], call [`flush`](Self::flush) first.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Checkpoint`] on every rank, if the disk fails, the folder has another run's
-    /// checkpoint, or this state could not be resumed. The last checkpoint is then intact, and
-    /// training can go on.
-    ///
-    /// ```
-    /// use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
-    /// use burn_compress::{CompressedOptimizerConfig, Compression, run_threads};
-    ///
-    /// let folder = tempfile::tempdir()?;
-    /// let run = |workers, epochs: usize| run_threads(workers, |worker| {
-    ///     let mut optim = CompressedOptimizerConfig::new(Compression::one_bit())
-    ///         .init(AdamConfig::new().init(), &worker)?;
-    ///     let model = optim.broadcast(LinearConfig::new(8, 8).init(&Device::flex().autodiff()))?;
-    ///     let (model, done) = optim.load_checkpoint(&folder, model)?;
-    ///     for epoch in done.unwrap_or(0)..epochs {
-    ///         // Train here.
-    ///         optim.save_checkpoint(&folder, &model, &(epoch + 1))?;
-    ///     }
-    ///     Ok(done)
-    /// });
-    /// assert_eq!(run(2, 3)?, [None; 2]);
-    /// assert_eq!(run(4, 5)?, [Some(3); 4]);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    pub fn save_checkpoint<M: Module>(
-        &mut self,
-        folder: impl AsRef<Path>,
-        model: &M,
-        progress: &impl Serialize,
-    ) -> Result<()> {
-        let (folder, parameters) = (folder.as_ref(), parameters::list(model));
-        self.meet(Call::Save, &parameters, &self.worker.metered())?;
-        let job = self.job(&parameters);
-        if self.algorithm.standing().moved.is_some() && job.state.drift.is_none() {
-            let reason = "the replicas are between two exchanges; call `flush` first";
-            return Err(Error::checkpoint(folder, reason));
-        }
-        checkpoint::save(&job, folder, model, self.check.updated(), progress)?;
-        self.saved_at = Some(self.reducer.counts.steps);
-        Ok(())
-    }
-
-    /// Restores what [`save_checkpoint`](Self::save_checkpoint) put into `folder`, and returns the
-    /// model with the saved progress. With no checkpoint there, nothing changes and the progress
-    /// is `None`.
-    ///
-    /// Every rank calls it. With the same worker count and settings, training goes on bit for bit.
-    /// With others, what was unsent is shared out among the new ranks.
-    ///
-    /// # Errors
-    ///
-    /// If a file is damaged, or is of another model or optimizer. Nothing has changed then.
-    pub fn load_checkpoint<M: Module, P: DeserializeOwned>(
-        &mut self,
-        folder: impl AsRef<Path>,
-        model: M,
-    ) -> Result<(M, Option<P>), StepError<M>> {
-        // Listing the parameters would draw their weights, which a broadcast may yet replace.
-        let snapshot = match checkpoint::load(&self.job(&[]), folder.as_ref(), &model) {
-            Ok(Some(snapshot)) => snapshot,
-            Ok(None) => return Ok((model, None)),
-            Err(error) => return Err(StepError::new(error, model)),
-        };
-        self.drop_delayed();
-        self.check.forget();
-        self.algorithm.load(snapshot.state, &snapshot.parameters);
-        (self.inner, self.run, self.saved_at) =
-            (snapshot.inner, snapshot.run, Some(snapshot.counts.steps));
-        let reducer = &mut self.reducer;
-        (reducer.counts, reducer.last_skip, reducer.policy.chosen) =
-            (snapshot.counts, None, snapshot.chosen);
-        reducer.replace_residuals(
-            &snapshot.parameters,
-            snapshot.residuals,
-            snapshot.exchanges,
-            &self.worker,
-        );
-        Ok((snapshot.model, Some(snapshot.progress)))
-    }
-
     /// Changes the compression from the next step on, as for a density schedule of your own.
     /// Every rank must do so before the same step. The residuals carry over, so nothing is lost.
     /// It ends any warm-up, though 1-bit Adam's variance still freezes at the set step.
@@ -370,52 +338,6 @@ impl CompressedOptimizer {
         self.reducer.stats(&self.worker)
     }
 
-    /// The L2 norm of what this rank has not yet sent. It takes a pass over the residuals.
-    ///
-    /// It should level off. If it keeps growing, the codec is too coarse for the model.
-    pub fn residual_norm(&self) -> Result<f64> {
-        self.reducer.residual_norm(&self.worker)
-    }
-
-    /// Copies this rank's residuals out, which does not alter training.
-    ///
-    /// # Errors
-    ///
-    /// If they are not all there is to save: before a [`flush`](Self::flush), with outer momentum,
-    /// or under 1-bit Adam. Also if a panic in a step has left them half updated.
-    pub fn residuals(&self) -> Result<Residuals> {
-        self.refuse_other_state()?;
-        if self.algorithm.standing().is_behind {
-            let reason = "a delayed gradient would be missing from the residuals; call `flush` \
-                          first, or use `save_checkpoint`";
-            return Err(Error::setting("call", reason));
-        }
-        self.reducer.residuals(&self.worker)
-    }
-
-    /// Replaces this rank's residuals with saved ones. A delayed gradient goes with the old ones.
-    ///
-    /// # Errors
-    ///
-    /// If they are from another rank, worker count, model or block size, or only one of the two
-    /// optimizers uses `signs`. Nothing changes then.
-    pub fn load_residuals<M: Module>(&mut self, model: &M, residuals: &Residuals) -> Result<()> {
-        self.refuse_other_state()?;
-        let parameters = parameters::list(model);
-        let uploaded = self.reducer.upload(residuals, &parameters, &self.worker)?;
-        self.drop_delayed();
-        self.reducer
-            .replace_residuals(&parameters, uploaded, residuals.steps, &self.worker);
-        Ok(())
-    }
-
-    /// Discards this rank's residuals, local momentum and any delayed gradient. A warm-up goes on
-    /// where it was. The next step may bring another model.
-    pub fn reset_residuals(&mut self) {
-        self.drop_delayed();
-        self.reducer.reset_residuals(&self.worker);
-    }
-
     #[cfg(feature = "train")]
     pub(crate) fn worker(&self) -> &Worker {
         &self.worker
@@ -426,44 +348,20 @@ impl CompressedOptimizer {
         self.algorithm.local_steps(&self.reducer.policy) as usize
     }
 
-    /// Resuming from the residuals alone would lose these in silence.
-    fn refuse_other_state(&self) -> Result<()> {
-        let standing = self.algorithm.standing();
-        if standing.has_moments || standing.moved.is_some() {
-            let reason =
-                "the residuals hold neither moments nor local steps; use `save_checkpoint`";
-            return Err(Error::setting("call", reason));
-        }
-        Ok(())
-    }
-
-    /// Its error goes with it.
-    fn drop_delayed(&mut self) {
-        drop(self.algorithm.settle(&mut self.reducer, &self.worker));
-        self.algorithm.take_delayed();
-    }
-
     /// Checks that all ranks are making this call in the same state, with no sum under way.
-    fn meet(&mut self, call: Call, parameters: &[Parameter], worker: &Worker) -> Result<()> {
+    pub(super) fn meet(
+        &mut self,
+        call: Call,
+        parameters: &[Parameter],
+        worker: &Worker,
+    ) -> Result<()> {
         self.algorithm.settle(&mut self.reducer, worker)?;
         let is_behind = self.algorithm.standing().is_behind;
         self.reducer.meet(call, parameters, is_behind, worker)
     }
 
-    fn job(&self, parameters: &[Parameter]) -> Job<'_> {
-        Job {
-            inner: &self.inner,
-            reducer: &self.reducer,
-            method: self.method,
-            state: self.algorithm.save(parameters),
-            steps_alone: self.algorithm.standing().steps_alone,
-            run: self.run,
-            worker: self.worker.metered(),
-        }
-    }
-
     fn contribution(
-        &self,
+        &mut self,
         model: &impl Module,
         parameters: &[Parameter],
         grads: GradientsParams,
@@ -471,7 +369,7 @@ impl CompressedOptimizer {
     ) -> Result<Contribution> {
         parameters::refuse_none(parameters)?;
         self.reducer.policy.check_groups(parameters)?;
-        auto::check_method(self.reducer.policy.current(), self.method)?;
+        self.settings.check_auto(self.reducer.policy.current())?;
         // A mean over no samples is often NaN, and must not count.
         let grads = if share == Share::Samples(0) {
             GradientsParams::new()
@@ -493,7 +391,9 @@ impl CompressedOptimizer {
         let replica = due
             .filter(|_| standing.moved.is_none())
             .map(|updated| parameters::read(model, parameters, updated));
-        Contribution::scanned(gradients, share, replica.transpose()?)
+        let mut own = Contribution::scanned(gradients, share, replica.transpose()?)?;
+        own.was_sent_early = self.overlap.has_sent(&own.values, share)?;
+        Ok(own)
     }
 
     fn step_with<M: Module>(

@@ -15,7 +15,7 @@ pub(super) struct Part {
     pub number: usize,
 }
 
-/// Parts that have the same codecs. Every rank has the same parts in it.
+/// Parts that have the same codecs and lane. Every rank has the same parts in it.
 pub(super) struct Batch {
     pub parts: Vec<Part>,
     /// The values that a rank owns of it, on average.
@@ -33,7 +33,7 @@ impl Batch {
     /// Batches of the buckets' parts, in which a rank owns up to `limit` values on average. They
     /// have no residuals yet.
     pub fn list(buckets: &[Bucket], slots: &[Slot], rank: usize, limit: usize) -> Vec<Self> {
-        let codecs = |bucket: usize| slots[buckets[bucket].members[0]].spec.codecs;
+        let slot_of = |bucket: usize| &slots[buckets[bucket].members[0]];
         let mut batches: Vec<Self> = Vec::new();
         for (index, bucket) in buckets.iter().enumerate() {
             for (number, stripes) in bucket.to_owners.parts.iter().enumerate() {
@@ -42,7 +42,7 @@ impl Batch {
                 // Only the last of its kind is open, which keeps a bucket's parts in order.
                 let last = batches
                     .iter()
-                    .rposition(|batch| codecs(batch.parts[0].bucket) == codecs(index));
+                    .rposition(|batch| slot_of(batch.parts[0].bucket).goes_with(slot_of(index)));
                 let batch = match last.filter(|&last| batches[last].share + share <= limit) {
                     Some(open) => &mut batches[open],
                     None => batches.push_mut(Self::empty()),
@@ -71,6 +71,11 @@ impl Batch {
             columns: Columns::default(),
             residual: None,
         }
+    }
+
+    /// The slots that it has a piece of.
+    pub fn members(&self) -> impl Iterator<Item = usize> {
+        self.pieces.iter().map(|&(slot, _)| slot)
     }
 
     pub fn has_the_pieces_of(&self, other: &Self) -> bool {

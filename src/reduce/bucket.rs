@@ -81,7 +81,7 @@ impl Bucket {
     }
 }
 
-/// Groups the active slots by their codecs, in buckets of up to `limit(slot)` values.
+/// Groups the active slots by their codecs and lanes, in buckets of up to `limit(slot)` values.
 ///
 /// A tensor of a quarter of that stays alone, and is then encoded where it lies with no copy.
 pub(super) fn group(
@@ -99,7 +99,7 @@ pub(super) fn group(
         let (len, limit) = (slot.len(), limit(slot));
         let is_small = len < limit / 4 && slot.parts == 1;
         let fits = |group: &&mut Group| {
-            is_small && len <= group.room && slots[group.members[0]].spec.codecs == slot.spec.codecs
+            is_small && len <= group.room && slots[group.members[0]].goes_with(slot)
         };
         match groups.iter_mut().rev().find(fits) {
             Some(group) => {

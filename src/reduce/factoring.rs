@@ -8,8 +8,7 @@ use std::time::Instant;
 
 use burn::tensor::Tensor;
 
-use super::reduction::{Weighting, Work};
-use super::{Plan, Residual, Schedule};
+use super::{Plan, Residual, Schedule, Weighting, Work};
 use crate::layout::{Basis, LowRank, WriteMode};
 use crate::ops::flat;
 
@@ -74,7 +73,9 @@ impl Factoring {
                 velocity,
                 left,
             });
-            work.dense_payload_bytes += plan.slots()[slot].dense_bytes(plan.rank);
+            if plan.slots()[slot].is_carried() {
+                work.dense_payload_bytes += plan.slots()[slot].dense_bytes(plan.rank);
+            }
         }
         work.encode_time = start.elapsed();
         Self { matrices, work }

@@ -4,6 +4,7 @@
 mod batch;
 mod bucket;
 mod factoring;
+mod host_sum;
 mod joined;
 mod plan;
 mod reduction;
@@ -11,8 +12,10 @@ mod slot;
 mod stripes;
 #[cfg(all(test, feature = "flex"))]
 mod tests;
+mod weighting;
 
 pub(crate) use factoring::Factoring;
 pub(crate) use plan::{Plan, Schedule};
-pub(crate) use reduction::{Reduction, Weighting, Work};
-pub(crate) use slot::{Residual, Sizes, Slot, TensorSpec};
+pub(crate) use reduction::{Reduction, Uncommitted, Work};
+pub(crate) use slot::{Residual, Seat, Sizes, Slot, TensorSpec};
+pub(crate) use weighting::Weighting;

@@ -23,6 +23,8 @@ pub(crate) struct Schedule {
     pub has_gpu: bool,
     /// Whether several waves pay the link's delay only once.
     pub overlaps: bool,
+    /// If the tensors come one by one, when each does. Each batch is then a wave, in that order.
+    pub arrivals: Vec<u32>,
 }
 
 pub(crate) struct Plan {
@@ -30,6 +32,7 @@ pub(crate) struct Plan {
     slots: Vec<Slot>,
     tensors: usize,
     pub(super) bucket_len: usize,
+    /// This rank's number as an owner.
     pub(super) rank: usize,
     pub(super) device: Device,
     schedule: Schedule,
@@ -51,6 +54,7 @@ impl Plan {
         device: Device,
     ) -> Self {
         let tensors = slots.len();
+        let rank = slots.first().map_or(rank, |slot| slot.owner(rank));
         for index in 0..tensors {
             if let Some(format) = slots[index].low_rank() {
                 residuals[index].disown(&slots[index], rank);
@@ -78,6 +82,16 @@ impl Plan {
 
     pub(super) fn carries_factors(&self, bucket: usize) -> bool {
         self.slots[self.buckets[bucket].members[0]].carries_factor
+    }
+
+    /// One of the slots in `wave`, which stands for all. An empty wave has the first slot.
+    pub(super) fn slot_in(&self, wave: usize) -> &Slot {
+        &self.slots[self.members_of(wave).next().unwrap_or(0)]
+    }
+
+    pub(super) fn members_of(&self, wave: usize) -> impl Iterator<Item = usize> {
+        let batches = &self.batches[self.waves[wave].clone()];
+        batches.iter().flat_map(Batch::members)
     }
 
     pub(super) fn ranks(&self) -> usize {
@@ -171,6 +185,14 @@ impl Plan {
 
     /// A wave ends once a rank owns half a bucket of it, so that its messages are worth sending.
     fn arrange_waves(&mut self) {
+        let Schedule { arrivals, .. } = &self.schedule;
+        if (self.slots[0].seat.is_some() || !arrivals.is_empty()) && !self.batches.is_empty() {
+            let arrival = |slot| arrivals.get(slot);
+            self.waves = (0..self.batches.len()).map(|one| one..one + 1).collect();
+            self.waves
+                .sort_by_key(|wave| self.batches[wave.start].members().map(arrival).max());
+            return;
+        }
         let is_single = self.schedule.has_gpu || !self.schedule.overlaps;
         let (mut start, mut share) = (0, 0);
         self.waves.clear();

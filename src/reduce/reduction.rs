@@ -2,7 +2,8 @@
 //!
 //! For every wave in order, the caller sends [`stripes`](Reduction::stripes), gives what it
 //! receives to [`sum`](Reduction::sum), sends that to all, and gives what it receives to
-//! [`accept`](Reduction::accept). Waves need not wait for each other.
+//! [`accept`](Reduction::accept). Waves need not wait for each other. With two levels, only the
+//! carrier of a wave makes the first two calls, after those in `host_sum.rs`.
 //!
 //! No residual changes before [`commit`](Reduction::commit), and that costs little memory. A new
 //! sender residual is written over the tensor that was given, and the result over the old residual.
@@ -16,9 +17,9 @@ use bytes::Bytes;
 use super::batch::{Batch, Part};
 use super::bucket::Bucket;
 use super::stripes::{Stripe, Stripes};
-use super::{Plan, Schedule};
+use super::{Plan, Schedule, Weighting};
 use crate::backends::is_gpu;
-use crate::codec::{Encoded, Input, Payload};
+use crate::codec::{Encoded, Payload};
 use crate::ops::flat;
 use crate::{Error, Result};
 
@@ -46,79 +47,18 @@ impl AddAssign for Work {
     }
 }
 
-/// What each rank does to its tensors before it encodes them.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Weighting {
-    pub scale: f64,
-    /// If above zero, a rank sends its decayed running sum in place of the tensor.
-    pub momentum: f64,
-    /// The share of the residuals to forget first.
-    pub decay: f64,
-}
-
-impl Weighting {
-    pub const NONE: Self = Self {
-        scale: 1.0,
-        momentum: 0.0,
-        decay: 0.0,
-    };
-
-    /// What a rank has to send, and its new velocity if there is momentum.
-    pub(super) fn apply(
-        self,
-        values: Tensor<1>,
-        velocity: &Option<Tensor<1>>,
-        residual: &Option<Tensor<1>>,
-    ) -> (Input, Option<Tensor<1>>) {
-        if self.momentum == 0.0 {
-            return (self.input(values, self.scale, residual), None);
-        }
-        let mut values = values * self.scale;
-        if let Some(velocity) = velocity.clone() {
-            values = values + velocity * self.momentum;
-        }
-        (self.input(values.clone(), 1.0, residual), Some(values))
-    }
-
-    /// Encodes the new velocity again, this time over the old residual. Returns the old velocity.
-    fn commit_velocity(self, bucket: &mut Bucket, velocity: Tensor<1>) -> Option<Tensor<1>> {
-        let input = match bucket.residual.take() {
-            Some(values) => Input {
-                values,
-                scale: 1.0 - self.decay,
-                residual: Some(velocity.clone()),
-            },
-            None => self.input(velocity.clone(), 1.0, &None),
-        };
-        bucket.residual = bucket
-            .to_owners
-            .codec
-            .encode(input, &bucket.columns)
-            .residual;
-        bucket.velocity.replace(velocity)
-    }
-
-    fn input(self, values: Tensor<1>, scale: f64, residual: &Option<Tensor<1>>) -> Input {
-        let mut residual = residual.clone();
-        if self.decay > 0.0 {
-            residual = residual.map(|residual| residual * (1.0 - self.decay));
-        }
-        Input {
-            values,
-            scale,
-            residual,
-        }
-    }
-}
-
 /// What a bucket holds while its sum is under way.
 #[derive(Default)]
-struct Flight {
+pub(super) struct Flight {
+    /// With two levels, the sum of this host's values, until it is encoded.
+    pub host_sum: Option<Tensor<1>>,
+    /// How many of its parts have gone to their owners.
+    parts_cut: usize,
     /// Its payload, until the last stripes have been cut from it.
     payload: Option<TensorData>,
     residual: Option<Tensor<1>>,
-    /// With a velocity there is no memory for the residual, so the commit encodes again.
-    velocity: Option<Tensor<1>>,
+    /// On one level there is then no memory for the residual, so the commit encodes again.
+    pub velocity: Option<Tensor<1>>,
     /// For each part, the sum from each owner.
     sums: Vec<Vec<Bytes>>,
 }
@@ -131,15 +71,39 @@ enum OwnerUpdate {
 }
 
 pub(crate) struct Reduction<'a> {
-    plan: &'a mut Plan,
-    tensors: Vec<Option<Tensor<1>>>,
-    weighting: Weighting,
-    flights: Vec<Flight>,
-    /// One for each batch that has been summed.
+    pub(super) plan: &'a mut Plan,
+    pub(super) tensors: Vec<Option<Tensor<1>>>,
+    pub(super) weighting: Weighting,
+    pub(super) flights: Vec<Flight>,
+    /// One for each batch.
     updates: Vec<OwnerUpdate>,
     /// A residual that is of no more use, whose memory the next sum can take.
     spare: Option<Tensor<1>>,
-    work: Work,
+    pub(super) work: Work,
+}
+
+/// A reduction that has all its sums, and has let go of its plan for a while.
+pub(crate) struct Uncommitted {
+    weighting: Weighting,
+    flights: Vec<Flight>,
+    updates: Vec<OwnerUpdate>,
+    pub work: Work,
+}
+
+impl Uncommitted {
+    /// [`Reduction::commit`]. Nothing may have changed `plan` meanwhile.
+    pub fn commit(self, plan: &mut Plan) -> (Vec<Option<Tensor<1>>>, Work) {
+        let resumed = Reduction {
+            tensors: vec![None; plan.slots().len()],
+            plan,
+            weighting: self.weighting,
+            flights: self.flights,
+            updates: self.updates,
+            spare: None,
+            work: self.work,
+        };
+        resumed.commit()
+    }
 }
 
 impl<'a> Reduction<'a> {
@@ -151,15 +115,37 @@ impl<'a> Reduction<'a> {
         weighting: Weighting,
     ) -> Self {
         plan.arrange(schedule);
+        let flight = |bucket: &Bucket| Flight {
+            sums: vec![Vec::new(); bucket.to_all.parts.len()],
+            ..Flight::default()
+        };
         Self {
-            flights: plan.buckets.iter().map(|_| Flight::default()).collect(),
+            flights: plan.buckets.iter().map(flight).collect(),
+            updates: plan
+                .batches
+                .iter()
+                .map(|_| OwnerUpdate::Ready(None))
+                .collect(),
             plan,
             tensors,
             weighting,
-            updates: Vec::new(),
             spare: None,
             work: Work::default(),
         }
+    }
+
+    /// The slots that must have their tensors before `wave` can leave.
+    pub fn members_of(&self, wave: usize) -> impl Iterator<Item = usize> {
+        self.plan.members_of(wave)
+    }
+
+    /// For a tensor that was not there at the start.
+    pub fn supply(&mut self, slot: usize, tensor: Tensor<1>) {
+        self.tensors[slot] = Some(tensor);
+    }
+
+    pub fn lane_of(&self, wave: usize) -> usize {
+        self.plan.slot_in(wave).lane()
     }
 
     /// At least one.
@@ -173,7 +159,17 @@ impl<'a> Reduction<'a> {
         self.parts(wave).into_iter().map(bytes).sum()
     }
 
-    fn parts(&self, wave: usize) -> Vec<Part> {
+    /// The length of each owner's message that [`accept`](Self::accept) takes.
+    pub fn sum_bytes(&self, wave: usize) -> Vec<usize> {
+        let parts = self.parts(wave);
+        let of = |owner: usize| {
+            let bytes = |&part| self.stripes_of(part).1[owner].bytes();
+            parts.iter().map(bytes).sum()
+        };
+        (0..self.plan.ranks()).map(of).collect()
+    }
+
+    pub(super) fn parts(&self, wave: usize) -> Vec<Part> {
         let batches = &self.plan.batches[self.plan.waves[wave].clone()];
         batches
             .iter()
@@ -193,10 +189,12 @@ impl<'a> Reduction<'a> {
     /// The message for each owner, with `trailer` after its stripes.
     pub fn stripes(&mut self, wave: usize, trailer: &[u8]) -> Result<Vec<Vec<u8>>> {
         let (start, parts) = (Instant::now(), self.parts(wave));
-        let new = parts.iter().filter(|part| part.number == 0);
-        let payloads = new.clone().map(|part| self.encode(part.bucket)).collect();
-        for (part, payload) in new.zip(Payload::download(payloads)?) {
-            self.flights[part.bucket].payload = Some(payload);
+        let mut new: Vec<usize> = parts.iter().map(|part| part.bucket).collect();
+        new.retain(|&bucket| self.flights[bucket].parts_cut == 0);
+        new.dedup();
+        let payloads = new.iter().map(|&bucket| self.encode(bucket)).collect();
+        for (bucket, payload) in new.into_iter().zip(Payload::download(payloads)?) {
+            self.flights[bucket].payload = Some(payload);
         }
 
         let len = |rank: usize| {
@@ -213,12 +211,15 @@ impl<'a> Reduction<'a> {
         for part in parts {
             self.count_bytes(part);
             let all = &self.plan.buckets[part.bucket].to_owners.parts;
-            let payload = &mut self.flights[part.bucket].payload;
+            let Flight {
+                payload, parts_cut, ..
+            } = &mut self.flights[part.bucket];
+            *parts_cut += 1;
             let bytes = payload.as_ref().expect("the first part encodes").as_bytes();
             for (stripe, message) in all[part.number].iter().zip(&mut messages) {
                 stripe.cut(bytes, message);
             }
-            payload.take_if(|_| part.number + 1 == all.len());
+            payload.take_if(|_| *parts_cut == all.len());
         }
         messages
             .iter_mut()
@@ -227,26 +228,38 @@ impl<'a> Reduction<'a> {
         Ok(messages)
     }
 
-    fn encode(&mut self, index: usize) -> Payload {
-        let (bucket, flight) = (&self.plan.buckets[index], &mut self.flights[index]);
-        let weighting = match self.plan.carries_factors(index) {
+    pub(super) fn weighting_of(&self, bucket: usize) -> Weighting {
+        match self.plan.carries_factors(bucket) {
             true => Weighting::NONE,
             false => self.weighting,
+        }
+    }
+
+    /// This rank's values for a bucket.
+    pub(super) fn take_values(&mut self, bucket: usize) -> Tensor<1> {
+        let (bucket, device) = (&self.plan.buckets[bucket], &self.plan.device);
+        let zeros = || flat::zeros(bucket.columns.values(), bucket.precision.float(), device);
+        let values = bucket.gather(&mut self.tensors, device);
+        values.unwrap_or_else(zeros)
+    }
+
+    fn encode(&mut self, index: usize) -> Payload {
+        let weighting = self.weighting_of(index);
+        let (input, keeps_residual) = match self.flights[index].host_sum.take() {
+            Some(sum) => (
+                weighting.input(sum, 1.0, &self.plan.buckets[index].residual),
+                true,
+            ),
+            None => {
+                let (values, bucket) = (self.take_values(index), &self.plan.buckets[index]);
+                let (input, velocity) = weighting.apply(values, &bucket.velocity, &bucket.residual);
+                self.flights[index].velocity = velocity;
+                (input, self.flights[index].velocity.is_none())
+            }
         };
-        let zeros = || {
-            flat::zeros(
-                bucket.columns.values(),
-                bucket.precision.float(),
-                &self.plan.device,
-            )
-        };
-        let values = bucket
-            .gather(&mut self.tensors, &self.plan.device)
-            .unwrap_or_else(zeros);
-        let (input, velocity) = weighting.apply(values, &bucket.velocity, &bucket.residual);
-        flight.velocity = velocity;
+        let bucket = &self.plan.buckets[index];
         let Encoded { payload, residual } = bucket.to_owners.codec.encode(input, &bucket.columns);
-        flight.residual = residual.filter(|_| flight.velocity.is_none());
+        self.flights[index].residual = residual.filter(|_| keeps_residual);
         payload
     }
 
@@ -275,7 +288,6 @@ impl<'a> Reduction<'a> {
         for index in self.plan.waves[wave].clone() {
             let batch = &self.plan.batches[index];
             if batch.columns.values() == 0 {
-                self.updates.push(OwnerUpdate::Ready(None));
                 continue;
             }
             let start = Instant::now();
@@ -303,13 +315,13 @@ impl<'a> Reduction<'a> {
             let kept = is_summed_again.then(|| stripes.clone());
             self.work.decode_time += start.elapsed();
             let Encoded { payload, residual } = self.add_and_encode(index, stripes);
-            self.updates.push(match kept {
+            self.updates[index] = match kept {
                 Some(stripes) => {
                     self.spare = residual;
                     OwnerUpdate::SumAgain(stripes)
                 }
                 None => OwnerUpdate::Ready(residual),
-            });
+            };
             payloads.push(payload);
         }
         drop(inbox);
@@ -347,12 +359,9 @@ impl<'a> Reduction<'a> {
 
     /// Takes each owner's sums, this rank's own included.
     pub fn accept(&mut self, wave: usize, mut inbox: Vec<Bytes>) -> Result<()> {
-        let (start, parts) = (Instant::now(), self.parts(wave));
-        for (owner, message) in inbox.iter().enumerate() {
-            let expected = parts
-                .iter()
-                .map(|&part| self.stripes_of(part).1[owner].bytes());
-            Error::check_len(owner, message, expected.sum())?;
+        let start = Instant::now();
+        for (owner, expected) in self.sum_bytes(wave).into_iter().enumerate() {
+            Error::check_len(owner, &inbox[owner], expected)?;
         }
         for index in self.plan.waves[wave].clone() {
             for part in &self.plan.batches[index].parts {
@@ -366,7 +375,7 @@ impl<'a> Reduction<'a> {
                 if self.makes_own_sums_again(index) {
                     sums[self.plan.rank] = Bytes::new();
                 }
-                self.flights[part.bucket].sums.push(sums);
+                self.flights[part.bucket].sums[part.number] = sums;
             }
         }
         self.work.decode_time += start.elapsed();
@@ -383,6 +392,15 @@ impl<'a> Reduction<'a> {
         self.work
     }
 
+    pub fn set_aside(self) -> Uncommitted {
+        Uncommitted {
+            weighting: self.weighting,
+            flights: self.flights,
+            updates: self.updates,
+            work: self.work,
+        }
+    }
+
     /// Moves the residuals on, and gives the weighted sum over all ranks of each active tensor.
     ///
     /// An owner decodes its own bytes like everyone else, which keeps replicas identical.
@@ -391,11 +409,14 @@ impl<'a> Reduction<'a> {
             self.commit_batch(index);
         }
         self.spare = None;
-        let start = Instant::now();
+        let (start, is_flat) = (Instant::now(), self.plan.slots()[0].seat.is_none());
         for (bucket, flight) in self.plan.buckets.iter_mut().zip(self.flights) {
             let spare = match flight.velocity {
-                Some(velocity) => self.weighting.commit_velocity(bucket, velocity),
-                None => std::mem::replace(&mut bucket.residual, flight.residual),
+                Some(velocity) if is_flat => self.weighting.commit_velocity(bucket, velocity),
+                velocity => {
+                    bucket.velocity = velocity.or(bucket.velocity.take());
+                    std::mem::replace(&mut bucket.residual, flight.residual)
+                }
             };
 
             let (

@@ -32,6 +32,17 @@ pub(crate) struct Slot {
     pub(super) carries_factor: bool,
     /// The owner of the first stripe.
     first_owner: usize,
+    /// With two levels, where it is hosts that own the stripes.
+    pub seat: Option<Seat>,
+}
+
+/// One rank's part in a tensor's way between the hosts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Seat {
+    pub host: usize,
+    /// On each host, one rank carries all tensors of a lane.
+    pub lane: usize,
+    pub is_carrier: bool,
 }
 
 /// The settings that cut and group tensors. Each counts values.
@@ -71,6 +82,7 @@ impl Slot {
                 parts: stripe_blocks.div_ceil((sizes.bucket / block).max(1)),
                 carries_factor: false,
                 first_owner,
+                seat: None,
             };
             if own_block.is_some() {
                 for (rank, load) in loads.iter_mut().enumerate() {
@@ -84,6 +96,25 @@ impl Slot {
 
     pub fn len(&self) -> usize {
         self.spec.shape.num_elements()
+    }
+
+    /// The number under which `rank`, this one, owns stripes.
+    pub fn owner(&self, rank: usize) -> usize {
+        self.seat.map_or(rank, |seat| seat.host)
+    }
+
+    /// Whether this rank encodes it for the other owners, and sums a stripe of it.
+    pub fn is_carried(&self) -> bool {
+        self.seat.is_none_or(|seat| seat.is_carrier)
+    }
+
+    pub(super) fn lane(&self) -> usize {
+        self.seat.map_or(0, |seat| seat.lane)
+    }
+
+    /// Whether the two can share a bucket or a batch.
+    pub(super) fn goes_with(&self, other: &Self) -> bool {
+        self.spec.codecs == other.spec.codecs && self.lane() == other.lane()
     }
 
     pub fn low_rank(&self) -> Option<LowRank> {

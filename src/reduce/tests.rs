@@ -88,6 +88,7 @@ fn schedule(overlaps: bool) -> Schedule {
         active: vec![true; SHAPES.len()],
         has_gpu: false,
         overlaps,
+        arrivals: Vec::new(),
     }
 }
 

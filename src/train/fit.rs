@@ -1,6 +1,5 @@
 //! One rank's epochs. Only rank 0 reports to Burn's metrics, and all ranks agree on when to stop.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -13,6 +12,7 @@ use burn::train::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::store::Store;
 use crate::comm::Call;
 use crate::layout::Version;
 use crate::{BoxError, CompressedOptimizer, Error, Result, StepError};
@@ -21,17 +21,23 @@ use crate::{BoxError, CompressedOptimizer, Error, Result, StepError};
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Position {
-    version: Version<1>,
+    version: Version<2>,
     pub epochs: usize,
     /// Of the schedule, which also moves on at a skipped step.
     steps: u64,
+    /// The share of the next epoch's samples that is done. Version 1 lacks it.
+    #[serde(default)]
+    share_done: f64,
 }
 
 pub(super) struct Rank {
     pub optim: CompressedOptimizer,
+    /// As it was before the first step.
+    fresh_scheduler: ModuleLrScheduler,
     scheduler: ModuleLrScheduler,
     rate: ModuleLearningRate,
-    pub folder: Option<PathBuf>,
+    pub store: Store,
+    pub recovers: bool,
     pub position: Position,
     /// The bits of the compression ratio so far.
     pub ratio: Arc<AtomicU64>,
@@ -54,9 +60,11 @@ impl Rank {
     pub fn new(optim: CompressedOptimizer, scheduler: ModuleLrScheduler) -> Self {
         Self {
             optim,
+            fresh_scheduler: scheduler.clone(),
             scheduler,
             rate: 0.0.into(),
-            folder: None,
+            store: Store::None,
+            recovers: false,
             position: Position::default(),
             ratio: Arc::new(AtomicU64::new(1f64.to_bits())),
             error: None,
@@ -73,6 +81,7 @@ impl Rank {
     }
 
     pub fn resume(&mut self, position: Position) {
+        self.scheduler = self.fresh_scheduler.clone();
         (0..position.steps).for_each(|_| self.rate = self.scheduler.step());
         self.position = position;
     }
@@ -84,28 +93,63 @@ impl Rank {
         valid: ValidLoader<M>,
         parts: &mut TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {
+        let mut first_epoch = 1;
+        loop {
+            let (error, last) = match self.run_epochs(model, first_epoch, &train, &valid, parts) {
+                Err(failed) if matches!(failed.error(), Error::Comm(_)) => failed.into_parts(),
+                Ok(model) => return Ok(model),
+                Err(failed) => return Err(failed),
+            };
+            self.store.rescue(&mut self.optim, &last, &self.position);
+            if !self.recovers {
+                return Err(StepError::new(error, last));
+            }
+            let position;
+            (model, position) = self.optim.recover(last, &self.position)?;
+            self.resume(position);
+            (first_epoch, self.is_interrupted) = (position.epochs + 1, false);
+        }
+    }
+
+    /// On the ranks that are there now.
+    fn run_epochs<M: LearnerModel>(
+        &mut self,
+        mut model: M,
+        first_epoch: usize,
+        train: &TrainLoader<M>,
+        valid: &ValidLoader<M>,
+        parts: &mut TrainingComponents<M>,
+    ) -> Result<M, StepError<M>> {
         let (worker, device) = (
             self.optim.worker(),
             model.devices().into_iter().next().unwrap_or_default(),
         );
         let [start, end] =
             [0, 1].map(|next| ((worker.rank() + next) * train.num_items()).div_ceil(worker.size()));
-        let shard = (start < end).then(|| train.slice(start, end).to_device(&device));
+        let shard_after = |share: f64| {
+            let start = start + (share * (end - start) as f64).round() as usize;
+            (start < end).then(|| train.slice(start, end).to_device(&device))
+        };
+        let shard = shard_after(0.0);
         let valid = self
             .is_first()
-            .then(|| valid.to_device(&device.without_autodiff()));
+            .then(|| valid.to_device(&device.clone().without_autodiff()));
 
-        for epoch in 1..=parts.num_epochs {
+        for epoch in first_epoch..=parts.num_epochs {
             if epoch <= self.position.epochs {
                 // Replayed, so that shuffling and early stopping go on as if the run had not stopped.
                 drop(shard.as_ref().map(|shard| shard.iter()));
             } else {
-                model = self.train(model, epoch, shard.as_ref(), parts)?;
+                let rest = match self.position.share_done {
+                    0.0 => shard.clone(),
+                    share => shard_after(share.min(1.0)),
+                };
+                model = self.train(model, epoch, rest.as_ref(), parts)?;
                 or_return!(self.validate(&model, epoch, valid.as_ref(), parts), model);
                 if self.is_interrupted {
                     break;
                 }
-                self.position.epochs = epoch;
+                (self.position.epochs, self.position.share_done) = (epoch, 0.0);
                 or_return!(self.save(&model, parts), model);
             }
             let stopping = parts.early_stopping.as_mut().filter(|_| self.is_first());
@@ -117,6 +161,7 @@ impl Rank {
                 break;
             }
         }
+        or_return!(self.store.wait(&self.optim), model);
         Ok(model)
     }
 
@@ -157,6 +202,7 @@ impl Rank {
 
         let mut batches = shard.map(|shard| shard.iter());
         let (mut items, mut iteration, mut agreed_steps) = (0, 0, 0);
+        let share_before = self.position.share_done;
         loop {
             let (mut accumulator, mut outputs, items_before) =
                 (GradientsAccumulator::new(), Vec::new(), items);
@@ -190,10 +236,12 @@ impl Rank {
                 break;
             };
             (agreed_steps, self.rate) = (rest, self.scheduler.step());
-            self.position.steps += 1;
             model =
                 self.optim
                     .step_weighted(self.rate.clone(), model, accumulator.grads(), samples)?;
+            self.position.steps += 1;
+            let share = items.min(total_items) as f64 / total_items.max(1) as f64;
+            self.position.share_done = share_before + share * (1.0 - share_before);
 
             self.ratio.store(
                 self.optim.stats().compression_ratio().to_bits(),
@@ -207,6 +255,14 @@ impl Rank {
                     iteration,
                     Some(self.rate.clone()),
                 ));
+            }
+            if self.optim.should_stop() {
+                or_return!(
+                    self.store.save(&mut self.optim, &model, &self.position),
+                    model
+                );
+                interrupter.stop(Some("a signal"));
+                break;
             }
         }
         report(LearnerEvent::EndSplit(epoch));
@@ -273,10 +329,7 @@ impl Rank {
             );
             checkpointer.checkpoint(&learner, self.position.epochs, &parts.event_store);
         }
-        match &self.folder {
-            Some(folder) => self.optim.save_checkpoint(folder, model, &self.position),
-            None => Ok(()),
-        }
+        self.store.save(&mut self.optim, model, &self.position)
     }
 }
 

@@ -7,12 +7,13 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::train::logger::InMemoryMetricLogger;
 use burn::train::{Learner, LearnerModel, LearningResult, SupervisedTraining, TrainingStrategy};
 
-use super::fit::{Position, Rank};
+use super::fit::Rank;
 use super::ratio::RatioMetric;
 use super::silent::Silent;
+use super::store::Store;
 use super::strategy::Strategy;
 use crate::comm::{Call, lock};
-use crate::{CompressedOptimizer, StepError};
+use crate::{Checkpoints, CompressedOptimizer, StepError};
 
 /// Takes the place of Burn's `Learner`, to run a `SupervisedTraining` on every rank.
 ///
@@ -90,7 +91,23 @@ impl<M: LearnerModel> CompressedLearner<M> {
     /// from it if it has one. Early stopping takes its history from Burn's logs, so keep those too.
     #[must_use]
     pub fn with_checkpoints(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.rank.folder = Some(folder.into());
+        self.rank.store = Store::Gathered(folder.into());
+        self
+    }
+
+    /// Like [`with_checkpoints`](Self::with_checkpoints), where each rank writes its own part. When
+    /// a rank is lost, the others also [rescue](Checkpoints::rescue) their last step.
+    #[must_use]
+    pub fn with_checkpoint_parts(mut self, checkpoints: Checkpoints) -> Self {
+        self.rank.store = Store::Parts(checkpoints);
+        self
+    }
+
+    /// When a rank is lost, the others [recover](CompressedOptimizer::recover), split the data
+    /// again, and go on from the same point of the epoch. Off by default.
+    #[must_use]
+    pub fn with_recovery(mut self, recovers: bool) -> Self {
+        self.rank.recovers = recovers;
         self
     }
 
@@ -109,12 +126,9 @@ impl<M: LearnerModel> CompressedLearner<M> {
         training: SupervisedTraining<M>,
     ) -> Result<LearningResult<M>, StepError<M>> {
         let Self { model, mut rank } = self;
-        let mut model = rank.optim.broadcast(model)?;
-        if let Some(folder) = &rank.folder {
-            let position: Option<Position>;
-            (model, position) = rank.optim.load_checkpoint(folder, model)?;
-            rank.resume(position.unwrap_or_default());
-        }
+        let model = rank.optim.broadcast(model)?;
+        let (model, position) = rank.store.load(&mut rank.optim, model)?;
+        rank.resume(position.unwrap_or_default());
         let training = if rank.is_first() {
             training.metric_train_numeric(RatioMetric::new(&rank.ratio))
         } else {

@@ -4,6 +4,7 @@ mod fit;
 mod learner;
 mod ratio;
 mod silent;
+mod store;
 mod strategy;
 
 pub use learner::CompressedLearner;

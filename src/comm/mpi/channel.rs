@@ -18,12 +18,12 @@ use mpi::Threading;
 use mpi::ffi::{self, MPI_Comm, MPI_Request};
 
 use super::backoff::Backoff;
-use super::running::Running;
+use super::running::{Running, not_joined};
 use crate::CommError;
 
 /// A private duplicate of a communicator, so that our messages and the user's never meet.
 pub(super) struct Channel {
-    raw: MPI_Comm,
+    pub raw: MPI_Comm,
 }
 
 /// A send or a receive under way.
@@ -37,7 +37,7 @@ pub(super) struct Transfer<B> {
 pub(super) type Sending = Transfer<Bytes>;
 pub(super) type Receiving = Transfer<Vec<u8>>;
 
-// SAFETY: under `Threading::Multiple`, a handle may be used on any thread.
+// SAFETY: under `Threading::Serialized`, a handle may be used on any thread.
 unsafe impl Send for Channel {}
 // SAFETY: as for `Channel`.
 unsafe impl<B: Send> Send for Transfer<B> {}
@@ -50,10 +50,11 @@ impl Channel {
     ) -> Result<Self, CommError> {
         let running = Running::hold()?;
         let threading = mpi::environment::threading_support();
-        if threading < Threading::Multiple {
+        if threading < Threading::Serialized {
             return Err(CommError::transport(format!(
                 "MPI allows only `Threading::{threading:?}`, and exchanges run on a thread of \
-                 their own; start it with `mpi::initialize_with_threading(Threading::Multiple)`"
+                 their own; start it with `Threading::Serialized`, or with `Threading::Multiple` if \
+                 you call MPI during those"
             )));
         }
         if parent.test_inter() {
@@ -78,9 +79,7 @@ impl Channel {
             raw = duplication.finish()?;
             Ok(raw.is_some())
         })?;
-        let raw = *raw.ok_or_else(|| {
-            CommError::transport(format!("not every rank joined within {timeout:?}"))
-        })?;
+        let raw = *raw.ok_or_else(|| not_joined(timeout))?;
         let _running = Running::hold()?;
         // SAFETY: the duplicate is complete.
         check(unsafe { ffi::MPI_Comm_set_errhandler(raw, ffi::RSMPI_ERRORS_RETURN) })?;
@@ -194,12 +193,12 @@ impl<B> Drop for Transfer<B> {
     }
 }
 
-fn check(code: c_int) -> Result<(), CommError> {
+pub(super) fn check(code: c_int) -> Result<(), CommError> {
     failure(code).map_or(Ok(()), |reason| Err(CommError::transport(reason)))
 }
 
 fn check_with(rank: usize, code: c_int) -> Result<(), CommError> {
-    failure(code).map_or(Ok(()), |reason| Err(CommError::RankLost { rank, reason }))
+    failure(code).map_or(Ok(()), |reason| Err(CommError::rank_lost(rank, reason)))
 }
 
 fn failure(code: c_int) -> Option<String> {

@@ -1,8 +1,11 @@
 use std::fmt;
 use std::time::Duration;
 
+use mpi::topology::SimpleCommunicator;
+
 use super::channel::Channel;
 use super::endpoint::{Endpoint, LINGER};
+use super::running::Running;
 use crate::comm::channels::{BULK, exchange_on};
 use crate::comm::launch::{blame, run_caught};
 use crate::comm::{LEFT_EARLY, launcher, reason_for_drop};
@@ -10,6 +13,9 @@ use crate::{BoxError, BulkChannel, CommError, Communicator, Result, Worker};
 
 /// A [`Communicator`] on an MPI communicator that you already have. If you have none,
 /// [`run_mpi`](crate::run_mpi) does everything for you.
+///
+/// Exchanges in the background call MPI from a thread of their own, one call at a time. If you call
+/// MPI yourself meanwhile, start it with `Threading::Multiple`.
 ///
 /// After an error, end the process without finalizing MPI, which would wait for a lost rank for
 /// ever. If you make a [`Worker`] of it yourself, drop that and its optimizers before MPI ends.
@@ -19,7 +25,7 @@ use crate::{BoxError, BulkChannel, CommError, Communicator, Result, Worker};
 ///
 /// use burn_compress::{MpiCommunicator, mpi};
 ///
-/// let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Multiple).unwrap();
+/// let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Serialized).unwrap();
 /// let result = MpiCommunicator::new(&universe.world(), Duration::from_secs(600))
 ///     .and_then(|communicator| communicator.run(|worker| Ok(worker.barrier()?)));
 /// if let Err(error) = result {
@@ -34,6 +40,7 @@ pub struct MpiCommunicator {
     rank: usize,
     size: usize,
     local_rank: usize,
+    host: usize,
 }
 
 impl MpiCommunicator {
@@ -42,25 +49,34 @@ impl MpiCommunicator {
     ///
     /// # Errors
     ///
-    /// If MPI was not started with `Threading::Multiple`, or a rank does not join in time.
+    /// If MPI was started with less than `Threading::Serialized`, or a rank does not join in time.
     pub fn new(communicator: &impl mpi::traits::Communicator, timeout: Duration) -> Result<Self> {
         let channel = Channel::open(communicator, timeout)?;
+        let neighbours = channel.neighbours(timeout)?;
+        let running = Running::hold()?;
         let (rank, size) = (communicator.rank() as usize, communicator.size() as usize);
+        let is_a_part =
+            communicator.size() < mpi::traits::Communicator::size(&SimpleCommunicator::world());
+        let name =
+            mpi::environment::processor_name().map_or_else(|odd| odd.into_bytes(), Vec::from);
+        drop(running);
+        // The ranks outside want GPUs too, and MPI could count them only if they made this call.
+        let among_all = launcher::local_rank().filter(|_| is_a_part);
         let mut joined = Self {
             endpoint: Endpoint::new(channel, rank, size),
             timeout,
             rank,
             size,
-            local_rank: 0,
+            local_rank: among_all.unwrap_or(neighbours.partition_point(|&other| other < rank)),
+            host: neighbours[0],
         };
-        // Splitting by shared memory would tell the same, but it has no deadline.
-        let host =
-            mpi::environment::processor_name().map_or_else(|odd| odd.into_bytes(), Vec::from);
-        let mut hosts = vec![Vec::new(); size];
-        joined.exchange(&vec![host.as_slice(); size], &mut hosts, timeout)?;
-        let neighbours = hosts[..rank].iter().filter(|&other| *other == host);
-        // The launcher also counts the ranks of other communicators, which want GPUs too.
-        joined.local_rank = launcher::local_rank().unwrap_or_else(|| neighbours.count());
+        let mut names = vec![Vec::new(); size];
+        joined.exchange(&vec![name.as_slice(); size], &mut names, timeout)?;
+        names[rank] = name;
+        let names = names
+            .iter()
+            .map(|name| String::from_utf8_lossy(name).into());
+        joined.endpoint.name_hosts(names.collect());
         Ok(joined)
     }
 
@@ -97,6 +113,10 @@ impl Communicator for MpiCommunicator {
         self.local_rank
     }
 
+    fn host(&self) -> usize {
+        self.host
+    }
+
     fn exchange(
         &mut self,
         outgoing: &[&[u8]],
@@ -112,6 +132,12 @@ impl Communicator for MpiCommunicator {
 
     fn bulk_channel(&mut self) -> Option<Box<dyn BulkChannel>> {
         Some(Box::new(self.endpoint.on(BULK)))
+    }
+
+    /// It takes Open MPI 5 with ULFM, and ranks whose processes have ended.
+    fn shrink(&mut self, timeout: Duration) -> Result<(), CommError> {
+        (self.rank, self.size) = self.endpoint.shrink(timeout)?;
+        Ok(())
     }
 }
 

@@ -1,6 +1,8 @@
 //! One rank's two channels over MPI, and its leave-taking.
 
+use std::collections::BTreeSet;
 use std::ffi::c_int;
+use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,12 +13,15 @@ use super::channel::{Channel, Receiving, Sending};
 use super::farewell::Farewell;
 use super::pieces::Pieces;
 use super::running::Running;
+use super::ulfm::{self, Ulfm};
 use crate::comm::channels::{CHANNELS, SMALL, check_buffers};
 use crate::comm::lock;
 use crate::{BulkChannel, CommError};
 
 /// A channel's tag is its number.
 const FAREWELL_TAG: c_int = CHANNELS as c_int;
+
+const DIED: &str = "its process has died";
 
 /// How long a rank that leaves stays for farewells to cross.
 pub(super) const LINGER: Duration = Duration::from_secs(1);
@@ -38,24 +43,23 @@ struct State {
     farewells_out: Vec<Sending>,
     farewells_in: Vec<Receiving>,
     failure: Option<CommError>,
+    has_aborted: bool,
+    /// The name of each rank's machine, once they are known.
+    hosts: Vec<String>,
+    ulfm: Option<Ulfm>,
 }
 
 impl Endpoint {
     pub fn new(mpi: Channel, rank: usize, size: usize) -> Self {
-        let state = State {
-            mpi,
-            rank,
-            channels: std::array::from_fn(|channel| Pieces::new(channel as c_int, rank, size)),
-            farewells: vec![None; size],
-            farewells_out: Vec::new(),
-            farewells_in: Vec::new(),
-            failure: None,
-        };
         Self {
-            state: Arc::new(Mutex::new(state)),
+            state: Arc::new(Mutex::new(State::new(mpi, rank, size))),
             channel: SMALL,
             backoff: Backoff::new(),
         }
+    }
+
+    pub fn name_hosts(&self, hosts: Vec<String>) {
+        lock(&self.state).hosts = hosts;
     }
 
     pub fn on(&self, channel: usize) -> Self {
@@ -67,12 +71,43 @@ impl Endpoint {
 
     /// Leaves, and waits for the others to do so. It fails as soon as one of them has failed.
     pub fn part(&self, reason: &str, timeout: Duration) -> Result<(), CommError> {
-        lock(&self.state).part(reason, timeout)
+        let mut state = lock(&self.state);
+        let parted = state.part(reason, timeout);
+        parted.map_err(|failure| state.locate(failure))
+    }
+
+    /// The new rank and size.
+    pub fn shrink(&self, timeout: Duration) -> Result<(usize, usize), CommError> {
+        let mut state = lock(&self.state);
+        let failure = state.fail(CommError::transport("it has lost its connection"));
+        // MPI would wait for a rank that is only silent, as those of a lost machine are.
+        if state.has_aborted || matches!(failure, CommError::Timeout { .. }) {
+            return Err(failure);
+        }
+        let refuse = |cause: &dyn Display| match failure.clone() {
+            CommError::RankLost { rank, reason, host } => {
+                let reason = format!("{reason}; {cause}");
+                CommError::RankLost { rank, reason, host }
+            }
+            other => CommError::transport(format!("{other}; {cause}")),
+        };
+        let ulfm = state.ulfm.ok_or_else(|| refuse(&ulfm::REMEDY))?;
+        let (mpi, left) = (state.mpi.shrink(ulfm, timeout)).map_err(|error| refuse(&error))?;
+        let rank = left.partition_point(|&rank| rank < state.rank);
+        *state = State {
+            hosts: left.iter().map(|&rank| state.hosts[rank].clone()).collect(),
+            ..State::new(mpi, rank, left.len())
+        };
+        Ok((rank, left.len()))
     }
 }
 
 impl BulkChannel for Endpoint {
     fn send(&mut self, outgoing: Vec<Bytes>) -> Result<(), CommError> {
+        self.send_to_some(outgoing.into_iter().map(Some).collect())
+    }
+
+    fn send_to_some(&mut self, outgoing: Vec<Option<Bytes>>) -> Result<(), CommError> {
         lock(&self.state).attempt(|state| {
             Running::hold()?;
             check_buffers(outgoing.len(), state.farewells.len())?;
@@ -95,14 +130,34 @@ impl BulkChannel for Endpoint {
         })
     }
 
+    fn try_receive(&mut self) -> Result<Option<Vec<Bytes>>, CommError> {
+        lock(&self.state).attempt(|state| state.poll(self.channel))
+    }
+
     fn abort(&mut self, reason: &str) {
         let mut state = lock(&self.state);
         let failure = CommError::rank_lost(state.rank, reason);
         state.fail(failure);
+        state.has_aborted = true;
     }
 }
 
 impl State {
+    fn new(mpi: Channel, rank: usize, size: usize) -> Self {
+        Self {
+            mpi,
+            rank,
+            channels: std::array::from_fn(|channel| Pieces::new(channel as c_int, rank, size)),
+            farewells: vec![None; size],
+            farewells_out: Vec::new(),
+            farewells_in: Vec::new(),
+            failure: None,
+            has_aborted: false,
+            hosts: Vec::new(),
+            ulfm: Ulfm::find(),
+        }
+    }
+
     /// Any failure is final, on both channels.
     fn attempt<T>(
         &mut self,
@@ -111,13 +166,43 @@ impl State {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
-        work(self).map_err(|failure| self.fail(failure))
+        // A death makes calls for other ranks fail too.
+        work(self).map_err(|failure| self.fail(self.first_death().unwrap_or(failure)))
     }
 
     /// Returns the first failure.
     fn fail(&mut self, failure: CommError) -> CommError {
         self.leave(&failure, true);
+        let failure = self.locate(failure);
         self.failure.get_or_insert(failure).clone()
+    }
+
+    /// Adds the names of the machines, if there are several.
+    fn locate(&self, mut failure: CommError) -> CommError {
+        let are_several = self.hosts.iter().any(|name| *name != self.hosts[0]);
+        let name = |rank: &usize| self.hosts.get(*rank).filter(|_| are_several).cloned();
+        match &mut failure {
+            CommError::RankLost { rank, host, .. } => *host = name(rank),
+            CommError::Timeout { ranks, hosts, .. } => {
+                *hosts = BTreeSet::from_iter(ranks.iter().filter_map(name))
+                    .into_iter()
+                    .collect();
+            }
+            CommError::Transport { .. } => {}
+        }
+        failure
+    }
+
+    /// Without ULFM a death ends the job, and nobody is told.
+    fn dead(&self) -> Vec<usize> {
+        let dead = self.ulfm.and_then(|ulfm| self.mpi.dead(ulfm).ok());
+        dead.unwrap_or_default()
+    }
+
+    fn first_death(&self) -> Option<CommError> {
+        let rank = *self.dead().first()?;
+        let last_words = self.farewells[rank].as_ref().map(Farewell::error);
+        last_words.or_else(|| Some(CommError::rank_lost(rank, DIED)))
     }
 
     /// The messages of the channel's oldest exchange, if it is complete.
@@ -130,7 +215,7 @@ impl State {
         // A rank that left after this exchange has done its part of it.
         let exchanges = self.channels[channel].exchanges;
         let lost = self.lost(|farewell| farewell.exchanges[channel] <= exchanges);
-        lost.map_or(Ok(None), Err)
+        lost.or_else(|| self.first_death()).map_or(Ok(None), Err)
     }
 
     fn hear_farewells(&mut self) -> Result<(), CommError> {
@@ -180,12 +265,18 @@ impl State {
             return Err(failure.clone());
         }
         let is_done = Backoff::new().poll(timeout, || {
+            // Before the farewells, since a rank that has finished may look dead after its own.
+            let dead = self.dead();
             drop_finished(&mut self.farewells_out)?;
             self.hear_farewells()?;
             let is_done =
                 self.farewells_out.is_empty() && self.farewells.iter().all(Option::is_some);
-            self.lost(|farewell| farewell.is_failure)
-                .map_or(Ok(is_done), Err)
+            let lost = self.lost(|farewell| farewell.is_failure);
+            let silent = dead
+                .into_iter()
+                .find(|&rank| self.farewells[rank].is_none());
+            let lost = lost.or(silent.map(|rank| CommError::rank_lost(rank, DIED)));
+            lost.map_or(Ok(is_done), Err)
         })?;
         if !is_done {
             let silent = (0..self.farewells.len()).filter(|&rank| self.farewells[rank].is_none());

@@ -43,8 +43,8 @@ impl Farewell {
             reason: reason.chars().take(REASON_CHARS).collect(),
         };
         let cause = match error.clone() {
-            CommError::RankLost { rank, reason } => lost(rank, &reason),
-            CommError::Timeout { ranks, timeout } => Cause::Timeout { ranks, timeout },
+            CommError::RankLost { rank, reason, .. } => lost(rank, &reason),
+            CommError::Timeout { ranks, timeout, .. } => Cause::Timeout { ranks, timeout },
             other => lost(sender, &other.to_string()),
         };
         Self {
@@ -71,8 +71,8 @@ impl Farewell {
 
     pub fn error(&self) -> CommError {
         match self.cause.clone() {
-            Cause::Lost { rank, reason } => CommError::RankLost { rank, reason },
-            Cause::Timeout { ranks, timeout } => CommError::Timeout { ranks, timeout },
+            Cause::Lost { rank, reason } => CommError::rank_lost(rank, reason),
+            Cause::Timeout { ranks, timeout } => CommError::timeout(ranks, timeout),
         }
     }
 }

@@ -5,8 +5,11 @@ mod channel;
 mod communicator;
 mod endpoint;
 mod farewell;
+mod members;
 mod pieces;
+mod record;
 mod running;
+mod ulfm;
 mod world;
 
 pub use communicator::MpiCommunicator;

@@ -23,6 +23,8 @@ pub(super) struct Pieces {
     spare: Vec<Vec<u8>>,
     /// The exchanges that this rank has completed.
     pub exchanges: u64,
+    /// The ranks that take part in each exchange under way.
+    partners: VecDeque<Vec<usize>>,
 }
 
 #[derive(Default)]
@@ -30,7 +32,7 @@ struct Peer {
     /// The pieces that MPI has yet to get, and those that it has. The flag ends a message.
     unsent: VecDeque<(Bytes, bool)>,
     sends: VecDeque<(Sending, bool)>,
-    /// How many whole messages have left.
+    /// How many whole messages have left, of the exchanges under way.
     sent: u64,
     /// In the order they were sent.
     receives: VecDeque<Receiving>,
@@ -48,15 +50,18 @@ impl Pieces {
             peers: (0..size).map(|_| Peer::default()).collect(),
             spare: Vec::new(),
             exchanges: 0,
+            partners: VecDeque::new(),
         }
     }
 
     /// Starts an exchange. Only [`advance`](Self::advance) moves its bytes.
-    pub fn post(&mut self, outgoing: Vec<Bytes>) {
-        for (peer, mut message) in outgoing.into_iter().enumerate() {
-            if peer == self.rank {
+    pub fn post(&mut self, outgoing: Vec<Option<Bytes>>) {
+        let partners = self.partners.push_back_mut(Vec::new());
+        for (peer, message) in outgoing.into_iter().enumerate() {
+            let Some(mut message) = message.filter(|_| peer != self.rank) else {
                 continue;
-            }
+            };
+            partners.push(peer);
             let (unsent, len) = (&mut self.peers[peer].unsent, message.len() as u64);
             let mut next_piece = || {
                 let piece = message.split_to(PIECE_BYTES.min(message.len()));
@@ -89,9 +94,9 @@ impl Pieces {
 
     /// The ranks that hold up the oldest exchange under way.
     pub fn awaited(&self) -> impl Iterator<Item = usize> {
-        let is_awaited = |peer: &Peer| peer.received.is_empty() || peer.sent <= self.exchanges;
-        (0..self.peers.len())
-            .filter(move |&rank| rank != self.rank && is_awaited(&self.peers[rank]))
+        let is_awaited = |peer: &Peer| peer.received.is_empty() || peer.sent == 0;
+        let partners = self.partners.front().into_iter().flatten().copied();
+        partners.filter(move |&rank| is_awaited(&self.peers[rank]))
     }
 
     /// Each rank's message in the oldest exchange, if that is complete.
@@ -99,9 +104,14 @@ impl Pieces {
         if self.awaited().next().is_some() {
             return None;
         }
+        let mut inbox = vec![Bytes::new(); self.peers.len()];
+        for rank in self.partners.pop_front()? {
+            let peer = &mut self.peers[rank];
+            inbox[rank] = peer.received.pop_front().unwrap_or_default();
+            peer.sent -= 1;
+        }
         self.exchanges += 1;
-        let oldest = |peer: &mut Peer| peer.received.pop_front().unwrap_or_default();
-        Some(self.peers.iter_mut().map(oldest).collect())
+        Some(inbox)
     }
 }
 

@@ -1,38 +1,79 @@
-//! Keeps MPI from ending during a call into it. The user may drop the `Universe` on any thread.
+//! Lets one thread at a time into MPI, so that `Threading::Serialized` is enough, and keeps MPI from
+//! ending meanwhile. The user may drop the `Universe` on any thread.
 
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
-use std::ptr;
-use std::sync::{Once, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError, mpsc};
+use std::time::Duration;
+use std::{ptr, thread};
 
 use mpi::ffi::{self, MPI_Comm};
 
 use crate::CommError;
+use crate::comm::lock;
 
-static IS_ENDING: RwLock<bool> = RwLock::new(false);
+#[derive(Clone, Copy, PartialEq)]
+enum Door {
+    Open,
+    /// A thread is in a call that waits for other ranks.
+    Taken,
+    /// That call has missed its deadline.
+    Stuck,
+    Ending,
+}
 
-/// MPI runs for as long as this lives. A thread that took a second one could deadlock.
-pub(super) struct Running {
-    _guard: RwLockReadGuard<'static, bool>,
+static DOOR: Mutex<Door> = Mutex::new(Door::Open);
+static FREED: Condvar = Condvar::new();
+
+/// MPI runs, for this thread alone, as long as this lives. A second one would deadlock.
+pub(super) struct Running(MutexGuard<'static, Door>);
+
+fn wait_for_door() -> MutexGuard<'static, Door> {
+    let waited = FREED.wait_while(lock(&DOOR), |door| *door == Door::Taken);
+    waited.unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Running {
     pub fn hold() -> Result<Self, CommError> {
-        let is_ending = IS_ENDING.read().unwrap_or_else(PoisonError::into_inner);
-        if *is_ending || !mpi::is_initialized() || mpi::is_finalized() {
+        let door = wait_for_door();
+        if *door == Door::Stuck {
+            return Err(CommError::transport("MPI still waits for a lost rank"));
+        }
+        if *door == Door::Ending || !mpi::is_initialized() || mpi::is_finalized() {
             return Err(CommError::transport(
                 "MPI is not running; keep its `Universe` for as long as the worker",
             ));
         }
-        Ok(Self { _guard: is_ending })
+        Ok(Self(door))
+    }
+
+    /// Gives a deadline to a collective call that has none. After it, MPI is of no more use.
+    pub fn within<T: Send + 'static>(
+        mut self,
+        timeout: Duration,
+        call: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, CommError> {
+        let (sender, receiver) = mpsc::channel();
+        let thread = thread::Builder::new().spawn(move || drop(sender.send(call())));
+        thread.map_err(CommError::transport)?;
+        *self.0 = Door::Taken;
+        drop(self);
+        let result = receiver.recv_timeout(timeout);
+        *lock(&DOOR) = if result.is_ok() {
+            Door::Open
+        } else {
+            Door::Stuck
+        };
+        FREED.notify_all();
+        result.map_err(|_| not_joined(timeout))
     }
 
     /// Makes `MPI_Finalize` wait for the holders. Its first act is to delete the attributes of
     /// `MPI_COMM_SELF`.
     pub fn watch_for_end(&self) {
         extern "C" fn on_end(_: MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
-            *IS_ENDING.write().unwrap_or_else(PoisonError::into_inner) = true;
+            *wait_for_door() = Door::Ending;
             ffi::MPI_SUCCESS as c_int
         }
         extern "C" fn never_copy(
@@ -55,4 +96,8 @@ impl Running {
             ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut());
         });
     }
+}
+
+pub(super) fn not_joined(timeout: Duration) -> CommError {
+    CommError::transport(format!("not every rank joined within {timeout:?}"))
 }

@@ -9,6 +9,7 @@ use mpi::Threading;
 use mpi::topology::SimpleCommunicator;
 
 use super::MpiCommunicator;
+use super::record::Record;
 use crate::comm::launcher::refuse_separate_runs;
 use crate::comm::{STACK_BYTES, lock};
 use crate::{BoxError, CommError, Communicator, Error, Result, Worker};
@@ -31,22 +32,24 @@ pub(in crate::comm) fn run<T>(
     } else {
         Some(Runtime::start(timeout)?)
     };
-    let mut timeout_to_end = timeout;
+    let record = Record::begin()?;
+    let (mut timeout_to_end, mut is_stopping) = (timeout, false);
     let result = MpiCommunicator::new(&SimpleCommunicator::world(), timeout).and_then(|world| {
         if world.size() == 1 {
             refuse_separate_runs("use the launcher of the MPI that this program was built with")?;
         }
         world.run(|worker| {
             let result = work(worker.clone());
-            timeout_to_end = worker.timeout();
+            (timeout_to_end, is_stopping) = (worker.timeout(), worker.is_stopping());
             result
         })
     });
+    let recorded = record.end(&result, is_stopping);
     match runtime {
         Some(runtime) if result.is_ok() => runtime.end(timeout_to_end)?,
         runtime => *lock(&LEFT_RUNNING) = runtime,
     }
-    result
+    result.and_then(|value| recorded.map(|()| value))
 }
 
 /// A thread that starts and ends MPI, because both calls wait for every rank with no deadline.
@@ -61,7 +64,7 @@ impl Runtime {
     fn start(timeout: Duration) -> Result<Self> {
         let ((end, must_end), (report, done)) = (channel(), channel());
         let main = move || {
-            let universe = mpi::initialize_with_threading(Threading::Multiple);
+            let universe = mpi::initialize_with_threading(Threading::Serialized);
             if report.send(()).is_ok() && must_end.recv().is_ok() {
                 drop(universe)
             } else {

@@ -2,11 +2,11 @@
 
 use burn::tensor::Tensor;
 
+use crate::Result;
 use crate::comm::Description;
-use crate::method::local::{Nesterov, are_present};
+use crate::method::local::{self, Nesterov};
 use crate::method::{Drift, Replica, State, Tally};
-use crate::model::{Flat, Parameter, parameters};
-use crate::{Error, Result};
+use crate::model::{Flat, Parameter, are_present, parameters};
 
 /// The name in a checkpoint of the means that have arrived.
 const ARRIVED: &str = "outer-mean";
@@ -28,19 +28,14 @@ pub(super) struct Receipt(Vec<(usize, Option<Tensor<1>>, Tally)>);
 
 impl Receipt {
     /// The most samples of any parameter, and the mean steps of the trained values.
-    pub fn tally(&self, parameters: &[Parameter]) -> Tally {
+    pub fn samples_and_steps(&self, parameters: &[Parameter]) -> (u64, u64) {
         let (mut samples, mut values, mut value_steps) = (0, 0, 0);
         for &(index, _, tally) in &self.0 {
             let len = parameters[index].len() as u128 * u128::from(parameters[index].is_trained);
             samples = tally.samples.max(samples);
             (values, value_steps) = (values + len, value_steps + len * u128::from(tally.steps));
         }
-        let steps = value_steps.checked_div(values).unwrap_or(1) as u64;
-        Tally {
-            steps,
-            samples,
-            has_moved: true,
-        }
+        (samples, value_steps.checked_div(values).unwrap_or(1) as u64)
     }
 }
 
@@ -59,9 +54,7 @@ impl Ledger {
     pub fn adopt(&mut self, parameters: &[Parameter]) -> Result<()> {
         let model = parameters::describe(parameters);
         if model != self.model && self.age > 0 {
-            let change = model.difference(&self.model);
-            let reason = format!("it has changed between exchanges, as {change}");
-            return Err(Error::setting("model", reason));
+            return Err(local::changed_between_exchanges(&model, &self.model));
         }
         if model != self.model {
             *self = Self::new(parameters);
@@ -69,15 +62,8 @@ impl Ledger {
         Ok(())
     }
 
-    /// The chosen parameters' shared weights. One without an anchor has not left them.
     pub fn shared(&self, replica: &dyn Replica, chosen: &[bool]) -> Result<Flat> {
-        let anchors = chosen.iter().zip(&self.drift.anchors);
-        let is_resting = |(&is_chosen, anchor): (&bool, &Option<_>)| is_chosen && anchor.is_none();
-        let resting = replica.read(&anchors.clone().map(is_resting).collect::<Vec<_>>())?;
-        let pick = |((&is_chosen, anchor), resting): ((&bool, &Option<Tensor<1>>), _)| {
-            anchor.clone().filter(|_| is_chosen).or(resting)
-        };
-        Ok(anchors.zip(resting).map(pick).collect())
+        local::shared(&self.drift.anchors, replica, chosen)
     }
 
     /// Steps the inner optimizer, and anchors the weights that move for the first time.

@@ -9,11 +9,11 @@ mod timetable;
 
 use self::ledger::{Ledger, Receipt};
 pub(crate) use self::timetable::Timetable;
-use super::local::{self, Nesterov, are_present};
+use super::local::{self, Nesterov};
 use super::{Algorithm, Context, Replica, Standing, State};
 use crate::collective::{Contribution, Flight, Outcome, Policy, Proposal, Reducer, Share};
 use crate::comm::Call;
-use crate::model::{Flat, Parameter};
+use crate::model::{Flat, Parameter, are_present};
 use crate::{Error, Result, Worker};
 
 pub(crate) struct Outer {
@@ -106,14 +106,15 @@ impl Outer {
                 .transpose()?;
             let updates;
             (updates, receipt) = ledger.send(replica, chosen)?;
-            let tally = receipt.tally(parameters);
-            let share = Share::Samples(tally.samples as usize);
+            let samples;
+            (samples, steps) = receipt.samples_and_steps(parameters);
+            let share = Share::Samples(samples as usize);
             let mut own = Contribution::scanned(updates, share, checked)?;
             if local::screen(&mut own, context).is_some() {
                 // This rank's weights have overflowed.
                 ledger.revert(replica, std::mem::take(&mut receipt))?;
             }
-            (own.rates, steps) = (rates, tally.steps);
+            own.rates = rates;
             Ok(own)
         };
         let own = contribute();
@@ -150,10 +151,7 @@ impl Outer {
         rates: Vec<u64>,
         context: &mut Context,
     ) -> Result<()> {
-        let outer = match context.reducer.policy.is_warming_up() {
-            true => Nesterov::PLAIN,
-            false => self.outer,
-        };
+        let outer = self.outer.under(&context.reducer.policy);
         self.land(replica, outer, context)?;
         self.ledger.include_resting(context.parameters);
         let all = vec![true; context.parameters.len()];

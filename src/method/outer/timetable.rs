@@ -1,7 +1,6 @@
 //! Which parameters leave after which step, and when they land.
 
-use std::cmp::Reverse;
-
+use crate::collective::share_out;
 use crate::model::Parameter;
 
 /// Each fragment costs an agreement, and on `char_lm` twelve trained no better than four.
@@ -46,7 +45,8 @@ impl Timetable {
         let count = self.fragments(parameters);
         let is_due = |fragment| self.turn_of(fragment, count) == age % self.local_steps;
         let due = (0..count).position(is_due)?;
-        let fragments = assign(parameters, count as usize);
+        let size = |parameter: &Parameter| parameter.len() * usize::from(parameter.is_trained);
+        let fragments = share_out(parameters.iter().map(size), count as usize);
         Some(fragments.into_iter().map(|own| own == due).collect())
     }
 
@@ -58,21 +58,4 @@ impl Timetable {
         let since_last = (0..count).map(since).min();
         since_last == Some(0) || since_last == Some(self.overlap_steps)
     }
-}
-
-/// Each parameter's fragment. From the largest down, each joins the one with the fewest values.
-fn assign(parameters: &[Parameter], count: usize) -> Vec<usize> {
-    let size = |index: usize| parameters[index].len() * usize::from(parameters[index].is_trained);
-    let mut order: Vec<usize> = (0..parameters.len()).collect();
-    order.sort_by_key(|&index| Reverse(size(index)));
-
-    // Members break ties, so that no fragment is empty.
-    let (mut loads, mut fragments) = (vec![(0, 0); count], vec![0; parameters.len()]);
-    for index in order {
-        let lightest = (0..count).min_by_key(|&fragment| loads[fragment]);
-        fragments[index] = lightest.expect("there is a fragment");
-        let (values, members) = &mut loads[fragments[index]];
-        (*values, *members) = (*values + size(index), *members + 1);
-    }
-    fragments
 }

@@ -83,8 +83,7 @@ impl CompressedOptimizerConfig {
     /// For [`Method::Updates`] and [`Method::Outer`]: ranks exchange each parameter once in this many
     /// steps. The default is 1.
     ///
-    /// Replicas differ in between, so call [`flush`](CompressedOptimizer::flush) when training
-    /// ends. With `Updates`, call it before you save too.
+    /// Replicas differ in between, so call [`flush`](CompressedOptimizer::flush) when training ends.
     #[must_use]
     pub fn with_local_steps(mut self, steps: u64) -> Self {
         self.0.local_steps = steps;
@@ -223,6 +222,17 @@ impl CompressedOptimizerConfig {
     #[must_use]
     pub fn with_delayed_agreement(mut self, delayed_agreement: bool) -> Self {
         self.0.delayed_agreement = delayed_agreement;
+        self
+    }
+
+    /// The ranks of each host first add their values exactly, and only the host's sum is compressed
+    /// and crosses the network. Off by default.
+    ///
+    /// A host then sends as much as one rank would. Each of its ranks carries some of the tensors,
+    /// and has their residuals. With a single host, nothing is compressed.
+    #[must_use]
+    pub fn with_two_level(mut self, two_level: bool) -> Self {
+        self.0.two_level = two_level;
         self
     }
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::collective::{Group, Policy, Reducer};
-use crate::comm::Description;
+use crate::comm::{Description, Hosts};
 use crate::layout::Version;
 use crate::method::Algorithm;
 use crate::method::auto::{self, Auto};
@@ -25,7 +25,7 @@ const MAX_BUCKET_SIZE: usize = 1 << 28;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(in crate::optim) struct Settings {
-    version: Version<3>,
+    version: Version<4>,
     pub compression: Compression,
     pub method: Method,
     pub groups: Vec<Group>,
@@ -52,6 +52,8 @@ pub(in crate::optim) struct Settings {
     pub delayed_agreement: bool,
     // Version 2 ends here.
     pub overlap_steps: u64,
+    // Version 3 ends here.
+    pub two_level: bool,
 }
 
 impl Default for Settings {
@@ -80,6 +82,7 @@ impl Default for Settings {
             replica_check: true,
             delayed_agreement: false,
             overlap_steps: 0,
+            two_level: false,
         }
     }
 }
@@ -97,6 +100,7 @@ impl Settings {
             dense_below: self.dense_below,
             block_size: self.block_size,
             bucket_size: self.bucket_size,
+            two_level: self.two_level,
             ..Self::default()
         }
     }
@@ -157,8 +161,16 @@ impl Settings {
     }
 
     /// Collective. `purpose` must be the same on every rank, like the settings.
-    pub fn reducer(&self, purpose: &str, worker: &Worker) -> Result<Reducer> {
-        let policy = Policy {
+    pub fn reducer(&self, purpose: Result<&str>, worker: &Worker) -> Result<Reducer> {
+        let described = self
+            .validate()
+            .and(purpose)
+            .map(|purpose| self.describe(purpose));
+        Reducer::new(|hosts| self.policy(hosts, worker), described, worker)
+    }
+
+    pub fn policy(&self, hosts: Hosts, worker: &Worker) -> Policy {
+        Policy {
             compression: self.compression,
             groups: self.groups.clone(),
             dense_warmup: self.dense_warmup,
@@ -174,15 +186,30 @@ impl Settings {
             local_momentum: self.local_momentum,
             max_skipped_steps: self.max_skipped_steps,
             values_are_squared: self.method != Method::Gradients,
+            rank: worker.rank(),
             ranks: worker.size(),
+            hosts: (self.two_level && hosts.lanes() > 1).then(|| hosts.into()),
             chosen: None,
             exchanges: 0,
+        }
+    }
+
+    /// Only the gradients of this step can leave during its backward pass.
+    pub fn check_overlap(&self) -> Result<()> {
+        let reason = match self.method {
+            Method::Gradients if !self.delay => return Ok(()),
+            Method::Gradients => "`delay` hides the exchange behind the next step already".into(),
+            method => format!("`backward` is for the method gradients, not {method}"),
         };
-        Reducer::new(
-            policy,
-            self.validate().map(|()| self.describe(purpose)),
-            worker,
-        )
+        Err(Error::setting("call", reason))
+    }
+
+    pub fn check_auto(&self, compression: Compression) -> Result<()> {
+        if compression.is_auto() && self.two_level {
+            let reason = "auto's forecast is for one level; name a codec, or turn `two_level` off";
+            return Err(Error::setting("compression", reason));
+        }
+        auto::check_method(compression, self.method)
     }
 
     /// Errors name a setting as its key in a file, which is also its `with_` method.
@@ -260,7 +287,7 @@ impl Settings {
                 return Err(Error::setting(name, reason));
             }
         }
-        auto::check_method(self.compression, self.method)?;
+        self.check_auto(self.compression)?;
         if self.groups.iter().any(|group| group.compression.is_auto()) {
             let reason = "auto picks one codec for all parameters outside the groups";
             return Err(Error::setting("groups", reason));

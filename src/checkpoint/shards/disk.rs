@@ -1,0 +1,115 @@
+//! The parts on one disk. Each is a folder with a manifest, and gets its name only once it is whole.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use super::key::Key;
+use crate::Result;
+use crate::checkpoint::folder::{self, at};
+use crate::checkpoint::manifest::Manifest;
+use crate::checkpoint::pack::File;
+
+pub(super) const SHARED: &str = "shared";
+pub(super) const RANK: &str = "rank-";
+/// An empty file, which says that all ranks have reported their parts safe.
+pub(super) const MARK: &str = "whole";
+const TRASH: &str = "burn-compress-deleted";
+
+pub(super) fn part_of(rank: usize) -> String {
+    format!("{RANK}{rank}")
+}
+
+/// A folder that cannot be read has nothing for us. Writing to it names the cause.
+pub(super) fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok())
+}
+
+/// In rising order.
+pub(super) fn keys_in(root: &Path) -> Vec<Key> {
+    let mut keys: Vec<Key> = names_in(root)
+        .filter_map(|name| Key::parse(&name))
+        .collect();
+    keys.sort();
+    keys
+}
+
+fn is_marked(key: Key, root: &Path) -> bool {
+    key.folder_in(root).join(MARK).exists()
+}
+
+/// What a killed save has left is no checkpoint, and stands in nobody's way.
+pub(in crate::checkpoint) fn refuse_other_run(root: &Path, run: u64) -> Result<()> {
+    let is_rescue =
+        |key: &Key| key.number == Key::RESCUE && key.folder_in(root).join(SHARED).exists();
+    let counts = |key: &Key| key.run != run && (is_rescue(key) || is_marked(*key, root));
+    match keys_in(root).into_iter().rfind(counts) {
+        Some(key) => Err(folder::of_another_run(&key.folder_in(root))),
+        None => Ok(()),
+    }
+}
+
+/// A part being written. Unless it is sealed, it is removed.
+pub(super) struct Draft {
+    folder: PathBuf,
+    path: PathBuf,
+}
+
+impl Draft {
+    /// `None` if another rank on this disk has been first.
+    pub fn claim(checkpoint: &Path, name: &str) -> Result<Option<Self>> {
+        fs::create_dir_all(checkpoint).map_err(at(checkpoint))?;
+        let folder = checkpoint.join(format!("{name}.partial"));
+        match fs::create_dir(&folder) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
+            made => made.map_err(at(&folder))?,
+        }
+        let path = checkpoint.join(name);
+        Ok(Some(Self { folder, path }).filter(|draft| !draft.path.exists()))
+    }
+
+    pub fn write(self, files: Vec<File>, mut manifest: Manifest) -> Result<()> {
+        for file in files {
+            let (name, content) = (file.name.clone(), file.encode(&self.path)?);
+            folder::write(&self.folder, &name, &content, &mut manifest)?;
+        }
+        folder::seal(&self.folder, &mut manifest, &self.path)?;
+        // The checkpoint's own name must last too.
+        let root = self.path.ancestors().nth(2).expect("it is in a checkpoint");
+        folder::sync_names(root).map_err(at(root))
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.folder);
+    }
+}
+
+/// Marks `newest` as whole, and deletes what its run has before it, but for the last whole ones.
+pub(super) fn confirm(newest: Key, root: &Path, keep: usize) {
+    let mark = newest.folder_in(root).join(MARK);
+    if let Err(error) = fs::write(&mark, "") {
+        return log::warn!("cannot write {}: {error}", mark.display());
+    }
+    let mut kept = 0;
+    for key in keys_in(root).into_iter().rev() {
+        if key.run == newest.run && key <= newest {
+            let is_kept = kept < keep && is_marked(key, root);
+            kept += usize::from(is_kept);
+            if !is_kept {
+                delete(key, root);
+            }
+        }
+    }
+}
+
+/// By way of another name, so that the next call finishes what a kill interrupts.
+pub(super) fn delete(key: Key, root: &Path) {
+    let (path, trash) = (key.folder_in(root), root.join(TRASH));
+    let _ = fs::remove_dir_all(&trash);
+    if let Err(error) = fs::rename(&path, &trash).and_then(|()| fs::remove_dir_all(&trash)) {
+        log::warn!("cannot delete the checkpoint {}: {error}", path.display());
+    }
+}

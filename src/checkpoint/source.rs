@@ -1,0 +1,122 @@
+//! A checkpoint's files, each of which one rank can read, and their way to the ranks that need them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::folder::at;
+use super::manifest::{Fingerprint, Manifest};
+use crate::comm::{Call, Receiver};
+use crate::{Error, Result, Worker};
+
+pub(super) struct Location {
+    /// The rank that reads it.
+    pub holder: usize,
+    pub path: PathBuf,
+    pub fingerprint: Fingerprint,
+}
+
+impl Location {
+    /// The files that `manifest` lists, with their names.
+    pub fn list(
+        manifest: &Manifest,
+        folder: &Path,
+        holder: usize,
+    ) -> impl Iterator<Item = (String, Self)> {
+        manifest.files.iter().map(move |(name, &fingerprint)| {
+            let path = folder.join(name);
+            (
+                name.clone(),
+                Self {
+                    holder,
+                    path,
+                    fingerprint,
+                },
+            )
+        })
+    }
+}
+
+type Read<'a> = Box<dyn Fn(&Location) -> Result<Vec<u8>> + 'a>;
+
+/// It is the same on every rank.
+pub(super) struct Source<'a> {
+    pub manifest: Manifest,
+    /// The folder of that manifest.
+    pub home: PathBuf,
+    pub files: BTreeMap<String, Location>,
+    /// The saved ranks whose own files are there, in rising order. There is at least one.
+    pub parts: Vec<usize>,
+    pub read: Read<'a>,
+    pub worker: &'a Worker,
+}
+
+/// Which of `ranks` takes over the residuals of the part at `position`, that of rank `saved`.
+pub(super) fn heir(position: usize, (saved, saved_ranks): (usize, usize), ranks: usize) -> usize {
+    if saved_ranks == ranks {
+        saved
+    } else {
+        position % ranks
+    }
+}
+
+impl Source<'_> {
+    pub fn has(&self, name: &str) -> bool {
+        self.files.contains_key(name)
+    }
+
+    /// The saved rank in whose place `rank` goes on.
+    pub fn part_for(&self, rank: usize) -> usize {
+        let is_own = self.manifest.ranks == self.worker.size() && self.parts.contains(&rank);
+        if is_own {
+            rank
+        } else {
+            self.parts[rank % self.parts.len()]
+        }
+    }
+
+    fn locate(&self, name: &str) -> Result<&Location> {
+        let unlisted = || Error::checkpoint(&self.home.join(name), "the manifest does not list it");
+        self.files.get(name).ok_or_else(unlisted)
+    }
+
+    fn send(&self, file: &Location, receiver: Receiver) -> Result<Option<Vec<u8>>> {
+        (self.worker).transfer(Call::Load, file.holder, receiver, || (self.read)(file))
+    }
+
+    /// Collective. Every rank parses the file, and hears how that went on the others.
+    pub fn fetch<T, E: ToString>(
+        &self,
+        name: &str,
+        parse: impl FnOnce(Vec<u8>) -> Result<T, E>,
+    ) -> Result<T> {
+        let file = self.locate(name)?;
+        let parsed = parse(self.send(file, Receiver::All)?.unwrap_or_default());
+        self.worker
+            .together(Call::Load, parsed.map_err(at(&file.path)))
+    }
+
+    /// Collective. Each rank gets the file that `name_of` gives it, if any, and all parse at once.
+    pub fn fetch_own<T, E: ToString>(
+        &self,
+        name_of: impl Fn(usize) -> Option<String>,
+        parse: impl FnOnce(Vec<u8>) -> Result<T, E>,
+    ) -> Result<Option<T>> {
+        let mut own = None;
+        for (rank, name) in (0..self.worker.size()).filter_map(|rank| Some((rank, name_of(rank)?)))
+        {
+            let file = self.locate(&name)?;
+            let sent = match file.holder == rank {
+                true => None,
+                false => self.send(file, Receiver::Only(rank))?,
+            };
+            if rank == self.worker.rank() {
+                own = Some((file, sent));
+            }
+        }
+        let parsed = own.map(|(file, sent)| {
+            let bytes = sent.map_or_else(|| (self.read)(file), Ok)?;
+            parse(bytes).map_err(at(&file.path))
+        });
+        self.worker.together(Call::Load, parsed.transpose())
+    }
+}

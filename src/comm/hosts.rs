@@ -1,0 +1,42 @@
+//! Which ranks share a machine.
+
+/// The ranks of each machine, in rising order. The machines are in the order of their first ranks.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Hosts(Vec<Vec<usize>>);
+
+impl Hosts {
+    /// From what [`Communicator::host`](crate::Communicator::host) says on each rank.
+    pub fn new(labels: &[usize]) -> Self {
+        let mut hosts: Vec<Vec<usize>> = Vec::new();
+        for (rank, label) in labels.iter().enumerate() {
+            match hosts.iter_mut().rfind(|ranks| labels[ranks[0]] == *label) {
+                Some(ranks) => ranks.push(rank),
+                None => hosts.push(vec![rank]),
+            }
+        }
+        Self(hosts)
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn host_of(&self, rank: usize) -> usize {
+        let host = self.0.iter().position(|ranks| ranks.contains(&rank));
+        host.expect("every rank has a host")
+    }
+
+    pub fn ranks_of(&self, host: usize) -> &[usize] {
+        &self.0[host]
+    }
+
+    /// Into how many shares a host's traffic is cut: one for each rank of the fullest host.
+    pub fn lanes(&self) -> usize {
+        self.0.iter().map(Vec::len).max().unwrap_or(1)
+    }
+
+    /// The rank of `host` that carries `lane` to the other hosts.
+    pub fn carrier(&self, host: usize, lane: usize) -> usize {
+        self.0[host][lane % self.0[host].len()]
+    }
+}

@@ -1,0 +1,198 @@
+use std::fmt;
+use std::panic::resume_unwind;
+use std::path::PathBuf;
+use std::thread::{self, JoinHandle};
+
+use burn::module::Module;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::checkpoint::Leniency;
+use crate::checkpoint::shards::{self, Save, Written};
+use crate::comm::Call;
+use crate::model::parameters;
+use crate::{CompressedOptimizer, Error, Result, StepError};
+
+/// Checkpoints of which each rank writes its own part, so that no residual crosses the network.
+///
+/// The folder can be shared, or each machine can have its own. A load takes each file from a rank
+/// that has it, so a new machine needs none. Every rank makes the same calls, but for
+/// [`rescue`](Self::rescue).
+///
+/// ```
+/// use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
+/// use burn_compress::{Checkpoints, CompressedOptimizerConfig, run_threads};
+///
+/// let folder = tempfile::tempdir()?;
+/// let run = |workers, epochs: usize| run_threads(workers, |worker| {
+///     let mut optim = CompressedOptimizerConfig::default().init(AdamConfig::new().init(), &worker)?;
+///     let model = optim.broadcast(LinearConfig::new(8, 8).init(&Device::flex().autodiff()))?;
+///     let mut checkpoints = Checkpoints::new(folder.path()).with_keep(3).with_background(true);
+///     let (model, done) = checkpoints.load(&mut optim, model)?;
+///     for epoch in done.unwrap_or(0)..epochs {
+///         // Train here.
+///         checkpoints.save(&mut optim, &model, &(epoch + 1))?;
+///     }
+///     checkpoints.wait(&optim)?;
+///     Ok(done)
+/// });
+/// assert_eq!(run(2, 3)?, [None; 2]);
+/// assert_eq!(run(4, 5)?, [Some(3); 4]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Checkpoints {
+    folder: PathBuf,
+    keep: usize,
+    is_in_background: bool,
+    leniency: Leniency,
+    /// The session of the ranks that began it, and the save.
+    writing: Option<(u64, JoinHandle<Written>)>,
+}
+
+impl Checkpoints {
+    /// It touches no disk yet.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self {
+            folder: folder.into(),
+            keep: 2,
+            is_in_background: false,
+            leniency: Leniency::default(),
+            writing: None,
+        }
+    }
+
+    /// How many whole checkpoints stay, at least 1. The default is 2. The disk needs room for one more.
+    #[must_use]
+    pub fn with_keep(mut self, keep: usize) -> Self {
+        self.keep = keep;
+        self
+    }
+
+    /// A save only copies the state, and a thread writes it while training goes on. Off by default.
+    ///
+    /// The next [`save`](Self::save) or [`wait`](Self::wait) tells how it went.
+    #[must_use]
+    pub fn with_background(mut self, is_in_background: bool) -> Self {
+        self.is_in_background = is_in_background;
+        self
+    }
+
+    /// A load goes on without the parts of ranks whose disks are gone, and so without their
+    /// residuals. Off by default.
+    #[must_use]
+    pub fn with_lost_parts(mut self, are_allowed: bool) -> Self {
+        self.leniency.lacks_parts = are_allowed;
+        self
+    }
+
+    /// Like [`CompressedOptimizer::load_checkpoint`]. If the newest checkpoint has a lost or damaged
+    /// file, it takes the newest that has none, and [`passed_over`](Self::passed_over) names the file.
+    ///
+    /// # Errors
+    ///
+    /// If there are checkpoints, and none can be loaded. The error is that of the newest.
+    pub fn load<M: Module, P: DeserializeOwned>(
+        &mut self,
+        optim: &mut CompressedOptimizer,
+        model: M,
+    ) -> Result<(M, Option<P>), StepError<M>> {
+        if let Err(error) = self.wait(optim) {
+            return Err(StepError::new(error, model));
+        }
+        self.leniency.passed_over = Some(Vec::new());
+        let loaded = optim.load_with(&self.folder, model, &mut self.leniency);
+        for fault in self
+            .passed_over()
+            .iter()
+            .filter(|_| optim.worker.rank() == 0)
+        {
+            log::warn!("going back to an older checkpoint: {fault}");
+        }
+        loaded
+    }
+
+    /// What was wrong with each checkpoint that is newer than the one last loaded.
+    pub fn passed_over(&self) -> &[Error] {
+        self.leniency.passed_over.as_deref().unwrap_or_default()
+    }
+
+    /// Saves what [`CompressedOptimizer::save_checkpoint`] does. Older checkpoints go only once
+    /// every part of this one is safe.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Checkpoint`] on every rank, if this save or the one in the background before it has
+    /// failed on any. The older checkpoints are then intact, and training can go on.
+    pub fn save<M: Module>(
+        &mut self,
+        optim: &mut CompressedOptimizer,
+        model: &M,
+        progress: &impl Serialize,
+    ) -> Result<()> {
+        if self.keep == 0 {
+            return Err(Error::setting("keep", "it must be at least 1"));
+        }
+        let earlier = self.wait(optim);
+        let (parameters, worker) = (parameters::list(model), optim.worker.metered());
+        optim.meet(Call::Save, &parameters, &worker)?;
+        let save = Save::begin(&optim.job(&parameters), &self.folder, model, progress)?;
+        optim.saved_at = Some(optim.reducer.counts.steps);
+        if !self.is_in_background {
+            return save.write().confirm(self.keep, &worker);
+        }
+        let thread = thread::Builder::new()
+            .name("checkpoint".into())
+            .spawn(|| save.write());
+        let thread = thread.map_err(|error| Error::checkpoint(&self.folder, error));
+        self.writing = Some((optim.reducer.session, worker.alone(thread)?));
+        earlier
+    }
+
+    /// Waits until the save in the background, if any, is safe on every rank. Call it when training ends.
+    pub fn wait(&mut self, optim: &CompressedOptimizer) -> Result<()> {
+        let Some((session, thread)) = self.writing.take() else {
+            return Ok(());
+        };
+        let written = thread.join().unwrap_or_else(|panic| resume_unwind(panic));
+        // After a recovery, not every rank that began it is there, and not every one here began it.
+        if session != optim.reducer.session {
+            written.warn_of_failure();
+            return Ok(());
+        }
+        written.confirm(self.keep, &optim.worker.metered())
+    }
+
+    /// Saves this rank's last committed step from memory, after an exchange has failed. It needs no
+    /// other rank, so call it before anything else: the launcher may be about to end the job.
+    ///
+    /// A load takes the latest step that any rank has rescued, and the residuals of all that
+    /// rescued that step.
+    pub fn rescue<M: Module>(
+        &mut self,
+        optim: &mut CompressedOptimizer,
+        model: &M,
+        progress: &impl Serialize,
+    ) -> Result<()> {
+        optim.settle_after_failure();
+        let job = optim.job(&parameters::list(model));
+        shards::rescue(&job, &self.folder, model, progress)?;
+        drop(job);
+        optim.saved_at = Some(optim.reducer.counts.steps);
+        Ok(())
+    }
+}
+
+impl Drop for Checkpoints {
+    /// Finishes this rank's part. If all ranks do, the checkpoint loads.
+    fn drop(&mut self) {
+        if let Some(Ok(written)) = self.writing.take().map(|(_, thread)| thread.join()) {
+            written.warn_of_failure();
+        }
+    }
+}
+
+impl fmt::Debug for Checkpoints {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Checkpoints({})", self.folder.display())
+    }
+}

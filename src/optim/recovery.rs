@@ -1,0 +1,122 @@
+//! The calls for a job that loses ranks, or is told to end.
+
+use burn::module::Module;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::overlap::Overlap;
+use super::signals::Signals;
+use crate::checkpoint::Handover;
+use crate::model::parameters;
+use crate::{CompressedOptimizer, Error, Result, StepError};
+
+impl CompressedOptimizer {
+    /// Goes on with the ranks that are left, after any call has failed with [`Error::Comm`]. Each of
+    /// them calls it, with its model and with `progress`: any serde value that says where its loop is.
+    ///
+    /// A failure can catch one rank before a step and another after it. All get the model, the
+    /// optimizer and the progress of the one that has come furthest. The worker and its clones then
+    /// have a new [`rank`](crate::Worker::rank) and [`size`](crate::Worker::size), so split your data again.
+    ///
+    /// If nothing has failed, the ranks stay. That gives a new worker the state of the others.
+    ///
+    /// # Errors
+    ///
+    /// If the transport cannot go on. Threads can, and so can Open MPI 5 with ULFM after a process has
+    /// died. Also if the state could not be [saved](Self::save_checkpoint). It is then as it was.
+    ///
+    /// ```
+    /// use burn::{nn::LinearConfig, optim::{GradientsParams, SgdConfig}, prelude::*};
+    /// use burn_compress::{CompressedOptimizerConfig, Error, run_threads};
+    ///
+    /// let sizes = run_threads(3, |worker| {
+    ///     let device = Device::flex().autodiff();
+    ///     let mut optim = CompressedOptimizerConfig::default().init(SgdConfig::new().init(), &worker)?;
+    ///     let (mut model, mut done) = (optim.broadcast(LinearConfig::new(8, 8).init(&device))?, 0);
+    ///     while done < 10 {
+    ///         if (worker.size(), worker.rank(), done) == (3, 0, 4) {
+    ///             return Err("this worker breaks down".into());
+    ///         }
+    ///         let loss = model.forward(Tensor::<2>::ones([1, 8], &device)).sum();
+    ///         let grads = GradientsParams::from_grads(loss.backward(), &model);
+    ///         (model, done) = match optim.step(0.01, model, grads) {
+    ///             Ok(model) => (model, done + 1),
+    ///             Err(failed) if matches!(failed.error(), Error::Comm(_)) => {
+    ///                 optim.recover(failed.into_model(), &done)?
+    ///             }
+    ///             Err(failed) => return Err(failed.into()),
+    ///         };
+    ///     }
+    ///     Ok(worker.size())
+    /// })?;
+    /// assert_eq!(sizes, [2, 2]);
+    /// # Ok::<(), burn_compress::Error>(())
+    /// ```
+    pub fn recover<M: Module, P: Serialize + DeserializeOwned>(
+        &mut self,
+        model: M,
+        progress: &P,
+    ) -> Result<(M, P), StepError<M>> {
+        self.settle_after_failure();
+        // More ranks may be lost meanwhile, but each only once.
+        let mut tries = self.worker.size();
+        loop {
+            tries -= 1;
+            if let Err(error) = self.worker.mend() {
+                return Err(StepError::new(error, model));
+            }
+            match self.hand_state_over(&model, progress) {
+                Err(Error::Comm(_)) if tries > 0 => {}
+                result => return result.map_err(|error| StepError::new(error, model)),
+            }
+        }
+    }
+
+    /// An exchange in the background either has come through, or is taken back.
+    pub(super) fn settle_after_failure(&mut self) {
+        drop(self.algorithm.settle(&mut self.reducer, &self.worker));
+    }
+
+    fn hand_state_over<M: Module, P: Serialize + DeserializeOwned>(
+        &mut self,
+        model: &M,
+        progress: &P,
+    ) -> Result<(M, P)> {
+        let job = self.job(&parameters::list(model));
+        let handover = Handover::meet(&job)?;
+        let policy = self
+            .settings
+            .policy(handover.company.hosts.clone(), &self.worker);
+        let snapshot = handover.run(&job, &policy, model, progress)?;
+        drop(job);
+        if self.worker.rank() == 0 {
+            let (ranks, steps) = (policy.ranks, snapshot.counts.steps);
+            log::warn!("going on with {ranks} ranks after step {steps}");
+        }
+        self.algorithm = self.settings.algorithm(policy.ranks);
+        self.overlap = Overlap::default();
+        let reducer = &mut self.reducer;
+        (reducer.policy, reducer.session, reducer.is_stopping) =
+            (policy, handover.company.id, false);
+        reducer.forget_agreed_model();
+        Ok(self.adopt(snapshot))
+    }
+
+    /// From now on, SIGTERM and SIGUSR1 do not end this process. They make
+    /// [`should_stop`](Self::should_stop) true, until the optimizer is dropped.
+    pub fn stop_on_signals(&mut self) -> Result<()> {
+        let signals = Signals::listen(&self.reducer.stop_wish);
+        let refuse = |error| Error::launch(format!("cannot listen for signals: {error}"));
+        self.signals = Some(signals.map_err(refuse)?);
+        Ok(())
+    }
+
+    /// Whether any rank has had such a [signal](Self::stop_on_signals). It turns true after the same
+    /// step on all ranks, at the next exchange or the one after. Save then, and leave the loop.
+    pub fn should_stop(&self) -> bool {
+        if self.reducer.is_stopping {
+            self.worker.note_stop();
+        }
+        self.reducer.is_stopping
+    }
+}

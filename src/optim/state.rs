@@ -1,0 +1,191 @@
+//! The calls that take an optimizer's state out, and put it back.
+
+use std::path::Path;
+
+use burn::module::Module;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::checkpoint::{self, Job, Leniency, Snapshot};
+use crate::comm::Call;
+use crate::model::{Parameter, parameters};
+use crate::{CompressedOptimizer, Error, Residuals, Result, StepError};
+
+impl CompressedOptimizer {
+    /// Saves the model, the inner optimizer, the step count and every rank's residuals into
+    /// `folder`, with `progress`: any serde value that tells your loop where it is.
+    ///
+    /// Every rank calls it, and only rank 0 writes. It replaces the checkpoint that is there only
+    /// once the new one is whole, and it does not alter training. For a large job, or one that may
+    /// lose a machine, use [`Checkpoints`](crate::Checkpoints).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Checkpoint`] on every rank, if the disk fails, the folder has another run's
+    /// checkpoint, or this state could not be resumed. The last checkpoint is then intact, and
+    /// training can go on.
+    ///
+    /// ```
+    /// use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};
+    /// use burn_compress::{CompressedOptimizerConfig, Compression, run_threads};
+    ///
+    /// let folder = tempfile::tempdir()?;
+    /// let run = |workers, epochs: usize| run_threads(workers, |worker| {
+    ///     let mut optim = CompressedOptimizerConfig::new(Compression::one_bit())
+    ///         .init(AdamConfig::new().init(), &worker)?;
+    ///     let model = optim.broadcast(LinearConfig::new(8, 8).init(&Device::flex().autodiff()))?;
+    ///     let (model, done) = optim.load_checkpoint(&folder, model)?;
+    ///     for epoch in done.unwrap_or(0)..epochs {
+    ///         // Train here.
+    ///         optim.save_checkpoint(&folder, &model, &(epoch + 1))?;
+    ///     }
+    ///     Ok(done)
+    /// });
+    /// assert_eq!(run(2, 3)?, [None; 2]);
+    /// assert_eq!(run(4, 5)?, [Some(3); 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn save_checkpoint<M: Module>(
+        &mut self,
+        folder: impl AsRef<Path>,
+        model: &M,
+        progress: &impl Serialize,
+    ) -> Result<()> {
+        let (folder, parameters) = (folder.as_ref(), parameters::list(model));
+        self.meet(Call::Save, &parameters, &self.worker.metered())?;
+        checkpoint::save(&self.job(&parameters), folder, model, progress)?;
+        self.saved_at = Some(self.reducer.counts.steps);
+        Ok(())
+    }
+
+    /// Restores what [`save_checkpoint`](Self::save_checkpoint) or [`Checkpoints`](crate::Checkpoints)
+    /// put into `folder`, and returns the model with the saved progress. With no checkpoint there,
+    /// nothing changes and the progress is `None`.
+    ///
+    /// Every rank calls it. With the same worker count and settings, training goes on bit for bit.
+    /// With others, what was unsent is shared out among the new ranks.
+    ///
+    /// # Errors
+    ///
+    /// If a file is damaged, or is of another model or optimizer. Nothing has changed then.
+    pub fn load_checkpoint<M: Module, P: DeserializeOwned>(
+        &mut self,
+        folder: impl AsRef<Path>,
+        model: M,
+    ) -> Result<(M, Option<P>), StepError<M>> {
+        self.load_with(folder.as_ref(), model, &mut Leniency::default())
+    }
+
+    pub(super) fn load_with<M: Module, P: DeserializeOwned>(
+        &mut self,
+        folder: &Path,
+        model: M,
+        leniency: &mut Leniency,
+    ) -> Result<(M, Option<P>), StepError<M>> {
+        // Listing the parameters would draw their weights, which a broadcast may yet replace.
+        match checkpoint::load(&self.job(&[]), folder, &model, leniency) {
+            Ok(Some(snapshot)) => {
+                self.saved_at = Some(snapshot.counts.steps);
+                let (model, progress) = self.adopt(snapshot);
+                Ok((model, Some(progress)))
+            }
+            Ok(None) => Ok((model, None)),
+            Err(error) => Err(StepError::new(error, model)),
+        }
+    }
+
+    pub(super) fn adopt<M, P>(&mut self, snapshot: Snapshot<M, P>) -> (M, P) {
+        self.drop_delayed();
+        self.check.forget();
+        self.algorithm.load(snapshot.state, &snapshot.parameters);
+        (self.inner, self.run) = (snapshot.inner, snapshot.run);
+        let reducer = &mut self.reducer;
+        (reducer.counts, reducer.last_skip, reducer.policy.chosen) =
+            (snapshot.counts, None, snapshot.chosen);
+        reducer.replace_residuals(
+            &snapshot.parameters,
+            snapshot.residuals,
+            snapshot.exchanges,
+            &self.worker,
+        );
+        (snapshot.model, snapshot.progress)
+    }
+
+    /// The L2 norm of what this rank has not yet sent. It takes a pass over the residuals.
+    ///
+    /// It should level off. If it keeps growing, the codec is too coarse for the model.
+    pub fn residual_norm(&self) -> Result<f64> {
+        self.reducer.residual_norm(&self.worker)
+    }
+
+    /// Copies this rank's residuals out, which does not alter training.
+    ///
+    /// # Errors
+    ///
+    /// If they are not all there is to save: before a [`flush`](Self::flush), with outer momentum,
+    /// or under 1-bit Adam. Also if a panic in a step has left them half updated.
+    pub fn residuals(&self) -> Result<Residuals> {
+        self.refuse_other_state()?;
+        if self.algorithm.standing().is_behind {
+            let reason = "a delayed gradient would be missing from the residuals; call `flush` \
+                          first, or use `save_checkpoint`";
+            return Err(Error::setting("call", reason));
+        }
+        self.reducer.residuals(&self.worker)
+    }
+
+    /// Replaces this rank's residuals with saved ones. A delayed gradient goes with the old ones.
+    ///
+    /// # Errors
+    ///
+    /// If they are from another rank, worker count, model or block size, or only one of the two
+    /// optimizers uses `signs`. Nothing changes then.
+    pub fn load_residuals<M: Module>(&mut self, model: &M, residuals: &Residuals) -> Result<()> {
+        self.refuse_other_state()?;
+        let parameters = parameters::list(model);
+        let uploaded = self.reducer.upload(residuals, &parameters)?;
+        self.drop_delayed();
+        self.reducer
+            .replace_residuals(&parameters, uploaded, residuals.steps, &self.worker);
+        Ok(())
+    }
+
+    /// Discards this rank's residuals, local momentum and any delayed gradient. A warm-up goes on
+    /// where it was. The next step may bring another model.
+    pub fn reset_residuals(&mut self) {
+        self.drop_delayed();
+        self.reducer.reset_residuals(&self.worker);
+    }
+
+    /// Resuming from the residuals alone would lose these in silence.
+    fn refuse_other_state(&self) -> Result<()> {
+        let standing = self.algorithm.standing();
+        if standing.has_moments || standing.moved.is_some() {
+            let reason =
+                "the residuals hold neither moments nor local steps; use `save_checkpoint`";
+            return Err(Error::setting("call", reason));
+        }
+        Ok(())
+    }
+
+    /// Its error goes with it.
+    fn drop_delayed(&mut self) {
+        drop(self.algorithm.settle(&mut self.reducer, &self.worker));
+        self.algorithm.take_delayed();
+    }
+
+    pub(super) fn job(&self, parameters: &[Parameter]) -> Job<'_> {
+        let standing = self.algorithm.standing();
+        Job {
+            inner: &self.inner,
+            reducer: &self.reducer,
+            method: self.settings.method,
+            state: self.algorithm.save(parameters),
+            steps_alone: standing.steps_alone,
+            is_adrift: standing.moved.is_some(),
+            updated: self.check.updated(),
+            run: self.run,
+            worker: self.worker.metered(),
+        }
+    }
+}

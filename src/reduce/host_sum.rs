@@ -1,0 +1,81 @@
+//! The first of two levels: the ranks of a host give their exact values to one of them, the carrier.
+
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::Reduction;
+use crate::codec::{Codec, Payload};
+use crate::layout::Precision;
+use crate::{Compression, Error, Result};
+
+fn exact(precision: Precision) -> Box<dyn Codec> {
+    Compression::none().plain(precision).codec()
+}
+
+impl Reduction<'_> {
+    /// The buckets that no earlier wave has a part of.
+    fn buckets_new_in(&self, wave: usize) -> Vec<usize> {
+        let mut buckets: Vec<usize> = self.parts(wave).iter().map(|part| part.bucket).collect();
+        buckets.dedup();
+        let is_in = |bucket, wave| self.parts(wave).iter().any(|part| part.bucket == bucket);
+        buckets.retain(|&bucket| {
+            let is_whole = self.plan.buckets[bucket].to_owners.parts.len() == 1;
+            is_whole || !(0..wave).any(|earlier| is_in(bucket, earlier))
+        });
+        buckets
+    }
+
+    fn dense_len(&self, bucket: usize) -> usize {
+        let bucket = &self.plan.buckets[bucket];
+        bucket.columns.values() * bucket.precision.bytes()
+    }
+
+    /// The length of what [`lend`](Self::lend) gives.
+    pub fn lent_bytes(&self, wave: usize) -> usize {
+        let buckets = self.buckets_new_in(wave).into_iter();
+        buckets.map(|bucket| self.dense_len(bucket)).sum()
+    }
+
+    /// This rank's weighted values, for the carrier. Any other rank adds the residual that it may
+    /// have from a time when it was one, or from another codec.
+    pub fn lend(&mut self, wave: usize) -> Result<Vec<u8>> {
+        let (start, buckets) = (Instant::now(), self.buckets_new_in(wave));
+        let is_carrier = self.plan.slot_in(wave).is_carried();
+        let encode = |&index: &usize| {
+            let (values, weighting) = (self.take_values(index), self.weighting_of(index));
+            let bucket = &self.plan.buckets[index];
+            let residual = bucket.residual.clone().filter(|_| !is_carrier);
+            let (input, velocity) = weighting.apply(values, &bucket.velocity, &residual);
+            self.flights[index].velocity = velocity;
+            exact(bucket.precision)
+                .encode(input, &bucket.columns)
+                .payload
+        };
+        let payloads = Payload::download(buckets.iter().map(encode).collect())?;
+        let bytes: Vec<&[u8]> = payloads.iter().map(|payload| payload.as_bytes()).collect();
+        let message = bytes.concat();
+        self.work.encode_time += start.elapsed();
+        Ok(message)
+    }
+
+    /// Takes what each rank of this host has lent, with that rank, and adds it in their order.
+    pub fn borrow(&mut self, wave: usize, mut lent: Vec<(usize, Bytes)>) -> Result<()> {
+        let start = Instant::now();
+        for index in self.buckets_new_in(wave) {
+            let (bucket, len) = (&self.plan.buckets[index], self.dense_len(index));
+            let codec = exact(bucket.precision);
+            for (lender, message) in &lent {
+                let validated = codec.validate(&message[..len], &bucket.columns);
+                validated.map_err(|reason| Error::bytes_from(*lender, reason))?;
+            }
+            let count = lent.len();
+            let fill =
+                |at: usize, bytes: &mut [u8]| bytes.copy_from_slice(&lent[at].1.split_to(len));
+            let all = Payload::upload(count, len, codec.payload_type(), &self.plan.device, fill);
+            self.flights[index].host_sum = Some(codec.decode(all, &bucket.columns, None));
+        }
+        self.work.decode_time += start.elapsed();
+        Ok(())
+    }
+}
