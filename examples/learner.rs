@@ -36,8 +36,8 @@ use burn::train::{
     SupervisedTraining, TrainOutput, TrainStep,
 };
 use burn_compress::{
-    BoxError, Checkpoints, CompressedLearner, CompressedOptimizerConfig, Compression, Worker, run_mpi,
-    run_threads,
+    BoxError, Checkpoints, CompressedLearner, CompressedOptimizerConfig, Compression, Worker,
+    run_mpi, run_threads,
 };
 use clap::Parser;
 

@@ -31,6 +31,8 @@ pub(crate) type Delivery = Vec<(usize, Tensor<1>)>;
 pub(super) struct Early {
     /// The steps that have committed such a sum.
     pub steps: u64,
+    /// Whether the last such sum was committed, until that is asked.
+    was_used: Option<bool>,
     /// The parameters in the last sum.
     active: Vec<bool>,
     pending: Option<Pending<Result<Option<Summing>>>>,
@@ -68,7 +70,7 @@ struct Terms {
 
 impl Reducer {
     /// Starts a sum of the gradients that are yet to come, each at about the time in `arrivals`.
-    /// `None` if this step cannot have one.
+    /// `None` if this step cannot have one. [`judge_early`](Self::judge_early) comes first.
     pub fn start_early(
         &mut self,
         parameters: &[Parameter],
@@ -76,7 +78,6 @@ impl Reducer {
         arrivals: Vec<u32>,
         worker: &Worker,
     ) -> Result<Option<Sender<Delivery>>> {
-        self.take_bet()?;
         let can_start = worker.has_bulk_channel()
             && worker.size() == self.policy.ranks
             && self.early.active.len() == parameters.len()
@@ -128,6 +129,7 @@ impl Reducer {
         self.work.exchange_time += start.elapsed();
         if let Some(bet) = &mut bet {
             self.work += std::mem::take(&mut bet.sum.work);
+            self.early.was_used = Some(false);
         }
         Ok(bet)
     }
@@ -151,7 +153,7 @@ impl Reducer {
         let (results, work) = bet
             .sum
             .commit(store.as_mut().expect("the sum has made a plan"));
-        self.early.steps += 1;
+        (self.early.steps, self.early.was_used) = (self.early.steps + 1, Some(true));
         Ok(Some(Sum {
             results,
             objections: Vec::new(),
@@ -161,8 +163,9 @@ impl Reducer {
         }))
     }
 
-    pub fn early_steps(&self) -> u64 {
-        self.early.steps
+    /// Whether the last early sum was of use, if there has been one since the last call.
+    pub fn judge_early(&mut self) -> Result<Option<bool>> {
+        self.drop_early().map(|()| self.early.was_used.take())
     }
 }
 

@@ -106,3 +106,35 @@ impl ModuleVisitor for Prober<'_> {
             .push((param.is_require_grad() && len > 0).then(probe));
     }
 }
+
+#[cfg(all(test, feature = "flex"))]
+mod tests {
+    use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderInput};
+    use burn::tensor::Device;
+
+    use super::*;
+    use crate::model::parameters;
+
+    impl Watcher for Vec<(usize, usize)> {
+        fn at_depth(&mut self, depth: usize, new: Vec<Sighting>) {
+            self.extend(new.into_iter().map(|(index, _)| (depth, index)));
+        }
+    }
+
+    /// Burn's order is no promise. If it changed, the gradients would all come at the end.
+    #[test]
+    fn the_layers_of_burns_transformer_come_one_by_one_from_the_last() {
+        let device = Device::flex().autodiff();
+        let model = TransformerEncoderConfig::new(4, 8, 2, 3).init(&device);
+        let input = TransformerEncoderInput::new(Tensor::ones([1, 2, 4], &device));
+        let loss = model.forward(input).sum();
+        let (_, mut seen) = watched(loss, &model, GradientsParams::new(), 1000, Vec::new());
+
+        let parameters = parameters::list(&model);
+        seen.retain(|&(_, index)| parameters[index].path.ends_with("linear_outer.weight"));
+        let layer = |&(_, index): &(usize, usize)| &parameters[index].path[..8];
+        let layers: Vec<_> = seen.iter().map(layer).collect();
+        assert_eq!(layers, ["layers.2", "layers.1", "layers.0"]);
+        assert!(seen.is_sorted_by(|earlier, later| earlier.0 > later.0 && later.0 > 1));
+    }
+}

@@ -39,8 +39,6 @@ pub(super) struct Overlap {
 struct Bet {
     gradients: Flat,
     share: Share,
-    /// The overlapped steps before it.
-    wins: u64,
 }
 
 /// Keeps the gradients that a pass shows it, and sends them on if it has a way to.
@@ -97,7 +95,7 @@ impl Overlap {
         let parameters = parameters::list(model);
         parameters::refuse_none(&parameters)?;
         self.adopt(&parameters);
-        self.judge(reducer.early_steps());
+        self.judge(reducer.judge_early()?);
         if worker.size() == 1 || share == Share::Samples(0) || self.passes_to_sit_out > 0 {
             self.passes_to_sit_out = self.passes_to_sit_out.saturating_sub(1);
             return Ok(backward::added(loss, model, earlier));
@@ -142,7 +140,6 @@ impl Overlap {
             self.bet = Some(Bet {
                 gradients: courier.seen,
                 share,
-                wins: reducer.early_steps(),
             });
         }
         Ok(gradients)
@@ -173,11 +170,12 @@ impl Overlap {
     }
 
     /// A lost bet has cost a step's traffic, so the next one waits.
-    fn judge(&mut self, wins: u64) {
-        match self.bet.take() {
+    fn judge(&mut self, has_won: Option<bool>) {
+        self.bet = None;
+        match has_won {
             None => {}
-            Some(bet) if wins > bet.wins => self.losses_in_a_row = 0,
-            Some(_) => {
+            Some(true) => self.losses_in_a_row = 0,
+            Some(false) => {
                 self.arrivals.clear();
                 self.passes_to_sit_out = (1 << self.losses_in_a_row.min(MOST_DOUBLINGS)) - 1;
                 self.losses_in_a_row += 1;

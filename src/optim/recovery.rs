@@ -18,8 +18,6 @@ impl CompressedOptimizer {
     /// optimizer and the progress of the one that has come furthest. The worker and its clones then
     /// have a new [`rank`](crate::Worker::rank) and [`size`](crate::Worker::size), so split your data again.
     ///
-    /// If nothing has failed, the ranks stay. That gives a new worker the state of the others.
-    ///
     /// # Errors
     ///
     /// If the transport cannot go on. Threads can, and so can Open MPI 5 with ULFM after a process has

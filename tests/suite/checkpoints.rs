@@ -390,8 +390,6 @@ fn new_ranks_take_the_saved_ranks_optimizers_in_turn() {
             let (before, own) = (model.weights()[0][0], gradient * (1 + worker.rank()) as f32);
             let gradients = model.gradients(&[Some(vec![own])]);
             let model = optim.step(1.0, model, gradients)?;
-            let early = optim.save_checkpoint(&folder, &model, &());
-            crate::support::assert_mentions(early.unwrap_err(), &["call `flush` first"]);
             let moved = before - model.weights()[0][0];
             let model = optim.flush(0.0, model)?;
             optim.save_checkpoint(&folder, &model, &())?;

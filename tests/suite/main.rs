@@ -24,10 +24,12 @@ macro_rules! on_every_backend {
 
 mod all_reduce;
 mod auto;
+mod backward;
 mod bad_bytes;
 mod broadcast;
 mod checkpoint_faults;
 mod checkpoints;
+mod cluster;
 mod cntk;
 mod cntk_symmetric;
 mod device_faults;
@@ -52,10 +54,12 @@ mod outer;
 mod overlap;
 #[cfg(feature = "flex")]
 mod parsers;
+mod parts;
 mod plain_tensors;
 #[cfg(all(unix, feature = "flex"))]
 mod process;
 mod quantize;
+mod recovery;
 mod reference;
 mod residuals;
 mod restarts;
@@ -70,4 +74,5 @@ mod support;
 mod top_k;
 mod training;
 mod transports;
+mod two_level;
 mod workers;

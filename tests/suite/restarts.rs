@@ -2,16 +2,20 @@
 
 #![cfg(all(unix, feature = "flex"))]
 
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use burn::optim::AdamConfig;
 use burn::prelude::*;
 use burn::tensor::FloatDType;
-use burn_compress::{CompressedOptimizerConfig, run_threads};
+use burn_compress::{Checkpoints, CompressedOptimizerConfig, run_threads};
+use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
 use crate::job::{self, Net, STEPS};
+use crate::parts;
 use crate::process::{Role, cast, wait_for};
-use crate::support::{Bag, assert_mentions, small_config};
+use crate::support::{Bag, adam, assert_mentions, small_config};
 
 /// The role is the step to stop at, or `unbroken`.
 fn train(role: &Role, modes: &[CompressedOptimizerConfig], last_step: usize) {
@@ -96,6 +100,127 @@ fn a_kill_at_any_moment_leaves_a_whole_checkpoint() {
     cast.succeed(&[], &format!("unbroken {steps}"));
     assert!(resumed.starts_with("[[["), "{resumed}");
     assert_eq!(cast.take("result").unwrap(), resumed);
+}
+
+/// The role is the step to stop at. Rank 1 has a disk of its own.
+fn train_in_parts(role: &Role) {
+    let (stop, config) = (
+        role.name.parse().unwrap(),
+        small_config("1bit").with_delay(true),
+    );
+    let result = run_threads(3, |worker| {
+        let folder = role.folder.join(format!("disk {}", worker.rank() % 2));
+        let mut checkpoints = Checkpoints::new(folder).with_background(stop % 2 == 0);
+        Ok(parts::train(
+            &worker,
+            (&config, Net::fixed(&Device::flex())),
+            &mut checkpoints,
+            stop,
+        )?)
+    });
+    role.report(
+        "result",
+        result.map_or_else(|error| error.to_string(), |bits| format!("{bits:?}")),
+    );
+}
+
+fn unbroken_in_parts(steps: usize) -> String {
+    let config = small_config("1bit").with_delay(true);
+    let train = |worker| job::train(&worker, (&config, Net::fixed(&Device::flex())), None, steps);
+    format!("{:?}", run_threads(3, train).unwrap())
+}
+
+/// Each start resumes what the last kill has left, so one wrong bit anywhere would show at the end.
+#[test]
+fn two_hundred_kills_among_saves_in_parts_resume_to_the_same_bits() {
+    let cast = cast!(train_in_parts);
+    let newest = || {
+        let steps = |path: &PathBuf| {
+            path.to_str()?.rsplit_once("-step-")?.1[..9]
+                .parse::<usize>()
+                .ok()
+        };
+        parts::entries(&cast.folder().join("disk 0"))
+            .iter()
+            .filter_map(steps)
+            .max()
+    };
+    let mut random = ChaCha8Rng::seed_from_u64(1);
+    for kill in 0..200 {
+        let (before, mut running) = (newest(), cast.start(&[], &(100_000 + kill).to_string()));
+        // A new name shows that a save has begun.
+        wait_for(|| {
+            (newest() > before || running.child.try_wait().unwrap().is_some()).then_some(())
+        });
+        std::thread::sleep(Duration::from_micros(random.random_range(0..12_000)));
+        running.child.kill().unwrap();
+        running.finish();
+        assert_eq!(cast.take("result"), None);
+    }
+    let steps = newest().unwrap() + 2;
+    cast.succeed(&[], &steps.to_string());
+    assert!(cast.take("result").unwrap() == unbroken_in_parts(steps));
+    // A start that is killed in the very first save is a run of its own, whose files no other deletes.
+    let mut left = parts::entries(&cast.folder().join("disk 1"));
+    left.retain(|path| !path.to_string_lossy().contains("step-000000001-"));
+    assert_eq!(left.len(), 2, "{left:?}");
+}
+
+#[test]
+fn a_full_disk_leaves_the_last_checkpoint_in_parts() {
+    let cast = cast!(train_in_parts);
+    cast.succeed(&[], "2");
+    for stop in ["4", "5"] {
+        cast.succeed(
+            &["sh", "-c", "trap '' XFSZ; ulimit -f 8; exec \"$@\"", "sh"],
+            stop,
+        );
+        assert_mentions(
+            cast.take("result").unwrap(),
+            &["optimizer.bpk", "too large"],
+        );
+    }
+    cast.succeed(&[], &STEPS.to_string());
+    assert!(cast.take("result").unwrap() == unbroken_in_parts(STEPS));
+}
+
+/// Only one rank listens, as if only its process had had the signal.
+#[test]
+fn a_signal_stops_all_ranks_after_one_step_and_kills_again_once_nobody_listens() {
+    let cast = cast!(|role| {
+        for config in job::every_mode().iter().step_by(2) {
+            let stops = run_threads(3, |worker| {
+                let (mut optim, mut model) = (adam(config, &worker), Net::fixed(&Device::flex()));
+                if worker.rank() == 1 {
+                    optim.stop_on_signals()?;
+                }
+                let mut steps = 0;
+                while !optim.should_stop() {
+                    if (worker.rank(), steps) == (1, 2) {
+                        signal_hook::low_level::raise(role.name.parse()?)?;
+                    }
+                    let gradients = model.gradients(worker.rank(), steps);
+                    (model, steps) = (optim.step(0.05, model, gradients)?, steps + 1);
+                }
+                Ok(steps)
+            });
+            let stops = stops.unwrap();
+            assert!(
+                stops == [stops[0]; 3] && (3..=5).contains(&stops[0]),
+                "{stops:?}"
+            );
+        }
+        role.report("result", "stopped");
+        signal_hook::low_level::raise(role.name.parse().unwrap()).unwrap();
+    });
+    for signal in [signal_hook::consts::SIGTERM, signal_hook::consts::SIGUSR1] {
+        let (status, output) = cast.start(&[], &signal.to_string()).finish();
+        assert_eq!(
+            (status.signal(), cast.take("result")),
+            (Some(signal), Some("stopped".into())),
+            "{output}"
+        );
+    }
 }
 
 /// A limit on the size of files stands in for a full disk. Its signal is a kill in mid-write.

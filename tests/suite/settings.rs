@@ -97,6 +97,16 @@ fn version_2_opens_from_postcard_and_version_3_from_both() {
 }
 
 #[test]
+fn version_4_opens_from_both() {
+    let new = CompressedOptimizerConfig::new(Compression::signs()).with_two_level(true);
+    let loaded = CompressedOptimizerConfig::load(fixture("optimizer_config_v4.json")).unwrap();
+    let bytes = std::fs::read(fixture("optimizer_config_v4.postcard")).unwrap();
+    for copy in [loaded, postcard::from_bytes(&bytes).unwrap()] {
+        assert_eq!(json(&copy), json(&new));
+    }
+}
+
+#[test]
 fn what_is_left_out_has_its_default() {
     let empty = json(&CompressedOptimizerConfig::load_binary(b"{}").unwrap());
     assert_eq!(
@@ -160,7 +170,7 @@ fn a_wrong_key_or_value_is_named() {
             r#""overlap_steps": 2"#,
             ["overlap_steps", "for the method outer"],
         ),
-        (r#""version": 4"#, ["version 4", "unknown"]),
+        (r#""version": 5"#, ["version 5", "unknown"]),
     ] {
         let loaded = CompressedOptimizerConfig::load_binary(format!("{{ {members} }}").as_bytes());
         assert_mentions(loaded.unwrap_err(), &parts);

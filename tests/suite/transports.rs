@@ -25,7 +25,7 @@ impl Phase {
 }
 
 /// Unlike `run_threads`, it returns every rank's result, whatever that is.
-fn run_wrapped<C: Communicator + 'static, S: Send, T: Send>(
+pub fn run_wrapped<C: Communicator + 'static, S: Send, T: Send>(
     ranks: usize,
     wrap: impl Fn(ThreadCommunicator) -> (C, S),
     work: impl Fn(Worker, S) -> T + Sync,
