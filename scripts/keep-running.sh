@@ -11,7 +11,8 @@ The status is 0 when the job has finished, 75 when a signal has stopped it, and 
 
 STARTS    The most starts of the job. The default is 5.
 POLL      Seconds between two looks at the hosts. The default is 10.
-GRACE     Seconds that mpirun gets to exit, after the last rank has. The default is 30.
+GRACE     Seconds that mpirun gets to exit, after the last rank has, and that Open MPI 4 gives a rank
+          to save. The default is 30.
 END
     exit 2
 }
@@ -41,6 +42,14 @@ states() {
     done
 }
 
+# Starts each rank out of the launcher's reach, which would kill it before it has saved. The rank gets
+# SIGHUP instead. Open MPI 4 ends it soon after its daemon has gone, so the daemon is told to wait.
+# shellcheck disable=SC2016 # The host's shell expands these.
+shield='setsid setpriv --pdeathsig HUP "$@" & rank=$!
+    trap "kill -HUP $rank" TERM; trap "kill -USR1 $rank" USR1
+    while wait $rank; status=$?; kill -0 $rank 2>/dev/null; do :; done; exit $status'
+export OMPI_MCA_odls_base_sigkill_timeout=${GRACE:-30}
+
 launcher=''
 trap '[[ -z $launcher ]] || kill -USR1 "$launcher"' TERM USR1
 trap '[[ -z $launcher ]] || kill "$launcher"; exit 1' INT
@@ -58,7 +67,8 @@ for ((start = 1; start <= ${STARTS:-5}; start++)); do
     [[ $ranks -gt 0 ]] || break
     hosts=$(IFS=, && echo "${answering[*]}") record=/tmp/burn-compress-$$-$RANDOM$RANDOM
     say "start $start, on $hosts"
-    mpirun --host "$hosts" -np $ranks "${options[@]}" env "BURN_COMPRESS_RECORD=$record" "$@" &
+    mpirun --host "$hosts" -np $ranks "${options[@]}" \
+        env "BURN_COMPRESS_RECORD=$record" bash -c "$shield" rank "$@" &
     launcher=$!
 
     # Ranks can outlive mpirun while they save, and mpirun can outlive them for ever.
@@ -74,6 +84,8 @@ for ((start = 1; start <= ${STARTS:-5}; start++)); do
         elif [[ -z $is_up ]]; then
             break
         elif [[ -n $has_started ]] && ((SECONDS - ${ended_at:=$SECONDS} >= ${GRACE:-30})); then
+            # With its ssh clients, of which one may wait for a silent host.
+            pkill -KILL -P $launcher
             kill -KILL $launcher
             break
         fi

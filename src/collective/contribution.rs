@@ -39,7 +39,7 @@ pub(crate) struct Contribution {
     /// The parameters that those steps have moved, which take part even with no values here.
     pub moved: Vec<bool>,
     /// Whether this rank has sent these very values during its backward pass.
-    pub was_sent_early: bool,
+    pub(super) was_sent_early: bool,
 }
 
 impl Contribution {
@@ -59,6 +59,21 @@ impl Contribution {
             values,
             share,
             ..Self::default()
+        })
+    }
+
+    /// For values that have left during the backward pass, and were scanned then.
+    pub fn sent_early(
+        values: Flat,
+        largest: Vec<Option<f64>>,
+        share: Share,
+        replica: Option<Flat>,
+    ) -> Result<Self> {
+        Ok(Self {
+            values,
+            largest,
+            was_sent_early: true,
+            ..Self::scanned(Flat::new(), share, replica)?
         })
     }
 

@@ -17,15 +17,15 @@ use crate::backends::is_gpu;
 use crate::comm::{Hosts, Pending, lock};
 use crate::model::{Parameter, parameters};
 use crate::ops::device::wait_for;
-use crate::ops::scan::scan;
 use crate::reduce::{Reduction, Slot, Uncommitted};
 use crate::{Result, Worker};
 
 /// MPI moves bytes only while it is being called. A socket's buffers last this long on a fast link.
 const POLL: Duration = Duration::from_millis(1);
 
-/// Complete gradients, each with its parameter's index. The others are zero once the sender is dropped.
-pub(crate) type Delivery = Vec<(usize, Tensor<1>)>;
+/// A parameter's index, its gradient, and the largest magnitude in that. Those that have not come
+/// when the sender is dropped are zero.
+pub(crate) type Delivery = (usize, Tensor<1>, f64);
 
 #[derive(Default)]
 pub(super) struct Early {
@@ -212,37 +212,22 @@ struct Gradients {
     limits: Vec<f64>,
 }
 
-impl Gradients {
-    /// One that its codec cannot take goes as zeros. The step will find it, and skip.
-    fn hand_over(&mut self, delivery: Delivery, reduction: &mut Reduction) -> Result<()> {
-        let (indices, tensors): (Vec<_>, Vec<_>) = delivery
-            .into_iter()
-            .map(|(index, tensor)| (index, Some(tensor)))
-            .unzip();
-        let scans = scan(&tensors)?.into_iter().flatten();
-        for ((index, scan), tensor) in indices
-            .into_iter()
-            .zip(scans)
-            .zip(tensors.into_iter().flatten())
-        {
-            self.has_come[index] = true;
-            if scan.largest <= self.limits[index] {
-                reduction.supply(index, tensor);
-            }
-        }
-        Ok(())
-    }
-}
-
 impl Supply for Gradients {
-    fn fill(&mut self, reduction: &mut Reduction, wave: usize) -> Result<bool> {
+    fn fill(&mut self, reduction: &mut Reduction, wave: usize, is_busy: bool) -> bool {
+        let patience = if is_busy { POLL } else { Duration::MAX };
         while !reduction.members_of(wave).all(|slot| self.has_come[slot]) {
-            match self.deliveries.recv_timeout(POLL) {
-                Ok(delivery) => self.hand_over(delivery, reduction)?,
-                Err(RecvTimeoutError::Timeout) => return Ok(false),
+            match self.deliveries.recv_timeout(patience) {
+                Ok((index, gradient, largest)) => {
+                    self.has_come[index] = true;
+                    // One that its codec cannot take goes as zeros. The step will find it, and skip.
+                    if largest <= self.limits[index] {
+                        reduction.supply(index, gradient);
+                    }
+                }
+                Err(RecvTimeoutError::Timeout) => return false,
                 Err(RecvTimeoutError::Disconnected) => self.has_come.fill(true),
             }
         }
-        Ok(true)
+        true
     }
 }

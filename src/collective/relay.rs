@@ -24,9 +24,9 @@ enum Hop {
 
 /// Where the tensors come from, if they are not all there at the start.
 pub(super) trait Supply {
-    /// Hands over what has come, and says whether that is all that `wave` needs. If it is not, this
-    /// waits, but only for as long as a link can be left alone.
-    fn fill(&mut self, reduction: &mut Reduction, wave: usize) -> Result<bool>;
+    /// Hands over what has come, and says whether that is all that `wave` needs. With `is_busy`, it
+    /// waits for more only as long as a link can be left alone.
+    fn fill(&mut self, reduction: &mut Reduction, wave: usize, is_busy: bool) -> bool;
 }
 
 /// One hop's traffic. The lists are by rank.
@@ -134,12 +134,12 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
             // While it waits for this wave, a rank has one chance to send on each later hop.
             if let Some(supply) = &mut supply {
                 for leg in later_legs.clone().filter(|_| wave > 0) {
-                    while self.legs[leg].ready < wave && !supply.fill(self.reduction, wave)? {
+                    while self.legs[leg].ready < wave && !self.is_supplied(*supply, wave) {
                         self.poll()?;
                     }
                     self.send(leg)?;
                 }
-                while !supply.fill(self.reduction, wave)? {
+                while !self.is_supplied(*supply, wave) {
                     self.poll()?;
                 }
             }
@@ -158,6 +158,10 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
             self.wait()?;
         }
         Ok(())
+    }
+
+    fn is_supplied(&mut self, supply: &mut dyn Supply, wave: usize) -> bool {
+        supply.fill(self.reduction, wave, !self.under_way.is_empty())
     }
 
     fn send(&mut self, leg: usize) -> Result<()> {

@@ -1,140 +1,137 @@
-//! Runs a backward pass, and tells of each gradient as soon as the pass has made one.
+//! Finds out when, in a backward pass, each parameter's gradient is first there.
+//!
+//! That is often long before Burn gives it to the parameter. `Linear` multiplies by a reshaped view
+//! of its weight, and such views are the last that Burn comes to. So one pass is studied, and each
+//! parameter gets for its cue the first tensor that had the very values of its gradient.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
-use burn::backend::autodiff::grads::Gradients;
-use burn::module::{Module, ModuleVisitor, Param};
+use burn::module::Module;
 use burn::optim::{GradientsAccumulator, GradientsParams};
-use burn::tensor::Tensor;
+use burn::tensor::{Shape, Tensor};
 
+use super::parameters::{self, Parameter};
+use crate::Result;
 use crate::comm::lock;
-use crate::ops::tap::{Hook, Leaf, tapped};
+use crate::layout::Precision;
+use crate::ops::device::download;
+use crate::ops::flat;
+use crate::ops::tap::{Gradient, Hook, tapped};
 
-/// A parameter's index, and its flat gradient so far. More is added if the weight has another use.
-pub(crate) type Sighting = (usize, Tensor<1>);
+/// The gradient of this shape that has so many before it. Another batch size does not change it.
+pub(crate) type Cue = (Shape, usize);
 
-type Probe = Box<dyn Fn(&Gradients) -> Option<Tensor<1>> + Send>;
-
-struct Watch<W> {
-    /// The parameters that have yet to get a gradient.
-    unseen: Vec<(usize, Probe)>,
-    watcher: Option<W>,
-}
-
-pub(crate) trait Watcher: Send + 'static {
-    /// It is called first at the depth of the loss, and then at each depth that was asked for.
-    fn at_depth(&mut self, depth: usize, new: Vec<Sighting>);
-}
-
-/// The gradients of `loss`, added to the `earlier` ones. `watcher` has a turn at each depth below `depth`.
-pub(crate) fn watched<M: Module, W: Watcher>(
+/// The gradients of `loss`. `watcher` is shown each one that the pass makes, and comes back after it.
+pub(crate) fn watched<W: Send + 'static>(
     loss: Tensor<1>,
-    model: &M,
-    earlier: GradientsParams,
-    depth: usize,
+    model: &impl Module,
     watcher: W,
+    show: fn(&mut W, Cue, Gradient),
 ) -> (GradientsParams, W) {
-    let mut prober = Prober {
-        earlier: &earlier,
-        probes: Vec::new(),
-    };
-    model.visit(&mut prober);
-    let probes = prober.probes.into_iter().enumerate();
-    let watch = Arc::new(Mutex::new(Watch {
-        unseen: probes
-            .filter_map(|(index, probe)| Some((index, probe?)))
-            .collect(),
-        watcher: Some(watcher),
-    }));
-    // Burn may keep the graph after a panic, and whoever waits for the watcher must see it go.
-    let weak = Arc::downgrade(&watch);
-    let hook = Hook(Arc::new(move |depth, gradients| {
-        if let Some(watch) = weak.upgrade() {
-            lock(&watch).look(depth, gradients);
+    let state = Arc::new(Mutex::new((Some(watcher), HashMap::<Shape, usize>::new())));
+    // Burn may keep the hook after a panic, and whoever waits for the watcher must see it go.
+    let weak = Arc::downgrade(&state);
+    let hook = Hook(Arc::new(move |gradient: Gradient| {
+        if let Some(state) = weak.upgrade()
+            && let (Some(watcher), counts) = &mut *lock(&state)
+        {
+            let count = counts.entry(gradient.shape()).or_default();
+            show(watcher, (gradient.shape(), *count), gradient);
+            *count += 1;
         }
     }));
-    let gradients = added(tapped(loss, depth, &hook), model, earlier);
-    let watcher = lock(&watch).watcher.take();
+    let gradients = GradientsParams::from_grads(tapped(loss, hook).backward(), model);
+    let watcher = lock(&state).0.take();
     (gradients, watcher.expect("only this takes it"))
 }
 
-/// The gradients of `loss`, added to the `earlier` ones.
+/// As Burn adds up micro-batches.
 pub(crate) fn added<M: Module>(
-    loss: Tensor<1>,
-    model: &M,
     earlier: GradientsParams,
+    new: GradientsParams,
+    model: &M,
 ) -> GradientsParams {
     let mut all = GradientsAccumulator::new();
     all.accumulate(model, earlier);
-    all.accumulate(model, GradientsParams::from_grads(loss.backward(), model));
+    all.accumulate(model, new);
     all.grads()
 }
 
-impl<W: Watcher> Watch<W> {
-    fn look(&mut self, depth: usize, gradients: &Gradients) {
-        let mut new = Vec::new();
-        self.unseen.retain(|(index, probe)| {
-            let gradient = probe(gradients).map(|gradient| new.push((*index, gradient)));
-            gradient.is_none()
-        });
-        if let Some(watcher) = &mut self.watcher {
-            watcher.at_depth(depth, new);
+/// The length and the checksum of a gradient's values.
+type Print = (usize, u32);
+
+fn print_of(gradient: Tensor<1>) -> Result<Print> {
+    let precision = Precision::of(gradient.dtype())?;
+    let data = download(flat::cast(gradient, precision.float()))?;
+    Ok((data.num_elements(), crc32fast::hash(data.as_bytes())))
+}
+
+struct Study {
+    lens: HashSet<usize>,
+    /// For each print, its place among them and its first cue.
+    firsts: HashMap<Print, (u32, Cue)>,
+}
+
+/// For each parameter that has a gradient, its cue and the place of that in the pass.
+pub(crate) type Cues = Vec<Option<(u32, Cue)>>;
+
+/// The gradients of `loss`, and their cues. It reads each from the device.
+pub(crate) fn studied(
+    loss: Tensor<1>,
+    model: &impl Module,
+    parameters: &[Parameter],
+) -> (GradientsParams, Cues) {
+    let study = Study {
+        lens: parameters.iter().map(Parameter::len).collect(),
+        firsts: HashMap::new(),
+    };
+    // A fault of the device only leaves a gradient without a cue. The step reports it.
+    let (gradients, study) = watched(loss, model, study, |study, cue, gradient| {
+        if study.lens.contains(&cue.0.num_elements())
+            && let Ok(print) = print_of(gradient.into_flat())
+        {
+            let place = study.firsts.len() as u32;
+            study.firsts.entry(print).or_insert((place, cue));
         }
-    }
-}
-
-struct Prober<'a> {
-    earlier: &'a GradientsParams,
-    probes: Vec<Option<Probe>>,
-}
-
-impl ModuleVisitor for Prober<'_> {
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let len = param.shape().num_elements();
-        let probe = || -> Probe {
-            let (leaf, earlier) = (Leaf::new(param.val()), self.earlier.get::<D>(param.id));
-            Box::new(move |gradients| {
-                let new = leaf.gradient::<D>(gradients)?;
-                let all = earlier
-                    .iter()
-                    .cloned()
-                    .fold(new, |new, earlier| earlier + new);
-                Some(all.reshape([len]))
-            })
-        };
-        self.probes
-            .push((param.is_require_grad() && len > 0).then(probe));
-    }
+    });
+    let all = vec![true; parameters.len()];
+    let finals = parameters::copy_gradients(model, parameters, &gradients, &all);
+    let cue = |gradient: Option<_>| study.firsts.get(&print_of(gradient?).ok()?).cloned();
+    (gradients, finals.into_iter().map(cue).collect())
 }
 
 #[cfg(all(test, feature = "flex"))]
 mod tests {
     use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderInput};
-    use burn::tensor::Device;
+    use burn::tensor::{Device, Distribution};
 
     use super::*;
-    use crate::model::parameters;
 
-    impl Watcher for Vec<(usize, usize)> {
-        fn at_depth(&mut self, depth: usize, new: Vec<Sighting>) {
-            self.extend(new.into_iter().map(|(index, _)| (depth, index)));
-        }
-    }
-
-    /// Burn's order is no promise. If it changed, the gradients would all come at the end.
+    /// Burn's order is no promise. If it changed, the gradients could all come at the end.
     #[test]
-    fn the_layers_of_burns_transformer_come_one_by_one_from_the_last() {
+    fn the_matrices_of_burns_transformer_come_long_before_its_pass_ends() {
         let device = Device::flex().autodiff();
         let model = TransformerEncoderConfig::new(4, 8, 2, 3).init(&device);
-        let input = TransformerEncoderInput::new(Tensor::ones([1, 2, 4], &device));
-        let loss = model.forward(input).sum();
-        let (_, mut seen) = watched(loss, &model, GradientsParams::new(), 1000, Vec::new());
-
         let parameters = parameters::list(&model);
-        seen.retain(|&(_, index)| parameters[index].path.ends_with("linear_outer.weight"));
-        let layer = |&(_, index): &(usize, usize)| &parameters[index].path[..8];
-        let layers: Vec<_> = seen.iter().map(layer).collect();
-        assert_eq!(layers, ["layers.2", "layers.1", "layers.0"]);
-        assert!(seen.is_sorted_by(|earlier, later| earlier.0 > later.0 && later.0 > 1));
+        let loss = |batch| {
+            let input = Tensor::random([batch, 3, 4], Distribution::Default, &device);
+            let output = model.forward(TransformerEncoderInput::new(input.clone()));
+            (output * input).sum()
+        };
+        let (_, cues) = studied(loss(2), &model, &parameters);
+        let note = |all: &mut Vec<Cue>, cue, _| all.push(cue);
+        let (_, all) = watched(loss(5), &model, Vec::new(), note);
+
+        for (parameter, cue) in parameters.iter().zip(cues) {
+            if let Some(rest) = parameter.path.strip_prefix("layers.2.")
+                && rest.ends_with("weight")
+            {
+                let place = all
+                    .iter()
+                    .position(|other| *other == cue.as_ref().unwrap().1);
+                assert!(place.unwrap() < all.len() / 3, "{}", parameter.path);
+            }
+        }
     }
 }

@@ -54,30 +54,24 @@ pub(crate) fn scan<'a>(
     Ok(scans)
 }
 
-/// Whether both lists have the same finite values in each place, or both nothing.
-pub(crate) fn are_equal(
-    first: &[Option<Tensor<1>>],
-    second: &[Option<Tensor<1>>],
-) -> Result<Vec<bool>> {
-    let (mut equal, mut gaps) = (Vec::new(), Vec::new());
+/// Whether both lists have the same values in each place, or both nothing. NaN may count as unequal.
+pub(crate) fn are_equal(first: &[Option<Tensor<1>>], second: &[Option<Tensor<1>>]) -> Result<bool> {
+    let mut gaps = Vec::new();
     for pair in first.iter().zip(second) {
-        let gap = match pair {
-            (Some(a), Some(b)) if a.shape() == b.shape() && a.dtype() == b.dtype() => {
-                equal.push(true);
-                // Only its size is kept, so that the gaps of a whole model are never in memory.
-                let size = |gap: Tensor<1>| gap.abs().sum();
-                (!share_memory([a, b])).then(|| size(a.clone() - b.clone()))
+        match pair {
+            (None, None) => {}
+            (Some(a), Some(b)) if share_memory([a, b]) => {}
+            // Only its size is kept, so that the gaps of a whole model are never in memory.
+            (Some(a), Some(b)) if (a.shape(), a.dtype()) == (b.shape(), b.dtype()) => {
+                gaps.push(Some((a.clone() - b.clone()).abs().sum()));
             }
-            (a, b) => {
-                equal.push(a.is_none() && b.is_none());
-                None
-            }
-        };
-        gaps.push(gap);
+            _ => return Ok(false),
+        }
     }
-    let is_equal =
-        |(equal, gap): (bool, Option<Scan>)| equal && gap.is_none_or(|gap| gap.largest == 0.0);
-    Ok(equal.into_iter().zip(scan(&gaps)?).map(is_equal).collect())
+    Ok(scan(&gaps)?
+        .into_iter()
+        .flatten()
+        .all(|gap| gap.largest == 0.0))
 }
 
 struct Member<'a> {

@@ -132,7 +132,7 @@ impl CompressedOptimizer {
     /// of gradients off as soon as the pass has made it. Give the result to [`step`](Self::step) or
     /// [`reduce`](Self::reduce), unchanged. Training has the same bits as without it.
     ///
-    /// The first two calls study the graph. A step does not overlap if a rank leaves the call out,
+    /// The first call studies the graph. A step does not overlap if a rank leaves the call out,
     /// changes the gradients or uses other parameters than in the step before, or under low rank.
     /// [`Stats::overlapped_steps`] counts those that did.
     ///
@@ -153,7 +153,7 @@ impl CompressedOptimizer {
     ///         let grads = optim.backward(loss, &model)?;
     ///         model = optim.step(0.01, model, grads)?;
     ///     }
-    ///     assert_eq!(optim.stats().overlapped_steps, 8);
+    ///     assert_eq!(optim.stats().overlapped_steps, 9);
     ///     Ok(())
     /// })?;
     /// # Ok::<(), burn_compress::Error>(())
@@ -391,9 +391,12 @@ impl CompressedOptimizer {
         let replica = due
             .filter(|_| standing.moved.is_none())
             .map(|updated| parameters::read(model, parameters, updated));
-        let mut own = Contribution::scanned(gradients, share, replica.transpose()?)?;
-        own.was_sent_early = self.overlap.has_sent(&own.values, share)?;
-        Ok(own)
+        match self.overlap.has_sent(&gradients, share)? {
+            Some(largest) => {
+                Contribution::sent_early(gradients, largest, share, replica.transpose()?)
+            }
+            None => Contribution::scanned(gradients, share, replica.transpose()?),
+        }
     }
 
     fn step_with<M: Module>(

@@ -1,9 +1,9 @@
-//! Decides which gradients can leave in the middle of a backward pass.
+//! Sends each gradient off at its cue, in the middle of a backward pass.
 //!
-//! Burn does not tell when a gradient is complete. So one pass finds the depth of the graph, and the
-//! next which gradients stay as they first appear. A step checks that they did, and if not, it
-//! starts that study again.
+//! A cue is a guess from an earlier pass. The step checks what was sent, and if the guess was wrong,
+//! a pass is studied again.
 
+use std::collections::HashMap;
 use std::sync::mpsc::Sender;
 
 use burn::module::Module;
@@ -12,24 +12,26 @@ use burn::tensor::Tensor;
 
 use crate::collective::{Delivery, Reducer, Share};
 use crate::comm::Description;
-use crate::model::backward::{self, Sighting, Watcher};
-use crate::model::{Devices, Flat, Parameter, parameters};
+use crate::model::backward::{self, Cue, Cues};
+use crate::model::{Flat, Parameter, parameters};
+use crate::ops::flat;
 use crate::ops::scan::{are_equal, scan};
+use crate::ops::tap::Gradient;
 use crate::{Result, Worker};
 
 /// After each lost bet in a row, twice as many passes go without one, up to two to this power.
 const MOST_DOUBLINGS: u32 = 8;
 const LOSSES_TO_WARN_OF: u32 = 4;
+/// A gradient whose cue has moved in this many studies waits for the end of the pass.
+const MOST_MOVES: u32 = 2;
 
 #[derive(Default)]
 pub(super) struct Overlap {
     model: Description,
-    /// Of the last loss.
-    depth: usize,
-    /// For each parameter, whether its gradient has ever changed after it appeared.
-    grows: Vec<bool>,
-    /// When each gradient is complete. Empty until a pass has been studied.
-    arrivals: Vec<u32>,
+    cues: Cues,
+    /// For each parameter, how often a study has moved its cue.
+    moves: Vec<u32>,
+    is_studied: bool,
     bet: Option<Bet>,
     losses_in_a_row: u32,
     passes_to_sit_out: u32,
@@ -38,48 +40,76 @@ pub(super) struct Overlap {
 /// What the last pass has sent.
 struct Bet {
     gradients: Flat,
+    largest: Vec<Option<f64>>,
     share: Share,
 }
 
-/// Keeps the gradients that a pass shows it, and sends them on if it has a way to.
+/// Picks the gradients out of a pass, and sends them to the sum.
 struct Courier {
     parameters: Vec<Parameter>,
-    grows: Vec<bool>,
-    sender: Option<Sender<Delivery>>,
-    loss_depth: Option<usize>,
-    seen: Flat,
-    /// The depth at which each was seen.
-    depths: Vec<usize>,
-    unsent: Delivery,
+    /// The parameters that each cue is for.
+    cues: HashMap<Cue, Vec<usize>>,
+    earlier: Flat,
+    sender: Sender<Delivery>,
+    bet: Bet,
+    /// The parameters whose gradients it has taken since the last delivery.
+    unsent: Vec<usize>,
     /// A delivery waits for the device, so it is for at least this many values.
     fewest_values: usize,
 }
 
-impl Watcher for Courier {
-    fn at_depth(&mut self, depth: usize, new: Vec<Sighting>) {
-        self.loss_depth.get_or_insert(depth);
-        for (index, flat) in new.into_iter().filter(|&(index, _)| !self.grows[index]) {
-            let device = &self.parameters[0].device;
+impl Courier {
+    fn see(&mut self, cue: Cue, gradient: Gradient) {
+        let Some(indices) = self.cues.remove(&cue) else {
+            return;
+        };
+        let gradient = gradient.into_flat();
+        for index in indices {
             // The step meets the same error, and reports it.
-            if let Ok(flat) = parameters::to_working_form(flat, &self.parameters[index], device) {
-                (self.seen[index], self.depths[index]) = (Some(flat.clone()), depth);
-                self.unsent.push((index, flat));
+            if let Ok(flat) = self.complete(index, gradient.clone()) {
+                self.take(index, flat);
             }
         }
-        let values = self.unsent.iter().map(|(_, flat)| flat.dims()[0]);
+        let values = self
+            .unsent
+            .iter()
+            .map(|&index| self.parameters[index].len());
         if values.sum::<usize>() >= self.fewest_values {
             self.deliver();
         }
     }
-}
 
-impl Courier {
+    /// In working form, and with the earlier gradient added in the parameter's own type.
+    fn complete(&mut self, index: usize, new: Tensor<1>) -> Result<Tensor<1>> {
+        let (parameter, device) = (&self.parameters[index], &self.parameters[0].device);
+        let new = parameters::to_working_form(new, parameter, device)?;
+        let Some(earlier) = self.earlier[index].take() else {
+            return Ok(new);
+        };
+        let [earlier, new] = [earlier, new].map(|one| flat::cast(one, parameter.dtype));
+        parameters::to_working_form(earlier + new, parameter, device)
+    }
+
+    fn take(&mut self, index: usize, flat: Tensor<1>) {
+        self.bet.gradients[index] = Some(flat);
+        self.unsent.push(index);
+    }
+
+    /// The scan waits for the device, after which the gradients can go to another thread.
     fn deliver(&mut self) {
-        let delivery = std::mem::take(&mut self.unsent);
-        if let Some(sender) = &self.sender {
+        let Bet {
+            gradients, largest, ..
+        } = &mut self.bet;
+        let mut scans = scan(self.unsent.iter().map(|&index| &gradients[index]))
+            .unwrap_or_default()
+            .into_iter();
+        for index in self.unsent.drain(..) {
             // The step hears of a fault of the device, and of a sum that has ended.
-            drop(Devices::of(&self.parameters[..1]).release());
-            drop(sender.send(delivery));
+            let Some((flat, scan)) = gradients[index].take().zip(scans.next().flatten()) else {
+                continue;
+            };
+            drop(self.sender.send((index, flat.clone(), scan.largest)));
+            (gradients[index], largest[index]) = (Some(flat), Some(scan.largest));
         }
     }
 }
@@ -96,66 +126,81 @@ impl Overlap {
         parameters::refuse_none(&parameters)?;
         self.adopt(&parameters);
         self.judge(reducer.judge_early()?);
-        if worker.size() == 1 || share == Share::Samples(0) || self.passes_to_sit_out > 0 {
-            self.passes_to_sit_out = self.passes_to_sit_out.saturating_sub(1);
-            return Ok(backward::added(loss, model, earlier));
+        let takes_part =
+            worker.size() > 1 && share != Share::Samples(0) && self.passes_to_sit_out == 0;
+        self.passes_to_sit_out = self.passes_to_sit_out.saturating_sub(1);
+        if takes_part && !self.is_studied {
+            let (new, cues) = backward::studied(loss, model, &parameters);
+            self.learn(cues);
+            return Ok(backward::added(earlier, new, model));
         }
-        let is_study = self.arrivals.is_empty() && self.depth > 0;
-        let sender = match self.arrivals.is_empty() {
-            true => None,
-            false => reducer.start_early(&parameters, share, self.arrivals.clone(), worker)?,
+        let cues = (0..parameters.len()).map(|index| self.cue_of(index));
+        let arrivals = cues
+            .map(|cue| cue.map_or(u32::MAX, |&(place, _)| place))
+            .collect();
+        let started = takes_part.then(|| reducer.start_early(&parameters, share, arrivals, worker));
+        let Some(sender) = started.transpose()?.flatten() else {
+            let new = GradientsParams::from_grads(loss.backward(), model);
+            return Ok(backward::added(earlier, new, model));
         };
-        let depth = if is_study || sender.is_some() {
-            self.depth
-        } else {
-            0
+
+        let copy = |gradients: &_, chosen: Vec<bool>| {
+            parameters::copy_gradients(model, &parameters, gradients, &chosen)
         };
         let courier = Courier {
             parameters: parameters.clone(),
-            grows: self.grows.clone(),
+            cues: self.parameters_by_cue(),
+            earlier: copy(&earlier, vec![true; parameters.len()]),
             sender,
-            loss_depth: None,
-            seen: vec![None; parameters.len()],
-            depths: vec![0; parameters.len()],
-            unsent: Delivery::new(),
+            bet: Bet {
+                gradients: vec![None; parameters.len()],
+                largest: vec![None; parameters.len()],
+                share,
+            },
+            unsent: Vec::new(),
             fewest_values: reducer.policy.sizes.bucket.div_ceil(2),
         };
-        let (gradients, mut courier) = backward::watched(loss, model, earlier, depth, courier);
-        self.depth = courier.loss_depth.unwrap_or(0);
-
-        let copy =
-            |chosen: Vec<bool>| parameters::copy_gradients(model, &parameters, &gradients, &chosen);
-        if is_study {
-            let finals = copy(parameters::are_present(&courier.seen));
-            self.study(&courier, &finals)?;
-        } else if courier.sender.is_some() {
-            let rest = copy(courier.seen.iter().map(Option::is_none).collect());
-            for (index, flat) in rest.into_iter().enumerate() {
-                courier
-                    .unsent
-                    .extend(flat.clone().map(|flat| (index, flat)));
-                courier.seen[index] = courier.seen[index].take().or(flat);
-            }
-            courier.deliver();
-            self.bet = Some(Bet {
-                gradients: courier.seen,
-                share,
-            });
+        let (new, mut courier) = backward::watched(loss, model, courier, Courier::see);
+        let all = backward::added(earlier, new, model);
+        let rest = copy(
+            &all,
+            courier.bet.gradients.iter().map(Option::is_none).collect(),
+        );
+        for (index, flat) in rest
+            .into_iter()
+            .enumerate()
+            .filter_map(|(index, flat)| Some((index, flat?)))
+        {
+            courier.take(index, flat);
         }
-        Ok(gradients)
+        courier.deliver();
+        self.bet = Some(courier.bet);
+        Ok(all)
     }
 
-    /// Whether the last pass has sent what a step brings. It lets go of those gradients.
-    pub fn has_sent(&mut self, gradients: &Flat, share: Share) -> Result<bool> {
-        let Some(bet) = &mut self.bet else {
-            return Ok(false);
+    fn cue_of(&self, index: usize) -> Option<&(u32, Cue)> {
+        self.cues[index]
+            .as_ref()
+            .filter(|_| self.moves[index] < MOST_MOVES)
+    }
+
+    fn parameters_by_cue(&self) -> HashMap<Cue, Vec<usize>> {
+        let mut all = HashMap::<_, Vec<_>>::new();
+        for index in 0..self.cues.len() {
+            if let Some((_, cue)) = self.cue_of(index) {
+                all.entry(cue.clone()).or_default().push(index);
+            }
+        }
+        all
+    }
+
+    /// If the last pass has sent what a step brings, the largest magnitude in each gradient.
+    pub fn has_sent(&mut self, gradients: &Flat, share: Share) -> Result<Option<Vec<Option<f64>>>> {
+        let fits = |bet: &Bet| bet.share == share && bet.gradients.len() == gradients.len();
+        let Some(bet) = self.bet.take().filter(fits) else {
+            return Ok(None);
         };
-        let sent = std::mem::take(&mut bet.gradients);
-        let fits = bet.share == share && sent.len() == gradients.len();
-        Ok(fits
-            && are_equal(&sent, gradients)?
-                .into_iter()
-                .all(|is_equal| is_equal))
+        Ok(are_equal(&bet.gradients, gradients)?.then_some(bet.largest))
     }
 
     fn adopt(&mut self, parameters: &[Parameter]) {
@@ -163,7 +208,8 @@ impl Overlap {
         if model != self.model {
             *self = Self {
                 model,
-                grows: vec![false; parameters.len()],
+                cues: vec![None; parameters.len()],
+                moves: vec![0; parameters.len()],
                 ..Self::default()
             };
         }
@@ -176,7 +222,7 @@ impl Overlap {
             None => {}
             Some(true) => self.losses_in_a_row = 0,
             Some(false) => {
-                self.arrivals.clear();
+                self.is_studied = false;
                 self.passes_to_sit_out = (1 << self.losses_in_a_row.min(MOST_DOUBLINGS)) - 1;
                 self.losses_in_a_row += 1;
                 if self.losses_in_a_row == LOSSES_TO_WARN_OF {
@@ -190,21 +236,10 @@ impl Overlap {
         }
     }
 
-    fn study(&mut self, courier: &Courier, finals: &Flat) -> Result<()> {
-        let equal = are_equal(&courier.seen, finals)?;
-        // A NaN differs from itself, and says nothing of the graph.
-        for ((grows, is_equal), scan) in self.grows.iter_mut().zip(equal).zip(scan(finals)?) {
-            *grows |= !is_equal && scan.is_some_and(|scan| scan.largest.is_finite());
+    fn learn(&mut self, cues: Cues) {
+        for ((old, new), moves) in self.cues.iter().zip(&cues).zip(&mut self.moves) {
+            *moves += u32::from(matches!((old, new), (Some(old), Some(new)) if old.1 != new.1));
         }
-        let arrival = |(&depth, &grows): (&usize, &bool)| {
-            self.depth.saturating_sub(if grows { 0 } else { depth }) as u32
-        };
-        self.arrivals = courier
-            .depths
-            .iter()
-            .zip(&self.grows)
-            .map(arrival)
-            .collect();
-        Ok(())
+        (self.cues, self.is_studied) = (cues, true);
     }
 }

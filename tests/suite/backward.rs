@@ -34,7 +34,14 @@ impl Stack {
         let values = random::<f32>(2 * WIDTH, seed as u64);
         let mut features = tensor(&values, [2, WIDTH], &self.layers[0].device());
         for (place, &layer) in route.iter().enumerate() {
-            features = features.matmul(self.layers[layer].val());
+            // As Burn's `Linear` does for a batch of sequences, or for a plain batch.
+            features = match (self.layers[layer].val(), layer % 2) {
+                (weight, 0) => features
+                    .unsqueeze::<3>()
+                    .matmul(weight.unsqueeze())
+                    .squeeze_dim(0),
+                (weight, _) => features.matmul(weight),
+            };
             if poison && place == 0 {
                 features = features.clone() + (features * 0.0).sqrt();
             }
@@ -134,7 +141,7 @@ fn compare(
 
 fn overlap_changes_no_bit(device: &Device) {
     for config in [in_waves("4bit"), in_waves("1bit").with_two_level(true)] {
-        assert_eq!(compare(&[0, 0, 1], (&config, device), (|_, _| USUAL, 4)), 2);
+        assert_eq!(compare(&[0, 0, 1], (&config, device), (|_, _| USUAL, 4)), 3);
     }
 }
 
@@ -173,7 +180,7 @@ mod on_flex {
         ]);
         for config in &configs {
             let steps = compare(&[0, 1, 0], (config, &Device::flex()), (|_, _| USUAL, STEPS));
-            assert_eq!(steps, STEPS as u64 - 2, "{config:?}");
+            assert_eq!(steps, STEPS as u64 - 1, "{config:?}");
         }
         let low_rank = in_waves("lowrank:1");
         assert_eq!(
@@ -204,7 +211,7 @@ mod on_flex {
             },
         ];
         for script in scripts {
-            assert_eq!(overlapped(script, STEPS), STEPS as u64 - 2);
+            assert_eq!(overlapped(script, STEPS), STEPS as u64 - 1);
         }
     }
 
@@ -242,7 +249,17 @@ mod on_flex {
         ];
         let counts = scripts.map(|script| overlapped(script, 9));
         // With a rank that has no batch, nothing is sent early, and nothing needs a new study.
-        assert_eq!(counts, [5, 5, 5, 5, 6]);
+        assert_eq!(counts, [6, 6, 6, 6, 7]);
+    }
+
+    #[test]
+    fn a_graph_that_changes_in_every_step_comes_to_overlap() {
+        let script: Script = |_, step| Turn {
+            route: &[0, 2, 1, 1, 1][..3 + step % 3],
+            ..USUAL
+        };
+        let counts = [overlapped(script, 30), overlapped(script, 40)];
+        assert_eq!(counts[1] - counts[0], 10);
     }
 
     #[test]
@@ -293,7 +310,7 @@ mod on_flex {
                         }
                     };
                 }
-                assert_eq!(optim.stats().overlapped_steps, 2);
+                assert_eq!(optim.stats().overlapped_steps, 3);
                 false
             });
             if has_failed == [false; 2] {

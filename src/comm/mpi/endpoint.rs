@@ -81,7 +81,8 @@ impl Endpoint {
         let mut state = lock(&self.state);
         let failure = state.fail(CommError::transport("it has lost its connection"));
         // MPI would wait for a rank that is only silent, as those of a lost machine are.
-        if state.has_aborted || matches!(failure, CommError::Timeout { .. }) {
+        let is_silent = matches!(failure, CommError::Timeout { .. });
+        if state.has_aborted || is_silent || Running::hold().is_err() {
             return Err(failure);
         }
         let refuse = |cause: &dyn Display| match failure.clone() {
@@ -89,7 +90,8 @@ impl Endpoint {
                 let reason = format!("{reason}; {cause}");
                 CommError::RankLost { rank, reason, host }
             }
-            other => CommError::transport(format!("{other}; {cause}")),
+            CommError::Transport { reason } => CommError::transport(format!("{reason}; {cause}")),
+            other => other,
         };
         let ulfm = state.ulfm.ok_or_else(|| refuse(&ulfm::REMEDY))?;
         let (mpi, left) = (state.mpi.shrink(ulfm, timeout)).map_err(|error| refuse(&error))?;

@@ -1,8 +1,10 @@
-//! A file in which a rank says how it ended, since a launcher's exit status cannot be trusted.
+//! A rank's side of `scripts/keep-running.sh`. It says in a file how it ended, since a launcher's exit
+//! status cannot be trusted. And it takes SIGHUP for the news that the launcher is ending the job.
 
 use std::path::PathBuf;
 use std::{env, fs, process};
 
+use super::running::HAS_HUNG_UP;
 use crate::{Error, Result};
 
 /// Names a folder, in which each rank has a file called `HOST.PROCESS_ID`.
@@ -18,6 +20,11 @@ impl Record {
             PathBuf::from(folder).join(format!("{host}.{}", process::id()))
         };
         let record = Self(env::var_os(VARIABLE).map(path));
+        #[cfg(unix)]
+        if record.0.is_some() {
+            signal_hook::flag::register(signal_hook::consts::SIGHUP, HAS_HUNG_UP.clone())
+                .map_err(|error| Error::launch(format!("cannot listen for SIGHUP: {error}")))?;
+        }
         record.write("running").map(|()| record)
     }
 

@@ -4,7 +4,8 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
-use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError, mpsc};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, Once, PoisonError, mpsc};
 use std::time::Duration;
 use std::{ptr, thread};
 
@@ -26,6 +27,9 @@ enum Door {
 static DOOR: Mutex<Door> = Mutex::new(Door::Open);
 static FREED: Condvar = Condvar::new();
 
+/// Set once the launcher ends the job. MPI would end this process in its next call, so none follows.
+pub(super) static HAS_HUNG_UP: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
 /// MPI runs, for this thread alone, as long as this lives. A second one would deadlock.
 pub(super) struct Running(MutexGuard<'static, Door>);
 
@@ -37,6 +41,9 @@ fn wait_for_door() -> MutexGuard<'static, Door> {
 impl Running {
     pub fn hold() -> Result<Self, CommError> {
         let door = wait_for_door();
+        if HAS_HUNG_UP.load(Ordering::Relaxed) {
+            return Err(CommError::transport("the launcher is ending the job"));
+        }
         if *door == Door::Stuck {
             return Err(CommError::transport("MPI still waits for a lost rank"));
         }
