@@ -26,7 +26,7 @@ MTU = 65535
 SUBNET = "10.77.0"
 SOURCE, DESTINATION = slice(12, 16), slice(16, 20)
 
-# The settings that docs/cluster.md asks for on a link with delay.
+# The settings that docs/links.md asks for on a link with delay.
 TUNED_TCP = {
     "tcp_slow_start_after_idle": "0",
     "tcp_rmem": "4096 131072 67108864",

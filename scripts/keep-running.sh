@@ -17,7 +17,9 @@ END
     exit 2
 }
 
-[[ ${1-} =~ ^[^-] ]] || usage
+entry='[^-:,[:space:]][^:,[:space:]]*(:[1-9][0-9]*)?' number='[1-9][0-9]*'
+[[ ${1-} =~ ^$entry(,$entry)*$ ]] || usage
+[[ "${STARTS:=5} ${POLL:=10} ${GRACE:=30}" =~ ^$number\ $number\ $number$ ]] || usage
 IFS=, read -ra entries <<<"$1"
 shift
 options=()
@@ -31,13 +33,14 @@ shift
 say() { echo "keep-running: $*" >&2; }
 on() { timeout 20 ssh -o BatchMode=yes "${1%:*}" "$2" </dev/null 2>/dev/null; }
 
-# The state of each rank on the hosts that answer. One that died without a word has none.
+# The state of each rank on the hosts that answer. One that died without a word is "gone".
 states() {
     for entry in "${answering[@]}"; do
         # shellcheck disable=SC2016 # The host's shell expands these.
         on "$entry" "cd $record"' && for file in *; do
             read -r state <"$file"
-            [ "$state" = running ] && ! kill -0 "${file##*.}" || echo "$state"
+            [ "$state" = running ] && ! kill -0 "${file##*.}" && state=gone
+            echo "$state"
         done'
     done
 }
@@ -46,15 +49,16 @@ states() {
 # SIGHUP instead. Open MPI 4 ends it soon after its daemon has gone, so the daemon is told to wait.
 # shellcheck disable=SC2016 # The host's shell expands these.
 shield='setsid setpriv --pdeathsig HUP "$@" & rank=$!
+    mkdir -p "$BURN_COMPRESS_RECORD"; echo running >"$BURN_COMPRESS_RECORD/launched-$HOSTNAME.$rank"
     trap "kill -HUP $rank" TERM; trap "kill -USR1 $rank" USR1
     while wait $rank; status=$?; kill -0 $rank 2>/dev/null; do :; done; exit $status'
-export OMPI_MCA_odls_base_sigkill_timeout=${GRACE:-30}
+export OMPI_MCA_odls_base_sigkill_timeout=$GRACE
 
-launcher=''
-trap '[[ -z $launcher ]] || kill -USR1 "$launcher"' TERM USR1
+launcher='' is_stopping=''
+trap 'is_stopping=yes; [[ -z $launcher ]] || kill -USR1 "$launcher"' TERM USR1
 trap '[[ -z $launcher ]] || kill "$launcher"; exit 1' INT
 
-for ((start = 1; start <= ${STARTS:-5}; start++)); do
+for ((start = 1; start <= STARTS; start++)); do
     answering=() ranks=0
     for entry in "${entries[@]}"; do
         [[ $entry == *:* ]] || entry+=:1
@@ -64,7 +68,7 @@ for ((start = 1; start <= ${STARTS:-5}; start++)); do
             say "${entry%:*} does not answer"
         fi
     done
-    [[ $ranks -gt 0 ]] || break
+    [[ $ranks -gt 0 && -z $is_stopping ]] || break
     hosts=$(IFS=, && echo "${answering[*]}") record=/tmp/burn-compress-$$-$RANDOM$RANDOM
     say "start $start, on $hosts"
     mpirun --host "$hosts" -np $ranks "${options[@]}" \
@@ -74,7 +78,7 @@ for ((start = 1; start <= ${STARTS:-5}; start++)); do
     # Ranks can outlive mpirun while they save, and mpirun can outlive them for ever.
     has_started='' ended_at=''
     while true; do
-        sleep "${POLL:-10}" &
+        sleep "$POLL" &
         wait $!
         kill -0 $launcher 2>/dev/null && is_up=yes || is_up=''
         all=$(states)
@@ -83,7 +87,7 @@ for ((start = 1; start <= ${STARTS:-5}; start++)); do
             ended_at=''
         elif [[ -z $is_up ]]; then
             break
-        elif [[ -n $has_started ]] && ((SECONDS - ${ended_at:=$SECONDS} >= ${GRACE:-30})); then
+        elif [[ -n $has_started ]] && ((SECONDS - ${ended_at:=$SECONDS} >= GRACE)); then
             # With its ssh clients, of which one may wait for a silent host.
             pkill -KILL -P $launcher
             kill -KILL $launcher
@@ -91,11 +95,13 @@ for ((start = 1; start <= ${STARTS:-5}; start++)); do
         fi
     done
     wait $launcher 2>/dev/null
+    launcher=''
     for entry in "${answering[@]}"; do on "$entry" "rm -rf $record"; done
 
     grep -qx finished <<<"$all" && exit 0
     grep -qx stopped <<<"$all" && exit 75
     say "the job is $(grep -m1 ^broken <<<"$all" || echo 'broken, and no rank has said why')"
 done
+[[ -z $is_stopping ]] || exit 75
 say "giving up"
 exit 1

@@ -31,6 +31,9 @@
 //! [`run_mpi`] runs the same closure as one rank of an MPI job. For any other transport, implement
 //! [`Communicator`]. [`AllReduce`] is the compressed exchange alone, on plain tensors.
 //!
+//! For long runs, [`Checkpoints`] saves each rank's part on its own disk, and
+//! [`CompressedOptimizer::recover`] goes on after a rank is lost.
+//!
 //! # Integer layers
 //!
 //! [`QuantizedLinear`] takes the place of Burn's `Linear`, and [`FrozenLinear`] is its form without
@@ -121,6 +124,7 @@ pub use train::CompressedLearner;
 #[doc = include_str!("../docs/outer.md")]
 #[doc = include_str!("../docs/auto.md")]
 #[doc = include_str!("../docs/cluster.md")]
+#[doc = include_str!("../docs/links.md")]
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/linear.md")]
 struct Manual;

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::drift::{self, StoredDrift};
 use super::factors::{self, Factors};
 use super::folder::at;
-use super::shards::{self, Survey};
+use super::shards::{self, Survey, Verdicts};
 use super::source::{Source, heir};
 use super::weights::SavedTensors;
 use super::{
@@ -46,6 +46,7 @@ pub(crate) struct Leniency {
     pub lacks_parts: bool,
     /// If it may take an older one, it says here what was wrong with each newer one.
     pub passed_over: Option<Vec<Error>>,
+    pub verdicts: Verdicts,
 }
 
 /// Collective. `None` if `root` has no checkpoint.
@@ -71,9 +72,12 @@ pub(crate) fn load<M: Module, P: DeserializeOwned>(
     let floor = gathered.as_ref().map_or(0, |source| source.manifest.steps);
     let mut faults = Vec::new();
     let mut snapshot = None;
-    for survey in Survey::newest_first(sightings).take_while(|survey| survey.steps() >= floor) {
-        let source = survey.open(root, leniency.lacks_parts, worker);
-        match source.and_then(|source| source.map(read).transpose()) {
+    let (surveys, mut verdicts) = (
+        Survey::newest_first(sightings, leniency.lacks_parts),
+        Verdicts::default(),
+    );
+    for survey in surveys.iter().take_while(|survey| survey.steps() >= floor) {
+        match survey.load(root, worker, &mut verdicts, read) {
             Ok(None) => continue,
             Ok(found) => snapshot = found,
             Err(fault @ Error::Checkpoint { .. }) if leniency.passed_over.is_some() => {
@@ -90,7 +94,7 @@ pub(crate) fn load<M: Module, P: DeserializeOwned>(
     if snapshot.is_none() && !faults.is_empty() {
         return Err(faults.remove(0));
     }
-    leniency.passed_over = Some(faults);
+    (leniency.passed_over, leniency.verdicts) = (Some(faults), verdicts);
     Ok(snapshot)
 }
 
@@ -110,6 +114,10 @@ impl Source<'_> {
             // Their residuals are in other units.
             let reason = format!("its method is {}, not {}", manifest.method, job.method);
             return Err(Error::checkpoint(&path, reason));
+        }
+        if self.parts.len() < manifest.ranks && worker.rank() == 0 {
+            let (parts, ranks, steps) = (&self.parts, manifest.ranks, manifest.steps);
+            log::warn!("of {ranks} ranks, only {parts:?} have their residuals after step {steps}");
         }
         let parameters = parameters::list(model);
         let mut tensors = self.fetch(MODEL, |bytes| SavedTensors::unpack(bytes, model, true))?;

@@ -35,19 +35,23 @@ pub(super) struct Early {
     was_used: Option<bool>,
     /// The parameters in the last sum.
     active: Vec<bool>,
-    pending: Option<Pending<Result<Option<Summing>>>>,
+    agreement: Option<Pending<Result<Option<Summing>>>>,
+    /// What has come of that agreement.
+    agreed: Option<Result<Option<Summing>>>,
 }
 
 /// There is none unless all ranks have made the same bet.
 type Summing = Pending<Result<Bet>>;
 
 impl Early {
-    pub fn is_pending(&self) -> bool {
-        self.pending.is_some()
+    fn await_agreement(&mut self) {
+        if let Some(agreement) = self.agreement.take() {
+            self.agreed = Some(agreement.wait());
+        }
     }
 
     pub fn forget(&mut self) {
-        (self.active, self.pending) = (Vec::new(), None);
+        (self.active, self.agreement, self.agreed) = (Vec::new(), None, None);
     }
 }
 
@@ -116,16 +120,24 @@ impl Reducer {
                 |sum: Summation| worker.spawn_sum(|worker| worker.alone(sum.bet(supply, worker)));
             agreed.map(run).transpose()
         };
-        self.early.pending = Some(worker.spawn_agreement(agree)?);
+        self.early.agreement = Some(worker.spawn_agreement(agree)?);
         Ok(Some(sender))
+    }
+
+    /// Whether the other ranks have joined the last early sum. A step would wait for that anyway.
+    pub fn has_early_sum(&mut self) -> bool {
+        self.early.await_agreement();
+        matches!(self.early.agreed, Some(Ok(Some(_))))
     }
 
     /// Waits for the early sum, if there is one. Its traffic counts whether or not it is used.
     fn take_bet(&mut self) -> Result<Option<Bet>> {
-        let (Some(agreement), start) = (self.early.pending.take(), Instant::now()) else {
+        let start = Instant::now();
+        self.early.await_agreement();
+        let Some(agreed) = self.early.agreed.take() else {
             return Ok(None);
         };
-        let mut bet = agreement.wait()?.map(Pending::wait).transpose()?;
+        let mut bet = agreed?.map(Pending::wait).transpose()?;
         self.work.exchange_time += start.elapsed();
         if let Some(bet) = &mut bet {
             self.work += std::mem::take(&mut bet.sum.work);

@@ -163,7 +163,7 @@ impl Reducer {
                 earlier_samples: own.earlier_samples as u64,
                 is_on_gpu: is_gpu(&summation.device),
                 wants_to_stop: self.stop_wish.load(Ordering::Relaxed),
-                has_sent_early: own.was_sent_early && self.early.is_pending(),
+                has_sent_early: own.was_sent_early,
                 ..standing
             };
             summation.values = own.values;

@@ -100,6 +100,9 @@ where
 /// ranks: to start, in each exchange, and to finish. Unless you have started MPI yourself, this
 /// starts and ends it, which a process can do only once.
 ///
+/// It asks for `Threading::Serialized`. If `work` calls MPI itself while an exchange runs in the
+/// background, start MPI with `Threading::Multiple` before this.
+///
 /// # Errors
 ///
 /// [`Error::Launch`] without the `mpi` feature. Otherwise, if any rank fails or is lost, an error

@@ -111,7 +111,8 @@ impl Checkpoints {
         loaded
     }
 
-    /// What was wrong with each checkpoint that is newer than the one last loaded.
+    /// What was wrong with each checkpoint that is newer than the one last loaded. A save that
+    /// never came to an end is no checkpoint, and is only logged.
     pub fn passed_over(&self) -> &[Error] {
         self.leniency.passed_over.as_deref().unwrap_or_default()
     }
@@ -138,7 +139,9 @@ impl Checkpoints {
         let save = Save::begin(&optim.job(&parameters), &self.folder, model, progress)?;
         optim.saved_at = Some(optim.reducer.counts.steps);
         if !self.is_in_background {
-            return save.write().confirm(self.keep, &worker);
+            return save
+                .write()
+                .confirm(self.keep, &self.leniency.verdicts, &worker);
         }
         let thread = thread::Builder::new()
             .name("checkpoint".into())
@@ -159,7 +162,7 @@ impl Checkpoints {
             written.warn_of_failure();
             return Ok(());
         }
-        written.confirm(self.keep, &optim.worker.metered())
+        written.confirm(self.keep, &self.leniency.verdicts, &optim.worker.metered())
     }
 
     /// Saves this rank's last committed step from memory, after an exchange has failed. It needs no

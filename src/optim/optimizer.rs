@@ -391,7 +391,8 @@ impl CompressedOptimizer {
         let replica = due
             .filter(|_| standing.moved.is_none())
             .map(|updated| parameters::read(model, parameters, updated));
-        match self.overlap.has_sent(&gradients, share)? {
+        let sent = self.overlap.has_sent(&gradients, share)?;
+        match sent.filter(|_| self.reducer.has_early_sum()) {
             Some(largest) => {
                 Contribution::sent_early(gradients, largest, share, replica.transpose()?)
             }

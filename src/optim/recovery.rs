@@ -18,6 +18,8 @@ impl CompressedOptimizer {
     /// optimizer and the progress of the one that has come furthest. The worker and its clones then
     /// have a new [`rank`](crate::Worker::rank) and [`size`](crate::Worker::size), so split your data again.
     ///
+    /// The residuals of the lost ranks are gone, and so are those of a rank that was a step behind.
+    ///
     /// # Errors
     ///
     /// If the transport cannot go on. Threads can, and so can Open MPI 5 with ULFM after a process has
@@ -100,8 +102,9 @@ impl CompressedOptimizer {
         Ok(self.adopt(snapshot))
     }
 
-    /// From now on, SIGTERM and SIGUSR1 do not end this process. They make
-    /// [`should_stop`](Self::should_stop) true, until the optimizer is dropped.
+    /// While this optimizer lives, SIGTERM and SIGUSR1 do not end the process. They make
+    /// [`should_stop`](Self::should_stop) true. Once no optimizer listens, they end the process, even
+    /// if it has ignored or handled them before.
     pub fn stop_on_signals(&mut self) -> Result<()> {
         let signals = Signals::listen(&self.reducer.stop_wish);
         let refuse = |error| Error::launch(format!("cannot listen for signals: {error}"));

@@ -14,7 +14,7 @@ const SIGNALS: [i32; 2] = [consts::SIGTERM, consts::SIGUSR1];
 const SIGNALS: [i32; 1] = [consts::SIGTERM];
 
 /// How many listen, and a flag that is set while none does. A handler cannot be taken back, so
-/// the flag makes it do what the signal did before.
+/// the flag makes it take the signal's default action.
 static LISTENERS: Mutex<Option<(usize, Arc<AtomicBool>)>> = Mutex::new(None);
 
 pub(super) struct Signals(Vec<SigId>);

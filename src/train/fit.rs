@@ -25,7 +25,7 @@ pub(super) struct Position {
     pub epochs: usize,
     /// Of the schedule, which also moves on at a skipped step.
     steps: u64,
-    /// The share of the next epoch's samples that is done. Version 1 lacks it.
+    /// The share of the longest shard that the next epoch has done. Version 1 lacks it.
     #[serde(default)]
     share_done: f64,
 }
@@ -126,11 +126,8 @@ impl Rank {
         );
         let [start, end] =
             [0, 1].map(|next| ((worker.rank() + next) * train.num_items()).div_ceil(worker.size()));
-        let shard_after = |share: f64| {
-            let start = start + (share * (end - start) as f64).round() as usize;
-            (start < end).then(|| train.slice(start, end).to_device(&device))
-        };
-        let shard = shard_after(0.0);
+        let shard = (start < end).then(|| train.slice(start, end).to_device(&device));
+        let longest = train.num_items().div_ceil(worker.size()).max(1);
         let valid = self
             .is_first()
             .then(|| valid.to_device(&device.clone().without_autodiff()));
@@ -140,11 +137,7 @@ impl Rank {
                 // Replayed, so that shuffling and early stopping go on as if the run had not stopped.
                 drop(shard.as_ref().map(|shard| shard.iter()));
             } else {
-                let rest = match self.position.share_done {
-                    0.0 => shard.clone(),
-                    share => shard_after(share.min(1.0)),
-                };
-                model = self.train(model, epoch, rest.as_ref(), parts)?;
+                model = self.train(model, epoch, (shard.as_ref(), longest), parts)?;
                 or_return!(self.validate(&model, epoch, valid.as_ref(), parts), model);
                 if self.is_interrupted {
                     break;
@@ -185,7 +178,7 @@ impl Rank {
         &mut self,
         mut model: M,
         epoch: usize,
-        shard: Option<&TrainLoader<M>>,
+        (shard, longest_shard): (Option<&TrainLoader<M>>, usize),
         parts: &mut TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {
         let (is_first, interrupter) = (self.is_first(), &parts.interrupter);
@@ -202,7 +195,14 @@ impl Rank {
 
         let mut batches = shard.map(|shard| shard.iter());
         let (mut items, mut iteration, mut agreed_steps) = (0, 0, 0);
-        let share_before = self.position.share_done;
+        // Read and dropped, since only the loader knows how it has shuffled them.
+        let items_done = (self.position.share_done * longest_shard as f64).round() as usize;
+        while items < items_done
+            && let Some(source) = &mut batches
+            && source.next().is_some()
+        {
+            items = source.progress().items_processed.max(items + 1);
+        }
         loop {
             let (mut accumulator, mut outputs, items_before) =
                 (GradientsAccumulator::new(), Vec::new(), items);
@@ -240,8 +240,7 @@ impl Rank {
                 self.optim
                     .step_weighted(self.rate.clone(), model, accumulator.grads(), samples)?;
             self.position.steps += 1;
-            let share = items.min(total_items) as f64 / total_items.max(1) as f64;
-            self.position.share_done = share_before + share * (1.0 - share_before);
+            self.position.share_done = items as f64 / longest_shard as f64;
 
             self.ratio.store(
                 self.optim.stats().compression_ratio().to_bits(),

@@ -4,10 +4,10 @@ use std::sync::{Arc, Mutex};
 
 use burn::optim::SgdConfig;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
-use burn::train::logger::InMemoryMetricLogger;
 use burn::train::{Learner, LearnerModel, LearningResult, SupervisedTraining, TrainingStrategy};
 
 use super::fit::Rank;
+use super::logger::FromAnyEpoch;
 use super::ratio::RatioMetric;
 use super::silent::Silent;
 use super::store::Store;
@@ -105,6 +105,8 @@ impl<M: LearnerModel> CompressedLearner<M> {
 
     /// When a rank is lost, the others [recover](CompressedOptimizer::recover), split the data
     /// again, and go on from the same point of the epoch. Off by default.
+    ///
+    /// The dashboard and the logs end with the first rank 0, and early stopping then starts anew.
     #[must_use]
     pub fn with_recovery(mut self, recovers: bool) -> Self {
         self.rank.recovers = recovers;
@@ -135,7 +137,7 @@ impl<M: LearnerModel> CompressedLearner<M> {
             // They would fight over the terminal and the log files.
             training
                 .renderer(Box::new(Silent))
-                .with_metric_logger(InMemoryMetricLogger::new())
+                .with_metric_logger(FromAnyEpoch::default())
                 .with_application_logger(None)
         };
         let rank = Arc::new(Mutex::new(rank));

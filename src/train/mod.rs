@@ -2,6 +2,7 @@
 
 mod fit;
 mod learner;
+mod logger;
 mod ratio;
 mod silent;
 mod store;

@@ -59,6 +59,8 @@ struct Turn {
     samples: Option<usize>,
     poison: bool,
     negates: bool,
+    /// It calls `backward` for every micro-batch.
+    is_eager: bool,
 }
 
 const USUAL: Turn = Turn {
@@ -67,6 +69,7 @@ const USUAL: Turn = Turn {
     samples: None,
     poison: false,
     negates: false,
+    is_eager: false,
 };
 
 type Script = fn(usize, usize) -> Turn;
@@ -91,7 +94,7 @@ fn train(
                 100 * step + 10 * batch + worker.rank(),
                 turn.poison,
             );
-            if overlaps && batch == turn.micro_batches {
+            if overlaps && (batch == turn.micro_batches || turn.is_eager) {
                 grads = optim.backward_onto(grads, loss, &model, turn.samples)?;
                 continue;
             }
@@ -250,6 +253,25 @@ mod on_flex {
         let counts = scripts.map(|script| overlapped(script, 9));
         // With a rank that has no batch, nothing is sent early, and nothing needs a new study.
         assert_eq!(counts, [6, 6, 6, 6, 7]);
+    }
+
+    #[test]
+    fn ranks_that_call_backward_unequally_often_still_agree() {
+        let scripts: [Script; 2] = [
+            |rank, _| Turn {
+                micro_batches: if rank == 0 { 3 } else { 1 },
+                is_eager: true,
+                ..USUAL
+            },
+            |rank, step| Turn {
+                micro_batches: 1 + (rank + 1) * step % 4,
+                is_eager: true,
+                ..USUAL
+            },
+        ];
+        for script in scripts {
+            assert!(overlapped(script, 12) < 12);
+        }
     }
 
     #[test]

@@ -3,7 +3,8 @@
 #![cfg(all(feature = "train", feature = "flex"))]
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataloader::{DataLoader, DataLoaderBuilder};
@@ -18,9 +19,13 @@ use burn::train::{
     InferenceStep, LearnerSummary, MetricEarlyStoppingStrategy, RegressionOutput,
     StoppingCondition, SupervisedTraining, TrainOutput, TrainStep,
 };
-use burn_compress::{CompressedLearner, CompressedOptimizerConfig, Method, Worker, run_threads};
+use burn_compress::{
+    Checkpoints, CompressedLearner, CompressedOptimizerConfig, Method, Worker, run_threads,
+};
 use tempfile::TempDir;
 
+use crate::cluster::{Cluster, Death};
+use crate::process::{cast, signal};
 use crate::support::{
     adam, assert_close, assert_mentions, fixture, random, sgd, small_config, tensor, values,
 };
@@ -180,6 +185,16 @@ fn rank_0_logs_the_ratio_and_the_loss_on_the_whole_validation_set() {
     );
 }
 
+fn stopping_after(n_epochs: usize) -> MetricEarlyStoppingStrategy {
+    MetricEarlyStoppingStrategy::new(
+        &LossMetric::new(),
+        Aggregate::Mean,
+        Direction::Lowest,
+        Split::Valid,
+        StoppingCondition::NoImprovementSince { n_epochs },
+    )
+}
+
 /// Shuffled, under a schedule, and with early stopping after `patience` epochs.
 fn launch(
     worker: &Worker,
@@ -187,17 +202,9 @@ fn launch(
     folder: &Path,
     (epochs, patience): (usize, usize),
 ) -> Vec<f32> {
-    let patience = StoppingCondition::NoImprovementSince { n_epochs: patience };
-    let stopping = MetricEarlyStoppingStrategy::new(
-        &LossMetric::new(),
-        Aggregate::Mean,
-        Direction::Lowest,
-        Split::Valid,
-        patience,
-    );
     let training = training(folder, loader(3.0).shuffle(5).build(seeds(11)))
         .num_epochs(epochs)
-        .early_stopping(stopping);
+        .early_stopping(stopping_after(patience));
     let schedule = ExponentialLrSchedulerConfig::new(0.1, 0.9).init().unwrap();
     let learner = CompressedLearner::new(Centre::new(), adam(config, worker), schedule);
     learner
@@ -306,4 +313,135 @@ fn an_interruption_or_a_bad_item_on_one_rank_ends_all() {
         Ok(())
     })
     .unwrap();
+}
+
+/// Calls a closure with each item that is read.
+struct Watched<F>(usize, F);
+
+impl<F: Fn(usize) + Send + Sync> Dataset<u64> for Watched<F> {
+    fn get(&self, index: usize) -> Result<u64, DatasetError> {
+        self.1(index);
+        Ok(index as u64)
+    }
+
+    fn len(&self) -> usize {
+        self.0
+    }
+}
+
+#[test]
+fn survivors_split_the_data_again_and_finish_every_epoch() {
+    for (rank, after) in [0, 2]
+        .into_iter()
+        .flat_map(|rank| (0..60).step_by(7).map(move |after| (rank, after)))
+    {
+        let folder = TempDir::new().unwrap();
+        let cluster = Cluster {
+            deaths: vec![Death {
+                rank,
+                after,
+                unreached: None,
+            }],
+            ..Cluster::of(&[0; 3])
+        };
+        let mut results = cluster.run(|worker, node| {
+            let read = Arc::new(Mutex::new(Vec::new()));
+            let log = Arc::clone(&read);
+            let data = Watched(24, move |index| {
+                node.arm_if(true);
+                log.lock().unwrap().push(index);
+            });
+            let learner =
+                CompressedLearner::new(Centre::new(), sgd(&small_config("4bit"), &worker), 0.1)
+                    .with_checkpoint_parts(Checkpoints::new(folder.path().join("parts")))
+                    .with_recovery(true);
+            let result =
+                learner.launch(training(folder.path(), loader(3.0).build(data)).num_epochs(5));
+            let read = read.lock().unwrap().clone();
+            result
+                .map(|result| (result.model.weights(), read))
+                .map_err(|error| error.to_string())
+        });
+        assert!(results.remove(rank).is_err());
+        let [(first, early), (second, late)] = [0, 1].map(|rank| results[rank].clone().unwrap());
+        assert!(
+            first == second && (first[0] - 3.0).abs() < 0.5,
+            "rank {rank} after {after}"
+        );
+        let last_epoch = [early, late].map(|read| read[read.len() - 12..].to_vec());
+        assert_eq!(last_epoch.concat(), Vec::from_iter(0..24));
+    }
+}
+
+#[test]
+fn a_rank_that_takes_the_place_of_rank_0_stops_early_too() {
+    let folder = TempDir::new().unwrap();
+    let cluster = Cluster {
+        deaths: vec![Death {
+            rank: 0,
+            after: 60,
+            unreached: None,
+        }],
+        ..Cluster::of(&[0; 2])
+    };
+    let results = cluster.run(|worker, node| {
+        node.arm_if(true);
+        let read = Arc::new(AtomicUsize::new(0));
+        let count = Arc::clone(&read);
+        let data = Watched(8, move |_| _ = count.fetch_add(1, Ordering::Relaxed));
+        let training = training(folder.path(), loader(3.0).build(data));
+        let result =
+            CompressedLearner::new(Centre::new(), sgd(&small_config("none"), &worker), 0.01)
+                .with_recovery(true)
+                .launch(training.num_epochs(50).early_stopping(stopping_after(6)));
+        result.ok().map(|_| read.load(Ordering::Relaxed))
+    });
+    assert!(
+        results[0].is_none() && (7 * 8..14 * 8).contains(&results[1].unwrap()),
+        "{results:?}"
+    );
+}
+
+/// Two epochs on 2 ranks. `on_read` gets each item's index. Returns the weights, and if it was stopped.
+fn launch_in_parts(folder: &Path, on_read: fn(usize)) -> (Vec<f32>, bool) {
+    let results = run_threads(2, |worker| {
+        let mut optim = sgd(&small_config("none"), &worker);
+        optim.stop_on_signals()?;
+        let schedule = ExponentialLrSchedulerConfig::new(0.1, 0.9).init().unwrap();
+        let result = CompressedLearner::new(Centre::new(), optim, schedule)
+            .with_checkpoint_parts(Checkpoints::new(folder.join("resume")))
+            .launch(
+                training(folder, loader(3.0).shuffle(5).build(Watched(25, on_read))).num_epochs(2),
+            )?;
+        Ok((result.model.weights(), result.interrupted.is_some()))
+    });
+    results.unwrap().remove(0)
+}
+
+#[test]
+#[cfg(unix)]
+fn a_signal_stops_it_within_an_epoch_and_it_resumes_to_the_same_bits() {
+    let cast = cast!(|role| {
+        static READ: AtomicUsize = AtomicUsize::new(0);
+        let (_, is_stopped) = launch_in_parts(&role.folder, |_| {
+            if READ.fetch_add(1, Ordering::Relaxed) == 9 {
+                signal("TERM", std::process::id());
+                // The signal may reach another thread a moment later.
+                std::thread::sleep(std::time::Duration::from_millis(200));
+            }
+        });
+        assert!(is_stopped);
+    });
+    cast.succeed(&[], "stopped");
+    if let Ok(to) = std::env::var("KEEP") {
+        std::process::Command::new("cp")
+            .arg("-r")
+            .arg(cast.folder().join("resume"))
+            .arg(to)
+            .status()
+            .unwrap();
+    }
+    assert!(!cast.folder().join("valid/epoch-1").exists());
+    let unbroken = launch_in_parts(TempDir::new().unwrap().path(), |_| {});
+    assert_eq!(launch_in_parts(cast.folder(), |_| {}), unbroken);
 }

@@ -1,4 +1,4 @@
-//! Real ranks under Open MPI's `mpirun`: the same results as threads, and no way to hang.
+//! Real ranks under `mpirun`: the same results as threads, and no way to hang.
 
 #![cfg(all(unix, feature = "mpi", feature = "flex"))]
 
@@ -10,36 +10,15 @@ use burn_compress::mpi::traits::{Communicator as _, Destination, Source};
 use burn_compress::mpi::{self, Threading};
 use burn_compress::{BoxError, Communicator, MpiCommunicator, Worker, run_mpi, run_threads};
 
+use crate::backward::{Stack, in_waves};
 use crate::job::{self, Net, STEPS};
+use crate::mpirun::{is_open_mpi, launched_rank, mpirun, over_tcp};
 use crate::process::{Cast, Role, cast, signal, wait_for};
-use crate::support::{Bag, assert_mentions, small_config};
+use crate::recovery::train_stack;
+use crate::support::{Bag, adam, assert_mentions, small_config};
 
 const PATIENT: Duration = Duration::from_secs(200);
 const IMPATIENT: Duration = Duration::from_secs(2);
-
-fn mpirun(ranks: &str) -> Vec<&str> {
-    vec![
-        "mpirun",
-        "--allow-run-as-root",
-        "--oversubscribe",
-        "--bind-to",
-        "none",
-        "-np",
-        ranks,
-    ]
-}
-
-fn over_tcp(ranks: &str) -> Vec<&str> {
-    let tcp = "--mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include 127.0.0.0/8";
-    mpirun(ranks).into_iter().chain(tcp.split(' ')).collect()
-}
-
-fn launched_rank() -> usize {
-    std::env::var("OMPI_COMM_WORLD_RANK")
-        .unwrap()
-        .parse()
-        .unwrap()
-}
 
 fn every_mode(worker: &Worker, role: Option<&Role>) -> Result<String, BoxError> {
     let stop = role.map_or(STEPS, |role| role.name.parse().unwrap());
@@ -74,6 +53,31 @@ fn ranks_that_stop_and_resume_give_the_bits_of_unbroken_threads() {
             "rank {rank}"
         );
     }
+}
+
+/// The weights after overlapped steps, and after steps in two levels.
+fn overlapped_and_in_two_levels(worker: &Worker) -> Result<String, BoxError> {
+    let overlapped = train_stack(worker, &Device::flex(), |_| {})?;
+    let mut optim = adam(&in_waves("1bit").with_two_level(true), worker);
+    let mut model = Stack::new(&Device::flex());
+    for step in 0..3 {
+        let loss = model.loss(&[0, 1, 2, 3], 10 * step + worker.rank(), false);
+        let gradients = optim.backward(loss, &model)?;
+        model = optim.step(0.01, model, gradients)?;
+    }
+    Ok(format!("{overlapped:?} {:?}", job::bits(&model)))
+}
+
+#[test]
+fn overlap_and_two_levels_give_the_bits_of_threads() {
+    let cast = cast!(|role| {
+        let result = run_mpi(PATIENT, |worker| overlapped_and_in_two_levels(&worker));
+        role.report(&launched_rank().to_string(), result.unwrap());
+    });
+    cast.succeed(&mpirun("3"), "any");
+    let threads = run_threads(3, |worker| overlapped_and_in_two_levels(&worker)).unwrap();
+    let ranks = ["0", "1", "2"].map(|rank| cast.take(rank).unwrap());
+    assert!(ranks == *threads);
 }
 
 #[test]
@@ -133,7 +137,7 @@ fn mpi_that_has_no_threads_or_has_ended_is_refused() {
         let threading = if role.name == "single" {
             Threading::Single
         } else {
-            Threading::Multiple
+            Threading::Serialized
         };
         let (universe, _) = mpi::initialize_with_threading(threading).unwrap();
         let communicator = MpiCommunicator::new(&universe.world(), PATIENT);
@@ -144,7 +148,7 @@ fn mpi_that_has_no_threads_or_has_ended_is_refused() {
         role.report("error", used.unwrap_err());
     });
     for (role, cause) in [
-        ("single", "Threading::Multiple"),
+        ("single", "Threading::Serialized"),
         ("ended", "MPI is not running"),
     ] {
         cast.succeed(&mpirun("2"), role);
@@ -360,7 +364,8 @@ fn a_killed_rank_is_named() {
     let cast = cast!(train_with_a_fault);
     // By the launcher, which sees it first.
     let (_, output) = outcome(&cast, &over_tcp("3"), "kill");
-    assert_mentions(output, &["rank 1", "signal 9"]);
+    assert_mentions(&output, &["signal 9"]);
+    assert!(output.contains("rank 1") || !is_open_mpi(), "{output}");
 
     // And by its peers if the launcher does not see it, as when a whole machine dies.
     let hidden = [

@@ -273,6 +273,41 @@ mod on_flex {
     }
 
     #[test]
+    fn a_damaged_model_is_read_from_another_disk() {
+        let disks = Disks::new();
+        run(&disks, &HOSTS, 3).unwrap();
+        fs::write(entries(&disks.of(0))[1].join("shared/model.bpk"), "short").unwrap();
+        assert_eq!(
+            load(&disks, &HOSTS, false).unwrap(),
+            (Some(3), String::new())
+        );
+    }
+
+    #[test]
+    fn pruning_keeps_the_checkpoint_that_loaded_and_not_the_one_that_did_not() {
+        let disks = Disks::new();
+        run(&disks, &[0], 3).unwrap();
+        let [sound, damaged] = entries(&disks.of(0)).try_into().unwrap();
+        fs::write(damaged.join("rank-0/manifest"), "").unwrap();
+        fs::remove_file(sound.join("whole")).unwrap();
+        run(&disks, &[0], 3).unwrap();
+        assert!(sound.exists() && !damaged.exists());
+    }
+
+    #[test]
+    fn a_save_that_has_no_mark_yet_outlives_a_lost_disk() {
+        let disks = Disks::new();
+        run(&disks, &HOSTS, 3).unwrap();
+        for host in 0..2 {
+            fs::remove_file(entries(&disks.of(host))[1].join("whole")).unwrap();
+        }
+        assert_eq!(load(&disks, &[1], true).unwrap().0, Some(3));
+        // With all disks there, it is a save that was cut short.
+        fs::remove_dir_all(entries(&disks.of(0))[1].join("rank-1")).unwrap();
+        assert_eq!(load(&disks, &HOSTS, true).unwrap().0, Some(2));
+    }
+
+    #[test]
     fn a_lost_disk_is_an_error_unless_it_is_allowed() {
         let disks = Disks::new();
         run(&disks, &HOSTS, 3).unwrap();

@@ -82,7 +82,7 @@ impl Cast {
         let output = File::options().append(true).open(&log).unwrap();
         let child = Command::new(&words[0])
             .args(&words[1..])
-            .args([self.test, "--exact", "--nocapture"])
+            .args([self.test, "--exact", "--nocapture", "--include-ignored"])
             .env(ROLE, role)
             .env(FOLDER, self.folder())
             .stdout(output.try_clone().unwrap())

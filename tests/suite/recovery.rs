@@ -2,6 +2,11 @@
 
 use burn::prelude::*;
 use burn_compress::{CompressedOptimizer, Error, Result, Worker};
+#[cfg(feature = "flex")]
+use {
+    crate::support::small_config,
+    burn_compress::{CompressedOptimizerConfig, Method},
+};
 
 use crate::backward::{Stack, in_waves};
 use crate::cluster::{Cluster, Death};
@@ -52,6 +57,25 @@ pub fn train_stack(
     Ok(bits(&model))
 }
 
+#[cfg(feature = "flex")]
+pub fn methods() -> Vec<CompressedOptimizerConfig> {
+    let local = |method| small_config("1bit").with_method(method).with_local_steps(2);
+    vec![
+        small_config("1bit").with_local_momentum(0.5),
+        small_config("lowrank:1"),
+        small_config("1bit").with_two_level(true),
+        small_config("signs").with_delay(true),
+        small_config("1bit")
+            .with_delay(true)
+            .with_delayed_agreement(true),
+        small_config("1bit")
+            .with_method(Method::OneBitAdam)
+            .with_dense_warmup(2),
+        local(Method::Updates).with_outer_momentum(0.5),
+        local(Method::Outer),
+    ]
+}
+
 fn survivors_go_on(device: &Device) {
     let deaths = vec![Death {
         rank: 0,
@@ -78,31 +102,13 @@ mod on_flex {
     use std::time::Duration;
 
     use burn::optim::GradientsParams;
-    use burn_compress::{CompressedOptimizerConfig, Method, run_threads};
+    use burn_compress::run_threads;
 
     use super::*;
-    use crate::support::{Bag, assert_close, assert_mentions, sgd, small_config};
+    use crate::support::{Bag, assert_close, assert_mentions, sgd};
     use crate::transports::{run_tapped, untouched};
 
     const STEPS: usize = 7;
-
-    fn methods() -> Vec<CompressedOptimizerConfig> {
-        let local = |method| small_config("1bit").with_method(method).with_local_steps(2);
-        vec![
-            small_config("1bit").with_local_momentum(0.5),
-            small_config("lowrank:1"),
-            small_config("1bit").with_two_level(true),
-            small_config("signs").with_delay(true),
-            small_config("1bit")
-                .with_delay(true)
-                .with_delayed_agreement(true),
-            small_config("1bit")
-                .with_method(Method::OneBitAdam)
-                .with_dense_warmup(2),
-            local(Method::Updates).with_outer_momentum(0.5),
-            local(Method::Outer),
-        ]
-    }
 
     /// Kills a rank after each exchange of two steps. `run` takes a
     /// closure that it calls before each step.

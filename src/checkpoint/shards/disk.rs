@@ -1,5 +1,6 @@
 //! The parts on one disk. Each is a folder with a manifest, and gets its name only once it is whole.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -87,8 +88,12 @@ impl Drop for Draft {
     }
 }
 
+/// For each checkpoint that a load has tried, whether it opened. That counts for more than its mark.
+#[derive(Default)]
+pub(crate) struct Verdicts(pub(super) BTreeMap<Key, bool>);
+
 /// Marks `newest` as whole, and deletes what its run has before it, but for the last whole ones.
-pub(super) fn confirm(newest: Key, root: &Path, keep: usize) {
+pub(super) fn confirm(newest: Key, root: &Path, keep: usize, verdicts: &Verdicts) {
     let mark = newest.folder_in(root).join(MARK);
     if let Err(error) = fs::write(&mark, "") {
         return log::warn!("cannot write {}: {error}", mark.display());
@@ -96,7 +101,8 @@ pub(super) fn confirm(newest: Key, root: &Path, keep: usize) {
     let mut kept = 0;
     for key in keys_in(root).into_iter().rev() {
         if key.run == newest.run && key <= newest {
-            let is_kept = kept < keep && is_marked(key, root);
+            let verdict = verdicts.0.get(&key).copied();
+            let is_kept = kept < keep && verdict.unwrap_or_else(|| is_marked(key, root));
             kept += usize::from(is_kept);
             if !is_kept {
                 delete(key, root);

@@ -8,6 +8,7 @@ mod key;
 mod save;
 mod survey;
 
+pub(crate) use disk::Verdicts;
 pub(super) use disk::refuse_other_run;
 pub(crate) use save::{Save, Written, rescue};
 pub(super) use survey::{Survey, look};

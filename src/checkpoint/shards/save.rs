@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use burn::module::Module;
 use serde::Serialize;
 
-use super::disk::{self, Draft, SHARED};
+use super::disk::{self, Draft, SHARED, Verdicts};
 use super::key::Key;
 use crate::checkpoint::manifest::Manifest;
 use crate::checkpoint::pack::{File, Packer};
@@ -108,11 +108,11 @@ impl Written {
     }
 
     /// Collective. If every part is safe, all but the newest `keep` checkpoints go.
-    pub fn confirm(self, keep: usize, worker: &Worker) -> Result<()> {
+    pub fn confirm(self, keep: usize, verdicts: &Verdicts, worker: &Worker) -> Result<()> {
         let result = worker.together(Call::Save, self.result);
         match result {
             _ if !self.is_keeper => {}
-            Ok(()) => disk::confirm(self.key, &self.root, keep),
+            Ok(()) => disk::confirm(self.key, &self.root, keep, verdicts),
             Err(Error::Checkpoint { .. }) => disk::delete(self.key, &self.root),
             // The parts may all be there.
             Err(_) => {}

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::disk::{self, MARK, RANK, SHARED};
+use super::disk::{self, MARK, RANK, SHARED, Verdicts};
 use super::key::Key;
 use crate::checkpoint::folder;
 use crate::checkpoint::manifest::Manifest;
@@ -44,19 +44,22 @@ pub(in crate::checkpoint) fn look(root: &Path) -> Vec<Sighting> {
 pub(in crate::checkpoint) struct Survey {
     key: Key,
     is_marked: bool,
+    /// Whether it may be loaded without the parts of some ranks.
+    is_excused: bool,
     shared: Vec<usize>,
     parts: BTreeMap<usize, Vec<usize>>,
 }
 
 impl Survey {
     /// From each rank's [`look`].
-    pub fn newest_first(sightings: Vec<Vec<Sighting>>) -> impl Iterator<Item = Self> {
+    pub fn newest_first(sightings: Vec<Vec<Sighting>>, may_lack_parts: bool) -> Vec<Self> {
         let mut surveys = BTreeMap::new();
         for (rank, sightings) in sightings.into_iter().enumerate() {
             for sighting in sightings {
                 let survey = surveys.entry(sighting.key).or_insert(Self {
                     key: sighting.key,
                     is_marked: false,
+                    is_excused: sighting.key.number == Key::RESCUE,
                     shared: Vec::new(),
                     parts: BTreeMap::new(),
                 });
@@ -67,32 +70,66 @@ impl Survey {
                 }
             }
         }
-        surveys.into_values().rev()
+        let mut surveys: Vec<Self> = surveys.into_values().rev().collect();
+        // A save in the background has no mark until the next. If no checkpoint has all its parts, a
+        // disk is gone, and so a missing part is no sign of a save that was cut short.
+        let is_a_disk_gone = surveys.iter().all(|survey| survey.missing_part().is_some());
+        for survey in &mut surveys {
+            survey.is_excused |= may_lack_parts && (survey.is_marked || is_a_disk_gone);
+        }
+        surveys
     }
 
     pub fn steps(&self) -> u64 {
         self.key.steps
     }
 
+    fn missing_part(&self) -> Option<usize> {
+        (0..self.key.ranks.max(1)).find(|rank| !self.parts.contains_key(rank))
+    }
+
     /// The part that keeps it from being loaded, if any.
-    fn lacks(&self, may_lack_parts: bool) -> Option<String> {
-        let is_excused = self.key.number == Key::RESCUE || may_lack_parts && self.is_marked;
-        let missing = (0..self.key.ranks.max(1)).find(|rank| !self.parts.contains_key(rank));
-        let missing = missing.filter(|_| !is_excused || self.parts.is_empty());
+    fn lacks(&self) -> Option<String> {
+        let missing = self
+            .missing_part()
+            .filter(|_| !self.is_excused || self.parts.is_empty());
         missing
             .map(disk::part_of)
             .or(self.shared.is_empty().then(|| SHARED.into()))
     }
 
-    /// Collective. `None` if its save never came to an end.
-    pub fn open<'a>(
-        self,
+    /// Collective. What `read` makes of it, or `None` if its save never came to an end.
+    pub fn load<T>(
+        &self,
         root: &Path,
-        may_lack_parts: bool,
+        worker: &Worker,
+        verdicts: &mut Verdicts,
+        read: impl Fn(Source) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let from = |holder| self.open(root, holder, worker)?.map(&read).transpose();
+        let [first, last] = [self.shared.first(), self.shared.last()];
+        let loaded = match from(first) {
+            // The last rank may have another disk, with a sound copy of the shared files.
+            Err(fault @ Error::Checkpoint { .. }) if first != last => match from(last) {
+                Err(Error::Checkpoint { .. }) => Err(fault),
+                other => other,
+            },
+            other => other,
+        };
+        if matches!(loaded, Ok(Some(_)) | Err(Error::Checkpoint { .. })) {
+            verdicts.0.insert(self.key, loaded.is_ok());
+        }
+        loaded
+    }
+
+    fn open<'a>(
+        &self,
+        root: &Path,
+        holder_of_shared: Option<&usize>,
         worker: &'a Worker,
     ) -> Result<Option<Source<'a>>> {
         let checkpoint = self.key.folder_in(root);
-        if let Some(path) = self.lacks(may_lack_parts).map(|name| checkpoint.join(name)) {
+        if let Some(path) = self.lacks().map(|name| checkpoint.join(name)) {
             let lost = Error::checkpoint(&path, "no rank's disk has it");
             if self.is_marked {
                 return Err(lost);
@@ -113,7 +150,7 @@ impl Survey {
             (checkpoint.join(disk::part_of(part)), holder)
         };
         let mut folders: Vec<_> = self.parts.iter().enumerate().map(holder).collect();
-        folders.push((checkpoint.join(SHARED), self.shared[0]));
+        folders.extend(holder_of_shared.map(|&holder| (checkpoint.join(SHARED), holder)));
 
         let own = folders
             .iter()
@@ -136,7 +173,7 @@ impl Survey {
             },
             home: folders.swap_remove(0).0,
             files,
-            parts: self.parts.into_keys().collect(),
+            parts: self.parts.keys().copied().collect(),
             read: Box::new(folder::read),
             worker,
         }))
