@@ -3,7 +3,8 @@
 #
 #   sbatch --nodes 2 --ntasks-per-node 4 --time 4:00:00 scripts/requeue.sbatch PROGRAM [ARGUMENT...]
 #
-# PROGRAM calls run_mpi, stops on signals, and resumes from its checkpoint. STARTS is the most starts.
+# PROGRAM calls run_mpi, stops on signals, and resumes from its checkpoint. STARTS is the most starts,
+# and GRACE is the seconds that the ranks get to save after one of them has given up.
 #
 #SBATCH --requeue --open-mode=append
 # The ranks get SIGUSR1 this many seconds before the time limit, and save.
@@ -13,6 +14,7 @@
 
 start=$((${SLURM_RESTART_COUNT:-0} + 1))
 export BURN_COMPRESS_RECORD=/tmp/burn-compress-$SLURM_JOB_ID-$start-$RANDOM$RANDOM
+export BURN_COMPRESS_GRACE=${GRACE:-30}
 srun --mpi="${SLURM_MPI_TYPE:-pmix}" --no-kill --kill-on-bad-exit=0 --wait=0 "$@"
 
 # This node has the first rank, and no rank finishes unless all do.

@@ -25,6 +25,7 @@ use burn_compress::{
 use tempfile::TempDir;
 
 use crate::cluster::{Cluster, Death};
+use crate::parts::entries;
 use crate::process::{cast, signal};
 use crate::support::{
     adam, assert_close, assert_mentions, fixture, random, sgd, small_config, tensor, values,
@@ -241,6 +242,18 @@ fn a_resumed_training_has_the_same_bits_and_stops_early_at_the_same_epoch() {
     }
 }
 
+fn copy_folder(from: &Path, to: &Path) {
+    std::fs::create_dir_all(to).unwrap();
+    for path in entries(from) {
+        let copy = to.join(path.file_name().unwrap());
+        if path.is_dir() {
+            copy_folder(&path, &copy);
+        } else {
+            std::fs::copy(path, copy).unwrap();
+        }
+    }
+}
+
 /// It is `launch` on 2 ranks after one epoch, and has each rank's optimizer and the outer momentum.
 #[test]
 fn the_version_1_fixture_opens() {
@@ -254,14 +267,7 @@ fn the_version_1_fixture_opens() {
             .remove(0)
     };
     let [fresh, resumed] = [(); 2].map(|()| TempDir::new().unwrap());
-    let copy = resumed.path().join("resume/burn-compress-000001");
-    std::fs::create_dir_all(&copy).unwrap();
-    for file in std::fs::read_dir(fixture("learner_v1/burn-compress-000001"))
-        .unwrap()
-        .flatten()
-    {
-        std::fs::copy(file.path(), copy.join(file.file_name())).unwrap();
-    }
+    copy_folder(&fixture("learner_v1"), &resumed.path().join("resume"));
     assert_close(&run(resumed.path()), &run(fresh.path()), 1e-4);
     assert!(
         !resumed.path().join("train/epoch-1").exists()
@@ -433,15 +439,21 @@ fn a_signal_stops_it_within_an_epoch_and_it_resumes_to_the_same_bits() {
         assert!(is_stopped);
     });
     cast.succeed(&[], "stopped");
-    if let Ok(to) = std::env::var("KEEP") {
-        std::process::Command::new("cp")
-            .arg("-r")
-            .arg(cast.folder().join("resume"))
-            .arg(to)
-            .status()
-            .unwrap();
-    }
     assert!(!cast.folder().join("valid/epoch-1").exists());
     let unbroken = launch_in_parts(TempDir::new().unwrap().path(), |_| {});
     assert_eq!(launch_in_parts(cast.folder(), |_| {}), unbroken);
+}
+
+/// It is `launch_in_parts`, stopped within its first epoch.
+#[test]
+fn the_version_2_fixture_opens() {
+    let [fresh, resumed] = [(); 2].map(|()| TempDir::new().unwrap());
+    copy_folder(&fixture("learner_v2"), &resumed.path().join("resume"));
+    let (weights, _) = launch_in_parts(resumed.path(), |_| {});
+    assert_close(&weights, &launch_in_parts(fresh.path(), |_| {}).0, 1e-4);
+    let steps_logged = |folder: &TempDir| {
+        let log = std::fs::read_to_string(folder.path().join("train/epoch-1/Loss.log"));
+        log.unwrap().lines().count()
+    };
+    assert!(steps_logged(&resumed) < steps_logged(&fresh));
 }

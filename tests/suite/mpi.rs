@@ -12,7 +12,7 @@ use burn_compress::{BoxError, Communicator, MpiCommunicator, Worker, run_mpi, ru
 
 use crate::backward::{Stack, in_waves};
 use crate::job::{self, Net, STEPS};
-use crate::mpirun::{is_open_mpi, launched_rank, mpirun, over_tcp};
+use crate::mpirun::{launched_rank, mpi_is, mpirun, over_tcp};
 use crate::process::{Cast, Role, cast, signal, wait_for};
 use crate::recovery::train_stack;
 use crate::support::{Bag, adam, assert_mentions, small_config};
@@ -365,7 +365,7 @@ fn a_killed_rank_is_named() {
     // By the launcher, which sees it first.
     let (_, output) = outcome(&cast, &over_tcp("3"), "kill");
     assert_mentions(&output, &["signal 9"]);
-    assert!(output.contains("rank 1") || !is_open_mpi(), "{output}");
+    assert!(output.contains("rank 1") || mpi_is("MPICH"), "{output}");
 
     // And by its peers if the launcher does not see it, as when a whole machine dies.
     let hidden = [
@@ -373,7 +373,12 @@ fn a_killed_rank_is_named() {
         vec!["sh", "-c", "\"$@\"; [ $? = 1 ] || sleep 200; exit 1", "sh"],
     ]
     .concat();
-    for error in outcome(&cast, &hidden, "kill").0 {
+    let (errors, output) = outcome(&cast, &hidden, "kill");
+    if mpi_is("Open MPI v5") {
+        // Without ULFM it ends a rank whose socket has closed, whatever the error handler.
+        return assert_mentions(output, &["Socket closed"]);
+    }
+    for error in errors {
         assert_mentions(error, &["rank 1 failed"]);
     }
 }

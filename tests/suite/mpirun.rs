@@ -9,15 +9,16 @@ use burn_compress::mpi;
 
 static PROGRAM: LazyLock<String> = LazyLock::new(|| env::var("MPIRUN").unwrap_or("mpirun".into()));
 
-pub fn is_open_mpi() -> bool {
+/// Whether the library's name and version start so.
+pub fn mpi_is(start: &str) -> bool {
     let version = mpi::environment::library_version().unwrap();
-    version.starts_with("Open MPI")
+    version.starts_with(start)
 }
 
 /// `options` is for Open MPI.
 fn with<'a>(ranks: &'a str, options: &[&'a str]) -> Vec<&'a str> {
     let mut words = vec![PROGRAM.as_str(), "--bind-to", "none", "-np", ranks];
-    if is_open_mpi() {
+    if mpi_is("Open MPI") {
         words.extend(["--allow-run-as-root", "--oversubscribe"]);
         words.extend(options.iter().flat_map(|line| line.split(' ')));
     }

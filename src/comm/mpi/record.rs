@@ -1,8 +1,9 @@
-//! A rank's side of `scripts/keep-running.sh`. It says in a file how it ended, since a launcher's exit
+//! A rank's side of the `scripts`. It says in a file how it ended, since a launcher's exit
 //! status cannot be trusted. And it takes SIGHUP for the news that the launcher is ending the job.
 
 use std::path::PathBuf;
-use std::{env, fs, process};
+use std::time::Duration;
+use std::{env, fs, process, thread};
 
 use super::running::HAS_HUNG_UP;
 use crate::{Error, Result};
@@ -10,7 +11,14 @@ use crate::{Error, Result};
 /// Names a folder, in which each rank has a file called `HOST.PROCESS_ID`.
 const VARIABLE: &str = "BURN_COMPRESS_RECORD";
 
-pub(super) struct Record(Option<PathBuf>);
+/// The seconds for which a broken rank stays. Slurm kills all others when one leaves MPI without a
+/// word, and they may still be saving.
+const GRACE: &str = "BURN_COMPRESS_GRACE";
+
+pub(super) struct Record {
+    path: Option<PathBuf>,
+    grace: Duration,
+}
 
 impl Record {
     /// MPI must be running.
@@ -19,9 +27,14 @@ impl Record {
             let host = mpi::environment::processor_name().unwrap_or_default();
             PathBuf::from(folder).join(format!("{host}.{}", process::id()))
         };
-        let record = Self(env::var_os(VARIABLE).map(path));
+        let seconds = env::var(GRACE).map_or(Ok(0), |text| text.trim().parse());
+        let refuse = |error| Error::launch(format!("{GRACE} must be whole seconds: {error}"));
+        let record = Self {
+            path: env::var_os(VARIABLE).map(path),
+            grace: Duration::from_secs(seconds.map_err(refuse)?),
+        };
         #[cfg(unix)]
-        if record.0.is_some() {
+        if record.path.is_some() {
             signal_hook::flag::register(signal_hook::consts::SIGHUP, HAS_HUNG_UP.clone())
                 .map_err(|error| Error::launch(format!("cannot listen for SIGHUP: {error}")))?;
         }
@@ -32,12 +45,16 @@ impl Record {
         match result {
             Ok(_) if is_stopping => self.write("stopped"),
             Ok(_) => self.write("finished"),
-            Err(error) => self.write(&format!("broken: {error}")),
+            Err(error) => {
+                let written = self.write(&format!("broken: {error}"));
+                thread::sleep(self.grace);
+                written
+            }
         }
     }
 
     fn write(&self, state: &str) -> Result<()> {
-        let Some(path) = &self.0 else {
+        let Some(path) = &self.path else {
             return Ok(());
         };
         let made = path.parent().map_or(Ok(()), fs::create_dir_all);
