@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use burn::optim::AdamConfig;
 use burn::tensor::Device;
-use burn_compress::{BoxError, CompressedOptimizerConfig, Compression, Worker, run_mpi};
+use burn_compress::{
+    BoxError, Checkpoints, CompressedOptimizerConfig, Compression, Worker, run_mpi,
+};
 use clap::{Parser, ValueEnum};
 use training::models::{Mlp, Model, Transformer};
 
@@ -23,7 +25,7 @@ struct Args {
     /// The turns of each case.
     #[arg(long, default_value = "4")]
     rounds: NonZeroUsize,
-    /// Time a broadcast, a save and a load under Adam, in place of the steps.
+    /// Time a broadcast, saves and loads under Adam, in place of the steps.
     #[arg(long)]
     checkpoint: bool,
     /// Cargo passes this.
@@ -61,8 +63,21 @@ fn time_checkpoint<M: Model>(
     report("save", started);
 
     let started = start()?;
-    optimizer.load_checkpoint::<_, ()>(&folder, model)?;
+    let (model, _) = optimizer.load_checkpoint::<_, ()>(&folder, model)?;
     report("load", started);
+
+    // Each rank has a folder of its own, as on hosts with no shared disk.
+    let mut parts = Checkpoints::new(folder.path().join("parts")).with_background(true);
+    let started = start()?;
+    parts.save(&mut optimizer, &model, &())?;
+    worker.barrier()?;
+    report("pause_for_parts", started);
+    parts.wait(&optimizer)?;
+    report("save_in_parts", started);
+
+    let started = start()?;
+    parts.load::<_, ()>(&mut optimizer, model)?;
+    report("load_in_parts", started);
     Ok(())
 }
 

@@ -18,7 +18,7 @@ some gigabytes in a scratch folder, which PEERS_DIR can name.
 
   --model mlp|transformer
   --rounds N      The turns of each case.
-  --checkpoint    Time a broadcast, a save and a load in place of the steps.
+  --checkpoint    Time a broadcast, saves and loads in place of the steps.
 
 With a delay, RANKS sets another number of ranks than 2 for our own cases, and STOCK_TCP=1 keeps the
 kernel's TCP settings.

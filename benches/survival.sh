@@ -22,7 +22,7 @@ POLL=1 GRACE=20 "$here/../scripts/keep-running.sh" host1,host2,host3,host4 "${op
     "$@" --mpi --survive --checkpoint "$DISK/run" --timeout 15 --json "$json" >"$log" 2>&1 &
 job=$!
 
-until grep -q '^epoch 2/' "$log"; do
+until grep -aq '^epoch 2/' "$log"; do
     kill -0 $job
     sleep 0.05
 done
@@ -35,8 +35,9 @@ silence) silence host1 ;;
 esac
 wait $job
 
-[[ $fault == none ]] && workers=4 starts=1 || workers=3 starts=2
-[[ $fault == process ]] && starts=1
-grep -q "\"workers\": $workers" "$json"
-[[ $(grep -c '^keep-running: start' "$log") == "$starts" ]]
+grep -q "\"workers\": $([[ $fault == none ]] && echo 4 || echo 3)" "$json"
+case $fault in
+none | process) [[ $(grep -ac '^keep-running: start' "$log") == 1 ]] ;;
+*) grep -aq ^Resuming "$log" ;;
+esac
 grep -o '"test_accuracy": [0-9.]*' "$json"

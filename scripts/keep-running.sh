@@ -37,7 +37,7 @@ on() { timeout 20 ssh -o BatchMode=yes "${1%:*}" "$2" </dev/null 2>/dev/null; }
 states() {
     for entry in "${answering[@]}"; do
         # shellcheck disable=SC2016 # The host's shell expands these.
-        on "$entry" "cd $record"' && for file in *; do
+        on "$entry" "cd $record"'-$(hostname) && for file in *; do
             read -r state <"$file"
             [ "$state" = running ] && ! kill -0 "${file##*.}" && state=gone
             echo "$state"
@@ -48,8 +48,9 @@ states() {
 # Starts each rank out of the launcher's reach, which would kill it before it has saved. The rank gets
 # SIGHUP instead. Open MPI 4 ends it soon after its daemon has gone, so the daemon is told to wait.
 # shellcheck disable=SC2016 # The host's shell expands these.
-shield='setsid setpriv --pdeathsig HUP "$@" & rank=$!
-    mkdir -p "$BURN_COMPRESS_RECORD"; echo running >"$BURN_COMPRESS_RECORD/launched-$HOSTNAME.$rank"
+shield='BURN_COMPRESS_RECORD+=-$(hostname)
+    setsid setpriv --pdeathsig HUP "$@" & rank=$!
+    mkdir -p "$BURN_COMPRESS_RECORD"; echo running >"$BURN_COMPRESS_RECORD/launched.$rank"
     trap "kill -HUP $rank" TERM; trap "kill -USR1 $rank" USR1
     while wait $rank; status=$?; kill -0 $rank 2>/dev/null; do :; done; exit $status'
 export OMPI_MCA_odls_base_sigkill_timeout=$GRACE
@@ -96,7 +97,7 @@ for ((start = 1; start <= STARTS; start++)); do
     done
     wait $launcher 2>/dev/null
     launcher=''
-    for entry in "${answering[@]}"; do on "$entry" "rm -rf $record"; done
+    for entry in "${answering[@]}"; do on "$entry" "rm -rf $record-*"; done
 
     grep -qx finished <<<"$all" && exit 0
     grep -qx stopped <<<"$all" && exit 75

@@ -1,5 +1,6 @@
 //! Ranks that die at any moment. The others go on, with the same bits, from the last committed step.
 
+use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn_compress::{CompressedOptimizer, Error, Result, Worker};
 #[cfg(feature = "flex")]
@@ -17,11 +18,7 @@ use crate::support::adam;
 pub fn survive<M: Module>(
     optim: &mut CompressedOptimizer,
     (mut model, steps): (M, usize),
-    mut gradients: impl FnMut(
-        &mut CompressedOptimizer,
-        &M,
-        usize,
-    ) -> Result<burn::optim::GradientsParams>,
+    mut gradients: impl FnMut(&mut CompressedOptimizer, &M, usize) -> Result<GradientsParams>,
 ) -> Result<M> {
     let mut done = 0;
     while done <= steps {
@@ -76,6 +73,22 @@ pub fn methods() -> Vec<CompressedOptimizerConfig> {
     ]
 }
 
+/// Seven plain steps.
+#[cfg(feature = "flex")]
+pub fn train_under(
+    config: &CompressedOptimizerConfig,
+    worker: &Worker,
+    before_step: impl Fn(usize),
+) -> Result<Vec<u32>> {
+    let start = (Stack::new(&Device::flex()), 7);
+    let model = survive(&mut adam(config, worker), start, |_, model, step| {
+        before_step(step);
+        let loss = model.loss(&[0, 1], 10 * step + worker.rank(), false);
+        Ok(GradientsParams::from_grads(loss.backward(), model))
+    })?;
+    Ok(bits(&model))
+}
+
 fn survivors_go_on(device: &Device) {
     let deaths = vec![Death {
         rank: 0,
@@ -101,7 +114,6 @@ mod on_flex {
     use std::sync::Barrier;
     use std::time::Duration;
 
-    use burn::optim::GradientsParams;
     use burn_compress::run_threads;
 
     use super::*;
@@ -156,13 +168,7 @@ mod on_flex {
     fn under_every_method_the_survivors_end_bit_identical() {
         for config in methods() {
             let run = |worker: &Worker, before_step: &dyn Fn(usize)| {
-                let start = (Stack::new(&Device::flex()), STEPS);
-                let model = survive(&mut adam(&config, worker), start, |_, model, step| {
-                    before_step(step);
-                    let loss = model.loss(&[0, 1], 10 * step + worker.rank(), false);
-                    Ok(GradientsParams::from_grads(loss.backward(), model))
-                })?;
-                Ok(bits(&model))
+                train_under(&config, worker, before_step)
             };
             kill_in_every_phase(run, |_| {});
         }

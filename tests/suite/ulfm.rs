@@ -5,16 +5,12 @@
 use std::thread;
 use std::time::Duration;
 
-use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn_compress::{BoxError, Worker, run_mpi};
 
-use crate::backward::Stack;
-use crate::job::bits;
 use crate::mpirun::{launched_rank, with_ulfm};
 use crate::process::{cast, signal};
-use crate::recovery::{methods, survive, train_stack};
-use crate::support::adam;
+use crate::recovery::{methods, train_stack, train_under};
 
 const PATIENT: Duration = Duration::from_secs(200);
 
@@ -28,16 +24,10 @@ fn train(worker: &Worker, case: usize, victim: usize) -> Result<Vec<u32>, BoxErr
         4 if launched_rank() == victim => thread::sleep(PATIENT),
         _ => {}
     };
-    let Some(config) = methods().into_iter().nth(case) else {
-        return Ok(train_stack(worker, &Device::flex(), before_step)?);
-    };
-    let start = (Stack::new(&Device::flex()), 7);
-    let model = survive(&mut adam(&config, worker), start, |_, model, step| {
-        before_step(step);
-        let loss = model.loss(&[0, 1], 10 * step + worker.rank(), false);
-        Ok(GradientsParams::from_grads(loss.backward(), model))
-    })?;
-    Ok(bits(&model))
+    Ok(match methods().get(case) {
+        Some(config) => train_under(config, worker, before_step)?,
+        None => train_stack(worker, &Device::flex(), before_step)?,
+    })
 }
 
 #[test]
