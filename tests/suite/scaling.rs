@@ -14,7 +14,7 @@ use crate::transports::run_tapped;
 
 const CODECS: [&str; 5] = ["none", "bf16", "4bit", "1bit", "topk"];
 
-/// The formula of `docs/cluster.md`: the payloads, and the most that the agreement adds.
+/// The formula of `docs/links.md`: the payloads, and the most that the agreement adds.
 fn formula(codec: &str, values: usize, tensors: usize, ranks: usize) -> (f64, f64) {
     let (first, second) = match codec {
         "none" => (2048, 2048),
@@ -156,7 +156,7 @@ fn the_table_in_the_docs_follows_the_formula() {
         };
         let row = format!("| {ranks} | {} |", CODECS.map(cell).join(" | "));
         assert!(
-            include_str!("../../docs/cluster.md").contains(&row),
+            include_str!("../../docs/links.md").contains(&row),
             "it lacks {row}"
         );
     }
