@@ -362,10 +362,12 @@ fn a_stopped_rank_is_named_at_the_deadline() {
 #[test]
 fn a_killed_rank_is_named() {
     let cast = cast!(train_with_a_fault);
+    // Without ULFM it ends a rank whose socket has closed, whatever the error handler.
+    let has_ended_a_peer = |output: &str| mpi_is("Open MPI v5") && output.contains("Socket closed");
     // By the launcher, which sees it first.
     let (_, output) = outcome(&cast, &over_tcp("3"), "kill");
-    assert_mentions(&output, &["signal 9"]);
-    assert!(output.contains("rank 1") || mpi_is("MPICH"), "{output}");
+    let is_named = output.contains("signal 9") && (output.contains("rank 1") || mpi_is("MPICH"));
+    assert!(is_named || has_ended_a_peer(&output), "{output}");
 
     // And by its peers if the launcher does not see it, as when a whole machine dies.
     let hidden = [
@@ -374,11 +376,7 @@ fn a_killed_rank_is_named() {
     ]
     .concat();
     let (errors, output) = outcome(&cast, &hidden, "kill");
-    if mpi_is("Open MPI v5") {
-        // Without ULFM it ends a rank whose socket has closed, whatever the error handler.
-        return assert_mentions(output, &["Socket closed"]);
-    }
-    for error in errors {
+    for error in errors.iter().filter(|_| !has_ended_a_peer(&output)) {
         assert_mentions(error, &["rank 1 failed"]);
     }
 }
