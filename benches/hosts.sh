@@ -43,7 +43,8 @@ END
 chmod +x "$CLUSTER"/bin/*
 
 ip link set lo up
-ip link add switch type bridge
+# Without an address of its own, it takes that of a cable, and changes it when that host is lost.
+ip link add switch address 02:00:00:00:00:fe type bridge
 ip address add "$subnet.254/24" dev switch
 ip link set switch up
 {
