@@ -38,6 +38,7 @@
 //!
 //! [`QuantizedLinear`] takes the place of Burn's `Linear`, and [`FrozenLinear`] is its form without
 //! float weights. [`QuantizedMultiplier`] is CNTK's 16-bit product of two matrices.
+//! For a whole pretrained model, [`twins`] has Burn's modules with integer layers inside.
 //!
 //! # Tensor ops
 //!
@@ -87,6 +88,7 @@ mod optim;
 mod reduce;
 #[cfg(feature = "train")]
 mod train;
+pub mod twins;
 
 pub use codec::Compression;
 pub use collective::{CodecForecast, Forecast, Residuals, Skip, Stats};

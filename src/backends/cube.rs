@@ -2,14 +2,15 @@ use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 
 use crate::kernels::cube::{
-    basis, bf16, dense, low_rank, matmul, quantize, scan, signs, symmetric, top_k, unquantize,
+    basis, bf16, blocks, dense, low_rank, matmul, quantize, scan, signs, symmetric, top_k,
+    unquantize,
 };
 use crate::layout::{
-    Basis, Columns, Encoding, LowRank, Precision, Product, RecordFormat, SignFormat, SparseFormat,
-    Statistic, WriteMode,
+    Basis, Blocks, Columns, Encoding, LowRank, Precision, Product, RecordFormat, SignFormat,
+    SparseFormat, Statistic, WriteMode,
 };
 use crate::ops::tap::Tap;
-use crate::ops::{CompressionOps, IntegerOps, StraightThrough};
+use crate::ops::{BlockOps, CompressionOps, IntegerOps, StraightThrough, ThroughBlocks};
 
 impl CompressionOps for CubeBackend {
     fn quantize_columns(
@@ -165,5 +166,38 @@ impl IntegerOps for CubeBackend {
     }
 }
 
+impl BlockOps for CubeBackend {
+    fn encode_blocks(
+        rows: CubeTensor,
+        terms: CubeTensor,
+        format: Blocks,
+    ) -> (CubeTensor, CubeTensor) {
+        blocks::encode(rows, terms, format)
+    }
+
+    fn decode_blocks(
+        wanted: CubeTensor,
+        codes: CubeTensor,
+        scales: CubeTensor,
+        terms: CubeTensor,
+        _channels: usize,
+        format: Blocks,
+    ) -> CubeTensor {
+        blocks::decode(wanted, [codes, scales, terms], format)
+    }
+
+    fn multiply_blocks(
+        input: CubeTensor,
+        codes: CubeTensor,
+        scales: CubeTensor,
+        terms: CubeTensor,
+        bias: CubeTensor,
+        format: Blocks,
+    ) -> CubeTensor {
+        blocks::multiply(input, [codes, scales, terms], bias, format)
+    }
+}
+
+impl ThroughBlocks for CubeBackend {}
 impl StraightThrough for CubeBackend {}
 impl Tap for CubeBackend {}

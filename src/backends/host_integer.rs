@@ -4,7 +4,8 @@ use burn::backend::TensorMetadata;
 use fearless_simd::Level;
 
 use super::host::{HostBackend, with_float};
-use crate::kernels::cpu::matmul::{Cpu, Weights, multiply_codes, multiply_floats};
+use crate::kernels::cpu::isa::Cpu;
+use crate::kernels::cpu::matmul::{Weights, multiply_codes, multiply_floats};
 use crate::kernels::cpu::panels::{self, Panels};
 use crate::kernels::cpu::symmetric;
 use crate::layout::{Encoding, Precision, Product, Width};

@@ -8,6 +8,8 @@ mod flex;
 #[cfg(any(feature = "flex", feature = "ndarray"))]
 mod host;
 #[cfg(any(feature = "flex", feature = "ndarray"))]
+mod host_blocks;
+#[cfg(any(feature = "flex", feature = "ndarray"))]
 mod host_integer;
 #[cfg(feature = "ndarray")]
 mod ndarray;

@@ -1,5 +1,6 @@
 //! Plain descriptions of compressed data, shared by every layer from the kernels up.
 
+mod blocks;
 mod columns;
 mod integer;
 mod low_rank;
@@ -11,6 +12,7 @@ mod sparse;
 mod top_k;
 mod version;
 
+pub(crate) use blocks::{BlockCodes, Blocks};
 pub(crate) use columns::Columns;
 pub(crate) use integer::{Encoding, Product, Width};
 pub(crate) use low_rank::{Basis, LowRank};

@@ -7,7 +7,7 @@ pub(crate) mod parameters;
 mod replica_check;
 pub(crate) mod tensors;
 mod upload;
-mod walk;
+pub(crate) mod walk;
 
 pub(crate) use parameters::{Devices, Flat, Parameter, are_present};
 pub(crate) use replica_check::ReplicaCheck;

@@ -1,15 +1,12 @@
-use std::fmt;
-
 use burn::module::{
-    Content, Devices, DisplaySettings, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper,
-    ModuleVisitor, Param, ParamId,
+    Content, Devices, Module, ModuleDisplayDefault, ModuleMapper, ModuleVisitor, Param, ParamId,
 };
 use burn::tensor::{Device, Int, Shape, Tensor, TensorData};
 
+use super::modules::{display_on_one_line, map_field, visit_field};
+use super::weights::Weights;
 use super::{LinearPrecision, or_panic};
 use crate::Result;
-use crate::layout::Width;
-use crate::ops::{PackedWeights, with_linear_gradients};
 
 const NAME: &str = "FrozenLinear";
 const CONTAINER: &str = "Struct:FrozenLinear";
@@ -36,32 +33,34 @@ const CONTAINER: &str = "Struct:FrozenLinear";
 /// ```
 #[derive(Clone, Debug)]
 pub struct FrozenLinear {
-    weights: PackedWeights,
+    weights: Weights,
     precision: LinearPrecision,
+    codes_name: &'static str,
     codes_id: ParamId,
-    scales_id: ParamId,
+    floats_id: ParamId,
     bias_id: Option<ParamId>,
 }
 
 impl FrozenLinear {
-    pub(super) fn new(weights: PackedWeights, has_bias: bool, precision: LinearPrecision) -> Self {
+    pub(super) fn new(weights: Weights, has_bias: bool, precision: LinearPrecision) -> Self {
         Self {
             weights,
             precision,
+            codes_name: precision.codes_name(),
             codes_id: ParamId::new(),
-            scales_id: ParamId::new(),
+            floats_id: ParamId::new(),
             bias_id: has_bias.then(ParamId::new),
         }
     }
 
     #[track_caller]
-    pub(super) fn zeros(
+    pub(crate) fn zeros(
         dims: [usize; 2],
         has_bias: bool,
         precision: LinearPrecision,
         device: &Device,
     ) -> Self {
-        let weights = PackedWeights::zeros(dims, precision.width(), device);
+        let weights = Weights::zeros(dims, precision, device);
         Self::new(or_panic(NAME, weights), has_bias, precision)
     }
 
@@ -79,42 +78,38 @@ impl FrozenLinear {
     /// If the input's last dimension or its device is not the layer's.
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let (weights, product) = (&self.weights, self.precision.product());
         if !input.is_autodiff() {
-            return or_panic(NAME, weights.multiply(NAME, input, product));
+            return or_panic(NAME, self.weights.multiply(NAME, input));
         }
-        let output = or_panic(NAME, weights.multiply(NAME, input.clone(), product));
-        let weight = if input.is_tracked() {
-            weights.unquantize()
-        } else {
-            // Never read. The call only keeps the output in the input's autodiff mode.
-            weights.bias().unsqueeze::<2>().expand(weights.dims())
-        };
-        with_linear_gradients(output, input, weight, weights.bias())
+        let output = or_panic(NAME, self.weights.multiply(NAME, input.clone()));
+        self.weights.with_gradient(output, input)
     }
 
-    /// The name of the codes in a record. It carries the format's version, because a missing name
-    /// is the one fault that a module can make Burn's loaders report.
-    fn codes_name(&self) -> &'static str {
-        match self.precision.width() {
-            Width::I8 => "int8_codes_v1",
-            Width::I16 => "int16_codes_v1",
-        }
+    #[track_caller]
+    pub(crate) fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
+        self.weights.look_up(ids)
     }
 
-    fn codes(&self) -> Param<Tensor<2, Int>> {
-        let [d_input, d_output] = self.weights.dims();
-        self.lazy(self.codes_id, [d_output, d_input], PackedWeights::codes)
+    /// The inputs, then the outputs.
+    pub(crate) fn dims(&self) -> [usize; 2] {
+        self.weights.dims()
     }
 
-    /// As integers, because adapters and mappers round every float that they meet, and a scale is
-    /// often too small for f16.
-    fn scale_bits(&self) -> Param<Tensor<1, Int>> {
-        self.lazy(
-            self.scales_id,
-            [self.weights.dims()[1]],
-            PackedWeights::scale_bits,
-        )
+    pub(crate) fn has_bias(&self) -> bool {
+        self.bias_id.is_some()
+    }
+
+    pub(crate) fn with_codes_name(self, codes_name: &'static str) -> Self {
+        Self { codes_name, ..self }
+    }
+
+    pub(crate) fn codes(&self) -> Param<Tensor<2, Int>> {
+        self.lazy(self.codes_id, self.weights.codes_dims(), Weights::codes)
+    }
+
+    fn float_bits(&self) -> (&'static str, Param<Tensor<1, Int>>) {
+        let (name, len) = self.weights.float_bits_field();
+        (name, self.lazy(self.floats_id, [len], Weights::float_bits))
     }
 
     /// Read only on demand, so that an optimizer can walk the model at every step at no cost.
@@ -122,7 +117,7 @@ impl FrozenLinear {
         &self,
         id: ParamId,
         dims: [usize; D],
-        read: fn(&PackedWeights) -> Result<TensorData>,
+        read: fn(&Weights) -> Result<TensorData>,
     ) -> Param<Tensor<D, Int>> {
         let weights = self.weights.clone();
         let make = move |device: &Device, _| {
@@ -171,19 +166,21 @@ impl Module for FrozenLinear {
     }
 
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        visit_field(visitor, self.codes_name(), self.codes());
-        visit_field(visitor, "scale_bits", self.scale_bits());
-        visit_field(visitor, "bias", self.bias());
+        let (name, floats) = self.float_bits();
+        visit_field(visitor, [self.codes_name, CONTAINER], &self.codes());
+        visit_field(visitor, [name, CONTAINER], &floats);
+        visit_field(visitor, ["bias", CONTAINER], &self.bias());
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
-        let codes = map_field(mapper, self.codes_name(), self.codes());
-        let scales = map_field(mapper, "scale_bits", self.scale_bits());
-        let bias = map_field(mapper, "bias", self.bias());
+        let (name, floats) = self.float_bits();
+        let codes = map_field(mapper, [self.codes_name, CONTAINER], self.codes());
+        let floats = map_field(mapper, [name, CONTAINER], floats);
+        let bias = map_field(mapper, ["bias", CONTAINER], self.bias());
 
         let mut weights = or_panic(NAME, self.weights.to_device(&codes.lazy_device()));
-        if scales.is_initialized() {
-            weights = weights.with_scale_bits(scales.val().into_data());
+        if floats.is_initialized() {
+            weights = weights.with_float_bits(floats.val().into_data());
         }
         if codes.is_initialized() {
             weights = weights.with_codes(codes.val().into_data());
@@ -193,25 +190,12 @@ impl Module for FrozenLinear {
         }
         Self {
             weights,
-            precision: self.precision,
             codes_id: codes.id,
-            scales_id: scales.id,
+            floats_id: floats.id,
             bias_id: bias.map(|bias| bias.id),
+            ..self
         }
     }
-}
-
-fn visit_field(visitor: &mut impl ModuleVisitor, name: &str, field: impl Module) {
-    visitor.enter_module(name, CONTAINER);
-    field.visit(visitor);
-    visitor.exit_module(name, CONTAINER);
-}
-
-fn map_field<F: Module>(mapper: &mut impl ModuleMapper, name: &str, field: F) -> F {
-    mapper.enter_module(name, CONTAINER);
-    let field = field.map(mapper);
-    mapper.exit_module(name, CONTAINER);
-    field
 }
 
 impl ModuleDisplayDefault for FrozenLinear {
@@ -230,14 +214,4 @@ impl ModuleDisplayDefault for FrozenLinear {
     }
 }
 
-impl ModuleDisplay for FrozenLinear {
-    fn custom_settings(&self) -> Option<DisplaySettings> {
-        Some(DisplaySettings::new().with_new_line_after_attribute(false))
-    }
-}
-
-impl fmt::Display for FrozenLinear {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.format(DisplaySettings::default()))
-    }
-}
+display_on_one_line!(FrozenLinear);

@@ -3,18 +3,22 @@
 mod config;
 mod frozen;
 mod linear;
+pub(crate) mod modules;
 mod multiplier;
+mod rounded;
+mod weights;
 
 pub use config::{LinearPrecision, QuantizedLinearConfig};
 pub use frozen::FrozenLinear;
 pub use linear::QuantizedLinear;
 pub use multiplier::QuantizedMultiplier;
+pub(crate) use rounded::Rounded;
 
 use crate::Result;
 
 /// `forward` and `Module` cannot return errors, so the layers panic where Burn's would.
 #[track_caller]
-fn or_panic<T>(layer: &str, result: Result<T>) -> T {
+pub(crate) fn or_panic<T>(layer: &str, result: Result<T>) -> T {
     match result {
         Ok(value) => value,
         Err(error) => panic!("{layer}: {error}"),

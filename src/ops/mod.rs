@@ -1,6 +1,7 @@
 //! Tensor operations: the backend extension, and the public functions that check arguments.
 
 mod arguments;
+mod blocks;
 pub(crate) mod device;
 mod display;
 mod extension;
@@ -16,6 +17,7 @@ mod stored;
 pub(crate) mod tap;
 mod top_k;
 
+pub(crate) use blocks::{BlockOps, BlockWeights, ThroughBlocks};
 pub(crate) use extension::CompressionOps;
 pub(crate) use integer::{IntegerOps, PackedWeights, StraightThrough, with_linear_gradients};
 pub use integer::{SymmetricQuantizer, SymmetricTensor};

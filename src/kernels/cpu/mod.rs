@@ -5,8 +5,10 @@
 //! is not inlined is compiled without the detected instruction set.
 
 pub(crate) mod bf16;
+pub(crate) mod blocks;
 pub(crate) mod dense;
 mod interleave;
+pub(crate) mod isa;
 mod levels;
 pub(crate) mod low_rank;
 pub(crate) mod matmul;

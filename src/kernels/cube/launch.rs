@@ -85,8 +85,11 @@ pub(super) fn buffer(tensor: &CubeTensor) -> BufferArg {
 }
 
 pub(super) fn allocate(like: &CubeTensor, len: usize, dtype: DType) -> CubeTensor {
-    let (client, device) = (like.client.clone(), like.device.clone());
-    empty_device_contiguous_dtype(client, device, Shape::new([len]), dtype)
+    allocate_shaped(like, Shape::new([len]), dtype)
+}
+
+pub(super) fn allocate_shaped(like: &CubeTensor, shape: Shape, dtype: DType) -> CubeTensor {
+    empty_device_contiguous_dtype(like.client.clone(), like.device.clone(), shape, dtype)
 }
 
 pub(super) fn zeros(like: &CubeTensor, len: usize, dtype: DType) -> CubeTensor {

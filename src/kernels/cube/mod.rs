@@ -11,6 +11,7 @@
 
 pub(crate) mod basis;
 pub(crate) mod bf16;
+pub(crate) mod blocks;
 mod columns;
 mod crew;
 pub(crate) mod dense;

@@ -16,7 +16,11 @@ pub(super) fn padded_len([len, lines]: [usize; 2]) -> usize {
 }
 
 /// The start and length of each band of `lines` that has fewer than `limit` values.
-fn bands(lines: usize, per_line: usize, limit: usize) -> impl Iterator<Item = (usize, usize)> {
+pub(crate) fn bands(
+    lines: usize,
+    per_line: usize,
+    limit: usize,
+) -> impl Iterator<Item = (usize, usize)> {
     let most = match ((limit - 1) / per_line).max(1) {
         most if most >= lines || most < ALIGNED_LINES => most,
         most => most - most % ALIGNED_LINES,

@@ -2,11 +2,14 @@
 
 mod bands;
 mod extension;
+pub(super) mod operands;
 mod packed;
 mod straight_through;
 mod symmetric;
 
+pub(super) use bands::bands;
 pub(crate) use extension::IntegerOps;
 pub(crate) use packed::PackedWeights;
+pub(super) use packed::{pack, unpack};
 pub(crate) use straight_through::{StraightThrough, with_linear_gradients};
 pub use symmetric::{SymmetricQuantizer, SymmetricTensor};

@@ -3,12 +3,13 @@ use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
 
 use super::IntegerOps;
 use super::bands::{self, largest_len, padded_len};
+use super::operands::{check_weights, fitted, fitted_bias, product_of};
 use super::symmetric::codes_of;
+use crate::Result;
 use crate::backends::{check_support, len_limit};
 use crate::layout::{Encoding, Precision, Product, Width};
 use crate::ops::device::{download, moved};
 use crate::ops::flat::{cast, upload};
-use crate::{Error, Result};
 
 /// The right-hand side of a product, in the form that its device's kernels read. It is not empty.
 #[derive(Clone, Debug)]
@@ -24,6 +25,11 @@ pub(crate) struct PackedWeights {
 }
 
 impl PackedWeights {
+    /// Whether a layer of these inputs and outputs can be packed on `device`.
+    pub fn check(dims: [usize; 2], device: &Device) -> Result<()> {
+        check_weights(device, Precision::F32, dims)
+    }
+
     pub fn encode(matrix: Tensor<2>, encoding: Encoding, precision: Precision) -> Result<Self> {
         let (dims, width) = (matrix.dims(), encoding.width());
         let device = matrix.device();
@@ -88,13 +94,7 @@ impl PackedWeights {
 
     #[track_caller]
     pub fn with_bias(self, bias: Tensor<1>) -> Self {
-        let ([len], channels) = (bias.dims(), self.dims[1]);
-        assert!(
-            len == channels,
-            "a bias of {len} values does not fit {channels} output channels"
-        );
-        let bias = cast(bias.without_autodiff().dequantize(), self.precision.float());
-        let bias = bias.to_device(&self.device());
+        let bias = fitted_bias(bias, &self.bias);
         Self { bias, ..self }
     }
 
@@ -120,8 +120,7 @@ impl PackedWeights {
     }
 
     fn rows(&self) -> Tensor<1, Int> {
-        let packed = self.packed.clone().into_dispatch();
-        Tensor::from_dispatch(Dispatch::unpack_rows(packed, self.dims[1], self.width))
+        unpack(self.packed.clone(), self.dims[1], self.width)
     }
 
     /// The codes as i8 or i16, with a row for each channel and no padding. Waits for the device.
@@ -186,64 +185,32 @@ impl PackedWeights {
         input: Tensor<D>,
         product: Product,
     ) -> Result<Tensor<D>> {
-        let input = input.without_autodiff().dequantize();
-        let (mut dims, dtype, device) = (input.dims(), input.dtype(), input.device());
-        assert!(
-            dims[D - 1] == self.dims[0] && device == self.device(),
-            "{operation}: cannot multiply {dims:?} on {device:?} with {:?} on {:?}",
-            self.dims,
-            self.device(),
-        );
-        let rows = dims[..D - 1].iter().product();
-        if rows == 0 {
-            dims[D - 1] = self.dims[1];
-            return Ok(Tensor::zeros(dims, (&device, dtype)));
-        }
-        if matches!(product.input, Some(Encoding::Whole { .. })) {
-            check_support(&device, self.precision, largest_len(rows, self.dims))?;
-        }
-        let output = bands::multiply(
-            cast(input, self.precision.float()),
-            (self.packed.clone(), self.scales(), self.bias()),
-            product,
-            self.precision,
-            len_limit(&device),
-        );
-        Ok(cast(output, dtype))
+        product_of(operation, input, (self.dims, &self.bias), |input| {
+            if matches!(product.input, Some(Encoding::Whole { .. })) {
+                let rows = input.shape().num_elements() / self.dims[0];
+                check_support(&self.device(), self.precision, largest_len(rows, self.dims))?;
+            }
+            let weights = (self.packed.clone(), self.scales(), self.bias());
+            let limit = len_limit(&self.device());
+            Ok(bands::multiply(
+                input,
+                weights,
+                product,
+                self.precision,
+                limit,
+            ))
+        })
     }
 }
 
-/// Burn's loaders check the shape, but keep the file's type. A mapper can change either.
-#[track_caller]
-fn fitted(data: TensorData, shape: &[usize], dtype: DType) -> TensorData {
-    let found = data.shape().as_slice();
-    assert!(
-        found == shape,
-        "{found:?} cannot replace {shape:?} in packed weights"
-    );
-    if data.dtype() != dtype {
-        let end = f64::from(1u32 << (8 * dtype.size() - 1));
-        if let Some(value) = data
-            .iter::<f64>()
-            .find(|value| !(-end..end).contains(value))
-        {
-            let (found, dtype) = (data.dtype().name(), dtype.name());
-            panic!("packed weights are {dtype}, and the {found} value {value} does not fit");
-        }
-    }
-    data.convert_dtype(dtype)
-}
-
-fn check_weights(device: &Device, precision: Precision, dims: [usize; 2]) -> Result<()> {
-    if dims.contains(&0) {
-        return Err(Error::setting(
-            "size",
-            format!("weights of {dims:?} are empty"),
-        ));
-    }
-    check_support(device, precision, padded_len([dims[0], 1]))
-}
-
-fn pack(rows: Tensor<1, Int>, row_words: usize, width: Width) -> Tensor<1, Int> {
+pub(crate) fn pack(rows: Tensor<1, Int>, row_words: usize, width: Width) -> Tensor<1, Int> {
     Tensor::from_dispatch(Dispatch::pack_rows(rows.into_dispatch(), row_words, width))
+}
+
+pub(crate) fn unpack(packed: Tensor<1, Int>, channels: usize, width: Width) -> Tensor<1, Int> {
+    Tensor::from_dispatch(Dispatch::unpack_rows(
+        packed.into_dispatch(),
+        channels,
+        width,
+    ))
 }

@@ -27,28 +27,26 @@ const BLOCK_WORDS: usize = 36 << 10;
 const ROWS_AHEAD: usize = 8;
 
 /// Some rows of the output, for some channels.
-pub(super) struct Block<'a, T> {
+pub(crate) struct Block<'a, T> {
     pub rows: Range<usize>,
     first_channel: usize,
     outputs: Vec<&'a mut [MaybeUninit<T>]>,
 }
 
-/// Shows that all of a [`Block`] has been written. Only [`Block::fill`] makes one.
-pub(super) struct Filled(());
+/// Shows that all of a [`Block`] has been written. Only its two `fill` methods make one.
+pub(crate) struct Filled(());
 
-/// Makes the output of `rows` rows by calling `work` on each of its blocks.
-pub(super) fn in_blocks<T: Real>(
-    rows: usize,
-    weights: &Weights<T>,
+/// Makes the output by calling `work` on each of its blocks. A row has `steps` words of codes.
+pub(crate) fn in_blocks<T: Real>(
+    [rows, steps, channels]: [usize; 3],
     work: impl Fn(Block<T>) -> Filled + Send + Sync,
 ) -> Vec<T> {
-    let (channels, panels) = (weights.scales.len(), weights.panels());
-    let most_rows = (BLOCK_WORDS / panels.len).clamp(2 * ROW_UNIT, 10 * ROW_UNIT);
+    let most_rows = (BLOCK_WORDS / steps).clamp(2 * ROW_UNIT, 10 * ROW_UNIT);
     let block_rows = rows
         .div_ceil(rows.div_ceil(most_rows))
         .next_multiple_of(ROW_UNIT);
     // A step of one row costs about what a value costs a codec.
-    let cost = rows * panels.count * panels.len;
+    let cost = rows * channels.div_ceil(LANES) * steps;
     // Each cut prepares its rows again, so only the last bands are cut, for the threads to end
     // together.
     let (bands, wanted) = (rows.div_ceil(block_rows), tasks::wanted(cost));
@@ -95,46 +93,79 @@ pub(super) struct RowScales<'a, T> {
 
 impl<T: Real> Block<'_, T> {
     /// Starts each row's sums at `start(row)`, lets `add_products` add to them, and writes them out.
-    pub fn fill<S: AsPrimitive<T> + Default>(
-        mut self,
+    pub(super) fn fill<S: AsPrimitive<T> + Default>(
+        self,
         level: Level,
         (weights, row_scales): (&Weights<T>, RowScales<T>),
         start: impl Fn(usize) -> S,
         add_products: impl Fn(Lines<Step>, &mut [Sums<S>]),
     ) -> Filled {
-        let (rows, channels) = (self.rows.len(), self.outputs[0].len());
-        let starts: Vec<S> = (0..rows).map(start).collect();
-        let mut sums = vec![[S::default(); LANES]; GROUP * rows];
-        for offset in (0..channels).step_by(GROUP * LANES) {
-            let first = self.first_channel + offset;
-            let group = first..first + (channels - offset).min(GROUP * LANES);
-            let panels = weights
-                .panels()
-                .select(first / LANES..group.end.div_ceil(LANES));
-            let sums = &mut sums[..panels.count * rows];
+        let starts: Vec<S> = (0..self.rows.len()).map(start).collect();
+        self.in_groups(&starts, |block, group, sums| {
+            let panels = group.start / LANES..group.end.div_ceil(LANES);
+            add_products(weights.panels().select(panels), sums);
+            let scales = padded(&weights.scales[group.clone()]);
+            let bias = padded(&weights.bias[group.clone()]);
+            dispatch!(level, _simd => block.write(group, sums, #[inline(always)] |row, panel, sums| {
+                row_scales.of(row).apply(sums, &scales[panel], &bias[panel])
+            }));
+        })
+    }
+
+    /// The same for a kernel that applies the scales itself. It is told its first panel.
+    pub fn fill_with_totals(
+        self,
+        level: Level,
+        starts: &[T],
+        bias: &[T],
+        add_products: impl Fn(usize, &mut [Sums<T>]),
+    ) -> Filled {
+        self.in_groups(starts, |block, group, totals| {
+            add_products(group.start / LANES, totals);
+            let bias = padded(&bias[group.clone()]);
+            dispatch!(level, _simd => block.write(group, totals, #[inline(always)] |_, panel, &totals| {
+                let mut output = bias[panel];
+                for (output, total) in output.iter_mut().zip(totals) {
+                    *output = total + *output;
+                }
+                output
+            }));
+        })
+    }
+
+    /// Gives `write_group` each group of channels, with its sums at their starts.
+    fn in_groups<S: Copy + Default>(
+        mut self,
+        starts: &[S],
+        write_group: impl Fn(&mut Self, Range<usize>, &mut [Sums<S>]),
+    ) -> Filled {
+        let (rows, end) = (self.rows.len(), self.first_channel + self.outputs[0].len());
+        // One more, to start on a cache line.
+        let mut buffer = vec![S::default(); (GROUP * rows + 1) * LANES];
+        let skipped = buffer.as_ptr().align_offset(size_of::<Step>()).min(LANES);
+        let sums = buffer[skipped..].as_chunks_mut().0;
+        for first in (self.first_channel..end).step_by(GROUP * LANES) {
+            let group = first..end.min(first + GROUP * LANES);
+            let sums = &mut sums[..group.len().div_ceil(LANES) * rows];
             for sums in sums.chunks_mut(rows) {
-                for (sums, &start) in sums.iter_mut().zip(&starts) {
+                for (sums, &start) in sums.iter_mut().zip(starts) {
                     *sums = [start; LANES];
                 }
             }
-            add_products(panels, sums);
-            let channels = (&weights.scales[group.clone()], &weights.bias[group]);
-            dispatch!(level, _simd => self.write(offset, sums, row_scales, channels));
+            write_group(&mut self, group, sums);
         }
         Filled(())
     }
 
+    /// `output_of` takes a row, a panel of the group, and their sums.
     #[inline(always)]
-    fn write<S: AsPrimitive<T>>(
+    fn write<S>(
         &mut self,
-        offset: usize,
+        group: Range<usize>,
         sums: &[Sums<S>],
-        rows: RowScales<T>,
-        (scales, bias): (&[T], &[T]),
+        output_of: impl Fn(usize, usize, &Sums<S>) -> [T; LANES],
     ) {
-        let channels = scales.len();
-        let (scales, bias) = (padded(scales), padded(bias));
-        let count = self.outputs.len();
+        let (offset, count) = (group.start - self.first_channel, self.outputs.len());
         for row in 0..count {
             if let Some(ahead) = self.outputs.get(row + ROWS_AHEAD) {
                 for panel in 0..GROUP {
@@ -142,18 +173,13 @@ impl<T: Real> Block<'_, T> {
                 }
             }
             let output = &mut self.outputs[row];
-            let row_scale = rows.of(row);
-            let (whole, last) = output[offset..][..channels].as_chunks_mut::<LANES>();
+            let (whole, last) = output[offset..][..group.len()].as_chunks_mut::<LANES>();
             for (panel, output) in whole.iter_mut().enumerate() {
-                let sums = &sums[panel * count + row];
-                *output = row_scale
-                    .apply(sums, &scales[panel], &bias[panel])
-                    .map(MaybeUninit::new);
+                *output = output_of(row, panel, &sums[panel * count + row]).map(MaybeUninit::new);
             }
             if !last.is_empty() {
                 let panel = whole.len();
-                let sums = &sums[panel * count + row];
-                let output = row_scale.apply(sums, &scales[panel], &bias[panel]);
+                let output = output_of(row, panel, &sums[panel * count + row]);
                 last.write_copy_of_slice(&output[..last.len()]);
             }
         }

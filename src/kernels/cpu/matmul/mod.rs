@@ -2,9 +2,11 @@
 //!
 //! Integer sums are exact, so every kernel gives the same bits.
 
-mod block;
+#[cfg(target_arch = "aarch64")]
+mod arm;
+pub(super) mod block;
 mod floats;
-mod portable;
+pub(super) mod portable;
 #[cfg(test)]
 mod tests;
 mod tile;
@@ -21,30 +23,13 @@ use self::block::{Block, Filled, RowScales, in_blocks};
 use self::portable::{Int8, Int16};
 use self::tile::{Lines, sweep};
 use self::winograd::SplitRows;
+use super::isa::Cpu;
 use super::panels::{LANES, Step};
 use super::vector::Real;
 use crate::layout::{Product, Width};
 
 /// From this many rows, widening the weights once pays.
 const MANY_ROWS: usize = 8;
-
-/// The instruction sets to use.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Cpu {
-    pub level: Level,
-    #[cfg(target_arch = "x86_64")]
-    bytes: Option<x86::ByteKernel>,
-}
-
-impl Cpu {
-    pub fn detect() -> Self {
-        Self {
-            level: Level::new(),
-            #[cfg(target_arch = "x86_64")]
-            bytes: x86::ByteKernel::supported().next(),
-        }
-    }
-}
 
 pub(crate) struct Weights<'a, T> {
     pub panels: &'a [i32],
@@ -71,7 +56,7 @@ where
     i64: AsPrimitive<T>,
 {
     let rows = Lines::new(words, words.len() / scales.len());
-    in_blocks(rows.count, weights, |block| {
+    in_blocks([rows.count, rows.len, weights.scales.len()], |block| {
         let row_scales = RowScales {
             scales: &scales[block.rows.clone()],
             are_first: product.is_input_scale_first,
@@ -95,23 +80,18 @@ where
     let level = cpu.level;
     let fits_i32 = width == Width::I8 && rows.len <= Width::I32_ROW_WORDS;
     #[cfg(target_arch = "x86_64")]
+    if let Some(kernel) = cpu.bytes.filter(|_| fits_i32)
+        && let Some(prepared) = x86::Prepared::new(kernel, level, rows)
+    {
+        let start = |row| dispatch!(level, _simd => start_of(rows.line(row)));
+        let add = |panels: Lines<Step>, sums: &mut _| prepared.add_products(panels, sums);
+        return block.fill(level, scales, start, add);
+    }
+    #[cfg(target_arch = "aarch64")]
     if let Some(kernel) = cpu.bytes.filter(|_| fits_i32) {
-        let start = |row| dispatch!(level, _simd => x86::start_of(rows.line(row)));
-        match kernel {
-            x86::ByteKernel::Vnni(vnni) => {
-                let add = |panels: Lines<Step>, sums: &mut _| vnni.add_products(rows, panels, sums);
-                return block.fill(level, scales, start, add);
-            }
-            x86::ByteKernel::Avx2(avx2) => {
-                let are_many = rows.count >= MANY_ROWS;
-                let safe = dispatch!(level, simd => x86::SafeRows::new(simd, rows, are_many));
-                if !are_many || !safe.is_crowded() {
-                    let add =
-                        |panels: Lines<Step>, sums: &mut _| avx2.add_products(&safe, panels, sums);
-                    return block.fill(level, scales, start, add);
-                }
-            }
-        }
+        let prepared = arm::Prepared::new(kernel, rows);
+        let add = |panels: Lines<Step>, sums: &mut _| prepared.add_products(panels, sums);
+        return block.fill(level, scales, |row| prepared.start(row), add);
     }
     if fits_i32 && rows.count >= MANY_ROWS {
         let rows = dispatch!(level, _simd => SplitRows::new(rows));
@@ -120,6 +100,15 @@ where
     }
     let add = |panels: Lines<Step>, sums: &mut _| add_portable(level, width, rows, panels, sums);
     block.fill(level, scales, |_| 0, add)
+}
+
+/// Where a row's sums must start, to take off the 128 that every weight carries.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[inline(always)]
+fn start_of(row: &[i32]) -> i32 {
+    let sum_of =
+        |&word: &i32| (word << 24 >> 24) + (word << 16 >> 24) + (word << 8 >> 24) + (word >> 24);
+    -128 * row.iter().map(sum_of).sum::<i32>()
 }
 
 // These two are apart from the float type, so that they are compiled once.
@@ -150,7 +139,12 @@ pub(crate) fn multiply_floats(
     weights: &Weights<f32>,
 ) -> Vec<f32> {
     let padded_len = Width::I8.per_word() * weights.panels().len;
-    in_blocks(values.len() / len, weights, |block| {
+    let sizes = [
+        values.len() / len,
+        weights.panels().len,
+        weights.scales.len(),
+    ];
+    in_blocks(sizes, |block| {
         let mut rows = Cow::from(&values[block.rows.start * len..block.rows.end * len]);
         if len < padded_len {
             let mut padded = vec![0.0; block.rows.len() * padded_len];

@@ -9,13 +9,13 @@ use crate::layout::Width;
 
 /// A step of int8 weights, without the 128 that it is kept with.
 #[inline(always)]
-pub(super) fn signed_bytes<S: Simd>(simd: S, step: &Step) -> i32x16<S> {
+pub(crate) fn signed_bytes<S: Simd>(simd: S, step: &Step) -> i32x16<S> {
     i32x16::load_array_ref(simd, step) ^ flipped_bits(Width::I8)
 }
 
 /// The even and the odd bytes of each word, as 16-bit pairs.
 #[inline(always)]
-pub(super) fn split_bytes<S: Simd>(words: i32x16<S>) -> [i16x32<S>; 2] {
+pub(crate) fn split_bytes<S: Simd>(words: i32x16<S>) -> [i16x32<S>; 2] {
     let pairs: i16x32<S> = words.bitcast();
     [(pairs << 8) >> 8, pairs >> 8]
 }

@@ -3,24 +3,8 @@
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
 use super::{Cpu, Weights, multiply_codes, multiply_floats};
-use crate::kernels::cpu::tests::supported_levels;
 use crate::kernels::cpu::{panels::Panels, symmetric};
 use crate::layout::{Encoding, Product, Width};
-
-fn supported_cpus() -> Vec<Cpu> {
-    let portable = |level| Cpu {
-        level,
-        #[cfg(target_arch = "x86_64")]
-        bytes: None,
-    };
-    let cpus = supported_levels().into_iter().map(portable);
-    #[cfg(target_arch = "x86_64")]
-    let cpus = cpus.chain(super::x86::ByteKernel::supported().map(|kernel| Cpu {
-        bytes: Some(kernel),
-        ..Cpu::detect()
-    }));
-    cpus.collect()
-}
 
 fn product(encoding: Encoding) -> Product {
     Product {
@@ -80,7 +64,7 @@ fn check_codes(width: Width, input: &[i16], weights: &[i16], len: usize) {
         scales: &vec![1.0; channels],
         bias: &vec![0.0; channels],
     };
-    for cpu in supported_cpus() {
+    for cpu in Cpu::supported() {
         let actual = multiply_codes::<f64>(cpu, input, &weights, product(Encoding::PerLine(width)));
         assert!(
             actual == expected,
@@ -166,7 +150,7 @@ fn outputs(cpu: Cpu, [rows, len, channels]: [usize; 3]) -> Vec<Vec<f32>> {
 fn every_instruction_set_gives_the_same_bits() {
     for dims in [[3, 50, 70], [13, 270, 20]] {
         let expected = outputs(Cpu::detect(), dims);
-        for cpu in supported_cpus() {
+        for cpu in Cpu::supported() {
             assert!(outputs(cpu, dims) == expected, "{cpu:?}, {dims:?}");
         }
     }

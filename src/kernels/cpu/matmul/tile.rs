@@ -73,7 +73,7 @@ impl<'a, E> Lines<'a, E> {
     }
 
     /// The same lines, whose length is even, with two elements as one.
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     #[inline(always)]
     pub fn in_twos(self) -> Lines<'a, [E; 2]> {
         Lines {

@@ -6,11 +6,12 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use crate::kernels::cube::{
-    basis, bf16, dense, low_rank, matmul, quantize, scan, signs, symmetric, top_k, unquantize,
+    basis, bf16, blocks, dense, low_rank, matmul, quantize, scan, signs, symmetric, top_k,
+    unquantize,
 };
 use crate::layout::{
-    Basis, Columns, Encoding, LowRank, Precision, Product, Quota, RecordFormat, SignFormat,
-    SparseFormat, Statistic, ValueFormat, Width, WriteMode,
+    Basis, BlockCodes, Blocks, Columns, Encoding, LowRank, Precision, Product, Quota, RecordFormat,
+    SignFormat, SparseFormat, Statistic, ValueFormat, Width, WriteMode,
 };
 
 /// Each with its number of payloads.
@@ -46,6 +47,9 @@ pub(super) fn launch_all(client: &Client, mut done: impl FnMut(&str)) {
             calls.sparse(extra);
             calls.plain(extra);
             calls.integer(extra);
+        }
+        if precision == Precision::F32 {
+            calls.blocks();
         }
     }
 }
@@ -172,6 +176,22 @@ impl<F: FnMut(&str)> Calls<'_, F> {
         for (mode, _) in DECODINGS {
             bf16::widen(words.clone(), self.floats(len), mode);
             self.name(extra, format!("{mode:?}"));
+        }
+    }
+
+    fn blocks(&mut self) {
+        for codes in [BlockCodes::Int8, BlockCodes::Int4] {
+            let (len, channels) = (512, 64);
+            let (format, terms) = (Blocks { codes, len }, self.tensor([len], DType::U32));
+            let matrix = self.tensor([channels, len], DType::F32);
+            let (words, scales) = blocks::encode(matrix, terms.clone(), format);
+            let weights = [words, scales, terms];
+            blocks::decode(self.tensor([3], DType::I32), weights.clone(), format);
+            for rows in [1, 64] {
+                let input = self.tensor([rows, len], DType::F32);
+                blocks::multiply(input, weights.clone(), self.floats(channels), format);
+                self.name(0, format!("{codes:?}blocks-{rows}rows"));
+            }
         }
     }
 

@@ -1,63 +1,114 @@
 //! The int8 kernels on x86's byte products. They take rows whose sums fit an i32.
-//!
-//! A kernel value exists only on a CPU that has its instructions.
 
 #![allow(unsafe_code)]
 
-/// The parts of a `Dot` that only move 16 lanes between memory and `$registers`.
+/// The parts of a `Dot` that only move 16 lanes between memory and the registers of `$base`.
 macro_rules! i32_lanes_in {
-    ($registers:ty) => {
+    ($registers:ty, |$dot:ident| $base:expr) => {
         type Word = i32;
         type Step = Step;
         type Sum = i32;
-        type Weights = $registers;
-        type Running = $registers;
+        type Weights = <$registers as Registers>::Lanes;
+        type Running = Self::Weights;
 
         #[inline(always)]
-        fn start(self, sums: &Sums<i32>) -> $registers {
-            // SAFETY: both types are 64 bytes of plain integers.
-            unsafe { std::mem::transmute::<Sums<i32>, $registers>(*sums) }
+        fn start(self, sums: &Sums<i32>) -> Self::Running {
+            self.load(sums)
         }
 
         #[inline(always)]
-        fn load(self, step: &Step) -> $registers {
-            self.start(step)
+        fn load(self, step: &Step) -> Self::Weights {
+            let $dot = self;
+            $base.load(step)
         }
 
         #[inline(always)]
-        fn finish(self, running: $registers, sums: &mut Sums<i32>) {
-            // SAFETY: both types are 64 bytes of plain integers.
-            *sums = unsafe { std::mem::transmute::<$registers, Sums<i32>>(running) };
+        fn finish(self, running: Self::Running, sums: &mut Sums<i32>) {
+            let $dot = self;
+            *sums = $base.store(running);
         }
     };
 }
 
-mod avx2;
+mod pairs;
 mod spill;
-mod vnni;
 
-pub(super) use self::avx2::Avx2;
-pub(super) use self::spill::SafeRows;
-pub(super) use self::vnni::Vnni;
+use fearless_simd::{Level, dispatch};
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum ByteKernel {
-    Vnni(Vnni),
-    Avx2(Avx2),
+use self::spill::SafeRows;
+use super::MANY_ROWS;
+use super::tile::{Dot, Lines, Sums, sweep};
+use crate::kernels::cpu::isa::{Avx2, Avx512, Avx512Vnni, AvxVnni, ByteKernel, Quads, Registers};
+use crate::kernels::cpu::panels::Step;
+
+/// A kernel, with the rows as it reads them.
+pub(super) enum Prepared<'a> {
+    Avx512Vnni(Avx512Vnni, Lines<'a, i32>),
+    AvxVnni(AvxVnni, Lines<'a, i32>),
+    Avx512(Avx512, SafeRows),
+    Avx2(Avx2, SafeRows),
 }
 
-impl ByteKernel {
-    /// The kernels that this CPU can run, the fastest first.
-    pub fn supported() -> impl Iterator<Item = Self> {
-        let vnni = Vnni::supported().map(Self::Vnni);
-        vnni.chain(Avx2::detect().map(Self::Avx2))
+impl<'a> Prepared<'a> {
+    /// Gives nothing if Winograd's kernel is faster on these rows.
+    pub fn new(kernel: ByteKernel, level: Level, rows: Lines<'a, i32>) -> Option<Self> {
+        let safe = || {
+            let are_many = rows.count >= MANY_ROWS;
+            let safe = dispatch!(level, simd => SafeRows::new(simd, rows, are_many));
+            (!are_many || !safe.is_crowded()).then_some(safe)
+        };
+        Some(match kernel {
+            ByteKernel::Avx512Vnni(cpu) => Self::Avx512Vnni(cpu, rows),
+            ByteKernel::AvxVnni(cpu) => Self::AvxVnni(cpu, rows),
+            ByteKernel::Avx512(cpu) => Self::Avx512(cpu, safe()?),
+            ByteKernel::Avx2(cpu) => Self::Avx2(cpu, safe()?),
+        })
+    }
+
+    pub fn add_products(&self, panels: Lines<Step>, sums: &mut [Sums<i32>]) {
+        // Each VNNI tile has enough sums to hide the instruction's latency on two ports.
+        #[target_feature(enable = "avx512f,avx512vnni")]
+        fn avx512_vnni(
+            cpu: Avx512Vnni,
+            rows: Lines<i32>,
+            panels: Lines<Step>,
+            sums: &mut [Sums<i32>],
+        ) {
+            sweep::<_, 6, 4, 4>(Vnni(cpu), rows, panels, sums);
+        }
+        #[target_feature(enable = "avx2,avxvnni")]
+        fn avx_vnni(cpu: AvxVnni, rows: Lines<i32>, panels: Lines<Step>, sums: &mut [Sums<i32>]) {
+            sweep::<_, 6, 1, 4>(Vnni(cpu), rows, panels, sums);
+        }
+        // Sums take half of the registers, which leaves room for products in flight.
+        #[target_feature(enable = "avx512f,avx512bw")]
+        fn avx512(cpu: Avx512, rows: &SafeRows, panels: Lines<Step>, sums: &mut [Sums<i32>]) {
+            pairs::add_products::<_, 4>(cpu, rows, panels, sums);
+        }
+        #[target_feature(enable = "avx2")]
+        fn avx2(cpu: Avx2, rows: &SafeRows, panels: Lines<Step>, sums: &mut [Sums<i32>]) {
+            pairs::add_products::<_, 1>(cpu, rows, panels, sums);
+        }
+        // SAFETY: each kernel value shows that the CPU has the features of its function.
+        unsafe {
+            match self {
+                Self::Avx512Vnni(cpu, rows) => avx512_vnni(*cpu, *rows, panels, sums),
+                Self::AvxVnni(cpu, rows) => avx_vnni(*cpu, *rows, panels, sums),
+                Self::Avx512(cpu, rows) => avx512(*cpu, rows, panels, sums),
+                Self::Avx2(cpu, rows) => avx2(*cpu, rows, panels, sums),
+            }
+        }
     }
 }
 
-/// Where a row's sums must start, to take off the 128 that every weight carries.
-#[inline(always)]
-pub(super) fn start_of(row: &[i32]) -> i32 {
-    let sum_of =
-        |&word: &i32| (word << 24 >> 24) + (word << 16 >> 24) + (word << 8 >> 24) + (word >> 24);
-    -128 * row.iter().map(sum_of).sum::<i32>()
+#[derive(Clone, Copy)]
+struct Vnni<Q>(Q);
+
+impl<Q: Quads> Dot for Vnni<Q> {
+    i32_lanes_in!(Q::Base, |dot| dot.0.base());
+
+    #[inline(always)]
+    fn add(self, sums: Self::Running, &word: &i32, weights: Self::Weights) -> Self::Running {
+        self.0.add_quads(sums, word, weights)
+    }
 }

@@ -1,4 +1,4 @@
-//! Prepares int8 rows so that no 16-bit sum of the AVX2 kernel can overflow.
+//! Prepares int8 rows so that no 16-bit sum of the kernels without VNNI can overflow.
 //!
 //! Against weights from 0 to 255, a group of inputs is safe if its positive values add up to at
 //! most 128, and its negative ones likewise. What makes a group unsafe is *spilled*: taken out of

@@ -1,0 +1,131 @@
+//! Runs a pretrained language model in integers: it streams text, and measures perplexity.
+//!
+//! `cargo run --release --features tokenizers --example llm -- --model FOLDER`
+
+#[path = "../common/backend.rs"]
+mod backend;
+mod models;
+#[path = "../pretrained/mod.rs"]
+mod pretrained;
+mod text;
+#[path = "../pretrained/tokens.rs"]
+mod tokens;
+
+use std::fs::File;
+use std::io::{Write, stdout};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Parser;
+use serde::Serialize;
+
+use self::backend::Backend;
+use self::models::{Model, Precision};
+
+/// The tokens that are scored together.
+const WINDOW: usize = 512;
+
+/// Runs a Llama-style model or GPT-2 from a Hugging Face folder.
+#[derive(Parser)]
+struct Args {
+    /// The folder with config.json, tokenizer.json and model.safetensors.
+    #[arg(long, value_name = "DIR")]
+    model: PathBuf,
+    #[arg(long, value_enum, default_value = "int8")]
+    precision: Precision,
+    /// The text to go on with.
+    #[arg(long, default_value = "The history of the bicycle begins")]
+    prompt: String,
+    /// The most tokens to write.
+    #[arg(long, default_value = "64")]
+    tokens: NonZeroUsize,
+    /// Write all of --tokens, even past the end of the text.
+    #[arg(long)]
+    no_stop: bool,
+    /// Measure the perplexity of this text, in windows of 512 tokens.
+    #[arg(long, value_name = "FILE")]
+    perplexity: Option<PathBuf>,
+    /// Only list each layer's error on the prompt, the worst first.
+    #[arg(long, conflicts_with_all = ["perplexity", "json"])]
+    errors: bool,
+    /// Write the report here too.
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    #[arg(long, value_enum, default_value = "flex")]
+    device: Backend,
+}
+
+#[derive(Serialize)]
+struct Report {
+    precision: Precision,
+    perplexity: Option<f64>,
+    weight_bytes: usize,
+    prompt_tokens: usize,
+    prompt_tokens_per_s: f64,
+    tokens_per_s: f64,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    // On one of the pool's threads, a layer hands work to the others without going to sleep.
+    rayon::scope(|_| run(&args))
+}
+
+fn run(args: &Args) -> Result<()> {
+    let device = args.device.devices()?.remove(0);
+    let scored = args
+        .perplexity
+        .as_deref()
+        .map(pretrained::read_text)
+        .transpose()?;
+    let tokenizer = tokens::read(&args.model)?;
+    let stored = if args.errors {
+        Precision::F32
+    } else {
+        args.precision
+    };
+    let model = Model::load(&args.model, stored, &device)?;
+    let encode = |text: &str| tokens::encode(&tokenizer, text, model.vocabulary);
+    let prompt = encode(&args.prompt)?;
+    if args.errors {
+        let context = model.context;
+        ensure!(
+            (1..=context).contains(&prompt.len()),
+            "the prompt must have 1 to {context} tokens"
+        );
+        for error in model.errors(args.precision, &prompt)? {
+            writeln!(stdout(), "{error}")?;
+        }
+        return Ok(());
+    }
+
+    let (mut stream, mut unwritten) = (
+        tokenizer.decode_stream(prompt.clone(), Default::default()),
+        args.prompt.clone(),
+    );
+    let speeds = text::generate(&model, &prompt, args.tokens.get(), |token| {
+        unwritten.extend(stream.step(&[token]).map_err(|error| anyhow!(error))?);
+        write!(stdout(), "{}", std::mem::take(&mut unwritten))?;
+        stdout().flush()?;
+        Ok(args.no_stop || !model.stop_tokens.contains(&token))
+    })?;
+    writeln!(stdout(), "\n")?;
+
+    let score = |text: String| text::perplexity(&model, &encode(&text)?, WINDOW.min(model.context));
+    let report = Report {
+        precision: args.precision,
+        perplexity: scored.map(score).transpose()?,
+        weight_bytes: model.weight_bytes(),
+        prompt_tokens: prompt.len(),
+        prompt_tokens_per_s: speeds.prompt_tokens_per_s,
+        tokens_per_s: speeds.tokens_per_s,
+    };
+    let report = serde_json::to_string_pretty(&report)?;
+    writeln!(stdout(), "{report}")?;
+    if let Some(file) = &args.json {
+        let written = File::create(file).and_then(|mut file| writeln!(file, "{report}"));
+        written.with_context(|| format!("cannot write {}", file.display()))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,236 @@
+//! Llama, and the models that share its shape, such as SmolLM2.
+
+use std::f32::consts::TAU;
+use std::num::NonZeroUsize;
+
+use anyhow::{Result, bail, ensure};
+use burn::module::ParamGroup;
+use burn::nn::{EmbeddingConfig, LinearConfig, RmsNorm, RmsNormConfig, SwiGluConfig};
+use burn::prelude::*;
+use burn_compress::LinearPrecision::{Int4Blocks, Int8Blocks};
+use burn_compress::twins::{Embedding, Linear, Plan, SwiGlu};
+use serde::Deserialize;
+
+use super::attention::{Cache, into_heads};
+use super::pretrained::Layout;
+
+pub const LAYOUT: Layout = Layout {
+    renames: &[
+        (r"^model\.|self_attn\.", ""),
+        (r"mlp\.gate_proj", "gate.linear_inner"),
+        (r"mlp\.up_proj", "gate.linear_outer"),
+        (r"mlp\.", ""),
+    ],
+    is_transposed: true,
+};
+
+/// The output layer suffers most from 4 bits. Keys and values are small, and come next.
+pub fn int4_plan() -> Plan {
+    let sensitive = ["embed_tokens", "lm_head", "k_proj", "v_proj"];
+    Plan::new(Int4Blocks).with(
+        ParamGroup::from_any_predicates(sensitive.into()),
+        Int8Blocks,
+    )
+}
+
+#[derive(Deserialize)]
+pub struct LlamaConfig {
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: NonZeroUsize,
+    num_key_value_heads: Option<NonZeroUsize>,
+    head_dim: Option<usize>,
+    pub max_position_embeddings: usize,
+    hidden_act: String,
+    rms_norm_eps: f64,
+    rope_theta: Option<f32>,
+    /// `transformers` 5 writes this, with `rope_theta` inside it.
+    rope_parameters: Option<RopeConfig>,
+    rope_scaling: Option<RopeConfig>,
+    #[serde(default)]
+    attention_bias: bool,
+    #[serde(default)]
+    mlp_bias: bool,
+    #[serde(default)]
+    tie_word_embeddings: bool,
+}
+
+#[derive(Deserialize)]
+struct RopeConfig {
+    rope_theta: Option<f32>,
+    #[serde(flatten)]
+    scaling: RopeScaling,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "rope_type", rename_all = "lowercase")]
+enum RopeScaling {
+    Default,
+    /// Slows the long waves by `factor`, and blends into the short ones.
+    Llama3 {
+        factor: f32,
+        low_freq_factor: f32,
+        high_freq_factor: f32,
+        original_max_position_embeddings: f32,
+    },
+}
+
+impl LlamaConfig {
+    pub fn init(&self, vocabulary: usize, device: &Device) -> Result<Llama> {
+        let (width, heads) = (self.hidden_size, self.num_attention_heads.get());
+        let shared_heads = self.num_key_value_heads.map_or(heads, NonZeroUsize::get);
+        let head_width = self.head_dim.unwrap_or(width / heads);
+        if self.hidden_act != "silu" {
+            bail!(
+                "hidden_act is {}, and only silu is supported",
+                self.hidden_act
+            );
+        }
+        ensure!(
+            heads.is_multiple_of(shared_heads) && head_width > 0 && head_width.is_multiple_of(2),
+            "{heads} heads of width {head_width} cannot share {shared_heads} heads of keys"
+        );
+        let linear = |inputs, outputs, bias| {
+            LinearConfig::new(inputs, outputs)
+                .with_bias(bias)
+                .init(device)
+                .into()
+        };
+        let norm = || {
+            RmsNormConfig::new(width)
+                .with_epsilon(self.rms_norm_eps)
+                .init(device)
+        };
+        let layer = |_| Layer {
+            input_layernorm: norm(),
+            q_proj: linear(width, heads * head_width, self.attention_bias),
+            k_proj: linear(width, shared_heads * head_width, self.attention_bias),
+            v_proj: linear(width, shared_heads * head_width, self.attention_bias),
+            o_proj: linear(heads * head_width, width, self.attention_bias),
+            post_attention_layernorm: norm(),
+            gate: SwiGluConfig::new(width, self.intermediate_size)
+                .with_bias(self.mlp_bias)
+                .init(device)
+                .into(),
+            down_proj: linear(self.intermediate_size, width, self.mlp_bias),
+        };
+        Ok(Llama {
+            embed_tokens: EmbeddingConfig::new(vocabulary, width).init(device).into(),
+            layers: (0..self.num_hidden_layers).map(layer).collect(),
+            norm: norm(),
+            lm_head: (!self.tie_word_embeddings).then(|| linear(width, vocabulary, false)),
+            frequencies: self.frequencies(head_width),
+        })
+    }
+
+    fn frequencies(&self, head_width: usize) -> Vec<f32> {
+        let rope = self.rope_parameters.as_ref().or(self.rope_scaling.as_ref());
+        let theta = rope
+            .and_then(|rope| rope.rope_theta)
+            .or(self.rope_theta)
+            .unwrap_or(10_000.0);
+        let plain =
+            (0..head_width / 2).map(|pair| theta.powf(-2.0 * pair as f32 / head_width as f32));
+        let scaled = |frequency: f32| match rope.map(|rope| &rope.scaling) {
+            Some(&RopeScaling::Llama3 {
+                factor,
+                low_freq_factor: low,
+                high_freq_factor: high,
+                original_max_position_embeddings: trained_len,
+            }) => {
+                let kept = ((trained_len * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
+                frequency * (kept + (1.0 - kept) / factor)
+            }
+            _ => frequency,
+        };
+        plain.map(scaled).collect()
+    }
+}
+
+#[derive(Module, Debug)]
+pub struct Llama {
+    embed_tokens: Embedding,
+    layers: Vec<Layer>,
+    norm: RmsNorm,
+    lm_head: Option<Linear>,
+    #[module(skip)]
+    frequencies: Vec<f32>,
+}
+
+#[derive(Module, Debug)]
+struct Layer {
+    input_layernorm: RmsNorm,
+    q_proj: Linear,
+    k_proj: Linear,
+    v_proj: Linear,
+    o_proj: Linear,
+    post_attention_layernorm: RmsNorm,
+    gate: SwiGlu,
+    down_proj: Linear,
+}
+
+impl Llama {
+    pub fn states(&self, ids: Tensor<2, Int>, cache: &mut Cache) -> Tensor<2> {
+        let (count, device, width) = (ids.dims()[1], ids.device(), 2 * self.frequencies.len());
+        let rotation = Rotation::new(&self.frequencies, cache.len, count, &device);
+        let mask = cache.mask(count, &device);
+        let mut x: Tensor<2> = self.embed_tokens.forward(ids).squeeze_dim(0);
+        for (index, layer) in self.layers.iter().enumerate() {
+            let input = layer.input_layernorm.forward(x.clone());
+            let [queries, keys, values] = [&layer.q_proj, &layer.k_proj, &layer.v_proj]
+                .map(|projection| into_heads(projection.forward(input.clone()), width));
+            let heads = [rotation.apply(queries), rotation.apply(keys), values];
+            x = layer.o_proj.forward(cache.attend(index, heads, &mask)) + x;
+            let hidden = layer
+                .gate
+                .forward(layer.post_attention_layernorm.forward(x.clone()));
+            x = layer.down_proj.forward(hidden) + x;
+        }
+        x
+    }
+
+    pub fn logits(&self, states: Tensor<2>) -> Tensor<2> {
+        let states = self.norm.forward(states);
+        match &self.lm_head {
+            Some(head) => head.forward(states),
+            None => self.embed_tokens.logits(states),
+        }
+    }
+}
+
+/// Turns value `i` of a head, with the same one of its second half, by the token's position.
+struct Rotation {
+    cosines: Tensor<3>,
+    /// Negative in the first half.
+    sines: Tensor<3>,
+}
+
+impl Rotation {
+    fn new(frequencies: &[f32], first: usize, count: usize, device: &Device) -> Self {
+        let mut angles = Vec::new();
+        for position in first..first + count {
+            for sign in [-1.0, 1.0] {
+                angles.extend(
+                    frequencies
+                        .iter()
+                        .map(|frequency| sign * position as f32 * frequency),
+                );
+            }
+        }
+        let angles = Tensor::from_data(
+            TensorData::new(angles, [count, 1, 2 * frequencies.len()]),
+            device,
+        );
+        Self {
+            cosines: angles.clone().cos(),
+            sines: angles.sin(),
+        }
+    }
+
+    fn apply(&self, heads: Tensor<3>) -> Tensor<3> {
+        let half = heads.dims()[2] / 2;
+        let halves = [half, 0].map(|start| heads.clone().narrow(2, start, half));
+        Tensor::cat(halves.into(), 2) * self.sines.clone() + heads * self.cosines.clone()
+    }
+}

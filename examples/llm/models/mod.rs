@@ -1,0 +1,145 @@
+//! Language models, as Hugging Face's `transformers` computes them.
+
+mod attention;
+mod gpt2;
+mod llama;
+
+use std::path::Path;
+
+use anyhow::Result;
+use burn::prelude::*;
+use burn_compress::LinearPrecision::Int8Blocks;
+use burn_compress::twins::{LayerError, Plan};
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+pub use self::attention::Cache;
+use self::gpt2::{Gpt2, Gpt2Config};
+use self::llama::{Llama, LlamaConfig};
+use super::pretrained::{self, ids_on, read_config};
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    F32,
+    Int8,
+    Int4,
+}
+
+#[derive(Deserialize)]
+struct Config {
+    #[serde(flatten)]
+    family: Family,
+    vocab_size: usize,
+    eos_token_id: Option<Ids>,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "model_type", rename_all = "lowercase")]
+enum Family {
+    Llama(LlamaConfig),
+    Gpt2(Gpt2Config),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Ids {
+    One(u32),
+    Several(Vec<u32>),
+}
+
+#[derive(Module, Debug)]
+#[allow(clippy::large_enum_variant, reason = "there is only one")]
+enum Network {
+    Llama(Llama),
+    Gpt2(Gpt2),
+}
+
+pub struct Model {
+    network: Network,
+    device: Device,
+    pub vocabulary: usize,
+    /// The most tokens in a sequence.
+    pub context: usize,
+    pub stop_tokens: Vec<u32>,
+}
+
+impl Model {
+    pub fn load(folder: &Path, precision: Precision, device: &Device) -> Result<Self> {
+        let config: Config = read_config(folder)?;
+        let vocabulary = config.vocab_size;
+        let (network, context) = match config.family {
+            Family::Llama(config) => {
+                let (model, plan) = (
+                    config.init(vocabulary, device)?,
+                    plan(precision, llama::int4_plan),
+                );
+                let model = pretrained::load(model, folder, &llama::LAYOUT, &plan)?;
+                (Network::Llama(model), config.max_position_embeddings)
+            }
+            Family::Gpt2(config) => {
+                let (model, plan) = (
+                    config.init(vocabulary, device)?,
+                    plan(precision, gpt2::int4_plan),
+                );
+                let model = pretrained::load(model, folder, &gpt2::LAYOUT, &plan)?;
+                (Network::Gpt2(model), config.n_positions)
+            }
+        };
+        let stop_tokens = match config.eos_token_id {
+            Some(Ids::One(id)) => vec![id],
+            Some(Ids::Several(ids)) => ids,
+            None => Vec::new(),
+        };
+        Ok(Self {
+            network,
+            device: device.clone(),
+            vocabulary,
+            context,
+            stop_tokens,
+        })
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        pretrained::weight_bytes(&self.network)
+    }
+
+    /// Adds `ids` to `cache`. Returns a row of logits for each of the `last` of them.
+    pub fn logits(&self, ids: &[u32], last: usize, cache: &mut Cache) -> Tensor<2> {
+        self.network.logits(ids_on(ids, &self.device), last, cache)
+    }
+
+    /// What `precision` would do to each layer of this float model.
+    pub fn errors(&self, precision: Precision, ids: &[u32]) -> Result<Vec<LayerError>> {
+        let plan = match self.network {
+            Network::Llama(_) => plan(precision, llama::int4_plan),
+            Network::Gpt2(_) => plan(precision, gpt2::int4_plan),
+        };
+        let (len, ids) = (ids.len(), ids_on(ids, &self.device));
+        Ok(plan.errors(&self.network, |network| {
+            network.logits(ids, len, &mut Cache::new(len))
+        })?)
+    }
+}
+
+impl Network {
+    fn logits(&self, ids: Tensor<2, Int>, last: usize, cache: &mut Cache) -> Tensor<2> {
+        let len = ids.dims()[1];
+        let logits = match self {
+            Self::Llama(model) => {
+                model.logits(model.states(ids, cache).narrow(0, len - last, last))
+            }
+            Self::Gpt2(model) => model.logits(model.states(ids, cache).narrow(0, len - last, last)),
+        };
+        cache.len += len;
+        logits
+    }
+}
+
+fn plan(precision: Precision, int4_plan: fn() -> Plan) -> Plan {
+    match precision {
+        Precision::F32 => Plan::new(None),
+        Precision::Int8 => Plan::new(Int8Blocks),
+        Precision::Int4 => int4_plan(),
+    }
+}

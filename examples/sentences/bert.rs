@@ -1,0 +1,110 @@
+//! BERT, which is Burn's `TransformerEncoder` under other names.
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use burn::nn::transformer::TransformerEncoderConfig;
+use burn::nn::{EmbeddingConfig, LayerNorm, LayerNormConfig};
+use burn::prelude::*;
+use burn_compress::twins::{Embedding, Plan, TransformerEncoder, TransformerEncoderInput};
+use serde::Deserialize;
+
+use super::pretrained::{self, Layout, ids_on, read_config};
+
+const LAYOUT: Layout = Layout {
+    renames: &[
+        (r"^(bert\.)?(embeddings\.)?", ""),
+        (r"^LayerNorm", "norm"),
+        (r"\.layer\.", ".layers."),
+        (r"attention\.self", "mha"),
+        (r"attention\.output\.dense", "mha.output"),
+        (r"attention\.output\.LayerNorm", "norm_1"),
+        (r"intermediate\.dense", "pwff.linear_inner"),
+        (r"output\.dense", "pwff.linear_outer"),
+        (r"output\.LayerNorm", "norm_2"),
+    ],
+    is_transposed: true,
+};
+
+#[derive(Deserialize)]
+struct Config {
+    model_type: String,
+    hidden_act: String,
+    position_embedding_type: Option<String>,
+    vocab_size: usize,
+    type_vocab_size: usize,
+    max_position_embeddings: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_attention_heads: NonZeroUsize,
+    num_hidden_layers: usize,
+    layer_norm_eps: f64,
+}
+
+#[derive(Module, Debug)]
+pub struct Bert {
+    word_embeddings: Embedding,
+    position_embeddings: Embedding,
+    token_type_embeddings: Embedding,
+    norm: LayerNorm,
+    encoder: TransformerEncoder,
+    pub vocabulary: usize,
+    /// The most tokens in a sentence.
+    pub context: usize,
+}
+
+impl Bert {
+    pub fn load(folder: &Path, plan: &Plan, device: &Device) -> Result<Self> {
+        let config: Config = read_config(folder)?;
+        let positions = config
+            .position_embedding_type
+            .as_deref()
+            .unwrap_or("absolute");
+        let kind = [&config.model_type, &config.hidden_act, positions];
+        ensure!(
+            kind == ["bert", "gelu", "absolute"],
+            "the model is {kind:?}, and not a BERT with gelu and absolute positions"
+        );
+        let (width, heads) = (config.hidden_size, config.num_attention_heads.get());
+        ensure!(
+            width.is_multiple_of(heads),
+            "num_attention_heads does not divide hidden_size"
+        );
+        let table = |rows| EmbeddingConfig::new(rows, width).init(device).into();
+        let encoder = TransformerEncoderConfig::new(
+            width,
+            config.intermediate_size,
+            heads,
+            config.num_hidden_layers,
+        );
+        let model = Self {
+            word_embeddings: table(config.vocab_size),
+            position_embeddings: table(config.max_position_embeddings),
+            token_type_embeddings: table(config.type_vocab_size),
+            norm: LayerNormConfig::new(width)
+                .with_epsilon(config.layer_norm_eps)
+                .init(device),
+            encoder: encoder
+                .with_layer_norm_eps(config.layer_norm_eps)
+                .init(device)
+                .into(),
+            vocabulary: config.vocab_size,
+            context: config.max_position_embeddings,
+        };
+        pretrained::load(model, folder, &LAYOUT, plan)
+    }
+
+    /// The mean of the tokens' states, at a length of one.
+    pub fn embed(&self, ids: &[u32], device: &Device) -> Tensor<1> {
+        let positions = Tensor::arange(0..ids.len() as i64, device).unsqueeze();
+        let x = self.word_embeddings.forward(ids_on(ids, device))
+            + self.position_embeddings.forward(positions)
+            + self.token_type_embeddings.forward(ids_on(&[0], device));
+        let states = self
+            .encoder
+            .forward(TransformerEncoderInput::new(self.norm.forward(x)));
+        let mean: Tensor<1> = states.mean_dim(1).flatten(0, 2);
+        mean.clone() / mean.square().sum().sqrt()
+    }
+}

@@ -1,0 +1,78 @@
+//! Products of rows with weights in [`Blocks`]. Every kernel gives the same bits.
+
+#[cfg(target_arch = "aarch64")]
+mod arm;
+mod portable;
+mod rotated;
+mod rows;
+#[cfg(test)]
+mod tests;
+mod tile;
+mod weights;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use fearless_simd::dispatch;
+
+use self::portable::Portable;
+use self::rows::Rows;
+use self::tile::{Work, sweep};
+pub(crate) use self::weights::{decode, encode};
+use super::isa::Cpu;
+use super::matmul::block::in_blocks;
+use super::panels::Step;
+use crate::layout::Blocks;
+
+pub(crate) struct Weights<'a> {
+    /// In panels. Only int8 codes have 128 added.
+    pub codes: &'a [i32],
+    /// In panels too.
+    pub scales: &'a [i32],
+    pub terms: &'a [u32],
+    pub format: Blocks,
+}
+
+impl Weights<'_> {
+    #[inline(always)]
+    fn panel(&self, index: usize) -> &[Step] {
+        let len = self.format.code_words();
+        &self.codes.as_chunks().0[index * len..][..len]
+    }
+
+    #[inline(always)]
+    fn panel_scales(&self, index: usize) -> &[Step] {
+        let len = self.format.scale_words();
+        &self.scales.as_chunks().0[index * len..][..len]
+    }
+}
+
+/// `bias` has a value for each channel.
+pub(crate) fn multiply(cpu: Cpu, values: &[f32], weights: &Weights, bias: &[f32]) -> Vec<f32> {
+    let (len, steps) = (weights.format.len, weights.format.count() * Blocks::STEPS);
+    in_blocks([values.len() / len, steps, bias.len()], |output| {
+        let values = &values[output.rows.start * len..output.rows.end * len];
+        let rows = dispatch!(cpu.level, simd => Rows::encode(simd, values, weights.terms));
+        output.fill_with_totals(cpu.level, &rows.offsets, bias, |first_panel, totals| {
+            let work = Work {
+                rows: &rows.blocks,
+                row_count: rows.offsets.len(),
+                weights,
+                first_panel,
+                totals,
+            };
+            add_products(cpu, work);
+        })
+    })
+}
+
+fn add_products(cpu: Cpu, work: Work) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(kernel) = cpu.bytes {
+        return x86::add_products(kernel, work);
+    }
+    #[cfg(target_arch = "aarch64")]
+    if let Some(kernel) = cpu.bytes {
+        return arm::add_products(kernel, work);
+    }
+    dispatch!(cpu.level, simd => sweep::<_, 2, 1>(Portable(simd), work));
+}

@@ -1,0 +1,165 @@
+//! Float weights that train, and their integer form.
+
+use std::sync::{Arc, OnceLock};
+
+use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor};
+use burn::nn::{Embedding, Linear};
+use burn::tensor::{Device, Int, Tensor};
+
+use super::weights::Weights;
+use super::{FrozenLinear, LinearPrecision, or_panic};
+use crate::Result;
+use crate::ops::with_linear_gradients;
+
+const NAME: &str = "QuantizedLinear";
+
+#[derive(Clone, Debug)]
+pub(crate) struct Rounded {
+    floats: Linear,
+    /// An embedding table has a row for each output, and no bias.
+    is_table: bool,
+    precision: LinearPrecision,
+    /// Clones share it, so it is replaced and never cleared.
+    integers: Arc<OnceLock<Weights>>,
+}
+
+impl Rounded {
+    /// The only way to make one, so that no change to the floats can keep the old integers.
+    pub fn new(floats: Linear, is_table: bool, precision: LinearPrecision) -> Self {
+        Self {
+            floats,
+            is_table,
+            precision,
+            integers: Arc::default(),
+        }
+    }
+
+    fn changed(self, change: impl FnOnce(Linear) -> Linear) -> Self {
+        Self::new(change(self.floats), self.is_table, self.precision)
+    }
+
+    pub fn with_precision(self, precision: LinearPrecision) -> Self {
+        Self::new(self.floats, self.is_table, precision)
+    }
+
+    pub fn precision(&self) -> LinearPrecision {
+        self.precision
+    }
+
+    pub fn floats(&self) -> &Linear {
+        &self.floats
+    }
+
+    pub fn into_floats(self) -> Linear {
+        self.floats
+    }
+
+    /// The inputs, then the outputs. It does not draw the weights.
+    pub fn dims(&self) -> [usize; 2] {
+        let [rows, columns] = self.floats.weight.lazy_shape().dims();
+        if self.is_table {
+            [columns, rows]
+        } else {
+            [rows, columns]
+        }
+    }
+
+    /// The weights with a column for each output.
+    pub fn matrix(&self) -> Tensor<2> {
+        match self.is_table {
+            true => self.floats.weight.val().transpose(),
+            false => self.floats.weight.val(),
+        }
+    }
+
+    #[track_caller]
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let integers = or_panic(NAME, self.integers());
+        if !input.is_autodiff() && !self.floats.weight.is_autodiff() {
+            return or_panic(NAME, integers.multiply(NAME, input));
+        }
+        let output = or_panic(NAME, integers.multiply(NAME, input.clone()));
+        let bias = self.floats.bias.as_ref();
+        let bias = bias.map_or_else(|| integers.bias(), |bias| bias.val());
+        with_linear_gradients(output, input, self.matrix(), bias)
+    }
+
+    /// Only for a table. The gradients are those of the floats.
+    #[track_caller]
+    pub fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
+        let rows = or_panic("Embedding", self.integers()).look_up(ids.clone());
+        if !self.floats.weight.is_autodiff() {
+            return rows;
+        }
+        let exact = self.table().forward(ids);
+        rows.cast(exact.dtype()) + (exact.clone() - exact.detach())
+    }
+
+    pub fn table(&self) -> Embedding {
+        Embedding {
+            weight: self.floats.weight.clone(),
+        }
+    }
+
+    pub fn frozen(&self) -> Result<FrozenLinear> {
+        let (weights, has_bias) = (self.integers()?.clone(), self.floats.bias.is_some());
+        Ok(FrozenLinear::new(weights, has_bias, self.precision))
+    }
+
+    #[track_caller]
+    fn integers(&self) -> Result<&Weights> {
+        if let Some(integers) = self.integers.get() {
+            return Ok(integers);
+        }
+        // Not under the lock: while packing waits for Rayon, its thread may run another `forward`.
+        let mut integers = Weights::encode(self.matrix(), self.precision)?;
+        if let Some(bias) = &self.floats.bias {
+            integers = integers.with_bias(bias.val());
+        }
+        Ok(self.integers.get_or_init(|| integers))
+    }
+}
+
+// Visitors see Burn's own `Linear` or `Embedding`.
+impl Module for Rounded {
+    fn collect_devices(&self, devices: Devices) -> Devices {
+        self.floats.collect_devices(devices)
+    }
+
+    fn fork(self, device: &Device) -> Self {
+        self.changed(|floats| floats.fork(device))
+    }
+
+    fn to_device(self, device: &Device) -> Self {
+        self.changed(|floats| floats.to_device(device))
+    }
+
+    fn train(self) -> Self {
+        self.changed(Linear::train)
+    }
+
+    fn valid(&self) -> Self {
+        Self::new(self.floats.valid(), self.is_table, self.precision)
+    }
+
+    fn materialize(self) -> Self {
+        self.changed(Linear::materialize)
+    }
+
+    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        match self.is_table {
+            true => self.table().visit(visitor),
+            false => self.floats.visit(visitor),
+        }
+    }
+
+    fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
+        if !self.is_table {
+            return self.changed(|floats| floats.map(mapper));
+        }
+        self.changed(|Linear { weight, bias }| {
+            let Embedding { weight } = Embedding { weight }.map(mapper);
+            Linear { weight, bias }
+        })
+    }
+}

@@ -1,0 +1,93 @@
+// The generated dispatch names NdArray, which Burn has deprecated.
+#![cfg_attr(feature = "ndarray", allow(deprecated))]
+
+use burn::backend::tensor::{FloatTensor, IntTensor};
+use burn::backend::{Backend, backend_extension};
+#[cfg(feature = "_cube")]
+use burn::{backend::fusion::custom::TensorSpec, tensor::DType, tensor::Shape};
+
+use crate::layout::Blocks;
+#[cfg(feature = "_cube")]
+use crate::ops::extension::flat;
+
+/// What a backend must provide.
+///
+/// No tensor is empty or has autodiff, and floats are f32. `terms` are u32, one for each input.
+/// Codes and scales are flat i32, which `IntegerOps::pack_rows` turns from rows into packed form.
+#[backend_extension(
+    Flex: cfg(feature = "flex"),
+    NdArray: cfg(feature = "ndarray"),
+    Cube: cfg(feature = "_cube"),
+    Fusion: cfg(feature = "_cube"),
+)]
+pub(crate) trait BlockOps: Backend {
+    /// Takes a row of weights for each channel. Returns their rows of codes, and of scales.
+    #[fusion(meta = |rows, _, format| encoded(rows, format))]
+    fn encode_blocks(
+        rows: FloatTensor<Self>,
+        terms: IntTensor<Self>,
+        format: Blocks,
+    ) -> (IntTensor<Self>, IntTensor<Self>);
+
+    /// A row of weights for each of `wanted`, which are flat i32, of the packed `channels`.
+    #[fusion(meta = |wanted, _, _, _, _, format| decoded(wanted, format))]
+    fn decode_blocks(
+        wanted: IntTensor<Self>,
+        codes: IntTensor<Self>,
+        scales: IntTensor<Self>,
+        terms: IntTensor<Self>,
+        channels: usize,
+        format: Blocks,
+    ) -> FloatTensor<Self>;
+
+    /// Maps the last dimension of `input` to the packed channels.
+    #[fusion(dtype = input, shape = {
+        let (mut shape, last) = (input.clone(), input.num_dims() - 1);
+        shape[last] = bias.num_elements();
+        shape
+    })]
+    fn multiply_blocks(
+        input: FloatTensor<Self>,
+        codes: IntTensor<Self>,
+        scales: IntTensor<Self>,
+        terms: IntTensor<Self>,
+        bias: FloatTensor<Self>,
+        format: Blocks,
+    ) -> FloatTensor<Self>;
+}
+
+#[backend_extension(
+    Autodiff,
+    Flex: cfg(feature = "flex"),
+    NdArray: cfg(feature = "ndarray"),
+    Cube: cfg(feature = "_cube"),
+    Fusion: cfg(feature = "_cube"),
+)]
+pub(crate) trait ThroughBlocks: Backend {
+    /// Returns `output`, whose gradient from now on reaches `input`. Both are matrices. Only the
+    /// backward pass decodes the weights, so a model's layers never all exist as floats.
+    #[fusion(default)]
+    fn as_product(
+        output: FloatTensor<Self>,
+        _input: FloatTensor<Self>,
+        _codes: IntTensor<Self>,
+        _scales: IntTensor<Self>,
+        _terms: IntTensor<Self>,
+        _format: Blocks,
+    ) -> FloatTensor<Self> {
+        output
+    }
+}
+
+#[cfg(feature = "_cube")]
+fn encoded(rows: &TensorSpec, format: &Blocks) -> (TensorSpec, TensorSpec) {
+    let words = |per_row| flat(rows.shape[0] * per_row, DType::I32);
+    (words(format.code_words()), words(format.scale_words()))
+}
+
+#[cfg(feature = "_cube")]
+fn decoded(wanted: &TensorSpec, format: &Blocks) -> TensorSpec {
+    let mut rows = flat(0, DType::F32);
+    rows.shape = Shape::new([wanted.shape[0], format.len]);
+    rows
+}

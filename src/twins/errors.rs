@@ -1,0 +1,138 @@
+//! Measures what rounding does to each layer.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use burn::module::Module;
+use burn::tensor::{DType, Tensor};
+
+use super::Plan;
+use super::layer::{Form, Mode};
+use super::tour::{field_path, with_layers};
+use crate::ops::device::download;
+use crate::ops::flat::cast;
+use crate::{Error, LinearPrecision, Result};
+
+/// How far one layer's integer outputs are from its float ones.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LayerError {
+    /// The path of its weights, as a rule of a [`Plan`] sees it.
+    pub path: String,
+    /// The precision that was measured.
+    pub precision: LinearPrecision,
+    /// The relative L2 distance over all its calls. For a table, the larger of its two uses.
+    pub error: f64,
+}
+
+impl fmt::Display for LayerError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{:6.2}% {} ({:?})",
+            100.0 * self.error,
+            self.path,
+            self.precision
+        )
+    }
+}
+
+impl Plan {
+    /// Each integer layer's error on sample inputs, the worst first.
+    ///
+    /// `run` gets a copy of the model, and calls it on the samples. That copy computes in floats, so
+    /// a layer's error is its own alone. Layers that `run` does not reach are left out.
+    ///
+    /// ```
+    /// use burn::nn::SwiGluConfig;
+    /// use burn::prelude::*;
+    /// use burn_compress::twins::{Plan, SwiGlu};
+    ///
+    /// let device = Device::default();
+    /// let model: SwiGlu = SwiGluConfig::new(64, 32).init(&device).into();
+    /// let sample = Tensor::<2>::ones([4, 64], &device);
+    /// let errors = Plan::default().errors(&model, |model| model.forward(sample))?;
+    /// assert!(errors.len() == 2 && errors[0].error < 0.02);
+    /// # Ok::<(), burn_compress::Error>(())
+    /// ```
+    ///
+    /// It is also an error if a layer is frozen, since it has no floats to compare with.
+    pub fn errors<M: Module, T>(
+        &self,
+        model: &M,
+        run: impl FnOnce(&M) -> T,
+    ) -> Result<Vec<LayerError>> {
+        let mut measured = Vec::new();
+        let layers = self.layers(model, |path, weights| {
+            let tallies = Arc::new(Tallies::default());
+            measured.push((path.to_owned(), weights.precision(), tallies.clone()));
+            Ok(Form::Floats(weights, Mode::Measured(tallies)))
+        })?;
+        if let Some((path, _)) = layers
+            .iter()
+            .find(|(_, layer)| matches!(layer.form, Form::Frozen(_)))
+        {
+            let reason = "is frozen, and has no floats to compare with; measure before freezing";
+            return Err(Error::parameter(&field_path(path, "weight"), reason));
+        }
+        run(&with_layers(model, layers));
+
+        let mut errors = Vec::new();
+        for (path, precision, tallies) in measured {
+            let uses = [tallies.products.error()?, tallies.rows.error()?];
+            if let Some(error) = uses.into_iter().flatten().max_by(f64::total_cmp) {
+                errors.push(LayerError {
+                    path,
+                    precision,
+                    error,
+                });
+            }
+        }
+        errors.sort_by(|a, b| b.error.total_cmp(&a.error));
+        Ok(errors)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Tallies {
+    pub products: Tally,
+    pub rows: Tally,
+}
+
+/// For each call, the squared distance and the squared size of the exact result.
+#[derive(Debug, Default)]
+pub(super) struct Tally(Mutex<Vec<Tensor<1>>>);
+
+impl Tally {
+    /// Returns `exact`.
+    pub fn add<const D: usize>(&self, exact: Tensor<D>, rounded: Tensor<D>) -> Tensor<D> {
+        if exact.shape().num_elements() > 0 {
+            let [plain, rounded] =
+                [exact.clone(), rounded].map(|output| cast(output.without_autodiff(), DType::F32));
+            let squares = [rounded - plain.clone(), plain].map(|values| values.square().sum());
+            let squares = Tensor::cat(squares.into(), 0);
+            self.0
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .push(squares);
+        }
+        exact
+    }
+
+    /// NaN is positive, so that it sorts as the worst.
+    fn error(&self) -> Result<Option<f64>> {
+        let calls = self
+            .0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone();
+        let Some(squares) = calls.into_iter().reduce(|sum, call| sum + call) else {
+            return Ok(None);
+        };
+        let squares: Vec<f64> = download(squares)?.iter().collect();
+        Ok(Some(match squares[0] {
+            0.0 => 0.0,
+            distance => (distance / squares[1]).sqrt().abs(),
+        }))
+    }
+}

@@ -1,0 +1,48 @@
+use burn::module::Module;
+use burn::nn::activation::Activation;
+use burn::nn::{self, Dropout, transformer};
+use burn::tensor::Tensor;
+use burn::tensor::activation::silu;
+
+use super::Linear;
+
+/// The twin of [`transformer::PositionWiseFeedForward`].
+#[derive(Module, Debug)]
+#[allow(missing_docs, reason = "they are Burn's")]
+#[non_exhaustive]
+pub struct PositionWiseFeedForward {
+    pub linear_inner: Linear,
+    pub linear_outer: Linear,
+    pub dropout: Dropout,
+    #[module(skip)]
+    pub activation: Activation,
+}
+
+twin_of!(transformer::PositionWiseFeedForward => PositionWiseFeedForward:
+    linear_inner, linear_outer, dropout, activation);
+
+impl PositionWiseFeedForward {
+    /// As Burn's.
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let hidden = self.activation.forward(self.linear_inner.forward(input));
+        self.linear_outer.forward(self.dropout.forward(hidden))
+    }
+}
+
+/// The twin of [`nn::SwiGlu`].
+#[derive(Module, Debug)]
+#[allow(missing_docs, reason = "they are Burn's")]
+#[non_exhaustive]
+pub struct SwiGlu {
+    pub linear_inner: Linear,
+    pub linear_outer: Linear,
+}
+
+twin_of!(nn::SwiGlu => SwiGlu: linear_inner, linear_outer);
+
+impl SwiGlu {
+    /// As Burn's.
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        silu(self.linear_inner.forward(input.clone())) * self.linear_outer.forward(input)
+    }
+}

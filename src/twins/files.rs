@@ -1,0 +1,127 @@
+//! Loads a frozen model, whose file says what each layer is.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use burn::module::{Module, Param, Parameter};
+use burn::tensor::kind::Basic;
+use burn::tensor::{DType, Tensor};
+use burn_pack::Reader;
+
+use super::layer::{Form, Mode};
+use super::plan::check;
+use super::tour::{field_path, layers_of, with_layers};
+use crate::model::walk::{Kind, Visit, walk};
+use crate::{Error, FrozenLinear, LinearPrecision, Result};
+
+const PRECISIONS: [LinearPrecision; 5] = [
+    LinearPrecision::Int8,
+    LinearPrecision::Int16,
+    LinearPrecision::Int8Weights,
+    LinearPrecision::Int8Blocks,
+    LinearPrecision::Int4Blocks,
+];
+
+/// In a twin, the name of the codes tells every precision from the others.
+pub(super) fn codes_name(precision: LinearPrecision) -> &'static str {
+    match precision {
+        LinearPrecision::Int8Weights => "int8_weights_v1",
+        _ => precision.codes_name(),
+    }
+}
+
+/// Loads what Burn's `save_file` wrote of a frozen model.
+///
+/// `model` can be new. Each twin layer takes the precision that the file has, and never draws float
+/// weights. One that the file has in floats multiplies floats.
+///
+/// ```
+/// use burn::nn::SwiGluConfig;
+/// use burn::prelude::*;
+/// use burn_compress::LinearPrecision::Int4Blocks;
+/// use burn_compress::twins::{Plan, SwiGlu, load_frozen};
+///
+/// let (device, folder) = (Device::default(), tempfile::tempdir()?);
+/// let new_model = || SwiGlu::from(SwiGluConfig::new(64, 32).init(&device));
+/// let mut model = new_model();
+/// Plan::new(Int4Blocks).freeze(&mut model)?;
+/// model.save_file(folder.path().join("model.bpk"))?;
+///
+/// let mut loaded = new_model();
+/// load_frozen(&mut loaded, folder.path().join("model.bpk"))?;
+/// assert_eq!(loaded.linear_inner.precision(), Some(Int4Blocks));
+/// # Ok::<(), burn_compress::BoxError>(())
+/// ```
+///
+/// # Errors
+///
+/// If the file cannot be read, has no frozen layer, or is of another model. `model` then stays as it was.
+pub fn load_frozen(model: &mut impl Module, file: impl AsRef<Path>) -> Result<()> {
+    let file = file.as_ref();
+    let fault = |reason: String| Error::checkpoint(file, reason);
+    let tensors = Reader::from_file(file).and_then(Reader::into_tensors);
+    let tensors = tensors
+        .map_err(|error| fault(error.to_string()))?
+        .into_iter();
+    let dtypes: HashMap<String, DType> = tensors
+        .map(|tensor| (tensor.name.clone(), tensor.dtype))
+        .collect();
+
+    let (mut layers, mut is_any_frozen) = (layers_of(model)?, false);
+    for (path, layer) in &mut layers {
+        let stored = PRECISIONS.into_iter().find_map(|precision| {
+            let codes = dtypes.get_key_value(&field_path(path, codes_name(precision)))?;
+            Some((precision, codes))
+        });
+        if let Some((precision, (name, &dtype))) = stored {
+            if dtype != precision.codes_dtype() {
+                let (found, wanted) = (dtype.name(), precision.codes_dtype().name());
+                return Err(fault(format!("`{name}` is {found}, and must be {wanted}")));
+            }
+            check(name, layer, precision)?;
+            let device = layer.identity().1;
+            let blank = FrozenLinear::zeros(layer.dims(), layer.has_bias(), precision, &device);
+            (layer.form, is_any_frozen) = (Form::frozen(blank), true);
+        } else if let Form::Floats(_, mode) = &mut layer.form {
+            *mode = Mode::Exact;
+        }
+    }
+    if !is_any_frozen {
+        let reason = "it has no frozen layer of this model in a format that this release knows; \
+                      for floats, use `Plan::freeze_on_load` and Burn's loaders";
+        return Err(fault(reason.into()));
+    }
+    let blank = with_layers(model, layers);
+    // Burn would panic at these.
+    for (path, kind) in walk(&blank, Kinds) {
+        let fits = |&&dtype: &&DType| {
+            Kind::of(dtype) == kind
+                && (!path.ends_with("_bits") || kind != Kind::Int || dtype == DType::I32)
+        };
+        if let Some(dtype) = dtypes.get(&path).filter(|dtype| !fits(dtype)) {
+            return Err(fault(format!("`{path}` cannot be {}", dtype.name())));
+        }
+    }
+    *model = blank
+        .try_load_file(file)
+        .map_err(|error| fault(error.to_string()))?;
+    Ok(())
+}
+
+struct Kinds;
+
+impl Visit for Kinds {
+    type Output = (String, Kind);
+
+    fn visit<const D: usize, K: Basic>(
+        &mut self,
+        path: String,
+        kind: Kind,
+        _: &Param<Tensor<D, K>>,
+    ) -> Self::Output
+    where
+        Tensor<D, K>: Parameter,
+    {
+        (path, kind)
+    }
+}

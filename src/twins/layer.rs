@@ -1,0 +1,243 @@
+//! The weights of a linear layer or a table, in whichever form a plan has given them.
+
+use std::sync::Arc;
+
+use burn::module::{Devices, LoraAdapter, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::tensor::module::linear;
+use burn::tensor::{Device, Int, Tensor};
+
+use super::errors::Tallies;
+use super::{files, tour};
+use crate::nn::modules::{map_field, visit_field};
+use crate::nn::{Rounded, or_panic};
+use crate::ops::flat::cast;
+use crate::{FrozenLinear, LinearPrecision};
+
+/// Where Burn's own LoRA keeps its adapter, so that each loads the other's.
+const WEIGHT: [&str; 2] = ["weight", "Struct:Linear"];
+const ADAPTER: [&str; 2] = ["lora", "Reparameterization"];
+
+#[derive(Clone, Debug)]
+pub(super) struct Layer {
+    pub form: Form,
+    pub is_table: bool,
+    /// Frozen weights have no autodiff, but an adapter that is added to them must.
+    pub is_autodiff: bool,
+    pub adapter: Option<LoraAdapter>,
+}
+
+#[derive(Clone, Debug)]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a layer has one, beside its weights"
+)]
+pub(super) enum Form {
+    Floats(Rounded, Mode),
+    Frozen(FrozenLinear),
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Mode {
+    Exact,
+    Rounded,
+    /// As `Rounded`, and it freezes once a load has given it all its tensors.
+    Awaited,
+    /// As `Exact`, and it notes how far off the rounded result would be.
+    Measured(Arc<Tallies>),
+}
+
+impl Form {
+    pub fn frozen(layer: FrozenLinear) -> Self {
+        let name = files::codes_name(layer.precision());
+        Self::Frozen(layer.with_codes_name(name))
+    }
+}
+
+/// Applies a method of `Module` to whatever the layer holds.
+macro_rules! to_each_part {
+    ($layer:ident, $part:ident => $changed:expr) => {
+        Layer {
+            form: match $layer.form {
+                Form::Floats($part, mode) => Form::Floats($changed, mode),
+                Form::Frozen($part) => Form::Frozen($changed),
+            },
+            adapter: $layer.adapter.map(|$part| $changed),
+            ..$layer
+        }
+    };
+}
+
+impl Layer {
+    pub fn new(weights: Rounded, is_table: bool) -> Self {
+        Self {
+            is_autodiff: weights.floats().weight.lazy_device().is_autodiff(),
+            form: Form::Floats(weights, Mode::Rounded),
+            is_table,
+            adapter: None,
+        }
+    }
+
+    pub fn precision(&self) -> Option<LinearPrecision> {
+        match &self.form {
+            Form::Floats(_, Mode::Exact | Mode::Measured(_)) => None,
+            Form::Floats(weights, _) => Some(weights.precision()),
+            Form::Frozen(weights) => Some(weights.precision()),
+        }
+    }
+
+    /// The inputs, then the outputs.
+    pub fn dims(&self) -> [usize; 2] {
+        match &self.form {
+            Form::Floats(weights, _) => weights.dims(),
+            Form::Frozen(weights) => weights.dims(),
+        }
+    }
+
+    pub fn has_bias(&self) -> bool {
+        match &self.form {
+            Form::Floats(weights, _) => weights.floats().bias.is_some(),
+            Form::Frozen(weights) => weights.has_bias(),
+        }
+    }
+
+    /// The id and the device of the weights.
+    pub fn identity(&self) -> (ParamId, Device) {
+        match &self.form {
+            Form::Floats(weights, _) => {
+                let weight = &weights.floats().weight;
+                (weight.id, weight.lazy_device())
+            }
+            Form::Frozen(weights) => {
+                let codes = weights.codes();
+                (codes.id, codes.lazy_device())
+            }
+        }
+    }
+
+    /// Whether it has all its values, drawn or loaded.
+    pub fn is_filled(&self) -> bool {
+        let Form::Floats(weights, _) = &self.form else {
+            return true;
+        };
+        let floats = weights.floats();
+        floats.weight.is_initialized() && floats.bias.iter().all(Param::is_initialized)
+    }
+
+    #[track_caller]
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let Some(adapter) = &self.adapter else {
+            return self.multiply(input);
+        };
+        let output = self.multiply(input.clone());
+        let narrow = linear(cast(input, adapter.a.dtype()), adapter.a.val(), None);
+        let added = linear(narrow * adapter.scale, adapter.b.val(), None);
+        cast(added, output.dtype()) + output
+    }
+
+    #[track_caller]
+    fn multiply<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let exact = |weights: &Rounded, input| match self.is_table {
+            true => linear(input, weights.matrix(), None),
+            false => weights.floats().forward(input),
+        };
+        match &self.form {
+            Form::Frozen(weights) => weights.forward(input),
+            Form::Floats(weights, Mode::Rounded | Mode::Awaited) => weights.forward(input),
+            Form::Floats(weights, Mode::Exact) => exact(weights, input),
+            Form::Floats(weights, Mode::Measured(tallies)) => {
+                let rounded = weights.forward(input.clone());
+                tallies.products.add(exact(weights, input), rounded)
+            }
+        }
+    }
+
+    #[track_caller]
+    pub fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
+        match &self.form {
+            Form::Frozen(weights) => weights.look_up(ids),
+            Form::Floats(weights, Mode::Rounded | Mode::Awaited) => weights.look_up(ids),
+            Form::Floats(weights, Mode::Exact) => weights.table().forward(ids),
+            Form::Floats(weights, Mode::Measured(tallies)) => {
+                let rounded = weights.look_up(ids.clone());
+                tallies.rows.add(weights.table().forward(ids), rounded)
+            }
+        }
+    }
+}
+
+impl Module for Layer {
+    fn collect_devices(&self, devices: Devices) -> Devices {
+        self.adapter.collect_devices(match &self.form {
+            Form::Floats(weights, _) => weights.collect_devices(devices),
+            Form::Frozen(weights) => weights.collect_devices(devices),
+        })
+    }
+
+    fn fork(self, device: &Device) -> Self {
+        to_each_part!(self, part => part.fork(device))
+    }
+
+    fn to_device(self, device: &Device) -> Self {
+        to_each_part!(self, part => part.to_device(device))
+    }
+
+    fn train(mut self) -> Self {
+        self.is_autodiff = true;
+        to_each_part!(self, part => part.train())
+    }
+
+    fn valid(&self) -> Self {
+        let mut layer = self.clone();
+        layer.is_autodiff = false;
+        to_each_part!(layer, part => part.valid())
+    }
+
+    fn materialize(self) -> Self {
+        to_each_part!(self, part => part.materialize())
+    }
+
+    fn num_params(&self) -> usize {
+        let weights = match &self.form {
+            Form::Floats(weights, _) => weights.num_params(),
+            Form::Frozen(weights) => weights.num_params(),
+        };
+        weights + self.adapter.num_params()
+    }
+
+    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        tour::report(self);
+        match &self.form {
+            Form::Floats(weights, _) => weights.visit(visitor),
+            Form::Frozen(weights) => weights.visit(visitor),
+        }
+        if let Some(adapter) = &self.adapter {
+            visitor.enter_module(WEIGHT[0], WEIGHT[1]);
+            visit_field(visitor, ADAPTER, adapter);
+            visitor.exit_module(WEIGHT[0], WEIGHT[1]);
+        }
+    }
+
+    fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
+        if let Some(replacement) = tour::replacement() {
+            return replacement;
+        }
+        let was_filled = self.is_filled();
+        self.form = match self.form {
+            Form::Floats(weights, mode) => Form::Floats(weights.map(mapper), mode),
+            Form::Frozen(weights) => Form::Frozen(weights.map(mapper)),
+        };
+        // Weights that were drawn by chance stay floats, so that a later load still finds them.
+        if let Form::Floats(weights, Mode::Awaited) = &self.form
+            && self.is_filled()
+            && !was_filled
+        {
+            self.form = Form::frozen(or_panic("Plan", weights.frozen()));
+        }
+        if let Some(adapter) = self.adapter {
+            mapper.enter_module(WEIGHT[0], WEIGHT[1]);
+            self.adapter = Some(map_field(mapper, ADAPTER, adapter));
+            mapper.exit_module(WEIGHT[0], WEIGHT[1]);
+        }
+        self
+    }
+}

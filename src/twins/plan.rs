@@ -1,0 +1,169 @@
+use burn::module::{Module, ParamGroup};
+
+use super::layer::{Form, Layer, Mode};
+use super::leaves::DEFAULT;
+use super::tour::{Layers, field_path, layers_of, with_layers};
+use crate::nn::Rounded;
+use crate::{Error, LinearPrecision, Result};
+
+/// A precision for each twin layer of a model, chosen by the path of its weights.
+///
+/// `None` stands for floats. The default is [`Int8Blocks`](LinearPrecision::Int8Blocks) everywhere.
+///
+/// ```
+/// use burn::module::ParamGroup;
+/// use burn::nn::attention::MultiHeadAttentionConfig;
+/// use burn_compress::LinearPrecision::{Int4Blocks, Int8Blocks};
+/// use burn_compress::twins::{MultiHeadAttention, Plan};
+///
+/// let mut model: MultiHeadAttention = MultiHeadAttentionConfig::new(32, 4).init(&Default::default()).into();
+/// Plan::new(Int4Blocks)
+///     .with(ParamGroup::from_predicate("value"), Int8Blocks)
+///     .with(ParamGroup::from_path("output.weight"), None)
+///     .apply(&mut model)?;
+/// assert_eq!(model.value.precision(), Some(Int8Blocks));
+/// # Ok::<(), burn_compress::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// Each call leaves the model as it was, and gives an error, if the model has no twin layer, if a
+/// rule matches none, or if a layer cannot have its precision. A frozen layer can only keep its own.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    default: Option<LinearPrecision>,
+    rules: Vec<(ParamGroup, Option<LinearPrecision>)>,
+}
+
+impl Default for Plan {
+    fn default() -> Self {
+        Self::new(DEFAULT)
+    }
+}
+
+impl Plan {
+    /// One precision for every layer.
+    pub fn new(precision: impl Into<Option<LinearPrecision>>) -> Self {
+        Self {
+            default: precision.into(),
+            rules: Vec::new(),
+        }
+    }
+
+    /// Adds a rule for the layers whose `weight` is in `group`. The last rule that matches wins.
+    #[must_use]
+    pub fn with(
+        mut self,
+        group: ParamGroup,
+        precision: impl Into<Option<LinearPrecision>>,
+    ) -> Self {
+        self.rules.push((group, precision.into()));
+        self
+    }
+
+    /// Sets the precisions. The layers keep their float weights, and so they still train.
+    pub fn apply(&self, model: &mut impl Module) -> Result<()> {
+        *model = with_layers(
+            model,
+            self.layers(model, |_, weights| Ok(rounded(weights)))?,
+        );
+        Ok(())
+    }
+
+    /// Sets the precisions, and drops the float weights of the integer layers.
+    pub fn freeze(&self, model: &mut impl Module) -> Result<()> {
+        let layers = self.layers(model, |_, weights| weights.frozen().map(Form::frozen))?;
+        *model = with_layers(model, layers);
+        Ok(())
+    }
+
+    /// Makes each integer layer of a new model freeze as soon as a load has given it its floats. So
+    /// with Burn's `load_from`, the float model never exists. It can come in several files.
+    ///
+    /// It is also an error if a layer has drawn its weights already.
+    pub fn freeze_on_load(&self, model: &mut impl Module) -> Result<()> {
+        let layers = self.layers(model, |path, weights| {
+            if weights.floats().weight.is_initialized() {
+                let reason = "has its values already; call `freeze`, or start from a new model";
+                return Err(Error::parameter(path, reason));
+            }
+            Ok(Form::Floats(weights, Mode::Awaited))
+        })?;
+        *model = with_layers(model, layers);
+        Ok(())
+    }
+
+    /// The model's layers under this plan. `integers` gives the form of those that have float
+    /// weights and an integer precision.
+    pub(super) fn layers(
+        &self,
+        model: &impl Module,
+        mut integers: impl FnMut(&str, Rounded) -> Result<Form>,
+    ) -> Result<Layers> {
+        let mut layers = layers_of(model)?;
+        let precisions = self.precisions(&layers)?;
+        for ((path, layer), precision) in layers.iter_mut().zip(precisions) {
+            layer.form = match (layer.form.clone(), precision) {
+                (Form::Floats(weights, _), None) => Form::Floats(weights, Mode::Exact),
+                (Form::Floats(weights, _), Some(precision)) => integers(
+                    &field_path(path, "weight"),
+                    weights.with_precision(precision),
+                )?,
+                (frozen, _) => frozen,
+            };
+        }
+        Ok(layers)
+    }
+
+    fn precisions(&self, layers: &Layers) -> Result<Vec<Option<LinearPrecision>>> {
+        let paths: Vec<_> = layers
+            .iter()
+            .map(|(path, _)| field_path(path, "weight"))
+            .collect();
+        let mut precisions = vec![self.default; layers.len()];
+        for (index, (group, precision)) in self.rules.iter().enumerate() {
+            let mut is_used = false;
+            for (((_, layer), path), chosen) in layers.iter().zip(&paths).zip(&mut precisions) {
+                if group.matches(&layer.identity().0, Some(path)) {
+                    (*chosen, is_used) = (*precision, true);
+                }
+            }
+            if !is_used {
+                let (number, first) = (index + 1, &paths[0]);
+                let reason = format!(
+                    "rule {number}, {group:?}, matches no layer; a path looks like `{first}`"
+                );
+                return Err(Error::setting("plan", reason));
+            }
+        }
+        for (((_, layer), path), &precision) in layers.iter().zip(&paths).zip(&precisions) {
+            if matches!(layer.form, Form::Frozen(_)) && layer.precision() != precision {
+                return Err(Error::parameter(
+                    path,
+                    "is frozen, so its precision cannot change",
+                ));
+            }
+            precision.map_or(Ok(()), |precision| check(path, layer, precision))?;
+        }
+        Ok(precisions)
+    }
+}
+
+fn rounded(weights: Rounded) -> Form {
+    Form::Floats(weights, Mode::Rounded)
+}
+
+/// Whether `layer` can have `precision`.
+pub(super) fn check(path: &str, layer: &Layer, precision: LinearPrecision) -> Result<()> {
+    if layer.is_table && !precision.is_in_blocks() {
+        let reason = format!(
+            "is an embedding table, which takes Int8Blocks or Int4Blocks and not {precision:?}"
+        );
+        return Err(Error::parameter(path, reason));
+    }
+    match precision.check(layer.dims(), &layer.identity().1) {
+        Err(error @ Error::FeatureDisabled { .. }) => Err(error),
+        checked => checked
+            .map_err(|error| Error::parameter(path, format!("cannot be {precision:?}: {error}"))),
+    }
+}
