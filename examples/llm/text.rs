@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use burn::prelude::*;
 
-use crate::models::{Cache, Model};
+use super::models::{Cache, Model};
 
 pub struct Speeds {
     pub prompt_tokens_per_s: f64,

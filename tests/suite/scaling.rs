@@ -163,7 +163,7 @@ fn the_table_in_the_docs_follows_the_formula() {
 }
 
 #[global_allocator]
-static HEAP: peak_alloc::PeakAlloc = peak_alloc::PeakAlloc;
+pub static HEAP: peak_alloc::PeakAlloc = peak_alloc::PeakAlloc;
 
 /// In a process of its own, so that the heap holds nothing else.
 #[test]

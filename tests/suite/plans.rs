@@ -1,0 +1,399 @@
+//! Whole models of twins: precisions by path, files, the error report, and LoRA.
+
+#![cfg(feature = "flex")]
+
+use std::path::Path;
+
+use burn::module::{Lora, Param, ParamGroup};
+use burn::nn::{EmbeddingConfig, LayerNorm, LayerNormConfig, LinearConfig};
+use burn::optim::GradientsParams;
+use burn::prelude::*;
+use burn::store::{
+    BurnToPyTorchAdapter, FloatCastAdapter, ModuleAdapter, ModuleSnapshot, PyTorchToBurnAdapter,
+    SafetensorsStore,
+};
+use burn::tensor::DType;
+use burn_compress::LinearPrecision::{self, Int4Blocks, Int8, Int8Blocks, Int8Weights, Int16};
+use burn_compress::run_threads;
+use burn_compress::twins::{Embedding, Linear, Plan, add_lora, load_frozen};
+
+use crate::block_reference::{assert_within, distance, tensors_of};
+use crate::support::{adam, assert_mentions, fixture, random, small_config, tensor, values};
+
+#[derive(Module, Debug)]
+struct Model {
+    table: Embedding,
+    layers: Vec<Linear>,
+    norm: LayerNorm,
+}
+
+impl Model {
+    /// Its weights are not drawn.
+    fn new(device: &Device) -> Self {
+        Self {
+            table: EmbeddingConfig::new(9, 12).init(device).into(),
+            layers: (0..5)
+                .map(|_| LinearConfig::new(12, 12).init(device).into())
+                .collect(),
+            norm: LayerNormConfig::new(12).init(device),
+        }
+    }
+
+    /// The same every time.
+    fn filled(device: &Device) -> Self {
+        struct Fill(u64);
+        impl burn::module::ModuleMapper for Fill {
+            fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+                let (shape, device) = (param.lazy_shape(), param.lazy_device());
+                self.0 += 1;
+                Param::from_tensor(tensor(
+                    &random::<f32>(shape.num_elements(), self.0),
+                    shape.dims(),
+                    &device,
+                ))
+            }
+        }
+        Self::new(device).map(&mut Fill(0))
+    }
+
+    fn forward(&self) -> Tensor<3> {
+        let x = self
+            .table
+            .forward(Tensor::from_ints([[8, 0, 3]], &self.norm.gamma.device()));
+        let x = self.layers.iter().fold(x, |x, layer| {
+            self.norm.forward(layer.forward(x.clone()) + x)
+        });
+        self.table.logits(x)
+    }
+
+    fn output(&self) -> Vec<f32> {
+        values(self.forward())
+    }
+
+    fn precisions(&self) -> Vec<Option<LinearPrecision>> {
+        self.layers
+            .iter()
+            .map(Linear::precision)
+            .chain([self.table.precision()])
+            .collect()
+    }
+}
+
+const MIXED: [Option<LinearPrecision>; 6] = [
+    Some(Int8),
+    Some(Int16),
+    Some(Int8Weights),
+    None,
+    Some(Int8Blocks),
+    Some(Int4Blocks),
+];
+
+fn mixed() -> Plan {
+    let layer = |index| ParamGroup::from_path(format!("layers.{index}.weight"));
+    let plan = Plan::new(Int4Blocks).with(ParamGroup::from_predicate("layers"), Int8Blocks);
+    (0..4).fold(plan, |plan, index| plan.with(layer(index), MIXED[index]))
+}
+
+fn frozen(mut model: Model) -> Model {
+    mixed().freeze(&mut model).unwrap();
+    model
+}
+
+#[test]
+fn the_last_rule_wins_and_freezing_keeps_the_outputs() {
+    let mut model = Model::filled(&Device::flex());
+    mixed().apply(&mut model).unwrap();
+    assert_eq!(model.precisions(), MIXED);
+    let frozen = frozen(model.clone());
+    assert_eq!(
+        (frozen.precisions(), frozen.output()),
+        (MIXED.into(), model.output())
+    );
+    assert!(frozen.table.weight().is_none() && frozen.layers[3].weight().is_some());
+    assert_mentions(
+        &frozen,
+        &["Embedding {d_model: 12, n_embedding: 9, precision: Some(Int4Blocks), frozen: true"],
+    );
+}
+
+#[test]
+fn a_plan_that_cannot_hold_names_the_cause_and_changes_nothing() {
+    let device = Device::flex();
+    let (mut model, mut frozen) = (Model::filled(&device), frozen(Model::filled(&device)));
+    let mistyped = Plan::new(None).with(ParamGroup::from_path("layers.0"), Int8);
+    let refusals = [
+        (
+            mistyped.freeze(&mut model),
+            ["rule 1", "layers.0", "`table.weight`"],
+        ),
+        (
+            Plan::new(Int8).freeze(&mut model),
+            ["`table.weight`", "embedding table", "not Int8"],
+        ),
+        (
+            mixed().freeze_on_load(&mut model),
+            ["`table.weight`", "values already", "`freeze`"],
+        ),
+        (
+            Plan::default().apply(&mut frozen),
+            ["`table.weight`", "frozen", "cannot change"],
+        ),
+        (
+            mixed().errors(&frozen, Model::output).map(drop),
+            ["`table.weight`", "frozen", "before"],
+        ),
+        (
+            mixed().apply(&mut LinearConfig::new(2, 2).init(&device)),
+            ["no layer", "twins", "Burn's"],
+        ),
+        (
+            Plan::default()
+                .freeze_on_load(&mut Linear::from(LinearConfig::new(0, 2).init(&device))),
+            ["`weight`", "Int8Blocks", "empty"],
+        ),
+        (
+            add_lora(&mut model, &Lora::new(0, 1.0)),
+            ["invalid", "rank", "at least 1"],
+        ),
+        (
+            add_lora(
+                &mut model,
+                &Lora::new(1, 1.0).set_param_group(ParamGroup::from_predicate("table")),
+            ),
+            ["table", "no twin", "Linear"],
+        ),
+    ];
+    for (result, words) in refusals {
+        assert_mentions(result.unwrap_err(), &words);
+    }
+    assert_eq!(model.output(), Model::filled(&device).output());
+    assert_eq!(frozen.precisions(), MIXED);
+}
+
+#[test]
+fn float_files_of_any_type_load_straight_into_a_frozen_model() {
+    let device = Device::flex();
+    for dtype in [DType::F32, DType::F16, DType::BF16] {
+        // A layer's weights and its bias are in different files.
+        let shards = ["weight$", "(bias|gamma|beta)$"].map(|pattern| {
+            let adapter = BurnToPyTorchAdapter.chain(FloatCastAdapter::to(dtype));
+            let mut store = SafetensorsStore::from_bytes(None)
+                .with_regex(pattern)
+                .with_to_adapter(adapter);
+            Model::filled(&device).save_into(&mut store).unwrap();
+            store.get_bytes().unwrap()
+        });
+        let loaded = |mut model: Model| {
+            for shard in &shards {
+                let adapter = PyTorchToBurnAdapter.chain(FloatCastAdapter::to(DType::F32));
+                let store = SafetensorsStore::from_bytes(Some(shard.clone())).allow_partial(true);
+                model
+                    .load_from(&mut store.with_from_adapter(adapter))
+                    .unwrap();
+            }
+            model
+        };
+        let mut waiting = Model::new(&device);
+        mixed().freeze_on_load(&mut waiting).unwrap();
+        let (direct, floats) = (loaded(waiting), loaded(Model::new(&device)));
+        assert_within(&floats.output(), &Model::filled(&device).output(), 0.1);
+        assert_eq!(tensors_of(direct), tensors_of(frozen(floats)));
+    }
+}
+
+#[test]
+fn version_1_of_a_frozen_model_opens_with_its_precisions() {
+    let (device, folder) = (Device::flex(), tempfile::tempdir().unwrap());
+    let (made, file) = (
+        frozen(Model::filled(&device)),
+        folder.path().join("model.bpk"),
+    );
+    made.clone().save_file(&file).unwrap();
+    for (file, limit) in [(file, 0.0), (fixture("twins_v1.bpk"), 0.05)] {
+        let mut model = Model::new(&device);
+        let weight = model.table.weight().unwrap().clone();
+        load_frozen(&mut model, file).unwrap();
+        assert!(!weight.is_initialized());
+        assert_eq!(model.precisions(), MIXED);
+        assert_within(&model.output(), &made.output(), limit);
+    }
+}
+
+#[test]
+fn a_wrong_file_is_named_and_changes_nothing() {
+    let (device, folder) = (Device::flex(), tempfile::tempdir().unwrap());
+    let (mut model, file) = (Model::filled(&device), folder.path().join("model.bpk"));
+    let mut refuse = |words: &[&str]| {
+        let error = load_frozen(&mut model, &file).unwrap_err();
+        assert_mentions(error, &[words, &["model.bpk"]].concat());
+    };
+    refuse(&[]);
+    Model::filled(&device).save_file(&file).unwrap();
+    refuse(&["no frozen layer", "freeze_on_load"]);
+    let mut shorter = frozen(Model::filled(&device));
+    shorter.layers.pop();
+    shorter.save_file(&file).unwrap();
+    refuse(&["Missing", "layers.4.weight"]);
+    for (name, dtype) in [
+        ("table.int4_blocks_v1", DType::F32),
+        ("table.input_bits", DType::U32),
+        ("norm.gamma", DType::I32),
+    ] {
+        write_retyped(name, dtype, &file);
+        refuse(&[name, dtype.name()]);
+    }
+    std::fs::write(
+        &file,
+        &std::fs::read(fixture("twins_v1.bpk")).unwrap()[..4000],
+    )
+    .unwrap();
+    refuse(&[]);
+    assert_eq!(model.output(), Model::filled(&device).output());
+}
+
+fn write_retyped(name: &str, dtype: DType, file: &Path) {
+    let reader = burn_pack::Reader::from_file(fixture("twins_v1.bpk")).unwrap();
+    let mut tensors = reader.into_tensors().unwrap();
+    tensors
+        .iter_mut()
+        .find(|tensor| tensor.name == name)
+        .unwrap()
+        .dtype = dtype;
+    burn_pack::Writer::new(tensors).write_to_file(file).unwrap();
+}
+
+#[test]
+fn the_report_has_each_layers_own_error_and_the_worst_first() {
+    let mut model = Model::filled(&Device::flex());
+    let mut seen = Vec::new();
+    let errors = mixed()
+        .errors(&model, |model| seen = model.output())
+        .unwrap();
+    let paths: Vec<_> = errors
+        .iter()
+        .map(|layer| (&*layer.path, layer.precision))
+        .collect();
+    assert_eq!(
+        (paths.len(), paths[0], paths[4]),
+        (5, ("table.weight", Int4Blocks), ("layers.1.weight", Int16))
+    );
+    assert!(errors.is_sorted_by(|a, b| a.error >= b.error));
+
+    let samples = [1, 2].map(|seed| tensor(&random::<f32>(12, seed), [12], &Device::flex()));
+    let run = |model: &Model| {
+        samples
+            .clone()
+            .map(|x| values::<f32, 1>(model.layers[4].forward(x)))
+            .concat()
+    };
+    let (errors, rounded) = (mixed().errors(&model, run).unwrap(), run(&model));
+    Plan::new(None).apply(&mut model).unwrap();
+    assert_eq!(seen, model.output());
+    assert_eq!(errors.len(), 1);
+    assert!((errors[0].error / distance(&rounded, &run(&model)) - 1.0).abs() < 1e-3);
+}
+
+#[test]
+fn adapters_train_over_a_frozen_model_on_two_ranks() {
+    let (lora, folder) = (Lora::new(2, 2.0), tempfile::tempdir().unwrap());
+    let is_adapter = |tensor: &(String, Vec<u8>)| tensor.0.contains(".weight.lora.");
+    let trained = run_threads(2, |worker| {
+        let mut model = frozen(Model::filled(&Device::flex().autodiff()));
+        let base = tensors_of(model.clone());
+        add_lora(&mut model, &lora)?;
+        let mut optim = adam(&small_config("4bit"), &worker);
+        let (mut model, mut losses) = (optim.broadcast(model)?, Vec::new());
+        for _ in 0..12 {
+            let loss = (model.forward() - worker.rank() as f32 / 10.0)
+                .square()
+                .mean();
+            losses.push(loss.clone().into_scalar::<f32>());
+            let grads = GradientsParams::from_grads(loss.backward(), &model);
+            assert_eq!(grads.len(), 2 * 5);
+            model = optim.step(0.05, model, grads)?;
+        }
+        assert!(losses[11] < 0.6 * losses[0], "{losses:?}");
+        let kept = tensors_of(model.clone())
+            .into_iter()
+            .filter(|tensor| !is_adapter(tensor));
+        assert_eq!(kept.collect::<Vec<_>>(), base);
+        Ok(model.valid())
+    })
+    .unwrap();
+    assert_eq!(trained[0].output(), trained[1].output());
+
+    let (mut loaded, file) = (Model::new(&Device::flex()), folder.path().join("model.bpk"));
+    trained[0].clone().save_file(&file).unwrap();
+    add_lora(&mut loaded, &lora).unwrap();
+    load_frozen(&mut loaded, &file).unwrap();
+    assert_eq!(loaded.output(), trained[0].output());
+    assert_mentions(
+        add_lora(&mut loaded, &lora).unwrap_err(),
+        &["layers.0.weight", "already"],
+    );
+}
+
+#[test]
+fn an_adapter_is_burns() {
+    let (device, lora) = (Device::flex(), Lora::new(2, 6.0));
+    let new_layer = || LinearConfig::new(12, 5).init(&device);
+    let float = new_layer().apply_lora(lora.clone());
+    struct Shift;
+    impl burn::module::ModuleMapper for Shift {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.map(|values| values + 0.3)
+        }
+    }
+    let (float, mut twin) = (float.map(&mut Shift), Linear::from(new_layer()));
+    Plan::new(None).apply(&mut twin).unwrap();
+    add_lora(&mut twin, &lora).unwrap();
+    let (twin, x) = (
+        twin.load_record(float.clone().into_record()),
+        tensor(&random::<f32>(12, 1), [12], &device),
+    );
+    assert_within(
+        &values(twin.forward(x.clone())),
+        &values(float.forward(x)),
+        1e-5,
+    );
+}
+
+/// In a process of its own, so that the heap holds nothing else.
+#[test]
+#[cfg(unix)]
+fn a_load_needs_the_frozen_model_and_one_layer_more() {
+    const SIZE: usize = 128;
+    const LAYERS: usize = 48;
+    let cast = crate::process::cast!(|role| {
+        let (heap, file) = (
+            &crate::scaling::HEAP,
+            role.folder.join("floats.safetensors"),
+        );
+        let layer = || LinearConfig::new(SIZE, SIZE).with_initializer(burn::nn::Initializer::Ones);
+        let new_model = || -> Vec<Linear> {
+            (0..LAYERS)
+                .map(|_| layer().init(&Device::flex()).into())
+                .collect()
+        };
+        new_model()
+            .save_into(&mut SafetensorsStore::from_file(&file))
+            .unwrap();
+
+        let mut model = new_model();
+        Plan::default().freeze_on_load(&mut model).unwrap();
+        heap.reset_peak_usage();
+        let before = heap.current_usage();
+        model
+            .load_from(&mut SafetensorsStore::from_file(&file))
+            .unwrap();
+        let (after, peak) = (heap.current_usage(), heap.peak_usage());
+        let float_layer = 4 * SIZE * SIZE;
+        assert!(
+            after - before < LAYERS * float_layer * 30 / 100,
+            "{before} to {after}"
+        );
+        // So small a layer is one band, of which the encoder has a few copies.
+        assert!(peak - after < 5 * float_layer, "{peak} above {after}");
+    });
+    cast.succeed(&[], "load");
+}
