@@ -1,6 +1,6 @@
 //! A layer's integer weights, at any precision.
 
-use burn::tensor::{Device, Int, Tensor, TensorData};
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use super::LinearPrecision;
 use super::config::Scheme;
@@ -159,8 +159,13 @@ impl Weights {
             "Embedding: the ids are on {device:?}, and the table is on {:?}",
             self.device(),
         );
-        let rows = weights.decode(ids.without_autodiff().reshape([batch * len]));
-        let rows = rows.reshape([batch, len, self.dims()[0]]);
+        let dims = [batch, len, self.dims()[0]];
+        let rows = match batch * len {
+            0 => Tensor::zeros(dims, (&self.device(), DType::F32)),
+            count => weights
+                .decode(ids.without_autodiff().reshape([count]))
+                .reshape(dims),
+        };
         match device.is_autodiff() {
             true => rows.autodiff(),
             false => rows,

@@ -203,11 +203,8 @@ fn gradients_pass_through(device: &Device) {
             &product(&upstream, &decoded, 5),
             1e-5,
         );
-        assert!(
-            frozen
-                .forward(Tensor::<2>::zeros([0, 70], device))
-                .is_autodiff()
-        );
+        let empty = frozen.forward(Tensor::<3>::zeros([2, 0, 70], device));
+        assert!(empty.is_autodiff() && empty.dims() == [2, 0, 5]);
     }
 }
 

@@ -94,7 +94,7 @@ fn an_empty_batch_has_zero_gradients(device: &Device) {
     let device = device.clone().autodiff();
     let layer = QuantizedLinearConfig::new(3, 2).init(&device);
     let grads = layer
-        .forward(Tensor::<2>::zeros([0, 3], &device))
+        .forward(Tensor::<3>::zeros([2, 0, 3], &device))
         .sum()
         .backward();
     assert_eq!(

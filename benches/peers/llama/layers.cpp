@@ -71,6 +71,7 @@ static ggml_cgraph *graph_of(ggml_backend_t backend, const std::vector<ggml_tens
 }
 
 int main(int count, char **arguments) {
+    ggml_log_set([](ggml_log_level, const char *, void *) {}, nullptr);
     ggml_backend_t backend = ggml_backend_cpu_init();
     ggml_backend_cpu_set_n_threads(backend, std::stoi(arguments[2]));
     ggml_type type = std::stoi(arguments[1]) == 4 ? GGML_TYPE_Q4_0 : GGML_TYPE_Q8_0;

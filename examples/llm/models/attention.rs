@@ -5,7 +5,8 @@ use burn::tensor::activation::softmax;
 
 /// The keys and values of the tokens so far.
 pub struct Cache {
-    /// For each layer, `[heads, capacity, width]`. They are written in place.
+    /// For each layer, keys of `[heads, width, capacity]` and values of `[heads, capacity, width]`,
+    /// which is how the products read them. They are written in place.
     layers: Vec<Option<[Tensor<3>; 2]>>,
     capacity: usize,
     pub len: usize,
@@ -38,7 +39,7 @@ impl Cache {
         // The heads that share keys become more rows of one product.
         let queries = (queries / (width as f32).sqrt()).swap_dims(0, 1);
         let queries = queries.reshape([shared, heads / shared * count, width]);
-        let mut scores = queries.matmul(keys.transpose());
+        let mut scores = queries.matmul(keys);
         if let Some(mask) = mask {
             let shape = scores.shape();
             scores = (scores.reshape([heads, count, self.len + count]) + mask.clone().unsqueeze())
@@ -53,13 +54,16 @@ impl Cache {
     fn extended(&mut self, layer: usize, [keys, values]: [Tensor<3>; 2]) -> [Tensor<3>; 2] {
         let ([count, heads, width], device) = (keys.dims(), keys.device());
         self.layers.resize(self.layers.len().max(layer + 1), None);
-        let empty = || [(); 2].map(|()| Tensor::zeros([heads, self.capacity, width], &device));
+        let empty = || {
+            let shapes = [[heads, width, self.capacity], [heads, self.capacity, width]];
+            shapes.map(|shape| Tensor::zeros(shape, &device))
+        };
         let [old_keys, old_values] = self.layers[layer].take().unwrap_or_else(empty);
-        let all = [(old_keys, keys), (old_values, values)].map(|(old, new)| {
-            old.slice_assign([0..heads, self.len..self.len + count], new.swap_dims(0, 1))
-        });
-        self.layers[layer] = Some(all.clone());
-        all.map(|all| all.narrow(1, 0, self.len + count))
+        let new = self.len..self.len + count;
+        let keys = old_keys.slice_assign(s![.., .., new.clone()], keys.permute([1, 2, 0]));
+        let values = old_values.slice_assign(s![.., new.clone(), ..], values.swap_dims(0, 1));
+        self.layers[layer] = Some([keys.clone(), values.clone()]);
+        [keys.narrow(2, 0, new.end), values.narrow(1, 0, new.end)]
     }
 }
 

@@ -24,15 +24,6 @@ pub const LAYOUT: Layout = Layout {
     is_transposed: true,
 };
 
-/// The output layer suffers most from 4 bits. Keys and values are small, and come next.
-pub fn int4_plan() -> Plan {
-    let sensitive = ["embed_tokens", "lm_head", "k_proj", "v_proj"];
-    Plan::new(Int4Blocks).with(
-        ParamGroup::from_any_predicates(sensitive.into()),
-        Int8Blocks,
-    )
-}
-
 #[derive(Deserialize)]
 pub struct LlamaConfig {
     hidden_size: usize,
@@ -77,6 +68,14 @@ enum RopeScaling {
 }
 
 impl LlamaConfig {
+    /// What loses most for the bytes that it saves stays at 8 bits.
+    pub fn int4_plan(&self) -> Plan {
+        let last = format!("layers.{}.", self.num_hidden_layers.saturating_sub(1));
+        let (gate, down) = (last.clone() + "gate", last + "down_proj");
+        let sensitive = vec!["embed_tokens", "lm_head", "k_proj", &gate, &down];
+        Plan::new(Int4Blocks).with(ParamGroup::from_any_predicates(sensitive), Int8Blocks)
+    }
+
     pub fn init(&self, vocabulary: usize, device: &Device) -> Result<Llama> {
         let (width, heads) = (self.hidden_size, self.num_attention_heads.get());
         let shared_heads = self.num_key_value_heads.map_or(heads, NonZeroUsize::get);

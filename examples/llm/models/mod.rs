@@ -26,6 +26,16 @@ pub enum Precision {
     Int4,
 }
 
+impl Precision {
+    fn plan(self, int4_plan: &Plan) -> Plan {
+        match self {
+            Self::F32 => Plan::new(None),
+            Self::Int8 => Plan::new(Int8Blocks),
+            Self::Int4 => int4_plan.clone(),
+        }
+    }
+}
+
 #[derive(Deserialize)]
 struct Config {
     #[serde(flatten)]
@@ -57,6 +67,7 @@ enum Network {
 
 pub struct Model {
     network: Network,
+    int4_plan: Plan,
     device: Device,
     pub vocabulary: usize,
     /// The most tokens in a sequence.
@@ -68,21 +79,28 @@ impl Model {
     pub fn load(folder: &Path, precision: Precision, device: &Device) -> Result<Self> {
         let config: Config = read_config(folder)?;
         let vocabulary = config.vocab_size;
+        let int4_plan = match &config.family {
+            Family::Llama(config) => config.int4_plan(),
+            Family::Gpt2(_) => gpt2::int4_plan(),
+        };
+        let plan = &precision.plan(&int4_plan);
         let (network, context) = match config.family {
             Family::Llama(config) => {
-                let (model, plan) = (
+                let model = pretrained::load(
                     config.init(vocabulary, device)?,
-                    plan(precision, llama::int4_plan),
-                );
-                let model = pretrained::load(model, folder, &llama::LAYOUT, &plan)?;
+                    folder,
+                    &llama::LAYOUT,
+                    plan,
+                )?;
                 (Network::Llama(model), config.max_position_embeddings)
             }
             Family::Gpt2(config) => {
-                let (model, plan) = (
+                let model = pretrained::load(
                     config.init(vocabulary, device)?,
-                    plan(precision, gpt2::int4_plan),
-                );
-                let model = pretrained::load(model, folder, &gpt2::LAYOUT, &plan)?;
+                    folder,
+                    &gpt2::LAYOUT,
+                    plan,
+                )?;
                 (Network::Gpt2(model), config.n_positions)
             }
         };
@@ -93,6 +111,7 @@ impl Model {
         };
         Ok(Self {
             network,
+            int4_plan,
             device: device.clone(),
             vocabulary,
             context,
@@ -111,10 +130,7 @@ impl Model {
 
     /// What `precision` would do to each layer of this float model.
     pub fn errors(&self, precision: Precision, ids: &[u32]) -> Result<Vec<LayerError>> {
-        let plan = match self.network {
-            Network::Llama(_) => plan(precision, llama::int4_plan),
-            Network::Gpt2(_) => plan(precision, gpt2::int4_plan),
-        };
+        let plan = precision.plan(&self.int4_plan);
         let (len, ids) = (ids.len(), ids_on(ids, &self.device));
         Ok(plan.errors(&self.network, |network| {
             network.logits(ids, len, &mut Cache::new(len))
@@ -133,13 +149,5 @@ impl Network {
         };
         cache.len += len;
         logits
-    }
-}
-
-fn plan(precision: Precision, int4_plan: fn() -> Plan) -> Plan {
-    match precision {
-        Precision::F32 => Plan::new(None),
-        Precision::Int8 => Plan::new(Int8Blocks),
-        Precision::Int4 => int4_plan(),
     }
 }

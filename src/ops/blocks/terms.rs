@@ -11,9 +11,10 @@ use crate::ops::flat::{Operands, cast, narrow_to_bf16};
 /// A band of weights has about this many values, so that working on it takes little memory.
 const BAND_LEN: usize = 1 << 18;
 
-/// No factor below the layer's usual one makes a weight larger than this. Without the limit, the
-/// few weights of a pruned input would swamp their blocks.
-const LARGEST_WEIGHT: f32 = 32.0;
+/// No factor below the layer's usual one makes a weight larger than this, since a huge weight
+/// swamps its block. The limit is high because an input with one such weight among tiny ones is
+/// often huge itself, and must be scaled down: SmolLM2 has ratios of 550.
+const LARGEST_WEIGHT: f32 = 2048.0;
 
 /// The channels of `matrix`, a few at a time, with a row for each.
 pub(super) fn bands(matrix: &Tensor<2>) -> impl Iterator<Item = Tensor<2>> {
@@ -30,20 +31,23 @@ pub(super) fn bands(matrix: &Tensor<2>) -> impl Iterator<Item = Tensor<2>> {
 pub(super) fn terms_of(matrix: &Tensor<2>) -> Tensor<1, Int> {
     let ([len, channels], device) = (matrix.dims(), matrix.device());
     let zeros = || Tensor::<2>::zeros([1, len], (&device, DType::F32));
-    let share = (channels as f32).recip();
 
     let sums = bands(matrix).fold(zeros(), |sums, band| sums + band.sum_dim(0));
-    let means = sums * share;
+    let means = sums / channels as f32;
     let means = means.clone() - to_bf16(means).1.reshape([1, len]);
 
-    // Roots, because the few huge weights of a real model would decide a mean of squares.
-    let (mut roots, mut largest) = (zeros(), zeros());
+    // Roots, because the few huge weights of a real model would decide a mean of squares. Pruned
+    // weights count as they would in such a mean, or the rest of a sparse input would grow huge.
+    let (mut roots, mut counts, mut largest) = (zeros(), zeros(), zeros());
     for band in bands(matrix) {
+        let counted = band.clone().sign().abs();
         let sizes = (band - means.clone()).abs();
         largest = largest.max_pair(sizes.clone().max_dim(0));
-        roots = roots + sizes.sqrt().sum_dim(0);
+        roots = roots + (sizes.sqrt() * counted.clone()).sum_dim(0);
+        counts = counts + counted.sum_dim(0);
     }
-    let spreads = (roots * share).square();
+    let densities = counts.clone() / channels as f32;
+    let spreads = (roots / counts.clamp_min(1.0)).square() * densities.sqrt();
     let usual = spreads.clone().mean_dim(1).expand([1, len]);
     let factors = spreads.max_pair((largest / LARGEST_WEIGHT).min_pair(usual));
 

@@ -166,12 +166,9 @@ impl BlockWeights {
             .with_bias(moved(self.bias(), device)?))
     }
 
-    /// A row of weights for each of `wanted`, which are on this device.
+    /// A row of weights for each of `wanted`, which are on this device. There is at least one.
     pub fn decode(&self, wanted: Tensor<1, Int>) -> Tensor<2> {
         let [count] = wanted.dims();
-        if count == 0 {
-            return Tensor::zeros([0, self.format.len], (&self.device(), DType::F32));
-        }
         // So that no id wraps into the table.
         let wanted = match wanted.dtype() {
             DType::I64 => wanted.clamp(i32::MIN, i32::MAX).cast(DType::I32),

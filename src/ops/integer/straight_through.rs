@@ -39,18 +39,19 @@ pub(crate) fn with_linear_gradients<const D: usize>(
     let [d_input, d_output] = weight.dims();
     let rows = shape.num_elements() / d_output;
     let (input, weight, bias) = (
-        input.dequantize().reshape([rows, d_input]),
+        input.dequantize(),
         cast(weight.dequantize(), dtype),
         cast(bias.dequantize(), dtype),
     );
     if rows == 0 {
-        // The gradients are zero, but not every backend can multiply empty matrices to show it.
-        let row = weight.sum_dim(0) + bias.unsqueeze();
-        return (input.narrow(1, 0, 1) * row).reshape(shape);
+        // The gradients are zero, but not every backend can multiply empty matrices to show it. To
+        // `reshape`, a size of zero means "as it is".
+        let row = weight.sum_dim(0).squeeze_dim::<1>(0) + bias;
+        return input.narrow(D - 1, 0, 1) * row.unsqueeze();
     }
     let output = Dispatch::as_linear(
         output.reshape([rows, d_output]).into_dispatch(),
-        input.into_dispatch(),
+        input.reshape([rows, d_input]).into_dispatch(),
         weight.into_dispatch(),
         bias.into_dispatch(),
     );

@@ -12,7 +12,7 @@ use num_traits::AsPrimitive;
 use super::Weights;
 use super::tile::{Lines, Sums};
 use crate::kernels::cpu::panels::{LANES, Step};
-use crate::kernels::cpu::prefetch::prefetch;
+use crate::kernels::cpu::prefetch::{ask_for_huge_pages, prefetch};
 use crate::kernels::cpu::tasks;
 use crate::kernels::cpu::vector::Real;
 use crate::layout::Product;
@@ -36,6 +36,19 @@ pub(crate) struct Block<'a, T> {
 /// Shows that all of a [`Block`] has been written. Only its two `fill` methods make one.
 pub(crate) struct Filled(());
 
+/// In the values of a codec, each of which costs about what one row costs on a step of weights.
+fn cost_of(rows: usize, steps: usize) -> usize {
+    /// Reading a step from memory takes as long as this many rows.
+    const READ: usize = 8;
+    /// A thread of the pool never sleeps to wait for the others, so far less work is worth sharing.
+    const IN_POOL: usize = 20;
+    let cost = (rows + READ).saturating_mul(steps);
+    match rayon::current_thread_index() {
+        Some(_) => cost.saturating_mul(IN_POOL),
+        None => cost,
+    }
+}
+
 /// Makes the output by calling `work` on each of its blocks. A row has `steps` words of codes.
 pub(crate) fn in_blocks<T: Real>(
     [rows, steps, channels]: [usize; 3],
@@ -45,8 +58,7 @@ pub(crate) fn in_blocks<T: Real>(
     let block_rows = rows
         .div_ceil(rows.div_ceil(most_rows))
         .next_multiple_of(ROW_UNIT);
-    // A step of one row costs about what a value costs a codec.
-    let cost = rows * channels.div_ceil(LANES) * steps;
+    let cost = cost_of(rows, channels.div_ceil(LANES) * steps);
     // Each cut prepares its rows again, so only the last bands are cut, for the threads to end
     // together.
     let (bands, wanted) = (rows.div_ceil(block_rows), tasks::wanted(cost));
@@ -57,6 +69,7 @@ pub(crate) fn in_blocks<T: Real>(
 
     let mut result = Vec::with_capacity(rows * channels);
     let output = &mut result.spare_capacity_mut()[..rows * channels];
+    ask_for_huge_pages(output);
     if bands == 1 && cut_channels >= channels {
         // A tiny layer would spend a tenth of its time on being cut.
         let outputs = output.chunks_mut(channels).collect();
