@@ -4,6 +4,7 @@ The layers have the model's sizes and random weights, and each has its own, so t
 memory as in a real pass. The runners take turns, so a noisy moment hits them all.
 """
 
+import math
 import os
 import statistics
 import subprocess
@@ -15,7 +16,7 @@ from itertools import chain
 
 import numpy as np
 import onnxruntime as ort
-from onnx import TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 # Inputs and outputs.
 Shapes = list[tuple[int, int]]
@@ -30,12 +31,12 @@ MODELS = {
 }
 # For each number of rows, the timed passes in a turn.
 PASSES = {1: 9, 512: 1}
-ROUNDS = 7
+ROUNDS = 9
 # The peers' idle threads spin for a while, and would take a core from the next turn.
 PAUSE = 0.15
 THREADS = len(os.sched_getaffinity(0))
 # ONNX Runtime's choices: a scale for each channel, or the size of a block.
-ONNX_BLOCKS = {8: [None, 64], 4: [32, 64]}
+ONNX_BLOCKS = {8: [None, 32, 64, 128], 4: [32, 64, 128]}
 
 
 @contextmanager
@@ -53,8 +54,9 @@ def program(path: str, bits: int, shapes: Shapes) -> Iterator[Runner]:
 
 
 def onnx_runtime(bits: int, block: int | None, shapes: Shapes) -> Runner:
-    """Inputs become int8 in both operators. Only the last layer's output reaches Python."""
-    rng, nodes, constants = np.random.default_rng(1), [], []
+    """Inputs become int8 in both operators."""
+    rng, nodes = np.random.default_rng(1), []
+    constants: list[TensorProto] = []
     for index, (inputs, outputs) in enumerate(shapes):
         if block is None:
             operator, settings = "DynamicQuantizeMatMul", {}
@@ -62,30 +64,53 @@ def onnx_runtime(bits: int, block: int | None, shapes: Shapes) -> Runner:
             scales = rng.random(outputs, dtype=np.float32)
         else:
             operator = "MatMulNBits"
-            settings = dict(K=inputs, N=outputs, bits=bits, block_size=block, accuracy_level=4)
-            size = (outputs, inputs // block, block * bits // 8)
+            settings = {
+                "K": inputs,
+                "N": outputs,
+                "bits": bits,
+                "block_size": block,
+                "accuracy_level": 4,
+            }
+            size = (outputs, math.ceil(inputs / block), block * bits // 8)
             codes = rng.integers(-128, 128, size, dtype=np.int8).view(np.uint8)
             scales = rng.random(size[:2], dtype=np.float32)
         names = [f"x{inputs}", f"codes{index}", f"scales{index}"]
         constants += map(numpy_helper.from_array, [codes, scales], names[1:])
         node = helper.make_node(operator, names, [f"y{index}"], domain="com.microsoft", **settings)
-        # It would drop a layer whose output nobody reads, and keep the memory of one that is returned.
-        nodes += [node, helper.make_node("Gather", [f"y{index}", "zero"], [f"z{index}"], axis=1)]
-    constants.append(numpy_helper.from_array(np.array(0), "zero"))
-    nodes.append(helper.make_node("Concat", [f"z{i}" for i in range(len(shapes))], ["z"], axis=0))
+        nodes.append(node)
+    whole = onnx_session(nodes, constants, [node.output[0] for node in nodes], shapes)
+    idle = onnx_session([], [], [node.input[0] for node in nodes], shapes)
+    # What Python and the reading of the outputs take is not the layers' time.
+    overhead = min(idle(1) for _ in range(50))
+    return lambda rows: whole(rows) - overhead
+
+
+def onnx_session(
+    nodes: list[NodeProto], constants: list[TensorProto], results: list[str], shapes: Shapes
+) -> Runner:
+    """Takes a column of each result. Unread it would be dropped, and returned it would stay."""
+    columns = [f"z{index}" for index in range(len(results))]
+    reads = [
+        helper.make_node("Gather", [result, "zero"], [column], axis=1)
+        for result, column in zip(results, columns, strict=True)
+    ]
     lens = sorted({inputs for inputs, _ in shapes})
     graph = helper.make_graph(
-        nodes,
+        [*nodes, *reads, helper.make_node("Concat", columns, ["z"], axis=0)],
         "layers",
         [helper.make_tensor_value_info(f"x{n}", TensorProto.FLOAT, ["rows", n]) for n in lens],
         [helper.make_tensor_value_info("z", TensorProto.FLOAT, None)],
-        constants,
+        [*constants, numpy_helper.from_array(np.array(0), "zero")],
     )
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
     options = ort.SessionOptions()
     options.intra_op_num_threads = THREADS
+    if not nodes:
+        # It would merge the equal reads.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = ort.InferenceSession(model.SerializeToString(), options)
+    rng = np.random.default_rng(1)
     feeds = {
         rows: {f"x{n}": rng.standard_normal((rows, n), dtype=np.float32) for n in lens}
         for rows in PASSES
@@ -108,12 +133,14 @@ def turn(runner: Runner, rows: int) -> float:
 def measure(programs: list[str], name: str, bits: int) -> None:
     with ExitStack() as stack:
         runners = [stack.enter_context(program(path, bits, MODELS[name])) for path in programs]
-        runners += [onnx_runtime(bits, block, MODELS[name]) for block in ONNX_BLOCKS[bits]]
+        choices = [onnx_runtime(bits, block, MODELS[name]) for block in ONNX_BLOCKS[bits]]
         for rows in PASSES:
-            # The first round warms up.
-            rounds = [[turn(runner, rows) for runner in runners] for _ in range(1 + ROUNDS)][1:]
-            us, llama, *onnx = zip(*rounds, strict=True)
-            peers = [llama, min(onnx, key=statistics.median)]
+            # This warms them up too.
+            trials = {each: min(turn(each, rows), turn(each, rows)) for each in runners + choices}
+            team = [*runners, min(choices, key=trials.__getitem__)]
+            rounds = [[turn(runner, rows) for runner in team] for _ in range(ROUNDS)]
+            us, llama, onnx = zip(*rounds, strict=True)
+            peers = [llama, onnx]
             cells = [name, f"int{bits}", str(rows)]
             cells += [f"{1e3 * statistics.median(turns):.1f}" for turns in [us, *peers]]
             for peer in peers:

@@ -86,13 +86,15 @@ def compare(runners: list[Runner]) -> None:
 
 
 def main() -> None:
-    example, llama_program, folder, source = *sys.argv[1:3], *map(Path, sys.argv[3:5])
+    example, llama_program = sys.argv[1:3]
+    folder, source = map(Path, sys.argv[3:5])
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     whole = source.read_text(encoding="utf-8-sig")
     offsets = tokenizer.encode(whole).offsets[:SCORED_TOKENS]
     scored, prompt = whole[: offsets[-1][1]], whole[: offsets[:PROMPT_TOKENS][-1][1]]
     ids = tokenizer.encode(scored).ids
     print(f"{folder.name}: {len(ids)} tokens, {THREADS} threads\n")
+    print("llama.cpp:", output_of([llama_program, "info"]))
     with tempfile.TemporaryDirectory() as scratch:
         text, floats = Path(scratch, "text"), Path(scratch, "F32.gguf")
         text.write_text(scored, encoding="utf-8")

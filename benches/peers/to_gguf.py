@@ -1,6 +1,7 @@
 """Write the f32 file that llama.cpp reads, from the folder of a Llama-style model or of GPT-2."""
 
 import json
+import sys
 from pathlib import Path
 
 import gguf
@@ -20,7 +21,13 @@ def write(folder: Path, file: Path) -> None:
         writer.add_context_length(config["max_position_embeddings"])
         writer.add_head_count_kv(config["num_key_value_heads"])
         writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-        writer.add_rope_freq_base(config["rope_theta"])
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        if rope.get("rope_type", "default") != "default" or config.get("head_dim") not in (
+            None,
+            width // heads,
+        ):
+            sys.exit("only plain rotary positions and heads can be written for llama.cpp")
+        writer.add_rope_freq_base(rope.get("rope_theta") or config["rope_theta"])
     else:
         layers, width = config["n_layer"], config["n_embd"]
         heads, hidden = config["n_head"], 4 * width

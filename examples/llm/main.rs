@@ -14,7 +14,7 @@ mod tokens;
 use std::fs::File;
 use std::io::{Write, stdout};
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
@@ -79,6 +79,9 @@ fn run(args: &Args) -> Result<()> {
         .as_deref()
         .map(pretrained::read_text)
         .transpose()?;
+    args.json
+        .iter()
+        .try_for_each(|file| check_report_file(file, args))?;
     let tokenizer = tokens::read(&args.model)?;
     let stored = if args.errors {
         Precision::F32
@@ -127,5 +130,21 @@ fn run(args: &Args) -> Result<()> {
         let written = File::create(file).and_then(|mut file| writeln!(file, "{report}"));
         written.with_context(|| format!("cannot write {}", file.display()))?;
     }
+    Ok(())
+}
+
+/// Fails before the work is done, and not after it.
+fn check_report_file(file: &Path, args: &Args) -> Result<()> {
+    let opened = File::options().append(true).create(true).open(file);
+    opened.with_context(|| format!("cannot write {}", file.display()))?;
+    let text = args
+        .perplexity
+        .as_deref()
+        .map(Path::canonicalize)
+        .transpose()?;
+    ensure!(
+        text.is_none() || text != file.canonicalize().ok(),
+        "--json would overwrite the text"
+    );
     Ok(())
 }

@@ -69,5 +69,9 @@ pub fn perplexity(model: &Model, ids: &[u32], window: usize) -> Result<f64> {
             .into_scalar::<f64>();
         count += len;
     }
+    ensure!(
+        loss.is_finite(),
+        "the logits are not finite; check the model's weights"
+    );
     Ok((loss / count as f64).exp())
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use burn::module::{ModuleVisitor, Param};
 use burn::prelude::*;
 use burn::store::{FloatCastAdapter, ModuleSnapshot, SafetensorsStore};
@@ -15,6 +15,17 @@ use serde::de::DeserializeOwned;
 
 /// Editors on Windows start a text with this.
 const BYTE_ORDER_MARK: char = '\u{feff}';
+
+/// What files may hold beyond a model's weights: masks, positions, and heads that go unused.
+const SPARE: [&str; 7] = [
+    "attn.bias",
+    "masked_bias",
+    "inv_freq",
+    "position_ids",
+    "lm_head.",
+    "pooler.",
+    "cls.",
+];
 
 pub fn read_text(file: &Path) -> Result<String> {
     let text =
@@ -56,6 +67,13 @@ pub fn load<M: Module>(mut model: M, folder: &Path, layout: &Layout, plan: &Plan
         }
         let result = model.load_from(&mut store.allow_partial(true));
         let result = result.with_context(|| format!("cannot load {}", file.display()))?;
+        let is_spare = |name: &&String| SPARE.iter().any(|spare| name.contains(spare));
+        if let Some(name) = result.unused.iter().find(|name| !is_spare(name)) {
+            bail!(
+                "{} has the tensor {name}, and config.json has no place for it",
+                file.display()
+            );
+        }
         let absent = result.missing.into_iter().map(|(path, _)| path);
         let missing = missing.get_or_insert_with(|| absent.collect());
         missing.retain(|path| !result.applied.contains(path));

@@ -2,13 +2,14 @@
 
 use std::sync::{Arc, OnceLock};
 
-use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor};
+use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param};
 use burn::nn::{Embedding, Linear};
 use burn::tensor::{Device, Int, Tensor};
 
 use super::weights::Weights;
 use super::{FrozenLinear, LinearPrecision, or_panic};
 use crate::Result;
+use crate::ops::flat::cast;
 use crate::ops::with_linear_gradients;
 
 const NAME: &str = "QuantizedLinear";
@@ -56,12 +57,12 @@ impl Rounded {
 
     /// The inputs, then the outputs. It does not draw the weights.
     pub fn dims(&self) -> [usize; 2] {
-        let [rows, columns] = self.floats.weight.lazy_shape().dims();
-        if self.is_table {
-            [columns, rows]
-        } else {
-            [rows, columns]
+        let weight = &self.floats.weight;
+        let [rows, columns] = weight.lazy_shape().dims();
+        if self.is_table || (!weight.is_initialized() && loads_transposed(weight)) {
+            return [columns, rows];
         }
+        [rows, columns]
     }
 
     /// The weights with a column for each output.
@@ -88,11 +89,17 @@ impl Rounded {
     #[track_caller]
     pub fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         let rows = or_panic("Embedding", self.integers()).look_up(ids.clone());
+        let dtype = self.floats.weight.dtype();
+        let rows = if dtype.is_float() {
+            cast(rows, dtype)
+        } else {
+            rows
+        };
         if !self.floats.weight.is_autodiff() {
             return rows;
         }
         let exact = self.table().forward(ids);
-        rows.cast(exact.dtype()) + (exact.clone() - exact.detach())
+        rows + (exact.clone() - exact.detach())
     }
 
     pub fn table(&self) -> Embedding {
@@ -118,6 +125,12 @@ impl Rounded {
         }
         Ok(self.integers.get_or_init(|| integers))
     }
+}
+
+/// Until they are drawn, the weights of `LinearLayout::Col` give the shape that they have in files.
+fn loads_transposed(weight: &Param<Tensor<2>>) -> bool {
+    let probe = Tensor::zeros([1, 2], &weight.lazy_device());
+    weight.clone().transform_for_load(probe, weight.id).dims() == [2, 1]
 }
 
 // Visitors see Burn's own `Linear` or `Embedding`.

@@ -166,9 +166,11 @@ impl Weights {
                 .decode(ids.without_autodiff().reshape([count]))
                 .reshape(dims),
         };
-        match device.is_autodiff() {
-            true => rows.autodiff(),
-            false => rows,
+        match device.gradient_checkpointing_strategy() {
+            Some(strategy) => rows
+                .autodiff()
+                .with_gradient_checkpointing_strategy(strategy),
+            None => rows,
         }
     }
 }

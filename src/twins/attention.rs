@@ -79,8 +79,11 @@ impl Masks {
     /// Those of the queries from `first` on.
     pub fn for_queries_from(&self, first: usize) -> Self {
         let rows = |mask: Tensor<3, Bool>| {
-            let queries = mask.dims()[1];
-            mask.narrow(1, first, queries - first)
+            match mask.dims()[1] {
+                // It is the same for all queries.
+                1 => mask,
+                queries => mask.narrow(1, first, queries - first),
+            }
         };
         Self {
             pad: self.pad.clone(),

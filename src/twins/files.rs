@@ -69,11 +69,19 @@ pub fn load_frozen(model: &mut impl Module, file: impl AsRef<Path>) -> Result<()
 
     let (mut layers, mut is_any_frozen) = (layers_of(model)?, false);
     for (path, layer) in &mut layers {
-        let stored = PRECISIONS.into_iter().find_map(|precision| {
-            let codes = dtypes.get_key_value(&field_path(path, codes_name(precision)))?;
-            Some((precision, codes))
+        // A plain `FrozenLinear` has one name for two precisions, so there the layer's own decides.
+        let own = layer.precision().map(|own| (own, own.codes_name()));
+        let mut names = own
+            .into_iter()
+            .chain(PRECISIONS.map(|any| (any, codes_name(any))));
+        let stored = names.find_map(|(precision, field)| {
+            Some((
+                precision,
+                field,
+                dtypes.get_key_value(&field_path(path, field))?,
+            ))
         });
-        if let Some((precision, (name, &dtype))) = stored {
+        if let Some((precision, field, (name, &dtype))) = stored {
             if dtype != precision.codes_dtype() {
                 let (found, wanted) = (dtype.name(), precision.codes_dtype().name());
                 return Err(fault(format!("`{name}` is {found}, and must be {wanted}")));
@@ -81,7 +89,7 @@ pub fn load_frozen(model: &mut impl Module, file: impl AsRef<Path>) -> Result<()
             check(name, layer, precision)?;
             let device = layer.identity().1;
             let blank = FrozenLinear::zeros(layer.dims(), layer.has_bias(), precision, &device);
-            (layer.form, is_any_frozen) = (Form::frozen(blank), true);
+            (layer.form, is_any_frozen) = (Form::Frozen(blank.with_codes_name(field)), true);
         } else if let Form::Floats(_, mode) = &mut layer.form {
             *mode = Mode::Exact;
         }

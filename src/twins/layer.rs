@@ -21,8 +21,8 @@ const ADAPTER: [&str; 2] = ["lora", "Reparameterization"];
 pub(super) struct Layer {
     pub form: Form,
     pub is_table: bool,
-    /// Frozen weights have no autodiff, but an adapter that is added to them must.
-    pub is_autodiff: bool,
+    /// A device with the model's autodiff mode, which frozen weights lack and an adapter needs.
+    pub context: Device,
     pub adapter: Option<LoraAdapter>,
 }
 
@@ -70,7 +70,7 @@ macro_rules! to_each_part {
 impl Layer {
     pub fn new(weights: Rounded, is_table: bool) -> Self {
         Self {
-            is_autodiff: weights.floats().weight.lazy_device().is_autodiff(),
+            context: weights.floats().weight.lazy_device(),
             form: Form::Floats(weights, Mode::Rounded),
             is_table,
             adapter: None,
@@ -114,15 +114,6 @@ impl Layer {
         }
     }
 
-    /// Whether it has all its values, drawn or loaded.
-    pub fn is_filled(&self) -> bool {
-        let Form::Floats(weights, _) = &self.form else {
-            return true;
-        };
-        let floats = weights.floats();
-        floats.weight.is_initialized() && floats.bias.iter().all(Param::is_initialized)
-    }
-
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let Some(adapter) = &self.adapter else {
@@ -154,7 +145,10 @@ impl Layer {
     #[track_caller]
     pub fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         match &self.form {
-            Form::Frozen(weights) => weights.look_up(ids),
+            Form::Frozen(weights) => {
+                let dtype = ids.device().settings().float_dtype;
+                cast(weights.look_up(ids), dtype.into())
+            }
             Form::Floats(weights, Mode::Rounded | Mode::Awaited) => weights.look_up(ids),
             Form::Floats(weights, Mode::Exact) => weights.table().forward(ids),
             Form::Floats(weights, Mode::Measured(tallies)) => {
@@ -182,13 +176,13 @@ impl Module for Layer {
     }
 
     fn train(mut self) -> Self {
-        self.is_autodiff = true;
+        self.context = self.context.autodiff();
         to_each_part!(self, part => part.train())
     }
 
     fn valid(&self) -> Self {
         let mut layer = self.clone();
-        layer.is_autodiff = false;
+        layer.context = layer.context.without_autodiff();
         to_each_part!(layer, part => part.valid())
     }
 
@@ -221,18 +215,11 @@ impl Module for Layer {
         if let Some(replacement) = tour::replacement() {
             return replacement;
         }
-        let was_filled = self.is_filled();
         self.form = match self.form {
+            Form::Floats(weights, Mode::Awaited) => map_awaited(weights, mapper),
             Form::Floats(weights, mode) => Form::Floats(weights.map(mapper), mode),
             Form::Frozen(weights) => Form::Frozen(weights.map(mapper)),
         };
-        // Weights that were drawn by chance stay floats, so that a later load still finds them.
-        if let Form::Floats(weights, Mode::Awaited) = &self.form
-            && self.is_filled()
-            && !was_filled
-        {
-            self.form = Form::frozen(or_panic("Plan", weights.frozen()));
-        }
         if let Some(adapter) = self.adapter {
             mapper.enter_module(WEIGHT[0], WEIGHT[1]);
             self.adapter = Some(map_field(mapper, ADAPTER, adapter));
@@ -240,4 +227,19 @@ impl Module for Layer {
         }
         self
     }
+}
+
+/// A load replaces a lazy tensor. Other mappers draw it, and then a later load must still find floats.
+fn map_awaited(weights: Rounded, mapper: &mut impl ModuleMapper) -> Form {
+    let is_filled = |weights: &Rounded| {
+        let floats = weights.floats();
+        floats.weight.is_initialized() && floats.bias.iter().all(Param::is_initialized)
+    };
+    let before = weights.clone();
+    let weights = weights.map(mapper);
+    if is_filled(&weights) && !is_filled(&before) {
+        drop(before);
+        return Form::frozen(or_panic("Plan", weights.frozen()));
+    }
+    Form::Floats(weights, Mode::Awaited)
 }

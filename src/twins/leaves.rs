@@ -56,7 +56,9 @@ impl From<QuantizedLinear> for Linear {
 pub struct Embedding(Layer);
 
 impl Embedding {
-    /// Maps ids of `[batch, len]` to their rows, `[batch, len, d_model]`. Integer rows come as f32.
+    /// Maps ids of `[batch, len]` to their rows, `[batch, len, d_model]`.
+    ///
+    /// They have the type of the float table, or once it is frozen, the device's default float type.
     ///
     /// # Panics
     ///

@@ -48,10 +48,11 @@ pub fn add_lora(model: &mut impl Module, lora: &Lora) -> Result<()> {
     }
 
     let adapt = |(path, layer): (String, Layer)| {
-        let ([inputs, outputs], mut device) = (layer.dims(), layer.identity().1);
-        if layer.is_autodiff {
-            device = device.without_autodiff().autodiff();
-        }
+        let [inputs, outputs] = layer.dims();
+        let device = layer
+            .identity()
+            .1
+            .with_autodiff_context_from(&layer.context);
         let options = (&device, lora.dtype.map_or(DType::F32, DType::from));
         let normal = Distribution::Normal(0.0, lora.init_std.unwrap_or(1.0 / lora.rank as f64));
         let mut layer = layer.no_grad();

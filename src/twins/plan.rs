@@ -79,6 +79,7 @@ impl Plan {
 
     /// Makes each integer layer of a new model freeze as soon as a load has given it its floats. So
     /// with Burn's `load_from`, the float model never exists. It can come in several files.
+    /// Load before anything else, since a layer that has drawn its weights keeps its floats.
     ///
     /// It is also an error if a layer has drawn its weights already.
     pub fn freeze_on_load(&self, model: &mut impl Module) -> Result<()> {

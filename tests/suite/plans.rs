@@ -333,17 +333,18 @@ fn adapters_train_over_a_frozen_model_on_two_ranks() {
     );
 }
 
+struct Shift;
+impl burn::module::ModuleMapper for Shift {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.map(|values| values + 0.3)
+    }
+}
+
 #[test]
 fn an_adapter_is_burns() {
     let (device, lora) = (Device::flex(), Lora::new(2, 6.0));
     let new_layer = || LinearConfig::new(12, 5).init(&device);
     let float = new_layer().apply_lora(lora.clone());
-    struct Shift;
-    impl burn::module::ModuleMapper for Shift {
-        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-            param.map(|values| values + 0.3)
-        }
-    }
     let (float, mut twin) = (float.map(&mut Shift), Linear::from(new_layer()));
     Plan::new(None).apply(&mut twin).unwrap();
     add_lora(&mut twin, &lora).unwrap();
@@ -396,4 +397,57 @@ fn a_load_needs_the_frozen_model_and_one_layer_more() {
         assert!(peak - after < 5 * float_layer, "{peak} above {after}");
     });
     cast.succeed(&[], "load");
+}
+
+#[test]
+fn adapters_and_frozen_rows_follow_the_models_checkpointing() {
+    let mut model = frozen(Model::filled(
+        &Device::flex().autodiff().gradient_checkpointing(),
+    ));
+    add_lora(&mut model, &Lora::new(2, 2.0)).unwrap();
+    let grads = GradientsParams::from_grads(model.forward().sum().backward(), &model);
+    assert_eq!(grads.len(), 2 * 5);
+}
+
+#[test]
+fn a_new_column_major_layer_takes_its_file_and_an_adapter() {
+    let (device, folder) = (Device::flex(), tempfile::tempdir().unwrap());
+    let config = LinearConfig::new(12, 5).with_layout(burn::nn::LinearLayout::Col);
+    let [mut saved, mut loaded] = [(); 2].map(|()| Linear::from(config.init(&device)));
+    Plan::default().freeze(&mut saved).unwrap();
+    for layer in [&mut saved, &mut loaded] {
+        add_lora(layer, &Lora::new(2, 2.0)).unwrap();
+    }
+    saved
+        .clone()
+        .save_file(folder.path().join("layer.bpk"))
+        .unwrap();
+    load_frozen(&mut loaded, folder.path().join("layer.bpk")).unwrap();
+    let output = |layer: Linear| layer.forward(Tensor::<1>::ones([12], &device)).into_data();
+    assert_eq!(output(loaded), output(saved));
+}
+
+#[test]
+fn weights_that_a_mapper_draws_do_not_freeze() {
+    let mut model = Model::new(&Device::flex());
+    mixed().freeze_on_load(&mut model).unwrap();
+    let model = model
+        .map(&mut Shift)
+        .load_record(Model::filled(&Device::flex()).into_record());
+    assert_eq!(
+        model.output(),
+        frozen(Model::filled(&Device::flex())).output()
+    );
+}
+
+#[test]
+fn a_table_keeps_its_float_type() {
+    let ids = Tensor::zeros([1, 1], &Device::flex());
+    let weight = Param::from_tensor(Tensor::ones([2, 3], (&Device::flex(), DType::F16)));
+    assert_eq!(
+        Embedding::from(burn::nn::Embedding { weight })
+            .forward(ids)
+            .dtype(),
+        DType::F16
+    );
 }

@@ -117,6 +117,11 @@ fn a_folder_that_does_not_fit_is_refused_with_the_cause() {
     for (old, new, cause) in [
         ("\"llama\"", "\"mamba\"", "expected `llama` or `gpt2`"),
         ("\"llama3\"", "\"yarn\"", "yarn"),
+        (
+            "\"num_hidden_layers\": 2",
+            "\"num_hidden_layers\": 1",
+            "no place for it",
+        ),
         ("\"silu\"", "\"relu\"", "only silu"),
         (
             "\"hidden_size\": 16",

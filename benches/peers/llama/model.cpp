@@ -1,5 +1,6 @@
 // llama.cpp's side of models.py, which prints what the llm example's report has.
 //
+//   model info
 //   model quantize FLOAT_FILE FILE TYPE
 //   model perplexity FILE THREADS < token ids
 //   model speed FILE THREADS TOKENS FLASH_ATTENTION < the prompt's ids
@@ -64,7 +65,10 @@ static void print_speeds(llama_context *context, int vocabulary, std::vector<lla
 int main(int, char **arguments) {
     std::string command = arguments[1];
     llama_backend_init();
-    std::cerr << llama_print_system_info() << std::endl;
+    if (command == "info") {
+        std::cout << llama_print_system_info() << std::endl;
+        return 0;
+    }
     if (command == "quantize") {
         std::map<std::string, llama_ftype> types = {
             {"Q8_0", LLAMA_FTYPE_MOSTLY_Q8_0}, {"Q4_K_M", LLAMA_FTYPE_MOSTLY_Q4_K_M}, {"Q4_0", LLAMA_FTYPE_MOSTLY_Q4_0}};

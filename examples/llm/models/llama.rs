@@ -90,6 +90,7 @@ impl LlamaConfig {
             heads.is_multiple_of(shared_heads) && head_width > 0 && head_width.is_multiple_of(2),
             "{heads} heads of width {head_width} cannot share {shared_heads} heads of keys"
         );
+        ensure!(self.rms_norm_eps > 0.0, "rms_norm_eps must be above zero");
         let linear = |inputs, outputs, bias| {
             LinearConfig::new(inputs, outputs)
                 .with_bias(bias)

@@ -49,7 +49,8 @@ impl Weights<'_> {
 /// `bias` has a value for each channel.
 pub(crate) fn multiply(cpu: Cpu, values: &[f32], weights: &Weights, bias: &[f32]) -> Vec<f32> {
     let (len, steps) = (weights.format.len, weights.format.count() * Blocks::STEPS);
-    in_blocks([values.len() / len, steps, bias.len()], |output| {
+    let rows = values.len() / len;
+    in_blocks([rows, steps, bias.len()], step_cost(rows), |output| {
         let values = &values[output.rows.start * len..output.rows.end * len];
         let rows = dispatch!(cpu.level, simd => Rows::encode(simd, values, weights.terms));
         output.fill_with_totals(cpu.level, &rows.offsets, bias, |first_panel, totals| {
@@ -63,6 +64,18 @@ pub(crate) fn multiply(cpu: Cpu, values: &[f32], weights: &Weights, bias: &[f32]
             add_products(cpu, work);
         })
     })
+}
+
+/// One row on one step costs about what a value costs a codec.
+fn step_cost(rows: usize) -> usize {
+    /// Reading a step from memory takes as long as this many rows.
+    const READ: usize = 8;
+    /// A thread of the pool never sleeps to wait for the others, so far less work is worth sharing.
+    const IN_POOL: usize = 20;
+    match rayon::current_thread_index() {
+        Some(_) => (rows + READ) * IN_POOL,
+        None => rows + READ,
+    }
 }
 
 fn add_products(cpu: Cpu, work: Work) {

@@ -121,26 +121,6 @@ fn every_kernel_equals_a_plain_product_where_i16_would_overflow() {
 #[test]
 fn threads_give_the_same_bits() {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build();
-    let (cpu, len, channels) = (Cpu::detect(), 64, 4200);
-    let (terms, codes) = (vec![PLAIN_TERMS; len], BlockCodes::Int8);
-    let (format, matrix) = (Blocks { codes, len }, random(len * channels, 2));
-    let encoded = pool
-        .as_ref()
-        .unwrap()
-        .install(|| encode(cpu.level, &matrix, &terms, format));
-    let [code_width, scale_width] = format.panel_widths();
-    let mut codes = Panels::from_rows(&encoded[0], format.code_words(), code_width);
-    let mut scales = Panels::from_rows(&encoded[1], format.scale_words(), scale_width);
-    let weights = Weights {
-        codes: codes.steps().as_flattened(),
-        scales: scales.steps().as_flattened(),
-        terms: &terms,
-        format,
-    };
-    let input = random(70 * len, 1);
-    let rows = dispatch!(cpu.level, simd => Rows::encode(simd, &input, &terms));
-    let output = pool
-        .unwrap()
-        .install(|| multiply(cpu, &input, &weights, &vec![0.0; channels]));
-    assert!(output == plain_product(&rows, &encoded, format));
+    pool.unwrap()
+        .install(|| check(&random(9 * 64, 1), &random(64 * 800, 2), 64));
 }

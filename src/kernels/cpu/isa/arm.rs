@@ -132,3 +132,13 @@ impl I8mm {
         sums
     }
 }
+
+#[cfg(test)]
+mod tests {
+    /// Or the other tests would pass without them.
+    #[test]
+    #[ignore = "needs a CPU with i8mm, as in .ci/arm"]
+    fn both_kernels_are_found() {
+        assert_eq!(super::ByteKernel::supported().count(), 2);
+    }
+}

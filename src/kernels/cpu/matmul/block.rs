@@ -36,29 +36,18 @@ pub(crate) struct Block<'a, T> {
 /// Shows that all of a [`Block`] has been written. Only its two `fill` methods make one.
 pub(crate) struct Filled(());
 
-/// In the values of a codec, each of which costs about what one row costs on a step of weights.
-fn cost_of(rows: usize, steps: usize) -> usize {
-    /// Reading a step from memory takes as long as this many rows.
-    const READ: usize = 8;
-    /// A thread of the pool never sleeps to wait for the others, so far less work is worth sharing.
-    const IN_POOL: usize = 20;
-    let cost = (rows + READ).saturating_mul(steps);
-    match rayon::current_thread_index() {
-        Some(_) => cost.saturating_mul(IN_POOL),
-        None => cost,
-    }
-}
-
 /// Makes the output by calling `work` on each of its blocks. A row has `steps` words of codes.
+/// On one step of a panel, all rows together cost what `step_cost` values cost a codec.
 pub(crate) fn in_blocks<T: Real>(
     [rows, steps, channels]: [usize; 3],
+    step_cost: usize,
     work: impl Fn(Block<T>) -> Filled + Send + Sync,
 ) -> Vec<T> {
     let most_rows = (BLOCK_WORDS / steps).clamp(2 * ROW_UNIT, 10 * ROW_UNIT);
     let block_rows = rows
         .div_ceil(rows.div_ceil(most_rows))
         .next_multiple_of(ROW_UNIT);
-    let cost = cost_of(rows, channels.div_ceil(LANES) * steps);
+    let cost = step_cost.saturating_mul(channels.div_ceil(LANES) * steps);
     // Each cut prepares its rows again, so only the last bands are cut, for the threads to end
     // together.
     let (bands, wanted) = (rows.div_ceil(block_rows), tasks::wanted(cost));

@@ -56,7 +56,8 @@ where
     i64: AsPrimitive<T>,
 {
     let rows = Lines::new(words, words.len() / scales.len());
-    in_blocks([rows.count, rows.len, weights.scales.len()], |block| {
+    let sizes = [rows.count, rows.len, weights.scales.len()];
+    in_blocks(sizes, rows.count, |block| {
         let row_scales = RowScales {
             scales: &scales[block.rows.clone()],
             are_first: product.is_input_scale_first,
@@ -144,7 +145,7 @@ pub(crate) fn multiply_floats(
         weights.panels().len,
         weights.scales.len(),
     ];
-    in_blocks(sizes, |block| {
+    in_blocks(sizes, sizes[0], |block| {
         let mut rows = Cow::from(&values[block.rows.start * len..block.rows.end * len]);
         if len < padded_len {
             let mut padded = vec![0.0; block.rows.len() * padded_len];
