@@ -139,12 +139,11 @@ def measure(programs: list[str], name: str, bits: int) -> None:
             trials = {each: min(turn(each, rows), turn(each, rows)) for each in runners + choices}
             team = [*runners, min(choices, key=trials.__getitem__)]
             rounds = [[turn(runner, rows) for runner in team] for _ in range(ROUNDS)]
-            us, llama, onnx = zip(*rounds, strict=True)
-            peers = [llama, onnx]
+            times = [list(turns) for turns in zip(*rounds, strict=True)]
             cells = [name, f"int{bits}", str(rows)]
-            cells += [f"{1e3 * statistics.median(turns):.1f}" for turns in [us, *peers]]
-            for peer in peers:
-                ratios = (theirs / ours for ours, theirs in zip(us, peer, strict=True))
+            cells += [f"{1e3 * statistics.median(turns):.1f}" for turns in times]
+            for peer in times[1:]:
+                ratios = (theirs / ours for ours, theirs in zip(times[0], peer, strict=True))
                 cells.append(f"{statistics.median(ratios):.2f}")
             print("| " + " | ".join(cells) + " |", flush=True)
 
