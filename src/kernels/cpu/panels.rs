@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use super::prefetch::ask_for_huge_pages;
 use crate::layout::Width;
 
 pub(super) const LANES: usize = 16;
@@ -30,7 +31,10 @@ pub(crate) struct Panels {
 impl Panels {
     pub(super) fn zeros(channels: usize, row_words: usize, width: Width) -> Self {
         let len = channels.next_multiple_of(LANES) * row_words;
-        let words = vec![flipped_bits(width); len + LANES];
+        let mut words = Vec::with_capacity(len + LANES);
+        // One row reads all of them from memory, and would miss the TLB on every small page.
+        ask_for_huge_pages(words.spare_capacity_mut());
+        words.resize(len + LANES, flipped_bits(width));
         let start = words.as_ptr().addr().wrapping_neg() % size_of::<Step>() / size_of::<i32>();
         let range = start..start + len;
         Self { words, range }

@@ -19,8 +19,8 @@ use self::rows::Rows;
 use self::tile::{Work, sweep};
 pub(crate) use self::weights::{decode, encode};
 use super::isa::Cpu;
-use super::matmul::block::in_blocks;
-use super::panels::Step;
+use super::matmul::block::{Cuts, ROW_UNIT, in_blocks};
+use super::panels::{LANES, Step};
 use crate::layout::Blocks;
 
 pub(crate) struct Weights<'a> {
@@ -48,11 +48,24 @@ impl Weights<'_> {
 
 /// `bias` has a value for each channel.
 pub(crate) fn multiply(cpu: Cpu, values: &[f32], weights: &Weights, bias: &[f32]) -> Vec<f32> {
-    let (len, steps) = (weights.format.len, weights.format.count() * Blocks::STEPS);
-    let rows = values.len() / len;
-    in_blocks([rows, steps, bias.len()], step_cost(rows), |output| {
-        let values = &values[output.rows.start * len..output.rows.end * len];
-        let rows = dispatch!(cpu.level, simd => Rows::encode(simd, values, weights.terms));
+    let (len, channels) = (weights.format.len, bias.len());
+    let (rows, steps) = (values.len() / len, weights.format.count() * Blocks::STEPS);
+    let cuts = Cuts {
+        rows,
+        channels,
+        // Small blocks let the threads end together, and few need their rows encoded twice.
+        most_rows: 3 * ROW_UNIT,
+        channel_unit: LANES,
+        cost: step_cost(rows).saturating_mul(channels.div_ceil(LANES) * steps),
+    };
+    let encode = |values| dispatch!(cpu.level, simd => Rows::encode(simd, values, weights.terms));
+    // So few rows are in every block.
+    let all = (rows <= ROW_UNIT).then(|| encode(values));
+    in_blocks(cuts, |output| {
+        let rows = match &all {
+            Some(all) => all,
+            None => &encode(&values[output.rows.start * len..output.rows.end * len]),
+        };
         output.fill_with_totals(cpu.level, &rows.offsets, bias, |first_panel, totals| {
             let work = Work {
                 rows: &rows.blocks,

@@ -20,7 +20,7 @@ use crate::layout::Product;
 /// The panels that a kernel gets at once: the width of the widest tile.
 const GROUP: usize = 4;
 /// A multiple of every tile's height.
-const ROW_UNIT: usize = 24;
+pub(crate) const ROW_UNIT: usize = 24;
 /// The words of a block's rows. Widened, they fill half of a 512 KiB L2 cache.
 const BLOCK_WORDS: usize = 36 << 10;
 /// How many rows ahead the output's cache lines are asked for.
@@ -36,29 +36,53 @@ pub(crate) struct Block<'a, T> {
 /// Shows that all of a [`Block`] has been written. Only its two `fill` methods make one.
 pub(crate) struct Filled(());
 
-/// Makes the output by calling `work` on each of its blocks. A row has `steps` words of codes.
-/// On one step of a panel, all rows together cost what `step_cost` values cost a codec.
-pub(crate) fn in_blocks<T: Real>(
-    [rows, steps, channels]: [usize; 3],
-    step_cost: usize,
-    work: impl Fn(Block<T>) -> Filled + Send + Sync,
-) -> Vec<T> {
-    let most_rows = (BLOCK_WORDS / steps).clamp(2 * ROW_UNIT, 10 * ROW_UNIT);
+/// How a kernel wants its output cut.
+pub(crate) struct Cuts {
+    pub rows: usize,
+    pub channels: usize,
+    pub most_rows: usize,
+    /// Channels are cut at multiples of this, and so at whole panels.
+    pub channel_unit: usize,
+    /// Of the whole product, in values of a codec.
+    pub cost: usize,
+}
+
+impl Cuts {
+    /// For kernels that prepare a block's rows at some cost, and have tiles of several panels.
+    pub(super) fn wide<T>(rows: usize, weights: &Weights<T>) -> Self {
+        let panels = weights.panels();
+        Self {
+            rows,
+            channels: weights.scales.len(),
+            most_rows: (BLOCK_WORDS / panels.len).clamp(2 * ROW_UNIT, 10 * ROW_UNIT),
+            channel_unit: GROUP * LANES,
+            // A step of one row costs about what a value costs a codec.
+            cost: rows * panels.count * panels.len,
+        }
+    }
+}
+
+/// Makes the output by calling `work` on each of its blocks.
+pub(crate) fn in_blocks<T: Real>(cuts: Cuts, work: impl Fn(Block<T>) -> Filled + Send + Sync) -> Vec<T> {
+    let Cuts { rows, channels, most_rows, channel_unit, cost } = cuts;
     let block_rows = rows
         .div_ceil(rows.div_ceil(most_rows))
         .next_multiple_of(ROW_UNIT);
-    let cost = step_cost.saturating_mul(channels.div_ceil(LANES) * steps);
     // Each cut prepares its rows again, so only the last bands are cut, for the threads to end
     // together.
     let (bands, wanted) = (rows.div_ceil(block_rows), tasks::wanted(cost));
     let cut_bands = wanted.div_ceil(2).min(bands);
     let cut_channels = channels
         .div_ceil(wanted.div_ceil(cut_bands))
-        .next_multiple_of(GROUP * LANES);
+        .next_multiple_of(channel_unit);
 
     let mut result = Vec::with_capacity(rows * channels);
     let output = &mut result.spare_capacity_mut()[..rows * channels];
-    ask_for_huge_pages(output);
+    // Linux's allocator maps so large a block afresh, and its page faults would take a third as long
+    // as the product.
+    if size_of_val(output) >= 32 << 20 {
+        ask_for_huge_pages(output);
+    }
     if bands == 1 && cut_channels >= channels {
         // A tiny layer would spend a tenth of its time on being cut.
         let outputs = output.chunks_mut(channels).collect();

@@ -19,7 +19,7 @@ use std::borrow::Cow;
 use fearless_simd::{Level, dispatch};
 use num_traits::AsPrimitive;
 
-use self::block::{Block, Filled, RowScales, in_blocks};
+use self::block::{Block, Cuts, Filled, RowScales, in_blocks};
 use self::portable::{Int8, Int16};
 use self::tile::{Lines, sweep};
 use self::winograd::SplitRows;
@@ -56,8 +56,7 @@ where
     i64: AsPrimitive<T>,
 {
     let rows = Lines::new(words, words.len() / scales.len());
-    let sizes = [rows.count, rows.len, weights.scales.len()];
-    in_blocks(sizes, rows.count, |block| {
+    in_blocks(Cuts::wide(rows.count, weights), |block| {
         let row_scales = RowScales {
             scales: &scales[block.rows.clone()],
             are_first: product.is_input_scale_first,
@@ -140,12 +139,7 @@ pub(crate) fn multiply_floats(
     weights: &Weights<f32>,
 ) -> Vec<f32> {
     let padded_len = Width::I8.per_word() * weights.panels().len;
-    let sizes = [
-        values.len() / len,
-        weights.panels().len,
-        weights.scales.len(),
-    ];
-    in_blocks(sizes, sizes[0], |block| {
+    in_blocks(Cuts::wide(values.len() / len, weights), |block| {
         let mut rows = Cow::from(&values[block.rows.start * len..block.rows.end * len]);
         if len < padded_len {
             let mut padded = vec![0.0; block.rows.len() * padded_len];
