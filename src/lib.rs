@@ -58,7 +58,7 @@
 //! A tensor on a backend whose feature is off gives [`Error::FeatureDisabled`].
 //!
 //! The feature `mpi` links the system's MPI, for [`run_mpi`] and `MpiCommunicator`. The feature
-//! `train` adds `CompressedLearner`, for Burn's `SupervisedTraining`.
+//! `train` adds `CompressedLearner`, for Burn's `SupervisedTraining`. `tokenizers` is only for two examples.
 
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
@@ -129,4 +129,5 @@ pub use train::CompressedLearner;
 #[doc = include_str!("../docs/links.md")]
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/linear.md")]
+#[doc = include_str!("../docs/models.md")]
 struct Manual;

@@ -63,8 +63,17 @@ impl Cuts {
 }
 
 /// Makes the output by calling `work` on each of its blocks.
-pub(crate) fn in_blocks<T: Real>(cuts: Cuts, work: impl Fn(Block<T>) -> Filled + Send + Sync) -> Vec<T> {
-    let Cuts { rows, channels, most_rows, channel_unit, cost } = cuts;
+pub(crate) fn in_blocks<T: Real>(
+    cuts: Cuts,
+    work: impl Fn(Block<T>) -> Filled + Send + Sync,
+) -> Vec<T> {
+    let Cuts {
+        rows,
+        channels,
+        most_rows,
+        channel_unit,
+        cost,
+    } = cuts;
     let block_rows = rows
         .div_ceil(rows.div_ceil(most_rows))
         .next_multiple_of(ROW_UNIT);
