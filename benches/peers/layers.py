@@ -36,7 +36,7 @@ ROUNDS = 9
 PAUSE = 0.15
 THREADS = len(os.sched_getaffinity(0))
 # ONNX Runtime's choices: a scale for each channel, or the size of a block.
-ONNX_BLOCKS = {8: [None, 32, 64, 128], 4: [32, 64, 128]}
+ONNX_BLOCKS: dict[int, list[int | None]] = {8: [None, 32, 64, 128], 4: [32, 64, 128]}
 
 
 @contextmanager
