@@ -11,7 +11,7 @@ mod text;
 #[path = "../pretrained/tokens.rs"]
 mod tokens;
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{Write, stdout};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -127,7 +127,7 @@ fn run(args: &Args) -> Result<()> {
     let report = serde_json::to_string_pretty(&report)?;
     writeln!(stdout(), "{report}")?;
     if let Some(file) = &args.json {
-        let written = File::create(file).and_then(|mut file| writeln!(file, "{report}"));
+        let written = fs::write(file, report + "\n");
         written.with_context(|| format!("cannot write {}", file.display()))?;
     }
     Ok(())

@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param};
 use burn::nn::{Embedding, Linear};
+use burn::tensor::module::linear;
 use burn::tensor::{Device, Int, Tensor};
 
 use super::weights::Weights;
@@ -47,6 +48,10 @@ impl Rounded {
         self.precision
     }
 
+    pub fn is_table(&self) -> bool {
+        self.is_table
+    }
+
     pub fn floats(&self) -> &Linear {
         &self.floats
     }
@@ -66,7 +71,7 @@ impl Rounded {
     }
 
     /// The weights with a column for each output.
-    pub fn matrix(&self) -> Tensor<2> {
+    fn matrix(&self) -> Tensor<2> {
         match self.is_table {
             true => self.floats.weight.val().transpose(),
             false => self.floats.weight.val(),
@@ -83,6 +88,15 @@ impl Rounded {
         let bias = self.floats.bias.as_ref();
         let bias = bias.map_or_else(|| integers.bias(), |bias| bias.val());
         with_linear_gradients(output, input, self.matrix(), bias)
+    }
+
+    /// With nothing rounded.
+    #[track_caller]
+    pub fn forward_exactly<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        match self.is_table {
+            true => linear(input, self.matrix(), None),
+            false => self.floats.forward(input),
+        }
     }
 
     /// Only for a table. The gradients are those of the floats.

@@ -20,6 +20,7 @@ const ADAPTER: [&str; 2] = ["lora", "Reparameterization"];
 #[derive(Clone, Debug)]
 pub(super) struct Layer {
     pub form: Form,
+    /// Frozen weights do not know it.
     pub is_table: bool,
     /// A device with the model's autodiff mode, which frozen weights lack and an adapter needs.
     pub context: Device,
@@ -68,11 +69,11 @@ macro_rules! to_each_part {
 }
 
 impl Layer {
-    pub fn new(weights: Rounded, is_table: bool) -> Self {
+    pub fn new(weights: Rounded) -> Self {
         Self {
             context: weights.floats().weight.lazy_device(),
+            is_table: weights.is_table(),
             form: Form::Floats(weights, Mode::Rounded),
-            is_table,
             adapter: None,
         }
     }
@@ -127,17 +128,15 @@ impl Layer {
 
     #[track_caller]
     fn multiply<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let exact = |weights: &Rounded, input| match self.is_table {
-            true => linear(input, weights.matrix(), None),
-            false => weights.floats().forward(input),
-        };
         match &self.form {
             Form::Frozen(weights) => weights.forward(input),
             Form::Floats(weights, Mode::Rounded | Mode::Awaited) => weights.forward(input),
-            Form::Floats(weights, Mode::Exact) => exact(weights, input),
+            Form::Floats(weights, Mode::Exact) => weights.forward_exactly(input),
             Form::Floats(weights, Mode::Measured(tallies)) => {
                 let rounded = weights.forward(input.clone());
-                tallies.products.add(exact(weights, input), rounded)
+                tallies
+                    .products
+                    .add(weights.forward_exactly(input), rounded)
             }
         }
     }

@@ -46,7 +46,7 @@ impl From<nn::Linear> for Linear {
 
 impl From<QuantizedLinear> for Linear {
     fn from(layer: QuantizedLinear) -> Self {
-        Self(Layer::new(layer.0, false))
+        Self(Layer::new(layer.0))
     }
 }
 
@@ -92,7 +92,7 @@ impl Embedding {
 impl From<nn::Embedding> for Embedding {
     fn from(nn::Embedding { weight }: nn::Embedding) -> Self {
         let floats = nn::Linear { weight, bias: None };
-        Self(Layer::new(Rounded::new(floats, true, DEFAULT), true))
+        Self(Layer::new(Rounded::new(floats, true, DEFAULT)))
     }
 }
 

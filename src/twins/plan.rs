@@ -63,10 +63,8 @@ impl Plan {
 
     /// Sets the precisions. The layers keep their float weights, and so they still train.
     pub fn apply(&self, model: &mut impl Module) -> Result<()> {
-        *model = with_layers(
-            model,
-            self.layers(model, |_, weights| Ok(rounded(weights)))?,
-        );
+        let layers = self.layers(model, |_, weights| Ok(Form::Floats(weights, Mode::Rounded)))?;
+        *model = with_layers(model, layers);
         Ok(())
     }
 
@@ -148,10 +146,6 @@ impl Plan {
         }
         Ok(precisions)
     }
-}
-
-fn rounded(weights: Rounded) -> Form {
-    Form::Floats(weights, Mode::Rounded)
 }
 
 /// Whether `layer` can have `precision`.

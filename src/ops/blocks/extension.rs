@@ -87,7 +87,5 @@ fn encoded(rows: &TensorSpec, format: &Blocks) -> (TensorSpec, TensorSpec) {
 
 #[cfg(feature = "_cube")]
 fn decoded(wanted: &TensorSpec, format: &Blocks) -> TensorSpec {
-    let mut rows = flat(0, DType::F32);
-    rows.shape = Shape::new([wanted.shape[0], format.len]);
-    rows
+    TensorSpec::new(Shape::new([wanted.shape[0], format.len]), DType::F32)
 }
