@@ -99,6 +99,7 @@ fn time<M: Model>(
 }
 
 fn main() -> Result<(), BoxError> {
+    burn_compress::keep_freed_memory();
     let args = Args::parse();
     rayon::ThreadPoolBuilder::new()
         .num_threads(1)

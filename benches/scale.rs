@@ -94,6 +94,7 @@ fn measure(
 }
 
 fn main() -> Result<(), BoxError> {
+    burn_compress::keep_freed_memory();
     // Before Rayon starts: each worker then runs its kernels on its own thread.
     rayon::ThreadPoolBuilder::new()
         .num_threads(1)

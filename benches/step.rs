@@ -14,6 +14,7 @@ const CASES: [&str; 7] = ["local", "none", "bf16", "4bit", "signs", "1bit", "top
 const ROUNDS: usize = 4;
 
 fn main() {
+    burn_compress::keep_freed_memory();
     timing::run(|device, divisor| {
         let cases = CASES.map(String::from);
         let measure = |worker| {

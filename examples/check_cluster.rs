@@ -243,6 +243,7 @@ fn check(args: &Args, world: &impl mpi::traits::Communicator) -> Result<(), BoxE
 }
 
 fn main() -> ExitCode {
+    burn_compress::keep_freed_memory();
     let args = Args::parse();
     let (universe, _) =
         mpi::initialize_with_threading(Threading::Serialized).expect("MPI starts once");

@@ -6,7 +6,7 @@
 //! mpirun -np 2 target/release/examples/learner --mpi
 //! ```
 //!
-//! `train` is an ordinary Burn program but for the two numbered lines. Add the feature `burn/tui`
+//! `train` is an ordinary Burn program but for the two numbered lines. Add the feature `tui`
 //! for Burn's dashboard.
 
 #[allow(dead_code, reason = "shared with the mnist example")]
@@ -15,6 +15,7 @@ mod data;
 #[path = "mnist/idx.rs"]
 mod idx;
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -58,6 +59,9 @@ struct Args {
     /// Passes over the training set, unless it stops early.
     #[arg(long, default_value_t = 4)]
     epochs: usize,
+    /// Digits in each worker's batch.
+    #[arg(long, default_value = "32")]
+    batch_size: NonZeroUsize,
     /// Worker threads.
     #[arg(long, default_value_t = 2)]
     workers: usize,
@@ -146,7 +150,7 @@ fn train(
     let [train, valid] = digits.clone().map(|digits| {
         let indices = InMemDataset::new((0..digits.len()).collect());
         DataLoaderBuilder::new(ByIndex(digits))
-            .batch_size(32)
+            .batch_size(args.batch_size.get())
             .shuffle(1)
             .build(indices)
     });
@@ -185,6 +189,7 @@ fn train(
 }
 
 fn main() -> anyhow::Result<()> {
+    burn_compress::keep_freed_memory();
     let args = Args::parse();
     let mut config = args
         .config

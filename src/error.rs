@@ -145,7 +145,27 @@ pub enum Error {
     },
 }
 
+/// Names the rank at fault in an error's chain, where the error itself is not there.
+#[derive(Debug, thiserror::Error)]
+#[error("the failure starts at rank {0}")]
+pub(crate) struct Culprit(pub usize);
+
 impl Error {
+    /// The rank that it lays the fault on, if it names one.
+    pub(crate) fn culprit(&self) -> Option<usize> {
+        match self {
+            Self::RankFailed { rank, .. }
+            | Self::RankMismatch { rank, .. }
+            | Self::Comm(CommError::RankLost { rank, .. }) => Some(*rank),
+            Self::Diverged { ranks, .. }
+            | Self::NonFinite { ranks, .. }
+            | Self::Comm(CommError::Timeout { ranks, .. }) => ranks.first().copied(),
+            // Every rank gets it.
+            Self::Checkpoint { .. } => Some(0),
+            _ => None,
+        }
+    }
+
     pub(crate) fn setting(name: &'static str, reason: impl Into<String>) -> Self {
         let reason = reason.into();
         Self::InvalidSetting { name, reason }

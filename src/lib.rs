@@ -31,6 +31,8 @@
 //! [`run_mpi`] runs the same closure as one rank of an MPI job. For any other transport, implement
 //! [`Communicator`]. [`AllReduce`] is the compressed exchange alone, on plain tensors.
 //!
+//! [`SyncBatchNorm`] and [`Worker::gather`] are for layers and losses that need the batches of all ranks.
+//!
 //! For long runs, [`Checkpoints`] saves each rank's part on its own disk, and
 //! [`CompressedOptimizer::recover`] goes on after a rank is lost.
 //!
@@ -58,7 +60,8 @@
 //! A tensor on a backend whose feature is off gives [`Error::FeatureDisabled`].
 //!
 //! The feature `mpi` links the system's MPI, for [`run_mpi`] and `MpiCommunicator`. The feature
-//! `train` adds `CompressedLearner`, for Burn's `SupervisedTraining`. `tokenizers` is only for two examples.
+//! `train` adds `CompressedLearner`, for Burn's `SupervisedTraining`, and `tui` Burn's dashboard for it.
+//! `dataset` adds only `Worker::share`, which `train` has too. `tokenizers` is only for two examples.
 
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
@@ -72,6 +75,7 @@
 compile_error!("burn-compress stores little-endian words and needs a little-endian target");
 
 mod backends;
+mod batch;
 mod checkpoint;
 mod codec;
 mod collective;
@@ -90,6 +94,9 @@ mod reduce;
 mod train;
 pub mod twins;
 
+#[cfg(feature = "dataset")]
+pub use batch::DatasetShare;
+pub use batch::SyncBatchNorm;
 pub use codec::Compression;
 pub use collective::{CodecForecast, Forecast, Residuals, Skip, Stats};
 #[cfg(feature = "mpi")]
@@ -98,8 +105,10 @@ pub use comm::{
     Batches, BulkChannel, Communicator, ThreadCommunicator, Worker, run_mpi, run_threads,
 };
 pub use error::{BoxError, CommError, Error, Result};
+pub use heap::keep_freed_memory;
 pub use layout::{Quantization, RangeRule, Threshold, TopK, ValueFormat};
 pub use method::Method;
+pub use model::ties::retie;
 /// The release of the `mpi` crate whose communicators [`MpiCommunicator`] takes.
 #[cfg(feature = "mpi")]
 pub use mpi;
@@ -112,8 +121,8 @@ pub use ops::{
     unquantize_into,
 };
 pub use optim::{
-    AllReduce, Checkpoints, CompressedOptimizer, CompressedOptimizerConfig, PendingAllReduce,
-    StepError,
+    AllReduce, Checkpoints, CompressedOptimizer, CompressedOptimizerConfig, Extras,
+    PendingAllReduce, StepError,
 };
 
 #[cfg(feature = "train")]
@@ -123,6 +132,7 @@ pub use train::CompressedLearner;
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/optimizer.md")]
+#[doc = include_str!("../docs/loops.md")]
 #[doc = include_str!("../docs/outer.md")]
 #[doc = include_str!("../docs/auto.md")]
 #[doc = include_str!("../docs/cluster.md")]

@@ -23,6 +23,7 @@ struct Args {
 }
 
 fn main() -> anyhow::Result<()> {
+    burn_compress::keep_freed_memory();
     let (args, device) = (Args::parse(), Device::flex());
     rayon::ThreadPoolBuilder::new()
         .num_threads(args.threads)

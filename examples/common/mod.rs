@@ -41,6 +41,7 @@ pub trait Example: Sync {
 }
 
 pub fn run(example: &impl Example) -> ExitCode {
+    burn_compress::keep_freed_memory();
     let launch = if example.shared().mpi {
         run_as_rank
     } else {

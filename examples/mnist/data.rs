@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 
-use crate::idx;
+use super::idx;
 
 pub const SIDE: usize = 28;
 pub const PIXELS: usize = SIDE * SIDE;

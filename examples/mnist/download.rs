@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{self, Read};
 use std::path::Path;
-use std::time::Duration;
+use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
@@ -64,19 +64,21 @@ fn fetch(folder: &Path, name: &str, sha256: &str, mirrors: &[&str]) -> Result<()
     bail!("cannot download {name}:{failures}")
 }
 
+/// A TLS stack of our own would add to the first build of everyone who never downloads.
 fn get(url: &str) -> Result<Vec<u8>> {
-    let request = ureq::get(url)
-        .config()
-        .timeout_connect(Some(Duration::from_secs(30)));
-    let mut response = request
-        .timeout_global(Some(Duration::from_secs(600)))
-        .build()
-        .call()?;
-    Ok(response
-        .body_mut()
-        .with_config()
-        .limit(MAX_BYTES)
-        .read_to_vec()?)
+    let output = Command::new("curl")
+        .args(["--fail", "--silent", "--show-error", "--location"])
+        .args(["--connect-timeout", "30", "--max-time", "600"])
+        .args(["--max-filesize", &MAX_BYTES.to_string()])
+        .args(["--proto", "=http,https", "--url", url])
+        .output()
+        .context("cannot run `curl`; install it, or fetch the file yourself")?;
+    ensure!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(output.stdout)
 }
 
 fn verify(bytes: &[u8], sha256: &str) -> Result<()> {

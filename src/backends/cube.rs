@@ -9,6 +9,7 @@ use crate::layout::{
     Basis, Blocks, Columns, Encoding, LowRank, Precision, Product, RecordFormat, SignFormat,
     SparseFormat, Statistic, WriteMode,
 };
+use crate::ops::detour::Detour;
 use crate::ops::tap::Tap;
 use crate::ops::{BlockOps, CompressionOps, IntegerOps, StraightThrough, ThroughBlocks};
 
@@ -201,3 +202,5 @@ impl BlockOps for CubeBackend {
 impl ThroughBlocks for CubeBackend {}
 impl StraightThrough for CubeBackend {}
 impl Tap for CubeBackend {}
+
+impl Detour for CubeBackend {}

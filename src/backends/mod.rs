@@ -3,6 +3,7 @@
 mod autodiff;
 #[cfg(feature = "_cube")]
 mod cube;
+mod detour;
 #[cfg(feature = "flex")]
 mod flex;
 #[cfg(any(feature = "flex", feature = "ndarray"))]

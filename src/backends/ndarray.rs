@@ -9,11 +9,14 @@ use burn::tensor::{Element, TensorData};
 use bytemuck::Pod;
 
 use super::host::HostBackend;
+use crate::ops::detour::Detour;
 use crate::ops::tap::Tap;
 use crate::ops::{StraightThrough, ThroughBlocks};
 
 impl StraightThrough for NdArray {}
 impl Tap for NdArray {}
+
+impl Detour for NdArray {}
 impl ThroughBlocks for NdArray {}
 
 /// Evaluates `$body` with the storage of any type that the ops use.

@@ -13,6 +13,7 @@ use burn_pack::{Reader, Scalar, Writer};
 use crate::BoxError;
 use crate::backends::is_gpu;
 use crate::comm::panicked;
+use crate::model::{Parameter, probe};
 use crate::ops::device::catch_fault;
 
 /// The state of `optimizer`, under the ids that `ids` leads to. It refuses now what could not be
@@ -42,8 +43,10 @@ pub(super) fn restore(
     optimizer: &ModuleOptimizer,
     bytes: Vec<u8>,
     ids: &HashMap<u64, u64>,
+    parameters: &[Parameter],
 ) -> Result<ModuleOptimizer, BoxError> {
     let saved = State::read(Bytes::from_bytes_vec(bytes))?.renamed(ids);
+    saved.check_shapes(optimizer, parameters)?;
     let (mut expected, paths) = (saved.contents(), saved.paths.clone());
     // Burn panics on a tensor whose rank or type is not what the optimizer has under that name.
     let load = |state: State| -> Result<ModuleOptimizer, BoxError> {
@@ -75,6 +78,20 @@ pub(super) fn restore(
         _ => format!("it is of another optimizer: this one has no place for `{field}` of `{path}`"),
     }
     .into())
+}
+
+/// For each parameter id that has state, the types of its tensors.
+pub(crate) fn state_types(
+    optimizer: &ModuleOptimizer,
+) -> Result<HashMap<u64, Vec<DType>>, BoxError> {
+    let mut types = HashMap::<_, Vec<_>>::new();
+    for tensor in State::of(optimizer)?.tensors {
+        types
+            .entry(tensor.param_id.unwrap_or_default())
+            .or_default()
+            .push(tensor.dtype);
+    }
+    Ok(types)
 }
 
 fn path_of<'a>(name: &'a str, paths: &'a BTreeMap<String, String>) -> &'a str {
@@ -134,6 +151,44 @@ impl State {
                 .filter_map(|(id, path)| Some((rename(&id)?.0, path)))
                 .collect(),
         }
+    }
+
+    /// Burn loads state of any shape, and panics in the next step.
+    fn check_shapes(
+        &self,
+        optimizer: &ModuleOptimizer,
+        parameters: &[Parameter],
+    ) -> Result<(), BoxError> {
+        let by_id: HashMap<_, _> = parameters
+            .iter()
+            .rev()
+            .map(|one| (Some(one.id.val()), one))
+            .collect();
+        for tensor in &self.tensors {
+            let Some(parameter) = by_id
+                .get(&tensor.param_id)
+                .filter(|one| one.shape != tensor.shape)
+            else {
+                continue;
+            };
+            // Some optimizers have state of other shapes, such as a factor for each row.
+            let stepped = probe::first_step(optimizer, parameter, parameter.shape.clone(), 1.0);
+            let own = stepped.map(|(_, stepped)| Self::of(&stepped)).transpose()?;
+            let mut own = own.iter().flat_map(|own| &own.tensors);
+            if let Some(own) = own.find(|own| own.name == tensor.name && own.shape != tensor.shape)
+            {
+                let field = tensor.name.split_once('.').unwrap_or_default().1;
+                let (path, found, wanted) = (
+                    &parameter.path,
+                    tensor.shape.as_slice(),
+                    own.shape.as_slice(),
+                );
+                return Err(
+                    format!("`{field}` of `{path}` has shape {found:?}, not {wanted:?}").into(),
+                );
+            }
+        }
+        Ok(())
     }
 
     /// The same names, types and ranks, with one value in each tensor.

@@ -7,9 +7,12 @@ use burn::module::Module;
 use burn::optim::ModuleOptimizer;
 use serde::de::DeserializeOwned;
 
+use super::base::{self, Base};
 use super::drift::{self, StoredDrift};
+use super::extra::Shelf;
 use super::factors::{self, Factors};
 use super::folder::at;
+use super::seed::{self, StoredSeed};
 use super::shards::{self, Survey, Verdicts};
 use super::source::{Source, heir};
 use super::weights::SavedTensors;
@@ -36,6 +39,9 @@ pub(crate) struct Snapshot<M, P> {
     pub counts: Counts,
     pub exchanges: u64,
     pub chosen: Option<Compression>,
+    pub seed: Option<u64>,
+    /// The tensors that it has left out.
+    pub base: Option<Base>,
     pub progress: P,
 }
 
@@ -120,7 +126,12 @@ impl Source<'_> {
             log::warn!("of {ranks} ranks, only {parts:?} have their residuals after step {steps}");
         }
         let parameters = parameters::list(model);
-        let mut tensors = self.fetch(MODEL, |bytes| SavedTensors::unpack(bytes, model, true))?;
+        let base = self
+            .has(base::NAME)
+            .then(|| self.fetch(base::NAME, |bytes| from_cbor::<Base>(&bytes)));
+        let (base, none) = (base.transpose()?, Base::default());
+        let unpack = |bytes| SavedTensors::unpack(bytes, model, base.as_ref().or(Some(&none)));
+        let mut tensors = self.fetch(MODEL, unpack)?;
         // Today's ranks take the saved ones in turn. Weights that have drifted go with their drift.
         let is_adrift = job.steps_alone && manifest.moments_age > 0;
         let has_own_model = manifest.ranks == worker.size() || is_adrift;
@@ -129,11 +140,11 @@ impl Source<'_> {
             Some(model_of(part)).filter(|name| self.has(name))
         };
         if let Some(own) =
-            self.fetch_own(own_model, |bytes| SavedTensors::unpack(bytes, model, false))?
+            self.fetch_own(own_model, |bytes| SavedTensors::unpack(bytes, model, None))?
         {
             tensors.overlay(own);
         }
-        let restore = |bytes| inner::restore(job.inner, bytes, &tensors.ids);
+        let restore = |bytes| inner::restore(job.inner, bytes, &tensors.ids, &parameters);
         let inner = if job.steps_alone {
             let own = self.fetch_own(|rank| Some(optimizer_of(self.part_for(rank))), restore)?;
             own.expect("every rank has a file")
@@ -162,10 +173,22 @@ impl Source<'_> {
                 residual.factor = factor;
             }
         }
+        let own_seed =
+            |rank| Some(seed::name_of(self.part_for(rank))).filter(|name| self.has(name));
+        let has_seeds = (0..worker.size()).any(|rank| own_seed(rank).is_some());
+        let seed =
+            has_seeds.then(|| self.fetch_own(own_seed, |bytes| from_cbor::<StoredSeed>(&bytes)));
+        let seed = seed.transpose()?.flatten().map(|stored| stored.key);
         let progress = from_cbor(&manifest.progress).map_err(|reason| {
             Error::checkpoint(&path, format!("its progress is of another type: {reason}"))
         });
         let progress = worker.together(Call::Load, progress)?;
+        for (name, extra) in job.extras {
+            extra.stage(Shelf {
+                name,
+                source: &self,
+            })?;
+        }
 
         // Applies pending batch-norm updates, which would otherwise replace the restored statistics.
         model.valid();
@@ -183,6 +206,8 @@ impl Source<'_> {
             },
             exchanges: manifest.warmup_steps,
             chosen,
+            seed,
+            base,
             progress,
         })
     }

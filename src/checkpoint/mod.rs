@@ -5,7 +5,9 @@
 //! disk of rank 0, written as `shards`, or only handed over.
 
 mod arrays;
+mod base;
 mod drift;
+mod extra;
 mod factors;
 mod folder;
 mod gathered;
@@ -14,6 +16,7 @@ mod inner;
 mod load;
 mod manifest;
 mod pack;
+mod seed;
 pub(crate) mod shards;
 mod source;
 mod weights;
@@ -23,8 +26,11 @@ use burn::optim::ModuleOptimizer;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub(crate) use base::Base;
+pub(crate) use extra::{Extra, Shelf, Sleeve};
 pub(crate) use gathered::save;
 pub(crate) use handover::Handover;
+pub(crate) use inner::state_types;
 pub(crate) use load::{Leniency, Snapshot, load};
 
 use crate::collective::Reducer;
@@ -49,6 +55,11 @@ pub(crate) struct Job<'a> {
     pub updated: &'a [bool],
     /// Tells this run's checkpoints from those of others. A resumed run inherits it.
     pub run: u64,
+    /// What this rank's next random numbers follow from.
+    pub seed: Option<u64>,
+    /// The tensors that need no saving while they stay as they are.
+    pub base: Option<&'a Base>,
+    pub extras: &'a [(String, Box<dyn Extra + 'a>)],
     /// Its traffic is counted apart, or it would hide the compression ratio.
     pub worker: Worker,
 }

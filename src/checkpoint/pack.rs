@@ -1,5 +1,6 @@
 //! Turns one rank's state into files. It copies at once, and leaves the encoding to whoever writes.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::ops::Deref;
 use std::path::Path;
@@ -7,14 +8,18 @@ use std::path::Path;
 use burn::module::Module;
 use serde::Serialize;
 
+use super::base::{self, Base};
 use super::drift::{self, StoredDrift};
+use super::extra::Sleeve;
 use super::factors::{self, Factors};
 use super::folder::at;
 use super::manifest::Manifest;
+use super::seed::{self, StoredSeed};
 use super::{
     Job, MODEL, OPTIMIZER, arrays, inner, model_of, optimizer_of, residuals_of, to_cbor, weights,
 };
 use crate::collective::Counts;
+use crate::layout::Version;
 use crate::model::{Parameter, parameters};
 use crate::ops::scan::{Scan, scan};
 use crate::reduce::Slot;
@@ -29,7 +34,7 @@ pub(super) struct File {
 }
 
 impl File {
-    fn new<B: Deref<Target = [u8]> + Send + 'static>(
+    pub fn new<B: Deref<Target = [u8]> + Send + 'static>(
         name: impl Into<String>,
         encode: impl FnOnce() -> Result<B, BoxError> + Send + 'static,
     ) -> Self {
@@ -56,6 +61,7 @@ pub(super) struct Packer<'a, M> {
     slots: Vec<Slot>,
     /// From each parameter's id to the one that it is stored under, which all ranks must share.
     ids: HashMap<u64, u64>,
+    left_out: OnceCell<Base>,
 }
 
 impl<'a, M: Module> Packer<'a, M> {
@@ -69,6 +75,7 @@ impl<'a, M: Module> Packer<'a, M> {
             slots: job.reducer.policy.slots(&parameters),
             parameters,
             ids: HashMap::new(),
+            left_out: OnceCell::new(),
         };
         packer.under_ids((0..).map(|position| job.run.wrapping_add(position)))
     }
@@ -138,6 +145,10 @@ impl<'a, M: Module> Packer<'a, M> {
         }
         let stored = Factors::download(reducer.factors(worker)?, &self.parameters)?;
         files.extend(stored.map(|stored| File::cbor(factors::NAME, stored)));
+        if self.job.base.is_some() {
+            files.push(File::cbor(base::NAME, self.left_out()?.clone()));
+        }
+        self.add_extras(None, &mut files)?;
         Ok(files)
     }
 
@@ -156,10 +167,36 @@ impl<'a, M: Module> Packer<'a, M> {
         if self.job.steps_alone {
             files.push(self.optimizer(optimizer_of(rank)));
         }
+        if let Some(key) = self.job.seed {
+            let version = Version;
+            files.push(File::cbor(seed::name_of(rank), StoredSeed { version, key }));
+        }
+        self.add_extras(Some(rank), &mut files)?;
         Ok(files)
     }
 
+    fn add_extras(&self, rank: Option<usize>, files: &mut Vec<File>) -> Result<()> {
+        for (name, extra) in self.job.extras {
+            extra.pack(Sleeve { name, rank, files })?;
+        }
+        Ok(())
+    }
+
+    fn left_out(&self) -> Result<&Base> {
+        if let Some(known) = self.left_out.get() {
+            return Ok(known);
+        }
+        let left = self
+            .job
+            .base
+            .map(|base| base.left_in(self.model))
+            .transpose()?;
+        Ok(self.left_out.get_or_init(|| left.unwrap_or_default()))
+    }
+
     fn weights(&self, name: String, wanted: impl Fn(usize) -> bool) -> Result<Option<File>> {
+        let left_out = &self.left_out()?.checksums;
+        let wanted = |position, path: &str| wanted(position) && !left_out.contains_key(path);
         let tensors = weights::copy(self.model, wanted, &self.ids)?;
         let is_needed = !tensors.is_empty();
         Ok(

@@ -8,6 +8,7 @@ use super::manifest::{Fingerprint, Manifest};
 use crate::comm::{Call, Receiver};
 use crate::{Error, Result, Worker};
 
+#[derive(Clone)]
 pub(super) struct Location {
     /// The rank that reads it.
     pub holder: usize,

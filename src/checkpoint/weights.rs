@@ -9,29 +9,37 @@ use burn::module::Module;
 use burn::tensor::{Bytes, TensorData};
 use burn_pack::Reader;
 
+use super::Base;
 use crate::Result;
 use crate::model::tensors::{AnyTensor, Form, Replacer, for_each};
 
-pub(super) fn checksums(model: &impl Module) -> Result<Vec<u32>> {
-    let checksum =
-        |_, tensor: &dyn AnyTensor| Ok(crc32fast::hash(tensor.read(Form::Stored)?.as_bytes()));
-    for_each(model, checksum).into_iter().collect()
+pub(super) fn checksum(tensor: &dyn AnyTensor) -> Result<u32> {
+    Ok(crc32fast::hash(tensor.read(Form::Stored)?.as_bytes()))
 }
 
-/// A copy of the tensors whose positions are `wanted`, under the ids that `ids` leads to.
+pub(super) fn checksums(model: &impl Module) -> Result<Vec<u32>> {
+    for_each(model, |_, tensor| checksum(tensor))
+        .into_iter()
+        .collect()
+}
+
+/// A copy of the tensors whose positions and paths are `wanted`, under the ids that `ids` leads to.
 pub(super) fn copy(
     model: &impl Module,
-    wanted: impl Fn(usize) -> bool,
+    wanted: impl Fn(usize, &str) -> bool,
     ids: &HashMap<u64, u64>,
 ) -> Result<Vec<burn_pack::Tensor>> {
     let mut positions = 0..;
     let tensors = for_each(model, |path, tensor| {
-        positions.next().is_some_and(&wanted).then(|| {
-            let (bytes, shape, dtype) = tensor.read(Form::Stored)?.into_parts();
-            let id = tensor.id().val();
-            let id = *ids.get(&id).unwrap_or(&id);
-            Ok(burn_pack::Tensor::new(path, dtype, shape, Some(id), bytes))
-        })
+        positions
+            .next()
+            .is_some_and(|position| wanted(position, &path))
+            .then(|| {
+                let (bytes, shape, dtype) = tensor.read(Form::Stored)?.into_parts();
+                let id = tensor.id().val();
+                let id = *ids.get(&id).unwrap_or(&id);
+                Ok(burn_pack::Tensor::new(path, dtype, shape, Some(id), bytes))
+            })
     });
     tensors.into_iter().flatten().collect()
 }
@@ -45,8 +53,12 @@ pub(super) struct SavedTensors {
 }
 
 impl SavedTensors {
-    /// `is_whole` says that the file must have all of the model's tensors.
-    pub fn unpack(bytes: Vec<u8>, model: &impl Module, is_whole: bool) -> Result<Self, String> {
+    /// With a `base`, the file must have all of the model's other tensors.
+    pub fn unpack(
+        bytes: Vec<u8>,
+        model: &impl Module,
+        base: Option<&Base>,
+    ) -> Result<Self, String> {
         let read = |tensor: burn_pack::Tensor| {
             let (path, dtype, shape, id, bytes) =
                 tensor.into_parts().map_err(|error| error.to_string())?;
@@ -72,8 +84,19 @@ impl SavedTensors {
                 ids.extend(id.map(|id| (id, tensor.id().val())));
                 Ok(Some(data))
             }
-            None if is_whole => Err(another(&path, "is not in it")),
-            None => Ok(None),
+            None => match base.map(|base| base.checksums.get(&path)) {
+                None => Ok(None),
+                Some(None) => Err(another(&path, "is not in it")),
+                Some(Some(&saved))
+                    if saved == checksum(tensor).map_err(|error| error.to_string())? =>
+                {
+                    Ok(None)
+                }
+                Some(Some(_)) => Err(format!(
+                    "it leaves out the frozen `{path}`, which has other values here; give the model \
+                     the base that the run started with, and then load"
+                )),
+            },
         });
         let tensors = tensors.into_iter().collect::<Result<_, _>>()?;
         match saved.keys().next() {

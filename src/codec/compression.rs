@@ -107,6 +107,10 @@ pub(crate) struct Choice {
 }
 
 impl Choice {
+    pub fn is_exact(self) -> bool {
+        self.compression == Compression::none()
+    }
+
     pub fn codec(self) -> Box<dyn Codec> {
         self.compression.family.codec(self)
     }

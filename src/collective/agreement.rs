@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
-use super::summation::Objection;
+use super::excess::{self, Excess};
+use super::summation::{News, Objection};
 use super::{Skip, Summation};
 use crate::comm::{Call, Description, lock, odd_one_out};
 use crate::model::Parameter;
@@ -34,6 +35,9 @@ pub(super) struct Offer {
     pub wants_to_stop: bool,
     /// Whether it has sent these very values during its backward pass.
     pub has_sent_early: bool,
+    /// A checksum of the tensors that have no gradient.
+    pub state: Option<u32>,
+    pub excesses: Vec<Excess>,
 }
 
 /// The model that all ranks last showed each other.
@@ -93,13 +97,22 @@ impl Proposal {
         };
         summation.schedule.active = self.parameters.iter().enumerate().map(is_active).collect();
         summation.schedule.has_gpu = offers.iter().any(|offer| offer.is_on_gpu);
-        summation.is_last = offers.iter().any(|offer| offer.wants_to_stop);
+        summation.news = News {
+            is_last: offers.iter().any(|offer| offer.wants_to_stop),
+            state_differs: offers.iter().any(|offer| offer.state != offers[0].state),
+            divisor: None,
+            has_gpu: summation.schedule.has_gpu,
+        };
         summation.was_sent_early = offers.iter().all(|offer| offer.has_sent_early);
         if self.is_mean {
             let weight =
                 |offer: &Offer| offer.samples.unwrap_or(1) as f64 + offer.earlier_samples as f64;
-            summation.weighting.scale =
-                weight(&offers[worker.rank()]) / offers.iter().map(weight).sum::<f64>();
+            let total: f64 = offers.iter().map(weight).sum();
+            summation.weighting.scale = weight(&offers[worker.rank()]) / total;
+            let shares = offers
+                .iter()
+                .map(|offer| (weight(offer) / total, &offer.excesses[..]));
+            excess::scale_down(&mut summation, shares);
         }
         Ok(Outcome::Agreed(summation))
     }

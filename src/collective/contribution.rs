@@ -1,5 +1,6 @@
 //! What one rank brings to a step.
 
+use super::Excess;
 use crate::Result;
 use crate::model::Flat;
 use crate::ops::scan::scan;
@@ -28,7 +29,7 @@ impl Share {
 pub(crate) struct Contribution {
     pub values: Flat,
     /// The largest magnitude in each of the values, or NaN.
-    pub(super) largest: Vec<Option<f64>>,
+    pub largest: Vec<Option<f64>>,
     pub share: Share,
     /// The bits of each distinct learning rate, where the caller gave them.
     pub rates: Vec<u64>,
@@ -39,7 +40,10 @@ pub(crate) struct Contribution {
     /// The parameters that those steps have moved, which take part even with no values here.
     pub moved: Vec<bool>,
     /// Whether this rank has sent these very values during its backward pass.
-    pub(super) was_sent_early: bool,
+    pub was_sent_early: bool,
+    /// A checksum of the model's tensors that have no gradient, if it has any.
+    pub state: Option<u32>,
+    pub excesses: Vec<Excess>,
 }
 
 impl Contribution {

@@ -83,6 +83,7 @@ impl Reducer {
         worker: &Worker,
     ) -> Result<Option<Sender<Delivery>>> {
         let can_start = worker.has_bulk_channel()
+            && self.live.is_none()
             && worker.size() == self.policy.ranks
             && self.early.active.len() == parameters.len()
             && self.check(parameters).is_ok();
@@ -171,7 +172,7 @@ impl Reducer {
             objections: Vec::new(),
             work,
             share: bet.scale,
-            is_last: agreed.is_last,
+            news: agreed.news,
         }))
     }
 

@@ -39,6 +39,7 @@ pub(crate) struct Policy {
     pub residual_decay: f64,
     pub local_momentum: f64,
     pub max_skipped_steps: u64,
+    pub keeps_zeros: bool,
     /// Whether an optimizer squares the values before any codec has seen them.
     pub values_are_squared: bool,
     pub rank: usize,

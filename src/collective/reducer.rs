@@ -7,7 +7,8 @@ use burn::tensor::Device;
 
 use super::agreement::{self, AgreedModel, Offer, Outcome, Proposal};
 use super::early::Early;
-use super::summation::{Objection, Store, Sum};
+use super::summation::{News, Objection, Store, Sum};
+use super::zeros::Live;
 use super::{Contribution, Policy, Residuals, Share, Skip, Stats, Summation};
 use crate::backends::is_gpu;
 use crate::comm::{Call, Description, Hosts, lock, odd_one_out};
@@ -32,6 +33,11 @@ pub(crate) struct Reducer {
     pub stop_wish: Arc<AtomicBool>,
     /// Whether all ranks have heard such a wish.
     pub is_stopping: bool,
+    /// Of the last sum.
+    pub news: News,
+    /// For each rank, the first one of its process.
+    pub processes: Vec<usize>,
+    pub live: Option<Live>,
     pub(super) early: Early,
     store: Store,
     /// The model that the residuals belong to. Without one, any model will do.
@@ -70,10 +76,14 @@ impl Reducer {
             |settings| settings,
             |odd, usual| odd.difference(usual),
         )?;
+        let policy = policy(company.hosts);
         Ok(Self {
             id: worker.new_id(),
             session: company.id,
-            policy: policy(company.hosts),
+            news: News::default(),
+            processes: company.processes,
+            live: policy.keeps_zeros.then(Live::default),
+            policy,
             stop_wish: Arc::default(),
             is_stopping: false,
             early: Early::default(),
@@ -164,6 +174,8 @@ impl Reducer {
                 is_on_gpu: is_gpu(&summation.device),
                 wants_to_stop: self.stop_wish.load(Ordering::Relaxed),
                 has_sent_early: own.was_sent_early,
+                state: own.state,
+                excesses: own.excesses,
                 ..standing
             };
             summation.values = own.values;
@@ -190,6 +202,7 @@ impl Reducer {
             },
             store: Arc::clone(&self.store),
             hosts: self.policy.hosts.clone(),
+            live: self.live.clone(),
             ..Summation::new(Flat::new(), slots, self.policy.sizes.bucket, device)
         }
     }
@@ -285,7 +298,7 @@ impl Reducer {
             None => summation.run(objection, worker)?,
         };
         self.work += sum.work;
-        self.is_stopping |= sum.is_last;
+        self.hear(sum.news);
         if let Some(skip) = worker.alone(agreement::skip_for(&sum.objections, parameters))? {
             return self.skip(skip, worker).map(|()| None);
         }
@@ -309,9 +322,14 @@ impl Reducer {
     pub fn end_sum(&mut self, sum: Result<Sum>) -> Result<Flat> {
         let sum = sum.inspect_err(|_| self.cancel_sum())?;
         self.last_share = sum.share;
-        self.is_stopping |= sum.is_last;
+        self.hear(sum.news);
         self.work += sum.work;
         Ok(sum.results)
+    }
+
+    fn hear(&mut self, news: News) {
+        self.is_stopping |= news.is_last;
+        self.news = news;
     }
 
     /// A lone worker has no residuals, so it may go on with another model.
@@ -384,6 +402,7 @@ impl Reducer {
     pub fn reset_residuals(&mut self, worker: &Worker) {
         worker.settle();
         self.early.forget();
+        self.live.iter().for_each(|live| live.set(Flat::new()));
         (self.store, self.owner) = (Store::default(), None);
     }
 
@@ -430,6 +449,7 @@ impl Reducer {
             encode_time: work.encode_time,
             exchange_time: traffic.time + work.exchange_time,
             decode_time: work.decode_time,
+            gradient_norm: None,
         }
     }
 }

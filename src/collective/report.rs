@@ -29,6 +29,9 @@ pub struct Stats {
     pub exchange_time: Duration,
     /// Time spent decompressing and summing.
     pub decode_time: Duration,
+    /// With [`with_clip_norm`](crate::CompressedOptimizerConfig::with_clip_norm), the norm that the
+    /// last step's gradients had before they were clipped.
+    pub gradient_norm: Option<f64>,
 }
 
 impl Stats {

@@ -6,7 +6,7 @@ use super::Summation;
 use crate::backends::is_gpu;
 use crate::comm::{Call, odd_one_out};
 use crate::model::{Flat, Parameter, parameters};
-use crate::ops::scan::{Scan, scan};
+use crate::ops::scan::{Scan, scan_in_order};
 use crate::reduce::{Schedule, Sizes, Slot, TensorSpec, Weighting};
 use crate::{Compression, Result, Worker};
 
@@ -16,6 +16,13 @@ const SIZES: Sizes = Sizes {
     dense_below: usize::MAX,
     bucket: 1 << 20,
 };
+
+pub(crate) fn is_of_batch_norm(path: &str) -> bool {
+    matches!(
+        path.rsplit('.').next(),
+        Some("running_mean" | "running_var")
+    )
+}
 
 /// The mean of each `eligible` tensor that differs among the ranks.
 ///
@@ -35,7 +42,7 @@ pub(crate) fn means(
     let summaries = parameters::read(model, parameters, eligible).and_then(|tensors| {
         own = tensors;
         let summary = |scan: Scan| (scan.checksum, scan.largest.is_finite());
-        let summaries: Vec<_> = scan(&own)?
+        let summaries: Vec<_> = scan_in_order(&own)?
             .into_iter()
             .map(|scan| scan.map(summary))
             .collect();

@@ -6,6 +6,7 @@ use burn::tensor::Device;
 use bytes::Bytes;
 
 use super::relay::Relay;
+use super::zeros::Live;
 use crate::comm::{Bulk, Call, Hosts, lock, seal};
 use crate::model::Flat;
 use crate::reduce::{Factoring, Plan, Reduction, Residual, Schedule, Slot, Weighting, Work};
@@ -28,10 +29,23 @@ pub(crate) struct Summation {
     pub(super) store: Store,
     /// `None` on one level.
     pub(super) hosts: Option<Arc<Hosts>>,
-    /// Whether a rank has asked for this step to be the last.
-    pub(super) is_last: bool,
+    pub(super) news: News,
+    /// With `keep_zeros`, the values that have had a gradient.
+    pub(super) live: Option<Live>,
     /// Whether every rank has sent these very values during its backward pass.
     pub(super) was_sent_early: bool,
+}
+
+/// What an agreement has brought to light, beside the terms of its sum.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct News {
+    /// Whether a rank has asked for this step to be the last.
+    pub is_last: bool,
+    /// Whether the tensors that have no gradient differ among the ranks.
+    pub state_differs: bool,
+    /// What all values were divided by, to keep them within a limit.
+    pub divisor: Option<f64>,
+    pub has_gpu: bool,
 }
 
 /// The first parameter whose values a rank cannot send, if any.
@@ -45,7 +59,7 @@ pub(crate) struct Sum {
     pub(super) work: Work,
     /// The factor on this rank's values.
     pub(super) share: f64,
-    pub(super) is_last: bool,
+    pub(super) news: News,
 }
 
 impl Summation {
@@ -61,7 +75,8 @@ impl Summation {
             device,
             store: Store::default(),
             hosts: None,
-            is_last: false,
+            news: News::default(),
+            live: None,
             was_sent_early: false,
         }
     }
@@ -85,7 +100,7 @@ impl Summation {
                 objections: objection.into_iter().collect::<Result<_>>()?,
                 work: Work::default(),
                 share: self.weighting.scale,
-                is_last: self.is_last,
+                news: self.news,
             });
         }
         self.run_stages(objection, worker)
@@ -123,6 +138,14 @@ impl Summation {
                 Some(hosts) => exchange_on_two_levels(reduction, note, bulk, hosts, worker),
             };
         let mut bulk = worker.bulk();
+        let mut live_bytes = 0;
+        if let Some(live) = &self.live {
+            let place = (&self.slots[..], &self.device, worker.size());
+            match worker.alone(live.widen(&self.values, place, &mut bulk)) {
+                Ok(bytes) => live_bytes = bytes,
+                Err(error) => return objection.transpose().and(Err(error)),
+            }
+        }
         let mut schedule = Schedule {
             overlaps: bulk.overlaps(),
             ..self.schedule
@@ -151,6 +174,7 @@ impl Summation {
         let (results, mut work) = if objections.iter().all(Option::is_none) {
             let (mut results, mut work) = reduction.commit();
             work += factoring.commit(plan, &mut results);
+            self.live.inspect(|live| live.mask(&mut results));
             (results, work)
         } else {
             let mut work = reduction.abandon();
@@ -158,7 +182,7 @@ impl Summation {
             (Flat::new(), work)
         };
         let note_bytes = (note.map_or(0, |note| note.len()) * (worker.size() - 1)) as u64;
-        work.payload_bytes += note_bytes;
+        work.payload_bytes += note_bytes + live_bytes;
         work.dense_payload_bytes =
             (work.dense_payload_bytes.saturating_mul(self.steps)).saturating_add(note_bytes);
         work.exchange_time = bulk.time;
@@ -167,7 +191,7 @@ impl Summation {
             objections,
             work,
             share: self.weighting.scale,
-            is_last: self.is_last,
+            news: self.news,
         })
     }
 }

@@ -24,6 +24,9 @@ pub(crate) enum Call {
     Forecast,
     Backward,
     Recover,
+    Gather,
+    Merge,
+    Clip,
 }
 
 impl Call {

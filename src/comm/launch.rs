@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::launcher::refuse_separate_runs;
 use super::{LEFT_EARLY, STACK_BYTES};
-use crate::error::message_of;
-use crate::{BoxError, CommError, Communicator, Error, Result, ThreadCommunicator, Worker};
+use crate::error::{Culprit, message_of};
+use crate::{BoxError, Communicator, Error, Result, ThreadCommunicator, Worker};
 
 /// Runs `work` on `workers` threads, and returns their results in rank order.
 ///
@@ -156,16 +156,9 @@ pub(super) fn blame(rank: usize, cause: BoxError) -> Error {
 fn culprit(error: &BoxError) -> Option<usize> {
     let error: &(dyn std::error::Error + 'static) = &**error;
     let mut chain = std::iter::successors(Some(error), |error| error.source());
-    chain.find_map(|error| match error.downcast_ref()? {
-        Error::RankFailed { rank, .. }
-        | Error::RankMismatch { rank, .. }
-        | Error::Comm(CommError::RankLost { rank, .. }) => Some(*rank),
-        Error::Diverged { ranks, .. }
-        | Error::NonFinite { ranks, .. }
-        | Error::Comm(CommError::Timeout { ranks, .. }) => ranks.first().copied(),
-        // Every rank gets it.
-        Error::Checkpoint { .. } => Some(0),
-        _ => None,
+    chain.find_map(|error| match error.downcast_ref() {
+        Some(&Culprit(rank)) => Some(rank),
+        None => error.downcast_ref::<Error>()?.culprit(),
     })
 }
 

@@ -12,6 +12,7 @@ mod lane;
 mod launch;
 mod launcher;
 mod link;
+mod meeting;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod probe;
@@ -32,10 +33,11 @@ pub(crate) use hosts::Hosts;
 pub(crate) use lane::Pending;
 pub(crate) use launch::panicked;
 pub use launch::{run_mpi, run_threads};
+pub(crate) use meeting::Company;
 pub(crate) use probe::LinkSpeed;
 pub use threads::ThreadCommunicator;
 pub(crate) use transfer::Receiver;
-pub(crate) use worker::Company;
+pub(crate) use worker::WeakWorker;
 pub use worker::Worker;
 
 /// As much as a main thread gets, since our threads run what would otherwise run there.

@@ -1,18 +1,14 @@
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
-
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use super::bulk::Bulk;
 use super::lane::{Lane, Pending};
 use super::launch::panicked;
 use super::link::Link;
-use super::{Batches, Call, Communicator, Hosts, lock, odd_one_out, seal};
+use super::{Batches, Call, Communicator, lock, odd_one_out};
 use crate::{Error, Result};
 
 /// One rank of a data-parallel job, with what a training loop needs beside the optimizer.
@@ -38,17 +34,33 @@ pub struct Worker {
     /// before the link, so that they are the first to be dropped.
     agreements: Option<Arc<Lane>>,
     sums: Option<Arc<Lane>>,
-    link: Arc<Link>,
+    pub(super) link: Arc<Link>,
     traffic: Arc<Mutex<Traffic>>,
     /// The ids handed out so far.
     ids: Arc<AtomicU32>,
 }
 
-/// The ranks that have just met.
-pub(crate) struct Company {
-    pub hosts: Hosts,
-    /// Random, and the same on all of them.
-    pub id: u64,
+/// A worker that does not keep its job alive, for what may outlive the job.
+#[derive(Clone, Debug)]
+pub(crate) struct WeakWorker {
+    local_rank: usize,
+    lanes: [Option<Weak<Lane>>; 2],
+    link: Weak<Link>,
+    ids: Arc<AtomicU32>,
+}
+
+impl WeakWorker {
+    pub fn upgrade(&self) -> Option<Worker> {
+        let [agreements, sums] = self.lanes.each_ref().map(|lane| lane.as_ref()?.upgrade());
+        Some(Worker {
+            local_rank: self.local_rank,
+            agreements,
+            sums,
+            link: self.link.upgrade()?,
+            traffic: Arc::default(),
+            ids: Arc::clone(&self.ids),
+        })
+    }
 }
 
 /// Running totals for one rank.
@@ -159,69 +171,6 @@ impl Worker {
         Ok(sums.map(|sum| sum / total))
     }
 
-    /// Gives every rank every rank's value.
-    ///
-    /// A rank with an error takes part too. It gets that error back, the others hear of it, and
-    /// all stay in step.
-    pub(crate) fn all_gather<T: Serialize + DeserializeOwned>(
-        &self,
-        call: Call,
-        value: Result<T>,
-    ) -> Result<Vec<T>> {
-        let message = seal(call, &value);
-        // A rank that is in a backward pass may ask who else is, and this call is the answer.
-        let is_asked = |all: &Vec<Vec<u8>>| all.iter().any(|one| Call::Backward.opens(one));
-        let mut messages = self.swap(&message);
-        while messages.as_ref().is_ok_and(is_asked) {
-            messages = self.swap(&message);
-        }
-        self.open(&value.and(messages)?)
-    }
-
-    /// Every rank's value if all make this call, and `None` if any makes another. No rank needs to
-    /// expect it, since every other call starts again when it meets this one.
-    pub(crate) fn gather_if_in_backward<T: Serialize + DeserializeOwned>(
-        &self,
-        value: T,
-    ) -> Result<Option<Vec<T>>> {
-        let messages = self.swap(&seal(Call::Backward, &Ok(value)))?;
-        let all_are = messages.iter().all(|message| Call::Backward.opens(message));
-        all_are.then(|| self.open(&messages)).transpose()
-    }
-
-    /// Every rank's message, this one's included.
-    fn swap(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let mut messages = vec![Vec::new(); self.size()];
-        self.exchange(&vec![message; messages.len()], &mut messages)?;
-        messages[self.rank()] = message.into();
-        Ok(messages)
-    }
-
-    /// Like [`all_gather`](Self::all_gather), and the ranks also learn of each other, and whether all
-    /// have a bulk channel. It comes before their first bulk exchange.
-    pub(crate) fn introduce<T: Serialize + DeserializeOwned>(
-        &self,
-        call: Call,
-        value: Result<T>,
-    ) -> Result<(Vec<T>, Company)> {
-        let has_channel = self.size() > 1 && self.link.has_channel();
-        // As bytes, so that the message has the same length in every run.
-        let random = RandomState::new().hash_one(()).to_le_bytes();
-        let card = (has_channel, self.link.place().host, random);
-        let all = self.all_gather(call, value.map(|value| (value, card)))?;
-        let (values, cards): (Vec<T>, Vec<_>) = all.into_iter().unzip();
-        let all_have = cards.iter().all(|&(has_channel, ..)| has_channel);
-        self.link
-            .all_have_channels
-            .store(all_have, Ordering::Relaxed);
-        let labels: Vec<usize> = cards.iter().map(|&(_, host, _)| host).collect();
-        let company = Company {
-            hosts: Hosts::new(&labels),
-            id: u64::from_le_bytes(cards[0].2),
-        };
-        Ok((values, company))
-    }
-
     /// If an exchange has failed, goes on with the ranks that are left. All of them must call it.
     pub(crate) fn mend(&self) -> Result<()> {
         self.settle();
@@ -240,13 +189,6 @@ impl Worker {
     #[cfg(feature = "mpi")]
     pub(super) fn is_stopping(&self) -> bool {
         self.link.is_stopping.load(Ordering::Relaxed)
-    }
-
-    /// Gives this rank its own `result` back, unless any rank's is an error.
-    pub(crate) fn together<T>(&self, call: Call, result: Result<T>) -> Result<T> {
-        let mut value = None;
-        self.all_gather(call, result.map(|own| value = Some(own)))?;
-        Ok(value.expect("an error would have come back"))
     }
 
     /// [`Communicator::exchange`], counted. Only for ranks that agree on what comes next.
@@ -360,6 +302,15 @@ impl Worker {
         Self {
             traffic: Arc::default(),
             ..self.clone()
+        }
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakWorker {
+        WeakWorker {
+            local_rank: self.local_rank,
+            lanes: [&self.agreements, &self.sums].map(|lane| lane.as_ref().map(Arc::downgrade)),
+            link: Arc::downgrade(&self.link),
+            ids: Arc::clone(&self.ids),
         }
     }
 

@@ -130,6 +130,10 @@ impl<const N: usize> Arrays<N> {
         }
     }
 
+    pub fn are_of(&self, parameters: &[Parameter]) -> bool {
+        self.model == parameters::describe(parameters)
+    }
+
     pub fn of(&mut self, parameters: &[Parameter]) -> &mut Self {
         let model = parameters::describe(parameters);
         if self.model != model {
@@ -141,7 +145,7 @@ impl<const N: usize> Arrays<N> {
 
     pub fn save(&self, parameters: &[Parameter]) -> State {
         let fresh = Self::named(self.names);
-        let own = if self.model == parameters::describe(parameters) {
+        let own = if self.are_of(parameters) {
             self
         } else {
             &fresh

@@ -16,7 +16,7 @@ use std::str::FromStr;
 
 pub(crate) use algorithm::{Algorithm, Context, Standing, State};
 pub(crate) use drift::{Drift, Tally};
-pub(crate) use replica::{LiveReplica, Replica};
+pub(crate) use replica::{LiveReplica, Replica, Stepper};
 use serde::de::value::{Error as NameError, StrDeserializer};
 use serde::{Deserialize, Serialize};
 

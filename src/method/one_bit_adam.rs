@@ -60,6 +60,40 @@ impl OneBitAdam {
             .collect())
     }
 
+    /// Collective. The moments of another model start afresh, so its steps must be dense again.
+    fn agree(&self, own: Result<Contribution>, context: &mut Context) -> Result<Option<Summation>> {
+        let exchanges = context.reducer.policy.exchanges;
+        if !self.moments.are_of(context.parameters) {
+            context.reducer.policy.exchanges = 0;
+        }
+        let agreed = context.agree(Call::Step, own);
+        if !matches!(agreed, Ok(Some(_))) {
+            context.reducer.policy.exchanges = exchanges;
+        }
+        agreed
+    }
+
+    /// So must they after a tensor has had its first gradient, with no variance to divide it by.
+    fn warm_up_again(&mut self, directions: &Flat, context: &mut Context) {
+        let [momenta, variances] = &mut self.moments.flats;
+        let is_new = |(direction, variance): (&Option<_>, &Option<_>)| {
+            direction.is_some() && variance.is_none()
+        };
+        // `set_compression` has ended all dense steps.
+        let can_be_dense = context.reducer.policy.chosen.is_none();
+        if can_be_dense && directions.iter().zip(&*variances).any(is_new) {
+            for (index, direction) in directions.iter().enumerate() {
+                if let Some(direction) = direction {
+                    // Zeros and not `None`, or a rarely used layer would do this time and again.
+                    (momenta[index], variances[index]) = (None, Some(direction.zeros_like()));
+                }
+            }
+            (self.moments.age, context.reducer.policy.exchanges) = (0, 0);
+            // They hold steps, and a warm-up sums gradients.
+            context.reducer.reset_residuals(context.worker);
+        }
+    }
+
     fn go_on(&mut self, mut summation: Summation, context: &mut Context) -> Result<Flat> {
         // A weight with no variance, or whose gradient has outgrown it, moves by the sign alone.
         // The limit leaves room for the noise of one rank, which the mean takes out.
@@ -99,7 +133,7 @@ impl OneBitAdam {
 impl Algorithm for OneBitAdam {
     /// The direction to step each active parameter in. After an error the moments are as they were.
     fn mean(&mut self, own: Result<Contribution>, context: &mut Context) -> Result<Option<Flat>> {
-        let Some(summation) = context.agree(Call::Step, own)? else {
+        let Some(summation) = self.agree(own, context)? else {
             return Ok(None);
         };
         let directions = if self.moments.of(context.parameters).age < self.warmup {
@@ -110,6 +144,7 @@ impl Algorithm for OneBitAdam {
         self.moments.age += 1;
         context.reducer.counts.steps += 1;
         let correction = 1.0 - self.betas[0].powf(self.moments.age as f64);
+        self.warm_up_again(&directions, context);
         let correct = |direction: Option<Tensor<1>>| Some(direction? / correction);
         Ok(Some(directions.into_iter().map(correct).collect()))
     }

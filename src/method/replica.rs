@@ -1,10 +1,11 @@
 //! One rank's model and inner optimizer, with the model's type hidden.
 
 use burn::module::Module;
-use burn::optim::ModuleOptimizer;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::optim::{GradientsParams, ModuleOptimizer};
+use burn::tensor::DType;
 
-use crate::model::{Flat, Parameter, parameters};
+use crate::model::{Flat, Parameter, are_present, parameters, ties};
 use crate::{Result, Worker};
 
 pub(crate) trait Replica {
@@ -19,13 +20,30 @@ pub(crate) trait Replica {
     fn keep_copy(&mut self);
 }
 
+/// How the inner optimizer is to step.
+pub(crate) struct Stepper<M> {
+    pub rate: ModuleLearningRate,
+    pub optimize: fn(M, &mut ModuleOptimizer, ModuleLearningRate, GradientsParams) -> M,
+}
+
+impl<M: Module> Stepper<M> {
+    pub fn plain(rate: impl Into<ModuleLearningRate>) -> Self {
+        Self {
+            rate: rate.into(),
+            optimize: |model, inner, rate, gradients| inner.step(rate, model, gradients),
+        }
+    }
+}
+
 pub(crate) struct LiveReplica<'a, M> {
     /// Empty only while Burn has the model.
     model: Option<M>,
     copy: Option<M>,
     parameters: &'a [Parameter],
     inner: &'a mut ModuleOptimizer,
-    rate: ModuleLearningRate,
+    stepper: Stepper<M>,
+    /// The type in which narrower parameters step, if not in their own.
+    wide: Option<DType>,
     worker: &'a Worker,
 }
 
@@ -34,7 +52,7 @@ impl<'a, M: Module> LiveReplica<'a, M> {
         model: M,
         parameters: &'a [Parameter],
         inner: &'a mut ModuleOptimizer,
-        rate: ModuleLearningRate,
+        (stepper, wide): (Stepper<M>, Option<DType>),
         worker: &'a Worker,
     ) -> Self {
         Self {
@@ -42,7 +60,8 @@ impl<'a, M: Module> LiveReplica<'a, M> {
             copy: None,
             parameters,
             inner,
-            rate,
+            stepper,
+            wide,
             worker,
         }
     }
@@ -54,7 +73,32 @@ impl<'a, M: Module> LiveReplica<'a, M> {
     /// The model after a call that has or has not failed.
     pub fn into_model(self, has_failed: bool) -> M {
         let copy = self.copy.filter(|_| has_failed);
-        copy.or(self.model).expect("Burn has given the model back")
+        let model = copy.or(self.model).expect("Burn has given the model back");
+        ties::restore(model, self.parameters)
+    }
+
+    /// Gives the chosen parameters the types that they have in `parameters`.
+    fn cast(&mut self, chosen: &[bool], parameters: &[Parameter]) -> Result<()> {
+        let weights = self.read(chosen);
+        self.write_as(self.worker.alone(weights)?, parameters)
+    }
+
+    fn write_as(&mut self, weights: Flat, parameters: &[Parameter]) -> Result<()> {
+        let weights = self
+            .worker
+            .alone(parameters::send_home(weights, parameters))?;
+        let write = |model| parameters::write(model, parameters, weights);
+        self.model = self.model.take().map(write);
+        Ok(())
+    }
+
+    fn optimize(&mut self, gradients: Flat, parameters: &[Parameter]) -> Result<()> {
+        let gradients = parameters::restore_gradients(self.model(), parameters, gradients);
+        let gradients = self.worker.alone(gradients)?;
+        let Stepper { rate, optimize } = &self.stepper;
+        let step = |model| optimize(model, self.inner, rate.clone(), gradients);
+        self.model = self.model.take().map(step);
+        Ok(())
     }
 }
 
@@ -64,20 +108,23 @@ impl<M: Module> Replica for LiveReplica<'_, M> {
     }
 
     fn write(&mut self, weights: Flat) -> Result<()> {
-        let weights = self
-            .worker
-            .alone(parameters::send_home(weights, self.parameters))?;
-        let write = |model| parameters::write(model, self.parameters, weights);
-        self.model = self.model.take().map(write);
-        Ok(())
+        self.write_as(weights, self.parameters)
     }
 
     fn step_inner(&mut self, gradients: Flat) -> Result<()> {
-        let gradients = parameters::restore_gradients(self.model(), self.parameters, gradients);
-        let gradients = self.worker.alone(gradients)?;
-        let step = |model| self.inner.step(self.rate.clone(), model, gradients);
-        self.model = self.model.take().map(step);
-        Ok(())
+        let Some(wide) = self.wide else {
+            return self.optimize(gradients, self.parameters);
+        };
+        let (mut widened, mut chosen) = (self.parameters.to_vec(), are_present(&gradients));
+        for (parameter, is_chosen) in widened.iter_mut().zip(&mut chosen) {
+            *is_chosen &= parameter.is_narrower_than(wide);
+            if *is_chosen {
+                parameter.dtype = wide;
+            }
+        }
+        self.cast(&chosen, &widened)?;
+        self.optimize(gradients, &widened)?;
+        self.cast(&chosen, self.parameters)
     }
 
     fn keep_copy(&mut self) {

@@ -1,6 +1,6 @@
 //! Walks a model's float parameters, and moves their gradients in and out of `GradientsParams`.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
 use burn::module::{self, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
@@ -8,7 +8,8 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Shape, Tensor};
 
-use super::walk::{Kind, Visit, walk};
+use super::ties::{self, Tie};
+use super::walk::{Kind, Visit, address_of, walk};
 use crate::backends::check_support;
 use crate::comm::Description;
 use crate::layout::Precision;
@@ -35,11 +36,16 @@ pub(crate) struct Parameter {
     pub dtype: DType,
     pub is_trained: bool,
     pub device: Device,
+    pub tie: Option<Tie>,
 }
 
 impl Parameter {
     pub fn len(&self) -> usize {
         self.shape.num_elements()
+    }
+
+    pub fn is_narrower_than(&self, dtype: DType) -> bool {
+        self.dtype.is_float() && self.dtype.size() < dtype.size()
     }
 
     /// A quantized weight has no gradient, so its precision is never used.
@@ -52,7 +58,7 @@ impl Parameter {
 pub(crate) fn list(model: &impl Module) -> Vec<Parameter> {
     struct Lister;
     impl Visit for Lister {
-        type Output = Option<Parameter>;
+        type Output = Option<(Parameter, usize)>;
 
         fn visit<const D: usize, K: Basic>(
             &mut self,
@@ -63,17 +69,19 @@ pub(crate) fn list(model: &impl Module) -> Vec<Parameter> {
         where
             Tensor<D, K>: module::Parameter,
         {
-            (kind == Kind::Float).then(|| Parameter {
+            let parameter = (kind == Kind::Float).then(|| Parameter {
                 path,
                 id: param.id,
                 shape: param.shape(),
                 dtype: param.dtype(),
                 is_trained: module::Parameter::is_require_grad(&**param),
                 device: param.device().without_autodiff(),
-            })
+                tie: None,
+            })?;
+            Some((parameter, address_of(param)))
         }
     }
-    walk(model, Lister).into_iter().flatten().collect()
+    ties::marked(walk(model, Lister).into_iter().flatten())
 }
 
 pub(crate) fn describe(parameters: &[Parameter]) -> Description {
@@ -97,6 +105,10 @@ impl Devices {
             }
         }
         Self(devices)
+    }
+
+    pub fn seed(&self, seed: u64) {
+        self.0.iter().for_each(|device| device.seed(seed));
     }
 
     /// Finishes this thread's queued work, before its tensors go to another thread.
@@ -142,7 +154,7 @@ pub(crate) fn take_gradients(
         );
         return Err(Error::setting("gradients", reason));
     }
-    refuse_ties(parameters, |index| taken[index].is_some())?;
+    ties::refuse_loose(parameters, |index| taken[index].is_some())?;
 
     let prepare = |(parameter, taken): (&Parameter, Option<(Shape, Tensor<1>)>)| {
         let Some((shape, gradient)) = taken else {
@@ -170,11 +182,13 @@ pub(crate) fn copy_gradients(
         gradients: &'a GradientsParams,
         chosen: &'a [bool],
         copies: Flat,
+        /// Only the first use of a `Param` has its gradient.
+        seen: HashSet<ParamId>,
     }
     impl ModuleVisitor for Copier<'_> {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
             let len = param.shape().num_elements();
-            let is_wanted = self.chosen[self.copies.len()] && len > 0;
+            let is_wanted = self.seen.insert(param.id) && self.chosen[self.copies.len()] && len > 0;
             let gradient = self.gradients.get::<D>(param.id);
             let gradient = gradient.filter(|one| is_wanted && one.shape() == param.shape());
             self.copies
@@ -185,6 +199,7 @@ pub(crate) fn copy_gradients(
         gradients,
         chosen,
         copies: Flat::new(),
+        seen: HashSet::new(),
     };
     model.visit(&mut copier);
     let prepare = |(flat, parameter): (Option<_>, _)| {
@@ -228,23 +243,6 @@ pub(crate) fn send_home(flat: Flat, parameters: &[Parameter]) -> Result<Flat> {
             .transpose()
     };
     flat.into_iter().zip(parameters).map(send).collect()
-}
-
-/// Burn updates only the first use of a cloned `Param`, so such a model silently comes untied.
-fn refuse_ties(parameters: &[Parameter], has_gradient: impl Fn(usize) -> bool) -> Result<()> {
-    let mut first_uses = HashMap::new();
-    for (index, parameter) in parameters.iter().enumerate() {
-        let first = *first_uses.entry(parameter.id).or_insert(index);
-        if first != index && has_gradient(first) {
-            let reason = format!(
-                "is a clone of `{}`, and Burn's optimizers would update only that one; keep one \
-                 field and use it twice",
-                parameters[first].path
-            );
-            return Err(Error::parameter(&parameter.path, reason));
-        }
-    }
-    Ok(())
 }
 
 /// The reverse of `take_gradients`.

@@ -51,12 +51,14 @@ impl ReplicaCheck {
         &self.updated
     }
 
+    /// Often at first, since most causes are there from the start.
+    pub fn is_due(exchanges: u64) -> bool {
+        exchanges.is_multiple_of(INTERVAL) || exchanges < INTERVAL && exchanges.is_power_of_two()
+    }
+
     /// The parameters to compare after so many `exchanges`, if a comparison is due.
     pub fn due(&self, parameters: &[Parameter], exchanges: u64) -> Option<&[bool]> {
-        // Often at first, since most causes are there from the start.
-        let is_due = exchanges.is_multiple_of(INTERVAL)
-            || exchanges < INTERVAL && exchanges.is_power_of_two();
-        (self.is_on && is_due && parameters::describe(parameters) == self.model)
+        (self.is_on && Self::is_due(exchanges) && parameters::describe(parameters) == self.model)
             .then_some(&self.updated)
     }
 }

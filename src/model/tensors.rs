@@ -18,6 +18,8 @@ pub(crate) enum Form {
 /// One of the model's tensors. Its values are not read, or drawn, until asked for.
 pub(crate) trait AnyTensor {
     fn id(&self) -> ParamId;
+    /// It draws a lazy float.
+    fn is_trained(&self) -> bool;
     fn read(&self, form: Form) -> Result<TensorData>;
     /// Says why `saved`, in the stored form, cannot take its place.
     fn accepts(&self, saved: &TensorData) -> Result<(), String>;
@@ -29,6 +31,10 @@ where
 {
     fn id(&self) -> ParamId {
         self.0.id
+    }
+
+    fn is_trained(&self) -> bool {
+        self.1 == Kind::Float && Parameter::is_require_grad(&**self.0)
     }
 
     fn read(&self, form: Form) -> Result<TensorData> {

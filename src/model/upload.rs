@@ -7,6 +7,7 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId, Paramete
 use burn::tensor::kind::Basic;
 use burn::tensor::{Device, Tensor};
 
+use super::ties;
 use super::walk::{Kind, Visit, walk};
 use crate::comm::Call;
 use crate::ops::device::{catch_fault, confirm, wait_for};
@@ -20,13 +21,10 @@ pub(crate) fn upload_into<M: Module>(
     call: Call,
     worker: &Worker,
 ) -> Result<M> {
-    let mut before = Floats::default();
-    model.visit(&mut before);
+    let before = Floats::of(model);
     let uploaded = worker.together(call, upload(model, uploader));
     if uploaded.is_err() {
-        // Copies of a model share their running statistics, so `model` has the new ones too. This
-        // can only fail on a lost device, which `uploaded` reports.
-        drop(catch_fault(|| model.clone().map(&mut before)));
+        before.put_back(model);
     }
     uploaded
 }
@@ -55,12 +53,25 @@ fn upload<M: Module>(model: &M, uploader: &mut impl ModuleMapper) -> Result<M> {
     let mut devices: Vec<Device> = devices.flat_map(Result::transpose).collect::<Result<_>>()?;
     devices.dedup();
     devices.iter().try_for_each(wait_for)?;
-    Ok(model)
+    ties::join_equal(model)
 }
 
 /// Keeps the drawn float parameters that it visits, and puts them back in what it maps.
-#[derive(Default)]
-struct Floats(HashMap<ParamId, Box<dyn Any>>);
+pub(crate) struct Floats(HashMap<ParamId, Box<dyn Any>>);
+
+impl Floats {
+    pub fn of(model: &impl Module) -> Self {
+        let mut floats = Self(HashMap::new());
+        model.visit(&mut floats);
+        floats
+    }
+
+    /// Copies of a model share their running statistics, so a change to a copy must be undone. That
+    /// can only fail on a lost device, which the caller has heard of.
+    pub fn put_back(mut self, model: &impl Module) {
+        drop(catch_fault(|| model.clone().map(&mut self)));
+    }
+}
 
 impl ModuleVisitor for Floats {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {

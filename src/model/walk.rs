@@ -21,11 +21,16 @@ impl Kind {
     }
 }
 
+/// Clones of a `Param` have the same one, until either is mapped. It draws a lazy tensor.
+pub(crate) fn address_of<T: Parameter>(param: &Param<T>) -> usize {
+    std::ptr::from_ref::<T>(param).addr()
+}
+
 /// A closure cannot be generic over the rank and the kind.
 pub(crate) trait Visit {
     type Output;
 
-    fn visit<const D: usize, K: Basic>(
+    fn visit<const D: usize, K: Basic + 'static>(
         &mut self,
         path: String,
         kind: Kind,
@@ -53,7 +58,7 @@ struct Walker<V: Visit> {
 }
 
 impl<V: Visit> Walker<V> {
-    fn add<const D: usize, K: Basic>(&mut self, kind: Kind, param: &Param<Tensor<D, K>>)
+    fn add<const D: usize, K: Basic + 'static>(&mut self, kind: Kind, param: &Param<Tensor<D, K>>)
     where
         Tensor<D, K>: Parameter,
     {

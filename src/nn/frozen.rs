@@ -1,8 +1,9 @@
 use burn::module::{
     Content, Devices, Module, ModuleDisplayDefault, ModuleMapper, ModuleVisitor, Param, ParamId,
 };
-use burn::tensor::{Device, Int, Shape, Tensor, TensorData};
+use burn::tensor::{DType, Device, Int, Shape, Tensor, TensorData};
 
+use super::loading::map_checked;
 use super::modules::{display_on_one_line, map_field, visit_field};
 use super::weights::Weights;
 use super::{LinearPrecision, or_panic};
@@ -174,9 +175,13 @@ impl Module for FrozenLinear {
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
         let (name, floats) = self.float_bits();
-        let codes = map_field(mapper, [self.codes_name, CONTAINER], self.codes());
-        let floats = map_field(mapper, [name, CONTAINER], floats);
-        let bias = map_field(mapper, ["bias", CONTAINER], self.bias());
+        let dtype = self.precision.codes_dtype();
+        let codes = map_checked(mapper, [self.codes_name, CONTAINER], self.codes(), dtype);
+        let floats = map_checked(mapper, [name, CONTAINER], floats, DType::I32);
+        let bias = match self.bias() {
+            Some(bias) => Some(map_checked(mapper, ["bias", CONTAINER], bias, DType::F32)),
+            None => map_field(mapper, ["bias", CONTAINER], None),
+        };
 
         let mut weights = or_panic(NAME, self.weights.to_device(&codes.lazy_device()));
         if floats.is_initialized() {

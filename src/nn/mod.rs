@@ -3,6 +3,7 @@
 mod config;
 mod frozen;
 mod linear;
+mod loading;
 pub(crate) mod modules;
 mod multiplier;
 mod rounded;

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod blocks;
+pub(crate) mod detour;
 pub(crate) mod device;
 mod display;
 mod extension;
@@ -19,7 +20,9 @@ mod top_k;
 
 pub(crate) use blocks::{BlockOps, BlockWeights, ThroughBlocks};
 pub(crate) use extension::CompressionOps;
-pub(crate) use integer::{IntegerOps, PackedWeights, StraightThrough, with_linear_gradients};
+pub(crate) use integer::{
+    IntegerOps, PackedWeights, StraightThrough, check_range, with_linear_gradients,
+};
 pub use integer::{SymmetricQuantizer, SymmetricTensor};
 pub use matrix::QuantizedMatrix;
 pub use quantize::{quantize, unquantize, unquantize_add, unquantize_into};

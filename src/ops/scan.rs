@@ -54,6 +54,27 @@ pub(crate) fn scan<'a>(
     Ok(scans)
 }
 
+/// Like [`scan`], with a checksum that also depends on the order of the values, unless there are very
+/// many. Small counts of different things can have the same sum.
+pub(crate) fn scan_in_order(tensors: &[Option<Tensor<1>>]) -> Result<Vec<Option<Scan>>> {
+    const MOST_TO_READ: usize = 1 << 18;
+    let mut scans = scan(tensors)?;
+    let pairs = scans.iter_mut().flatten().zip(tensors.iter().flatten());
+    let (small_scans, small): (Vec<_>, Vec<_>) = pairs
+        .filter(|(_, tensor)| tensor.dims()[0] <= MOST_TO_READ)
+        .unzip();
+    if !small.is_empty() {
+        let all = small
+            .into_iter()
+            .cloned()
+            .fold(Transaction::default(), Transaction::register);
+        for (scan, data) in small_scans.into_iter().zip(download_all(all)?) {
+            scan.checksum = crc32fast::hash(data.as_bytes()).into();
+        }
+    }
+    Ok(scans)
+}
+
 /// Whether both lists have the same values in each place, or both nothing. NaN may count as unequal.
 pub(crate) fn are_equal(first: &[Option<Tensor<1>>], second: &[Option<Tensor<1>>]) -> Result<bool> {
     let mut gaps = Vec::new();

@@ -162,6 +162,7 @@ fn describe<const D: usize>(tensors: &[Tensor<D>]) -> Vec<Parameter> {
         dtype: tensor.dtype(),
         is_trained: true,
         device: tensor.device().without_autodiff(),
+        tie: None,
     };
     tensors.iter().enumerate().map(parameter).collect()
 }

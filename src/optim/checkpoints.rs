@@ -7,11 +7,10 @@ use burn::module::Module;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::checkpoint::Leniency;
 use crate::checkpoint::shards::{self, Save, Written};
-use crate::comm::Call;
+use crate::checkpoint::{Job, Leniency};
 use crate::model::parameters;
-use crate::{CompressedOptimizer, Error, Result, StepError};
+use crate::{CompressedOptimizer, Error, Extras, Result, StepError};
 
 /// Checkpoints of which each rank writes its own part, so that no residual crosses the network.
 ///
@@ -96,11 +95,21 @@ impl Checkpoints {
         optim: &mut CompressedOptimizer,
         model: M,
     ) -> Result<(M, Option<P>), StepError<M>> {
+        self.load_with(optim, model, Extras::new())
+    }
+
+    /// Like [`load`](Self::load), and it restores the `extras` in place.
+    pub fn load_with<M: Module, P: DeserializeOwned>(
+        &mut self,
+        optim: &mut CompressedOptimizer,
+        model: M,
+        extras: Extras,
+    ) -> Result<(M, Option<P>), StepError<M>> {
         if let Err(error) = self.wait(optim) {
             return Err(StepError::new(error, model));
         }
         self.leniency.passed_over = Some(Vec::new());
-        let loaded = optim.load_with(&self.folder, model, &mut self.leniency);
+        let loaded = optim.load_leniently(&self.folder, model, extras, &mut self.leniency);
         for fault in self
             .passed_over()
             .iter()
@@ -130,14 +139,32 @@ impl Checkpoints {
         model: &M,
         progress: &impl Serialize,
     ) -> Result<()> {
+        self.save_with(optim, model, progress, Extras::new())
+    }
+
+    /// Like [`save`](Self::save), with a scheduler, more modules or more optimizers.
+    pub fn save_with<M: Module>(
+        &mut self,
+        optim: &mut CompressedOptimizer,
+        model: &M,
+        progress: &impl Serialize,
+        mut extras: Extras,
+    ) -> Result<()> {
         if self.keep == 0 {
             return Err(Error::setting("keep", "it must be at least 1"));
         }
         let earlier = self.wait(optim);
-        let (parameters, worker) = (parameters::list(model), optim.worker.metered());
-        optim.meet(Call::Save, &parameters, &worker)?;
-        let save = Save::begin(&optim.job(&parameters), &self.folder, model, progress)?;
-        optim.saved_at = Some(optim.reducer.counts.steps);
+        let (parameters, worker) = (
+            optim.meet_to_save(model, &mut extras)?,
+            optim.worker.metered(),
+        );
+        let job = Job {
+            extras: &extras.0,
+            ..optim.job(&parameters)
+        };
+        let save = Save::begin(&job, &self.folder, model, progress)?;
+        drop(job);
+        optim.note_save();
         if !self.is_in_background {
             return save
                 .write()
@@ -176,11 +203,27 @@ impl Checkpoints {
         model: &M,
         progress: &impl Serialize,
     ) -> Result<()> {
+        self.rescue_with(optim, model, progress, Extras::new())
+    }
+
+    /// Like [`rescue`](Self::rescue), for a run that saves `extras`.
+    pub fn rescue_with<M: Module>(
+        &mut self,
+        optim: &mut CompressedOptimizer,
+        model: &M,
+        progress: &impl Serialize,
+        mut extras: Extras,
+    ) -> Result<()> {
         optim.settle_after_failure();
-        let job = optim.job(&parameters::list(model));
+        optim.prepare_save(model)?;
+        extras.each(|extra| extra.prepare())?;
+        let job = Job {
+            extras: &extras.0,
+            ..optim.job(&parameters::list(model))
+        };
         shards::rescue(&job, &self.folder, model, progress)?;
         drop(job);
-        optim.saved_at = Some(optim.reducer.counts.steps);
+        optim.note_save();
         Ok(())
     }
 }

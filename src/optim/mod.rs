@@ -2,16 +2,22 @@
 
 mod all_reduce;
 mod checkpoints;
+mod clipping;
 mod config;
+mod extras;
 mod optimizer;
 mod overlap;
 mod recovery;
+mod seeds;
 mod signals;
 mod state;
+mod step;
 mod step_error;
+mod widening;
 
 pub use all_reduce::{AllReduce, PendingAllReduce};
 pub use checkpoints::Checkpoints;
 pub use config::CompressedOptimizerConfig;
+pub use extras::Extras;
 pub use optimizer::CompressedOptimizer;
 pub use step_error::StepError;

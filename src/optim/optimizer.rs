@@ -5,14 +5,17 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::Tensor;
 
+use super::clipping::Clipping;
 use super::config::Settings;
 use super::overlap::Overlap;
+use super::seeds::Seeds;
 use super::signals::Signals;
-use crate::collective::{Contribution, Reducer, Share, statistics};
+use super::widening::Widening;
+use crate::checkpoint::Base;
+use crate::collective::{Merger, Reducer, Share};
 use crate::comm::Call;
-use crate::heap::keep_freed_memory;
-use crate::method::{Algorithm, Context, LiveReplica, Replica, local};
-use crate::model::{Flat, Parameter, ReplicaCheck, broadcast, parameters};
+use crate::method::{Algorithm, Stepper, local};
+use crate::model::{ReplicaCheck, broadcast, parameters};
 use crate::{Compression, Error, Forecast, Method, Result, Skip, Stats, StepError, Worker};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
@@ -22,8 +25,8 @@ use crate::{Compression, Error, Forecast, Method, Result, Skip, Stats, StepError
 /// often. After each step the trained parameters are bit-identical on all ranks. With one worker
 /// nothing is compressed, and it equals the inner optimizer.
 ///
-/// A run repeats exactly for a seed, unless the model draws from Burn's global generator while
-/// it trains, as dropout does: threads take turns at that generator in no fixed order.
+/// A run repeats exactly for a seed. The exception is ranks on threads whose model draws from Burn's
+/// global generator while it trains, as dropout does: they take turns at it in no fixed order.
 ///
 /// ```
 /// use burn::nn::LinearConfig;
@@ -53,6 +56,12 @@ pub struct CompressedOptimizer {
     pub(super) reducer: Reducer,
     pub(super) check: ReplicaCheck,
     pub(super) overlap: Overlap,
+    pub(super) clipping: Clipping,
+    pub(super) merger: Merger,
+    pub(super) seeds: Seeds,
+    pub(super) widening: Widening,
+    /// What checkpoints may leave out, once a model has been seen.
+    pub(super) base: Option<Base>,
     pub(super) signals: Option<Signals>,
     /// Tells this run's checkpoints from those of others.
     pub(super) run: u64,
@@ -67,7 +76,6 @@ impl CompressedOptimizer {
         settings: &Settings,
         worker: &Worker,
     ) -> Result<Self> {
-        keep_freed_memory();
         let reducer = settings.reducer(Ok("an optimizer"), worker)?;
         Ok(Self {
             inner,
@@ -77,6 +85,11 @@ impl CompressedOptimizer {
             reducer,
             check: ReplicaCheck::new(settings.replica_check && worker.size() > 1),
             overlap: Overlap::default(),
+            clipping: Clipping::default(),
+            merger: Merger::default(),
+            seeds: Seeds::default(),
+            widening: Widening::default(),
+            base: None,
             signals: None,
             saved_at: None,
             worker: worker.metered(),
@@ -98,7 +111,10 @@ impl CompressedOptimizer {
                           broadcast a model from `load_checkpoint`";
             return Err(StepError::new(Error::setting("call", reason), model));
         }
-        broadcast::run(&model, &self.worker).map_err(|error| StepError::new(error, model))
+        let worker = self.worker.clone();
+        let begin = |model| worker.alone(self.begin_with(&model)).map(|()| model);
+        let begun = broadcast::run(&model, &worker).and_then(begin);
+        begun.map_err(|error| StepError::new(error, model))
     }
 
     /// Builds the model on rank 0 first, then on the others, and [broadcasts](Self::broadcast) it.
@@ -199,7 +215,7 @@ impl CompressedOptimizer {
         model: M,
         grads: GradientsParams,
     ) -> Result<M, StepError<M>> {
-        self.step_with(lr.into(), model, grads, Share::Equal)
+        self.step_with(Stepper::plain(lr), model, grads, Share::Equal)
     }
 
     /// Like [`step`](Self::step), with each rank weighed by the samples that its loss is a mean of.
@@ -212,44 +228,26 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         samples: usize,
     ) -> Result<M, StepError<M>> {
-        self.step_with(lr.into(), model, grads, Share::Samples(samples))
+        self.step_with(Stepper::plain(lr), model, grads, Share::Samples(samples))
     }
 
     /// Brings the replicas together, to evaluate, to save or to end. Training can go on after it.
     ///
     /// It applies a [delayed](crate::CompressedOptimizerConfig::with_delay) gradient at the rate
     /// `lr`, exchanges the [local steps](crate::CompressedOptimizerConfig::with_local_steps) so far,
-    /// and averages running statistics such as batch norm's. Every rank calls it.
+    /// and merges the tensors that have no gradient, such as batch norm's statistics. Every rank calls it.
     pub fn flush<M: Module>(
         &mut self,
         lr: impl Into<ModuleLearningRate>,
         model: M,
     ) -> Result<M, StepError<M>> {
-        let parameters = parameters::list(&model);
-        let statistics = match self.mean_statistics(&model, &parameters) {
-            Ok(statistics) => statistics,
-            Err(error) => return Err(StepError::new(error, model)),
-        };
-        self.with_replica(
-            model,
-            &parameters,
-            lr.into(),
-            |algorithm, replica, context| {
-                algorithm.converge(replica, context)?;
-                replica.write(statistics)?;
-                let Some(means) = algorithm.take_delayed() else {
-                    return Ok(());
-                };
-                context.check.note(context.parameters, &means);
-                replica.step_inner(means)
-            },
-        )
+        self.flush_with(Stepper::plain(lr), model)
     }
 
     /// The first half of [`step`](Self::step): the mean gradients, the same on every rank, or
     /// `None` if all skip this step. With a delay they are the last step's, or at first `None`.
     ///
-    /// Change them alike on every rank, for instance to clip by global norm, and pass them to
+    /// Change them alike on every rank, and pass them to
     /// [`inner_mut`](Self::inner_mut)`().step`. With [`Method::OneBitAdam`] they are Adam's
     /// direction, and with [`Method::Updates`] or [`Method::Outer`] it is an error.
     pub fn reduce<M: Module>(
@@ -335,153 +333,10 @@ impl CompressedOptimizer {
 
     /// This rank's traffic and time so far.
     pub fn stats(&self) -> Stats {
-        self.reducer.stats(&self.worker)
-    }
-
-    #[cfg(feature = "train")]
-    pub(crate) fn worker(&self) -> &Worker {
-        &self.worker
-    }
-
-    #[cfg(feature = "train")]
-    pub(crate) fn local_steps(&self) -> usize {
-        self.algorithm.local_steps(&self.reducer.policy) as usize
-    }
-
-    /// Checks that all ranks are making this call in the same state, with no sum under way.
-    pub(super) fn meet(
-        &mut self,
-        call: Call,
-        parameters: &[Parameter],
-        worker: &Worker,
-    ) -> Result<()> {
-        self.algorithm.settle(&mut self.reducer, worker)?;
-        let is_behind = self.algorithm.standing().is_behind;
-        self.reducer.meet(call, parameters, is_behind, worker)
-    }
-
-    fn contribution(
-        &mut self,
-        model: &impl Module,
-        parameters: &[Parameter],
-        grads: GradientsParams,
-        share: Share,
-    ) -> Result<Contribution> {
-        parameters::refuse_none(parameters)?;
-        self.reducer.policy.check_groups(parameters)?;
-        self.settings.check_auto(self.reducer.policy.current())?;
-        // A mean over no samples is often NaN, and must not count.
-        let grads = if share == Share::Samples(0) {
-            GradientsParams::new()
-        } else {
-            grads
-        };
-        let gradients = parameters::take_gradients(model, parameters, grads)?;
-        if self.check.updated().is_empty() {
-            self.algorithm
-                .check_inner(&self.inner, &parameters[0].device)?;
+        Stats {
+            gradient_norm: self.clipping.last_norm,
+            ..self.reducer.stats(&self.worker)
         }
-        let standing = self.algorithm.standing();
-        let exchanges = if standing.steps_alone {
-            self.reducer.policy.exchanges
-        } else {
-            self.reducer.counts.steps
-        };
-        let due = self.check.due(parameters, exchanges);
-        let replica = due
-            .filter(|_| standing.moved.is_none())
-            .map(|updated| parameters::read(model, parameters, updated));
-        let sent = self.overlap.has_sent(&gradients, share)?;
-        match sent.filter(|_| self.reducer.has_early_sum()) {
-            Some(largest) => {
-                Contribution::sent_early(gradients, largest, share, replica.transpose()?)
-            }
-            None => Contribution::scanned(gradients, share, replica.transpose()?),
-        }
-    }
-
-    fn step_with<M: Module>(
-        &mut self,
-        lr: ModuleLearningRate,
-        model: M,
-        grads: GradientsParams,
-        share: Share,
-    ) -> Result<M, StepError<M>> {
-        let parameters = parameters::list(&model);
-        let own = self
-            .contribution(&model, &parameters, grads, share)
-            .map(|mut own| {
-                own.rates = parameters::distinct_rates(&lr, &parameters);
-                own
-            });
-        self.with_replica(model, &parameters, lr, |algorithm, replica, context| {
-            algorithm.step(replica, own, context)
-        })
-    }
-
-    fn parts<'a>(
-        &'a mut self,
-        parameters: &'a [Parameter],
-    ) -> (&'a mut dyn Algorithm, &'a mut ModuleOptimizer, Context<'a>) {
-        let context = Context {
-            parameters,
-            reducer: &mut self.reducer,
-            check: &mut self.check,
-            worker: &self.worker,
-        };
-        (&mut *self.algorithm, &mut self.inner, context)
-    }
-
-    fn with_replica<M: Module>(
-        &mut self,
-        model: M,
-        parameters: &[Parameter],
-        lr: ModuleLearningRate,
-        work: impl FnOnce(&mut dyn Algorithm, &mut dyn Replica, &mut Context) -> Result<()>,
-    ) -> Result<M, StepError<M>> {
-        let (algorithm, inner, mut context) = self.parts(parameters);
-        let mut replica = LiveReplica::new(model, parameters, inner, lr, context.worker);
-        match work(algorithm, &mut replica, &mut context) {
-            Ok(()) => Ok(replica.into_model(false)),
-            Err(error) => Err(StepError::new(error, replica.into_model(true))),
-        }
-    }
-
-    fn mean(
-        &mut self,
-        model: &impl Module,
-        grads: GradientsParams,
-        share: Share,
-    ) -> Result<Option<GradientsParams>> {
-        let parameters = &parameters::list(model);
-        let own = self.contribution(model, parameters, grads, share);
-        let (algorithm, _, mut context) = self.parts(parameters);
-        let means = algorithm.mean(own, &mut context)?;
-        self.hand_over(means, model, parameters)
-    }
-
-    fn hand_over(
-        &mut self,
-        means: Option<Flat>,
-        model: &impl Module,
-        parameters: &[Parameter],
-    ) -> Result<Option<GradientsParams>> {
-        let restore = |means| {
-            self.check.note(parameters, &means);
-            self.worker
-                .alone(parameters::restore_gradients(model, parameters, means))
-        };
-        means.map(restore).transpose()
-    }
-
-    /// Opens a flush.
-    fn mean_statistics(&mut self, model: &impl Module, parameters: &[Parameter]) -> Result<Flat> {
-        self.meet(Call::Flush, parameters, &self.worker.clone())?;
-        let moved = self.algorithm.standing().moved.unwrap_or_default();
-        let is_statistic =
-            |index: usize| !parameters[index].is_trained && moved.get(index) != Some(&true);
-        let eligible: Vec<bool> = (0..parameters.len()).map(is_statistic).collect();
-        statistics::means(model, parameters, &eligible, &self.worker)
     }
 }
 

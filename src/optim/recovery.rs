@@ -82,6 +82,7 @@ impl CompressedOptimizer {
         model: &M,
         progress: &P,
     ) -> Result<(M, P)> {
+        self.worker.clone().alone(self.prepare_save(model))?;
         let job = self.job(&parameters::list(model));
         let handover = Handover::meet(&job)?;
         let policy = self
@@ -98,6 +99,7 @@ impl CompressedOptimizer {
         let reducer = &mut self.reducer;
         (reducer.policy, reducer.session, reducer.is_stopping) =
             (policy, handover.company.id, false);
+        reducer.processes = handover.company.processes;
         reducer.forget_agreed_model();
         Ok(self.adopt(snapshot))
     }

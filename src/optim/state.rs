@@ -6,10 +6,11 @@ use burn::module::Module;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::checkpoint::{self, Job, Leniency, Snapshot};
+use crate::checkpoint::{self, Base, Job, Leniency, Snapshot};
+use crate::collective::LIVE;
 use crate::comm::Call;
 use crate::model::{Parameter, parameters};
-use crate::{CompressedOptimizer, Error, Residuals, Result, StepError};
+use crate::{CompressedOptimizer, Error, Extras, Residuals, Result, StepError};
 
 impl CompressedOptimizer {
     /// Saves the model, the inner optimizer, the step count and every rank's residuals into
@@ -51,11 +52,53 @@ impl CompressedOptimizer {
         model: &M,
         progress: &impl Serialize,
     ) -> Result<()> {
-        let (folder, parameters) = (folder.as_ref(), parameters::list(model));
-        self.meet(Call::Save, &parameters, &self.worker.metered())?;
-        checkpoint::save(&self.job(&parameters), folder, model, progress)?;
-        self.saved_at = Some(self.reducer.counts.steps);
+        self.save_checkpoint_with(folder, model, progress, Extras::new())
+    }
+
+    /// Like [`save_checkpoint`](Self::save_checkpoint), with a scheduler, more modules or more optimizers.
+    pub fn save_checkpoint_with<M: Module>(
+        &mut self,
+        folder: impl AsRef<Path>,
+        model: &M,
+        progress: &impl Serialize,
+        mut extras: Extras,
+    ) -> Result<()> {
+        let parameters = self.meet_to_save(model, &mut extras)?;
+        let job = Job {
+            extras: &extras.0,
+            ..self.job(&parameters)
+        };
+        checkpoint::save(&job, folder.as_ref(), model, progress)?;
+        drop(job);
+        self.note_save();
         Ok(())
+    }
+
+    /// Collective.
+    pub(super) fn meet_to_save(
+        &mut self,
+        model: &impl Module,
+        extras: &mut Extras,
+    ) -> Result<Vec<Parameter>> {
+        let (parameters, worker) = (parameters::list(model), self.worker.metered());
+        self.meet(Call::Save, &parameters, &worker)?;
+        extras.each(|extra| extra.meet())?;
+        worker.alone(
+            self.prepare_save(model)
+                .and_then(|()| extras.each(|extra| extra.prepare())),
+        )?;
+        Ok(parameters)
+    }
+
+    /// Puts this rank into the state that a load would.
+    pub(super) fn prepare_save(&mut self, model: &impl Module) -> Result<()> {
+        let parameters = parameters::list(model);
+        self.seeds.apply(&parameters, &self.reducer);
+        self.widening.prepare_save(&mut self.inner, &parameters)
+    }
+
+    pub(super) fn note_save(&mut self) {
+        self.saved_at = Some(self.reducer.counts.steps);
     }
 
     /// Restores what [`save_checkpoint`](Self::save_checkpoint) or [`Checkpoints`](crate::Checkpoints)
@@ -73,30 +116,62 @@ impl CompressedOptimizer {
         folder: impl AsRef<Path>,
         model: M,
     ) -> Result<(M, Option<P>), StepError<M>> {
-        self.load_with(folder.as_ref(), model, &mut Leniency::default())
+        self.load_checkpoint_with(folder, model, Extras::new())
     }
 
-    pub(super) fn load_with<M: Module, P: DeserializeOwned>(
+    /// Like [`load_checkpoint`](Self::load_checkpoint), and it restores the `extras` in place. A
+    /// checkpoint that lacks one of them is an error.
+    pub fn load_checkpoint_with<M: Module, P: DeserializeOwned>(
+        &mut self,
+        folder: impl AsRef<Path>,
+        model: M,
+        extras: Extras,
+    ) -> Result<(M, Option<P>), StepError<M>> {
+        self.load_leniently(folder.as_ref(), model, extras, &mut Leniency::default())
+    }
+
+    pub(super) fn load_leniently<M: Module, P: DeserializeOwned>(
         &mut self,
         folder: &Path,
         model: M,
+        extras: Extras,
         leniency: &mut Leniency,
     ) -> Result<(M, Option<P>), StepError<M>> {
-        // Listing the parameters would draw their weights, which a broadcast may yet replace.
-        match checkpoint::load(&self.job(&[]), folder, &model, leniency) {
+        let loaded = extras.check().and_then(|()| {
+            // Listing the parameters would draw their weights, which a broadcast may yet replace.
+            let job = Job {
+                extras: &extras.0,
+                ..self.job(&[])
+            };
+            checkpoint::load(&job, folder, &model, leniency)
+        });
+        match loaded {
             Ok(Some(snapshot)) => {
-                self.saved_at = Some(snapshot.counts.steps);
                 let (model, progress) = self.adopt(snapshot);
+                self.note_save();
+                // After this one, as a save prepares them.
+                extras.end_load(true);
                 Ok((model, Some(progress)))
             }
-            Ok(None) => Ok((model, None)),
-            Err(error) => Err(StepError::new(error, model)),
+            other => {
+                extras.end_load(false);
+                match other {
+                    Err(error) => Err(StepError::new(error, model)),
+                    Ok(_) => Ok((model, None)),
+                }
+            }
         }
     }
 
-    pub(super) fn adopt<M, P>(&mut self, snapshot: Snapshot<M, P>) -> (M, P) {
+    pub(super) fn adopt<M, P>(&mut self, mut snapshot: Snapshot<M, P>) -> (M, P) {
         self.drop_delayed();
         self.check.forget();
+        (self.merger, self.widening, self.reducer.news) = Default::default();
+        // A tensor that was trained before the save must not pass for one that a new run would build.
+        self.base = snapshot.base.or(self.base.take()).or(Some(Base::default()));
+        self.seeds.key = snapshot.seed.filter(|_| self.settings.rank_seeds);
+        self.seeds.apply(&snapshot.parameters, &self.reducer);
+        let live = snapshot.state.arrays.pop_if(|(name, _)| *name == LIVE);
         self.algorithm.load(snapshot.state, &snapshot.parameters);
         (self.inner, self.run) = (snapshot.inner, snapshot.run);
         let reducer = &mut self.reducer;
@@ -108,6 +183,9 @@ impl CompressedOptimizer {
             snapshot.exchanges,
             &self.worker,
         );
+        if let Some((place, (_, live))) = self.reducer.live.as_ref().zip(live) {
+            place.set(live);
+        }
         (snapshot.model, snapshot.progress)
     }
 
@@ -176,15 +254,20 @@ impl CompressedOptimizer {
 
     pub(super) fn job(&self, parameters: &[Parameter]) -> Job<'_> {
         let standing = self.algorithm.standing();
+        let mut state = self.algorithm.save(parameters);
+        (state.arrays).extend(self.reducer.live.as_ref().map(|live| (LIVE, live.get())));
         Job {
             inner: &self.inner,
             reducer: &self.reducer,
             method: self.settings.method,
-            state: self.algorithm.save(parameters),
+            state,
             steps_alone: standing.steps_alone,
             is_adrift: standing.moved.is_some(),
             updated: self.check.updated(),
             run: self.run,
+            seed: self.seeds.key,
+            base: self.base.as_ref().filter(|_| !self.settings.save_frozen),
+            extras: &[],
             worker: self.worker.metered(),
         }
     }

@@ -2,6 +2,7 @@ use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
 use crate::Error;
+use crate::error::Culprit;
 
 /// An [`Error`] from a call that took the model, with the model as it was before the call.
 ///
@@ -29,6 +30,7 @@ pub struct StepError<M>(Box<Parts<M>>);
 
 struct Parts<M> {
     error: Error,
+    culprit: Option<Culprit>,
     /// Never locked. It makes the error `Sync`, which a module need not be.
     model: Mutex<M>,
 }
@@ -36,6 +38,7 @@ struct Parts<M> {
 impl<M> StepError<M> {
     pub(crate) fn new(error: Error, model: M) -> Self {
         Self(Box::new(Parts {
+            culprit: error.culprit().map(Culprit),
             error,
             model: Mutex::new(model),
         }))
@@ -53,7 +56,7 @@ impl<M> StepError<M> {
 
     /// The error and the unchanged model.
     pub fn into_parts(self) -> (Error, M) {
-        let Parts { error, model } = *self.0;
+        let Parts { error, model, .. } = *self.0;
         (
             error,
             model.into_inner().unwrap_or_else(PoisonError::into_inner),
@@ -80,7 +83,9 @@ impl<M> fmt::Display for StepError<M> {
 }
 
 impl<M> std::error::Error for StepError<M> {
+    /// Not the error itself, whose message is this one's.
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(self.error())
+        let culprit = self.0.culprit.as_ref().map(|culprit| culprit as _);
+        culprit.or_else(|| self.error().source())
     }
 }

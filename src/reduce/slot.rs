@@ -98,6 +98,11 @@ impl Slot {
         self.spec.shape.num_elements()
     }
 
+    /// Whether its codecs drop anything.
+    pub fn is_lossy(&self) -> bool {
+        !self.spec.codecs[0].is_exact()
+    }
+
     /// The number under which `rank`, this one, owns stripes.
     pub fn owner(&self, rank: usize) -> usize {
         self.seat.map_or(rank, |seat| seat.host)

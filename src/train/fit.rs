@@ -1,49 +1,43 @@
-//! One rank's epochs. Only rank 0 reports to Burn's metrics, and all ranks agree on when to stop.
+//! One rank's run of epochs. Only rank 0 reports to Burn's metrics, and all agree on when to stop.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
-use burn::data::dataloader::Progress;
-use burn::optim::GradientsAccumulator;
-use burn::optim::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
+use burn::optim::lr_scheduler::LrSchedulerRecord;
+use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::train::{
-    EventProcessorTraining, InferenceStep, Interrupter, Learner, LearnerEvent, LearnerModel,
-    TrainLoader, TrainStep, TrainingComponents, TrainingItem, ValidLoader,
+    EventProcessorTraining, InferenceStep, Learner, LearnerEvent, LearnerModel, TrainLoader,
+    TrainingComponents, ValidLoader,
 };
-use serde::{Deserialize, Serialize};
 
+use super::course::Course;
+use super::dealer::Dealer;
+use super::outputs::Packings;
+use super::poll::{Reporter, or_fail};
+use super::position::{Done, Position};
+use super::schedule::Schedule;
 use super::store::Store;
-use crate::comm::Call;
-use crate::layout::Version;
-use crate::{BoxError, CompressedOptimizer, Error, Result, StepError};
-
-/// A checkpoint's progress.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Position {
-    version: Version<2>,
-    pub epochs: usize,
-    /// Of the schedule, which also moves on at a skipped step.
-    steps: u64,
-    /// The share of the longest shard that the next epoch has done. Version 1 lacks it.
-    #[serde(default)]
-    share_done: f64,
-}
+use crate::{BoxError, CompressedOptimizer, Error, Result, Stats, StepError};
 
 pub(super) struct Rank {
     pub optim: CompressedOptimizer,
-    /// As it was before the first step.
-    fresh_scheduler: ModuleLrScheduler,
-    scheduler: ModuleLrScheduler,
-    rate: ModuleLearningRate,
+    pub schedule: Schedule,
+    /// For how many ranks' batches the schedule moves once. A lost rank does not change it.
+    pub pace: usize,
+    /// The state that the schedule has in the checkpoint of Burn's that the run goes on from.
+    pub burns_schedule: Option<LrSchedulerRecord>,
     pub store: Store,
     pub recovers: bool,
+    pub has_own_data: bool,
+    pub packings: Packings,
     pub position: Position,
-    /// The bits of the compression ratio so far.
-    pub ratio: Arc<AtomicU64>,
+    /// For the metrics.
+    pub stats: Arc<Mutex<Stats>>,
     pub error: Option<Error>,
+    /// What the other ranks are to hear at the next poll.
+    pub fault: Option<BoxError>,
     /// Set only by a poll. An interrupter can fire at any time, and on one rank alone.
-    is_interrupted: bool,
+    pub is_interrupted: bool,
+    has_warned: bool,
 }
 
 /// Returns the error of a call that has left the model with the caller.
@@ -55,20 +49,28 @@ macro_rules! or_return {
         }
     };
 }
+pub(super) use or_return;
+
+/// Whether the ranks share the validation, and its dealer.
+type Validation<M> = Option<(bool, Dealer<<M as InferenceStep>::Input>)>;
 
 impl Rank {
     pub fn new(optim: CompressedOptimizer, scheduler: ModuleLrScheduler) -> Self {
         Self {
+            pace: optim.worker().size(),
             optim,
-            fresh_scheduler: scheduler.clone(),
-            scheduler,
-            rate: 0.0.into(),
+            schedule: Schedule::new(scheduler),
+            burns_schedule: None,
             store: Store::None,
             recovers: false,
+            has_own_data: false,
+            packings: Packings::default(),
             position: Position::default(),
-            ratio: Arc::new(AtomicU64::new(1f64.to_bits())),
+            stats: Arc::default(),
             error: None,
+            fault: None,
             is_interrupted: false,
+            has_warned: false,
         }
     }
 
@@ -80,10 +82,18 @@ impl Rank {
         Error::rank_failed(self.optim.worker().rank(), cause)
     }
 
-    pub fn resume(&mut self, position: Position) {
-        self.scheduler = self.fresh_scheduler.clone();
-        (0..position.steps).for_each(|_| self.rate = self.scheduler.step());
-        self.position = position;
+    /// `obstacles` says for each rank why its outputs do not reach rank 0.
+    pub fn warn_of_metrics<'a>(&mut self, obstacles: impl Iterator<Item = &'a Option<String>>) {
+        let found = obstacles
+            .enumerate()
+            .find_map(|(rank, obstacle)| Some((rank, obstacle.as_ref()?)));
+        if let Some((rank, obstacle)) = found.filter(|_| self.is_first() && !self.has_warned) {
+            self.has_warned = true;
+            log::warn!(
+                "the metrics leave out the batches of rank {rank}, as {obstacle}, and rank 0 \
+                 validates alone; use `with_output` to send what they need"
+            );
+        }
     }
 
     pub fn fit<M: LearnerModel>(
@@ -95,6 +105,7 @@ impl Rank {
     ) -> Result<M, StepError<M>> {
         let mut first_epoch = 1;
         loop {
+            let ranks = self.optim.worker().size();
             let (error, last) = match self.run_epochs(model, first_epoch, &train, &valid, parts) {
                 Err(failed) if matches!(failed.error(), Error::Comm(_)) => failed.into_parts(),
                 Ok(model) => return Ok(model),
@@ -104,10 +115,13 @@ impl Rank {
             if !self.recovers {
                 return Err(StepError::new(error, last));
             }
-            let position;
-            (model, position) = self.optim.recover(last, &self.position)?;
-            self.resume(position);
-            (first_epoch, self.is_interrupted) = (position.epochs + 1, false);
+            (model, self.position) = self.optim.recover(last, &self.position)?;
+            if self.has_own_data {
+                // Each rank is as far in its own loader as it was.
+                let Done { batches, .. } = &mut self.position.done;
+                *batches = *batches / ranks * self.optim.worker().size();
+            }
+            (first_epoch, self.is_interrupted) = (self.position.epochs + 1, false);
         }
     }
 
@@ -120,37 +134,51 @@ impl Rank {
         valid: &ValidLoader<M>,
         parts: &mut TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {
-        let (worker, device) = (
-            self.optim.worker(),
-            model.devices().into_iter().next().unwrap_or_default(),
-        );
-        let [start, end] =
-            [0, 1].map(|next| ((worker.rank() + next) * train.num_items()).div_ceil(worker.size()));
-        let shard = (start < end).then(|| train.slice(start, end).to_device(&device));
-        let longest = train.num_items().div_ceil(worker.size()).max(1);
-        let valid = self
-            .is_first()
-            .then(|| valid.to_device(&device.clone().without_autodiff()));
+        let lengths = (parts.num_epochs, parts.grad_accumulation.unwrap_or(1));
+        let mut course = or_return!(Course::agree(self, &model, (train, valid), lengths), model);
+        let (worker, mut validation) = (self.optim.worker(), None);
+        let is_in_slices = self.position.is_in_slices() && !self.has_own_data;
+        let mut old_slices =
+            is_in_slices.then(|| Dealer::in_even_slices(train, &course.device, worker));
+        let mut dealer = Dealer::new(train, course.size.way, &course.device, worker);
 
         for epoch in first_epoch..=parts.num_epochs {
             if epoch <= self.position.epochs {
                 // Replayed, so that shuffling and early stopping go on as if the run had not stopped.
-                drop(shard.as_ref().map(|shard| shard.iter()));
+                old_slices
+                    .iter()
+                    .chain([&dealer])
+                    .for_each(Dealer::pass_over);
             } else {
-                model = self.train(model, epoch, (shard.as_ref(), longest), parts)?;
-                or_return!(self.validate(&model, epoch, valid.as_ref(), parts), model);
+                let (mut slices, size) = (old_slices.take(), course.size);
+                let moves;
+                if let Some(slices) = &slices {
+                    course.size.way = slices.way;
+                }
+                let dealing = (&mut course, slices.as_mut().unwrap_or(&mut dealer));
+                (model, moves) = self.train(model, epoch, dealing, parts)?;
+                course.size = size;
                 if self.is_interrupted {
                     break;
                 }
-                (self.position.epochs, self.position.share_done) = (epoch, 0.0);
+                let dealing = (&mut course, &mut validation, valid);
+                or_return!(self.validate(&model, epoch, dealing, parts), model);
+                if self.is_interrupted {
+                    or_return!(
+                        self.store.save(&mut self.optim, &model, &self.position),
+                        model
+                    );
+                    break;
+                }
+                let Position { steps, pace, .. } = self.position;
+                self.position = Position::after(epoch);
+                (self.position.steps, self.position.pace) = (steps + moves, pace);
                 or_return!(self.save(&model, parts), model);
             }
             let stopping = parts.early_stopping.as_mut().filter(|_| self.is_first());
             let is_over =
                 stopping.is_some_and(|stopping| stopping.should_stop(epoch, &parts.event_store));
-            if or_return!(self.poll(is_over.into(), &parts.interrupter), model) > 0
-                || self.is_interrupted
-            {
+            if or_return!(self.poll(is_over, &parts.interrupter), model).is_none_or(|all| all[0]) {
                 break;
             }
         }
@@ -158,160 +186,60 @@ impl Rank {
         Ok(model)
     }
 
-    /// The largest of the ranks' counts, or zero once any is interrupted. Then they all are.
-    fn poll(&mut self, count: usize, interrupter: &Interrupter) -> Result<usize> {
-        let own = match interrupter.error() {
-            Some(error) => Err(self.failure(error)),
-            None => Ok((count, interrupter.interruption().map(|stop| stop.reason))),
-        };
-        let all = self.optim.worker().all_gather(Call::Learner, own)?;
-        if let Some(reason) = all.iter().find_map(|(_, stop)| stop.as_ref()) {
-            interrupter.stop(reason.as_deref());
-            self.is_interrupted = true;
-            return Ok(0);
-        }
-        Ok(all.iter().map(|&(count, _)| count).max().unwrap_or(0))
-    }
-
-    /// A rank whose shard has run out takes the remaining steps with no samples.
-    fn train<M: LearnerModel>(
-        &mut self,
-        mut model: M,
-        epoch: usize,
-        (shard, longest_shard): (Option<&TrainLoader<M>>, usize),
-        parts: &mut TrainingComponents<M>,
-    ) -> Result<M, StepError<M>> {
-        let (is_first, interrupter) = (self.is_first(), &parts.interrupter);
-        let mut report = |event| {
-            if is_first {
-                interrupter.fail_on_error(parts.event_processor.process_train(event));
-            }
-        };
-        let total_items = shard.map_or(0, |shard| shard.num_items());
-        report(LearnerEvent::StartSplit {
-            epoch_number: epoch,
-            total_items,
-        });
-
-        let mut batches = shard.map(|shard| shard.iter());
-        let (mut items, mut iteration, mut agreed_steps) = (0, 0, 0);
-        // Read and dropped, since only the loader knows how it has shuffled them.
-        let items_done = (self.position.share_done * longest_shard as f64).round() as usize;
-        while items < items_done
-            && let Some(source) = &mut batches
-            && source.next().is_some()
-        {
-            items = source.progress().items_processed.max(items + 1);
-        }
-        loop {
-            let (mut accumulator, mut outputs, items_before) =
-                (GradientsAccumulator::new(), Vec::new(), items);
-            while outputs.len() < parts.grad_accumulation.unwrap_or(1)
-                && let Some(source) = &mut batches
-            {
-                match source.next().transpose().unwrap_or_else(|error| {
-                    interrupter.fail(error);
-                    None
-                }) {
-                    Some(batch) => {
-                        let (output, progress) =
-                            (TrainStep::step(&model, batch), source.progress());
-                        accumulator.accumulate(&model, output.grads);
-                        // A batch counts even if its loader tells no progress.
-                        items = progress.items_processed.max(items + 1);
-                        outputs.push((output.item, progress));
-                    }
-                    None => batches = None,
-                }
-            }
-            // Local steps must not wait for each other, so the ranks agree on several at once.
-            let samples = items - items_before;
-            if agreed_steps == 0 {
-                let left =
-                    (samples > 0).then(|| 1 + total_items.saturating_sub(items).div_ceil(samples));
-                let longest = or_return!(self.poll(left.unwrap_or(0), interrupter), model);
-                agreed_steps = longest.min(self.optim.local_steps());
-            }
-            let Some(rest) = agreed_steps.checked_sub(1) else {
-                break;
-            };
-            (agreed_steps, self.rate) = (rest, self.scheduler.step());
-            model =
-                self.optim
-                    .step_weighted(self.rate.clone(), model, accumulator.grads(), samples)?;
-            self.position.steps += 1;
-            self.position.share_done = items as f64 / longest_shard as f64;
-
-            self.ratio.store(
-                self.optim.stats().compression_ratio().to_bits(),
-                Ordering::Relaxed,
-            );
-            for (output, progress) in outputs {
-                iteration += 1;
-                report(processed(
-                    output,
-                    progress,
-                    iteration,
-                    Some(self.rate.clone()),
-                ));
-            }
-            if self.optim.should_stop() {
-                or_return!(
-                    self.store.save(&mut self.optim, &model, &self.position),
-                    model
-                );
-                interrupter.stop(Some("a signal"));
-                break;
-            }
-        }
-        report(LearnerEvent::EndSplit(epoch));
-        self.optim.flush(self.rate.clone(), model)
-    }
-
-    /// Rank 0 validates. The others hear from it after each batch, so that they meet no deadline.
+    /// The ranks poll after each batch, so one that has none meets no deadline.
     fn validate<M: LearnerModel>(
         &mut self,
         model: &M,
         epoch: usize,
-        loader: Option<&ValidLoader<M>>,
+        (course, validation, loader): (&mut Course<M>, &mut Validation<M>, &ValidLoader<M>),
         parts: &mut TrainingComponents<M>,
     ) -> Result<()> {
         let (interrupter, processor) = (&parts.interrupter, &mut parts.event_processor);
-        let Some(loader) = loader else {
-            while self.poll(0, interrupter)? > 0 {}
+        // Outputs that are too large for training would take longer to send than to make.
+        let too_large = course
+            .train_post
+            .obstacle
+            .clone()
+            .filter(|_| course.train_post.has_met_limit);
+        let Some(obstacles) = self.poll(
+            course.valid_post.obstacle.clone().or(too_large),
+            interrupter,
+        )?
+        else {
             return Ok(());
         };
-        if self.poll(1, interrupter)? == 0 {
-            return Ok(());
-        }
-        let start = LearnerEvent::StartSplit {
-            epoch_number: epoch,
-            total_items: loader.num_items(),
-        };
-        interrupter.fail_on_error(processor.process_valid(start));
-        let (model, mut batches) = (model.valid(), loader.iter());
-        for iteration in 1.. {
-            match batches.next() {
-                Some(Ok(batch)) => {
-                    let event = processed(
-                        InferenceStep::step(&model, batch),
-                        batches.progress(),
-                        iteration,
-                        None,
-                    );
-                    interrupter.fail_on_error(processor.process_valid(event));
-                }
-                Some(Err(error)) => interrupter.fail(error),
-                None => break,
+        self.warn_of_metrics(obstacles.iter());
+        let share = obstacles.iter().all(Option::is_none);
+        validation.take_if(|(shared, _)| *shared != share);
+        let (_, dealer) =
+            validation.get_or_insert_with(|| (share, course.valid_dealer(loader, share, self)));
+        let (model, mut hand) = (model.valid(), dealer.deal(epoch));
+        self.catch_up(&mut hand, interrupter)?;
+
+        let process = |event| interrupter.fail_on_error(processor.process_valid(event));
+        let mut reporter = Reporter::start(self.is_first(), (epoch, course.valid_items), process);
+        loop {
+            let batches = or_fail(hand.take(1), interrupter);
+            let post = (&mut course.valid_post, &mut reporter);
+            match self.poll_and_report(batches.len(), post, interrupter)? {
+                None => return Ok(()),
+                Some(all) if all.iter().all(|&count| count == 0) => break,
+                Some(_) => {}
             }
-            if self.poll(1, interrupter)? == 0 {
-                return Ok(());
+            let outputs = batches
+                .into_iter()
+                .map(|batch| (InferenceStep::step(&model, batch.input), batch.items));
+            if let Err(cause) = course.valid_post.send(outputs.collect(), None) {
+                self.fault = Some(cause);
             }
         }
-        interrupter.fail_on_error(processor.process_valid(LearnerEvent::EndSplit(epoch)));
-        interrupter.fail_on_error(processor.process_train(LearnerEvent::EndEpoch(epoch)));
-        interrupter.fail_on_error(processor.flush());
-        self.poll(0, interrupter).map(drop)
+        reporter.tell(LearnerEvent::EndSplit(epoch));
+        drop(reporter);
+        if self.is_first() {
+            interrupter.fail_on_error(processor.process_train(LearnerEvent::EndEpoch(epoch)));
+            interrupter.fail_on_error(processor.flush());
+        }
+        self.poll((), interrupter).map(drop)
     }
 
     fn save<M: LearnerModel>(
@@ -321,22 +249,11 @@ impl Rank {
     ) -> Result<()> {
         // Burn's own files, of which it keeps the best.
         if let Some(checkpointer) = parts.checkpointer.as_mut().filter(|_| self.is_first()) {
-            let learner = Learner::new(
-                model.clone(),
-                self.optim.inner().clone(),
-                self.scheduler.clone(),
-            );
+            self.schedule.go_to(self.position.steps);
+            let scheduler = self.schedule.scheduler.clone();
+            let learner = Learner::new(model.clone(), self.optim.inner().clone(), scheduler);
             checkpointer.checkpoint(&learner, self.position.epochs, &parts.event_store);
         }
         self.store.save(&mut self.optim, model, &self.position)
     }
-}
-
-fn processed<T>(
-    output: T,
-    progress: Progress,
-    iteration: usize,
-    rate: Option<ModuleLearningRate>,
-) -> LearnerEvent<T> {
-    LearnerEvent::ProcessedItem(TrainingItem::new(output, progress, Some(iteration), rate))
 }

@@ -1,25 +1,29 @@
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use burn::optim::SgdConfig;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
+use burn::tensor::Device;
 use burn::train::{Learner, LearnerModel, LearningResult, SupervisedTraining, TrainingStrategy};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::fit::Rank;
+use super::gauges::Gauge;
 use super::logger::FromAnyEpoch;
-use super::ratio::RatioMetric;
 use super::silent::Silent;
 use super::store::Store;
 use super::strategy::Strategy;
 use crate::comm::{Call, lock};
-use crate::{Checkpoints, CompressedOptimizer, StepError};
+use crate::error::message_of;
+use crate::{Checkpoints, CompressedOptimizer, Error, StepError};
 
 /// Takes the place of Burn's `Learner`, to run a `SupervisedTraining` on every rank.
 ///
-/// Each rank builds the same training, with loaders over all of the data, and trains on its share.
-/// Rank 0 has the dashboard, the logs and the metrics, with one for the compression ratio. It
-/// validates on the whole set, and its early stopping ends every rank.
+/// Each rank builds the same training, with loaders over all of the data. The ranks take the batches
+/// in turn, so N of them train as one device would with batches N times as large. Rank 0 has the
+/// dashboard, the logs and the metrics of all ranks' batches, and its early stopping ends every rank.
 ///
 /// ```
 /// # use burn::data::dataloader::{DataLoaderBuilder, batcher::Batcher};
@@ -87,8 +91,45 @@ impl<M: LearnerModel> CompressedLearner<M> {
         }
     }
 
-    /// Saves a checkpoint with every rank's residuals into `folder` after each epoch, and resumes
-    /// from it if it has one. Early stopping takes its history from Burn's logs, so keep those too.
+    /// Each rank's loaders hold only that rank's data, and it uses all of that. Off by default.
+    ///
+    /// It is for files that are spread over the machines, and for [`Worker::share`](crate::Worker::share).
+    /// Without it, every rank reads all of the data.
+    #[must_use]
+    pub fn with_own_data(mut self, has_own_data: bool) -> Self {
+        self.rank.has_own_data = has_own_data;
+        self
+    }
+
+    /// The schedule is that of a run on one device, with the loader's batch size. So on N ranks each
+    /// step moves it N times. By default a step moves it once.
+    #[must_use]
+    pub fn with_schedule_for_one_device(mut self, is_for_one: bool) -> Self {
+        self.rank.pace = if is_for_one {
+            1
+        } else {
+            self.rank.optim.worker().size()
+        };
+        self
+    }
+
+    /// Says how an output of type `T` travels to rank 0, for the metrics. Ranks in other processes or
+    /// on other devices need it for a type of your own, and for Burn's own when those are large.
+    ///
+    /// `pack` gives any serde value, such as a tuple of `TensorData`, and may leave out what your
+    /// metrics do not need.
+    #[must_use]
+    pub fn with_output<T: 'static, S: Serialize + DeserializeOwned + 'static>(
+        mut self,
+        pack: fn(&T) -> S,
+        unpack: fn(S, &Device) -> T,
+    ) -> Self {
+        self.rank.packings.add(pack, unpack, false);
+        self
+    }
+
+    /// Saves a checkpoint with every rank's residuals into `folder` after each epoch and at an
+    /// interruption, and resumes from it if it has one. Early stopping takes its history from Burn's logs, so keep those too.
     #[must_use]
     pub fn with_checkpoints(mut self, folder: impl Into<PathBuf>) -> Self {
         self.rank.store = Store::Gathered(folder.into());
@@ -115,14 +156,13 @@ impl<M: LearnerModel> CompressedLearner<M> {
 
     /// Trains. Every rank calls it, and gets the same model.
     ///
-    /// It replaces any strategy that `training` has, and does not call `TrainStep::optimize`.
+    /// It replaces any strategy that `training` has. With `SupervisedTraining::checkpoint` it goes on
+    /// from Burn's own files, with empty residuals, unless its own checkpoint is as far.
     ///
     /// # Errors
     ///
     /// Those of the optimizer, and on every rank any that Burn would put into the result's `error`.
-    ///
-    /// `SupervisedTraining::checkpoint` is refused, since it would resume without the residuals.
-    /// Before that, Burn itself panics on a rank that lacks its files.
+    /// Also if the ranks' loaders differ in length, without [`with_own_data`](Self::with_own_data).
     pub fn launch(
         self,
         training: SupervisedTraining<M>,
@@ -130,9 +170,10 @@ impl<M: LearnerModel> CompressedLearner<M> {
         let Self { model, mut rank } = self;
         let model = rank.optim.broadcast(model)?;
         let (model, position) = rank.store.load(&mut rank.optim, model)?;
-        rank.resume(position.unwrap_or_default());
+        rank.position = position.unwrap_or_default();
         let training = if rank.is_first() {
-            training.metric_train_numeric(RatioMetric::new(&rank.ratio))
+            (Gauge::all(&rank.stats).into_iter())
+                .fold(training, SupervisedTraining::metric_train_numeric)
         } else {
             // They would fight over the terminal and the log files.
             training
@@ -140,14 +181,41 @@ impl<M: LearnerModel> CompressedLearner<M> {
                 .with_metric_logger(FromAnyEpoch::default())
                 .with_application_logger(None)
         };
-        let rank = Arc::new(Mutex::new(rank));
-        let strategy = TrainingStrategy::Custom(Arc::new(Strategy(Arc::clone(&rank))));
-        // Burn's learner only carries the model there.
-        let result = training
-            .with_training_strategy(strategy)
-            .launch(Learner::new(model, SgdConfig::new().init(), 0.0));
+        // Burn loads any checkpoint of its own into this.
+        let learner = Learner::new(
+            model.clone(),
+            rank.optim.inner().clone(),
+            rank.schedule.scheduler.clone(),
+        );
+        let (rank, model) = (
+            Arc::new(Mutex::new(rank)),
+            Arc::new(Mutex::new(Some(model))),
+        );
+        let strategy = Strategy {
+            rank: Arc::clone(&rank),
+            model: Arc::clone(&model),
+        };
+        let training =
+            training.with_training_strategy(TrainingStrategy::Custom(Arc::new(strategy)));
+        let result = catch_unwind(AssertUnwindSafe(|| training.launch(learner)));
 
         let mut rank = lock(&rank);
+        let result = match (result, lock(&model).take()) {
+            (Ok(result), _) => result,
+            (Err(panic), None) => resume_unwind(panic),
+            // Burn panics at a checkpoint that is missing, damaged or of another model.
+            (Err(panic), Some(model)) => {
+                let error = Error::setting(
+                    "training",
+                    format!("Burn cannot start it: {}", message_of(&*panic)),
+                );
+                let told = rank
+                    .optim
+                    .worker()
+                    .together::<()>(Call::Learner, Err(error));
+                return Err(StepError::new(told.expect_err("it was an error"), model));
+            }
+        };
         // Burn's last writes can still fail after the ranks have agreed to end.
         let ended = rank.error.take().map_or_else(
             || {

@@ -1,9 +1,18 @@
 //! Runs Burn's `SupervisedTraining` on every rank, over a compressed optimizer.
 
+mod course;
+mod dealer;
+mod epoch;
 mod fit;
+mod gauges;
 mod learner;
 mod logger;
-mod ratio;
+mod outputs;
+mod poll;
+mod position;
+mod post;
+mod records;
+mod schedule;
 mod silent;
 mod store;
 mod strategy;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use burn::module::Module;
 
-use super::fit::Position;
+use super::position::Position;
 use crate::{Checkpoints, CompressedOptimizer, Result, StepError};
 
 pub(super) enum Store {

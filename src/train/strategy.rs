@@ -2,21 +2,66 @@
 
 use std::sync::{Arc, Mutex};
 
+use burn::optim::SgdConfig;
 use burn::train::{
     Learner, LearnerModel, LearningResult, SupervisedLearningStrategy,
     SupervisedTrainingEventProcessor, TrainLoader, TrainingComponents, ValidLoader,
 };
 
 use super::fit::Rank;
-use crate::Error;
-use crate::comm::lock;
+use super::position::Position;
+use super::records;
+use crate::comm::{Call, lock};
+use crate::{Result, StepError};
 
-pub(super) struct Strategy(pub Arc<Mutex<Rank>>);
+pub(super) struct Strategy<M> {
+    pub rank: Arc<Mutex<Rank>>,
+    /// The model as it was before Burn loaded any checkpoint of its own, until training starts.
+    pub model: Arc<Mutex<Option<M>>>,
+}
 
 /// Keeps Burn's own `train`, which `Strategy` has replaced and wants to call.
 struct Loop<'a>(&'a Mutex<Rank>);
 
-impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy {
+impl Rank {
+    /// A strategy cannot return an error.
+    fn note<M>(&mut self, failed: StepError<M>) -> M {
+        let (error, model) = failed.into_parts();
+        self.error = Some(error);
+        model
+    }
+
+    /// Collective. Goes on from the epoch that Burn has loaded, unless our own checkpoint is as far.
+    fn start<M: LearnerModel>(
+        &mut self,
+        model: M,
+        learner: &Learner<M>,
+        parts: &TrainingComponents<M>,
+    ) -> Result<M, StepError<M>> {
+        // A rank on which Burn's load has failed says so here.
+        if let Err(error) = self.optim.worker().together(Call::Learner, Ok(())) {
+            return Err(StepError::new(error, model));
+        }
+        let Some(epochs) = parts
+            .checkpoint
+            .filter(|&epochs| epochs > self.position.epochs)
+        else {
+            return Ok(model);
+        };
+        self.position = Position::after(epochs);
+        let records = parts
+            .checkpointer
+            .as_ref()
+            .and_then(|_| records::of(learner, &parts.event_store));
+        if let Some((optimizer, scheduler)) = records {
+            self.optim.start_from(optimizer);
+            self.burns_schedule = Some(scheduler);
+        }
+        self.optim.broadcast(learner.model())
+    }
+}
+
+impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy<M> {
     fn train(
         &self,
         learner: Learner<M>,
@@ -24,15 +69,19 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy {
         valid: ValidLoader<M>,
         mut components: TrainingComponents<M>,
     ) -> LearningResult<M> {
-        let mut rank = lock(&self.0);
-        if components.checkpoint.is_some() {
-            let reason = "Burn's checkpoints lack the residuals; resume through `CompressedLearner::with_checkpoints`";
-            rank.error = Some(Error::setting("checkpoint", reason));
-        }
+        let (mut rank, model) = (lock(&self.rank), lock(&self.model).take());
+        let model = rank.start(
+            model.unwrap_or_else(|| learner.model()),
+            &learner,
+            &components,
+        );
+        let model = model.unwrap_or_else(|failed| rank.note(failed));
         components.checkpoint = Some(rank.position.epochs);
         components.summary.take_if(|_| !rank.is_first());
-        drop(rank);
-        Loop(&self.0).train(learner, train, valid, components)
+        drop((rank, learner));
+        // Burn's learner only carries the model there.
+        let learner = Learner::new(model, SgdConfig::new().init(), 0.0);
+        Loop(&self.rank).train(learner, train, valid, components)
     }
 
     fn fit(
@@ -43,7 +92,7 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy {
         valid: ValidLoader<M>,
         first_epoch: usize,
     ) -> (M, SupervisedTrainingEventProcessor<M>) {
-        Loop(&self.0).fit(components, learner, train, valid, first_epoch)
+        Loop(&self.rank).fit(components, learner, train, valid, first_epoch)
     }
 }
 
@@ -59,13 +108,8 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Loop<'_> {
         let (mut rank, mut model) = (lock(self.0), learner.model());
         drop(learner);
         if rank.error.is_none() {
-            model = rank
-                .fit(model, train, valid, &mut components)
-                .unwrap_or_else(|failed| {
-                    let (error, model) = failed.into_parts();
-                    rank.error = Some(error);
-                    model
-                });
+            let fitted = rank.fit(model, train, valid, &mut components);
+            model = fitted.unwrap_or_else(|failed| rank.note(failed));
         }
         (model, components.event_processor)
     }

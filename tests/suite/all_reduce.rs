@@ -265,7 +265,7 @@ fn stats_count_the_bytes_that_cross(device: &Device) {
         });
         let sent: u64 = results.iter().map(|(stats, _)| stats.bytes_sent).sum();
         // The only other traffic is the comparison of settings in `init`.
-        assert!((1..12 * 500).contains(&(bytes.load(Ordering::Relaxed) - sent)));
+        assert!((1..12 * 700).contains(&(bytes.load(Ordering::Relaxed) - sent)));
         results[1].clone()
     };
     let ((dense, dense_norm), (one_bit, norm)) =

@@ -186,7 +186,8 @@ fn bad_gradients_are_named_on_every_rank(device: &Device) {
         let (mut optim, model) = (sgd(&small_config("1bit"), &worker), Bag::new(&LENS, device));
         let tied = Bag {
             tensors: vec![model.tensors[0].clone(); 2],
-        };
+        }
+        .fork(device);
         for (odd_model, gradients, cause) in [
             (
                 &model,
@@ -201,7 +202,7 @@ fn bad_gradients_are_named_on_every_rank(device: &Device) {
             (
                 &tied,
                 model.random_gradients(0, 0),
-                "`tensors.1` is a clone of `tensors.0`",
+                "`tensors.1` has the id of `tensors.0`",
             ),
             (
                 &Bag::new(&[], device),
@@ -375,4 +376,21 @@ fn damaged_messages_are_named(device: &Device) {
             assert_mentions(message, &["message from rank 1"]);
         }
     }
+}
+
+#[test]
+fn a_step_error_has_its_cause_once_in_its_chain() {
+    run_threads(2, |worker| {
+        let mut optim = sgd(&small_config("none"), &worker);
+        let failed = optim
+            .broadcast(Bag::new(&[1 + worker.rank()], &Device::default()))
+            .unwrap_err();
+        let (cause, printed) = (
+            failed.error().to_string(),
+            format!("{:#}", anyhow::Error::new(failed)),
+        );
+        assert_eq!(printed.matches(&cause).count(), 1, "{printed}");
+        Ok(())
+    })
+    .unwrap();
 }

@@ -16,6 +16,7 @@ on_every_backend!(
     version_1_opens_and_is_what_is_written,
     another_layers_file_is_refused,
     a_code_out_of_range_is_named,
+    a_file_with_a_wrong_type_is_an_error_that_names_the_tensor,
     casts_of_a_models_tensors_leave_the_weights_whole,
 );
 
@@ -232,4 +233,42 @@ fn a_code_out_of_range_is_named(device: &Device) {
     fill(127);
     fill(-128);
     assert_mentions(panic_of(|| fill(128)), &["are i8", "i32 value 128"]);
+}
+
+fn a_file_with_a_wrong_type_is_an_error_that_names_the_tensor(device: &Device) {
+    for precision in [LinearPrecision::Int8, LinearPrecision::Int4Blocks] {
+        let file = Bytes::from_bytes_vec(bytes(blank([32, 4], precision, device)));
+        let tensors = || {
+            burn_pack::Reader::from_bytes(file.clone())
+                .unwrap()
+                .into_tensors()
+                .unwrap()
+        };
+        for (index, sound) in tensors().into_iter().enumerate() {
+            let too_large = (sound.dtype == DType::I8).then_some(DType::I32);
+            let other_kind = if sound.dtype.is_float() {
+                DType::I32
+            } else {
+                DType::F32
+            };
+            for dtype in too_large.into_iter().chain([other_kind]) {
+                let (mut all, values) = (
+                    tensors(),
+                    Bytes::from_elems(vec![1000i32; sound.shape.num_elements()]),
+                );
+                all[index] = burn_pack::Tensor::new(
+                    sound.name.clone(),
+                    dtype,
+                    sound.shape.clone(),
+                    sound.param_id,
+                    values,
+                );
+                let changed = burn_pack::Writer::new(all).into_bytes().unwrap();
+                let error = blank([32, 4], precision, device)
+                    .try_load_record(record(&changed))
+                    .unwrap_err();
+                assert_mentions(error, &[&format!("{} (", sound.name)]);
+            }
+        }
+    }
 }

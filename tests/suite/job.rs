@@ -90,6 +90,10 @@ pub fn bits(model: &impl Module) -> Vec<u32> {
     reader.0
 }
 
+pub fn floats(model: &impl Module) -> Vec<f32> {
+    bits(model).into_iter().map(f32::from_bits).collect()
+}
+
 /// Every codec with and without a delay, top-K with all that it can remember, and every method.
 pub fn every_mode() -> Vec<CompressedOptimizerConfig> {
     let both = |codec| [false, true].map(|delay| small_config(codec).with_delay(delay));

@@ -1,17 +1,23 @@
-//! Burn's `SupervisedTraining` on several ranks: the same steps as a loop by hand, and one end.
+//! Burn's `SupervisedTraining` on several ranks: one end, checkpoints, and lost ranks.
 
 #![cfg(all(feature = "train", feature = "flex"))]
 
+mod counter;
+mod dealing;
+mod metrics;
+mod programs;
+mod steps;
+
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataloader::{DataLoader, DataLoaderBuilder};
 use burn::data::dataset::{Dataset, DatasetError, InMemDataset};
 use burn::module::Param;
-use burn::optim::GradientsAccumulator;
 use burn::optim::lr_scheduler::exponential::ExponentialLrSchedulerConfig;
+use burn::optim::lr_scheduler::linear::LinearLrSchedulerConfig;
 use burn::prelude::*;
 use burn::train::metric::LossMetric;
 use burn::train::metric::store::{Aggregate, Direction, Split};
@@ -24,6 +30,7 @@ use burn_compress::{
 };
 use tempfile::TempDir;
 
+use self::counter::Counter;
 use crate::cluster::{Cluster, Death};
 use crate::parts::entries;
 use crate::process::{cast, signal};
@@ -109,48 +116,6 @@ fn epochs_logged(folder: &Path) -> usize {
 }
 
 #[test]
-fn uneven_shards_take_the_steps_of_a_loop_by_hand() {
-    let local = small_config("1bit")
-        .with_method(Method::Updates)
-        .with_local_steps(2);
-    // With 2 items a rank has none at all.
-    for (config, items, accumulation) in [
-        (small_config("1bit"), 13, 1),
-        (small_config("1bit"), 2, 1),
-        (local, 25, 2),
-    ] {
-        let folder = TempDir::new().unwrap();
-        run_threads(3, |worker| {
-            let (mut optim, mut model) = (sgd(&config, &worker), Centre::new());
-            let edge = |rank: usize| (rank as u64 * items).div_ceil(3);
-            let shard: Vec<u64> = (edge(worker.rank())..edge(worker.rank() + 1)).collect();
-            for _ in 0..2 {
-                let mut steps = shard.chunks(2 * accumulation);
-                for _ in 0..(edge(1) as usize).div_ceil(2 * accumulation) {
-                    let (own, mut sum) = (
-                        steps.next().unwrap_or_default(),
-                        GradientsAccumulator::new(),
-                    );
-                    for batch in own.chunks(2) {
-                        let batch = Around(3.0).batch(batch.to_vec(), &Device::flex().autodiff());
-                        sum.accumulate(&model, TrainStep::step(&model, batch).grads);
-                    }
-                    model = optim.step_weighted(0.05, model, sum.grads(), own.len())?;
-                }
-                model = optim.flush(0.05, model)?;
-            }
-
-            let training = training(folder.path(), loader(3.0).build(seeds(items)));
-            let learner = CompressedLearner::new(Centre::new(), sgd(&config, &worker), 0.05);
-            let result = learner.launch(training.num_epochs(2).grads_accumulation(accumulation))?;
-            assert!(result.model.weights() == model.weights() && model.weights()[0] > 0.1);
-            Ok(())
-        })
-        .unwrap();
-    }
-}
-
-#[test]
 fn rank_0_logs_the_ratio_and_the_loss_on_the_whole_validation_set() {
     let folder = TempDir::new().unwrap();
     let config = small_config("1bit").with_block_size(128);
@@ -196,19 +161,33 @@ fn stopping_after(n_epochs: usize) -> MetricEarlyStoppingStrategy {
     )
 }
 
+/// With a worker, only its slice, as the fixtures of versions 1 and 2 had it.
+fn shuffled(
+    items: impl Dataset<u64> + 'static,
+    worker: Option<&Worker>,
+) -> Arc<dyn DataLoader<Tensor<2>>> {
+    let all = loader(3.0).shuffle(5).build(items);
+    let edge = |rank: usize| (rank * all.num_items()).div_ceil(2);
+    worker.map_or(all.clone(), |worker| {
+        all.slice(edge(worker.rank()), edge(worker.rank() + 1))
+    })
+}
+
 /// Shuffled, under a schedule, and with early stopping after `patience` epochs.
 fn launch(
     worker: &Worker,
     config: &CompressedOptimizerConfig,
     folder: &Path,
     (epochs, patience): (usize, usize),
+    in_slices: bool,
 ) -> Vec<f32> {
-    let training = training(folder, loader(3.0).shuffle(5).build(seeds(11)))
+    let training = training(folder, shuffled(seeds(11), in_slices.then_some(worker)))
         .num_epochs(epochs)
         .early_stopping(stopping_after(patience));
     let schedule = ExponentialLrSchedulerConfig::new(0.1, 0.9).init().unwrap();
     let learner = CompressedLearner::new(Centre::new(), adam(config, worker), schedule);
     learner
+        .with_own_data(in_slices)
         .with_checkpoints(folder.join("resume"))
         .launch(training)
         .unwrap()
@@ -226,7 +205,7 @@ fn a_resumed_training_has_the_same_bits_and_stops_early_at_the_same_epoch() {
         let [whole, broken] = [(); 2].map(|()| TempDir::new().unwrap());
         let run = |folder: &TempDir, epochs| {
             run_threads(2, |worker| {
-                Ok(launch(&worker, &config, folder.path(), (epochs, 3)))
+                Ok(launch(&worker, &config, folder.path(), (epochs, 3), false))
             })
             .unwrap()
         };
@@ -262,9 +241,11 @@ fn the_version_1_fixture_opens() {
         .with_local_steps(2)
         .with_outer_momentum(0.5);
     let run = |folder: &Path| {
-        run_threads(2, |worker| Ok(launch(&worker, &config, folder, (2, 9))))
-            .unwrap()
-            .remove(0)
+        run_threads(2, |worker| {
+            Ok(launch(&worker, &config, folder, (2, 9), true))
+        })
+        .unwrap()
+        .remove(0)
     };
     let [fresh, resumed] = [(); 2].map(|()| TempDir::new().unwrap());
     copy_folder(&fixture("learner_v1"), &resumed.path().join("resume"));
@@ -295,8 +276,7 @@ fn an_interruption_or_a_bad_item_on_one_rank_ends_all() {
     run_threads(3, |worker| {
         let learner =
             || CompressedLearner::new(Centre::new(), sgd(&small_config("1bit"), &worker), 0.05);
-        let sound = || training(folder.path(), loader(3.0).build(seeds(12))).num_epochs(1000);
-        let stopped = sound();
+        let stopped = training(folder.path(), loader(3.0).build(seeds(12))).num_epochs(1000);
         if worker.rank() == 1 {
             stopped.interrupter().stop(Some("tea time"));
         }
@@ -311,11 +291,7 @@ fn an_interruption_or_a_bad_item_on_one_rank_ends_all() {
         );
 
         let failed = learner().launch(training(folder.path(), loader(3.0).build(Broken)));
-        assert_mentions(failed.err().unwrap(), &["rank 2 failed", "bad sector"]);
-        assert_mentions(
-            learner().launch(sound().checkpoint(3)).err().unwrap(),
-            &["with_checkpoints"],
-        );
+        assert_mentions(failed.err().unwrap(), &["failed", "bad sector"]);
         Ok(())
     })
     .unwrap();
@@ -336,11 +312,11 @@ impl<F: Fn(usize) + Send + Sync> Dataset<u64> for Watched<F> {
 }
 
 #[test]
-fn survivors_split_the_data_again_and_finish_every_epoch() {
-    for (rank, after) in [0, 2]
+fn survivors_deal_the_data_again_and_train_on_each_item_of_each_epoch() {
+    let deaths = [0, 2]
         .into_iter()
-        .flat_map(|rank| (0..60).step_by(7).map(move |after| (rank, after)))
-    {
+        .flat_map(|rank| (0..90).step_by(7).map(move |after| (rank, after)));
+    for (rank, after) in deaths {
         let folder = TempDir::new().unwrap();
         let cluster = Cluster {
             deaths: vec![Death {
@@ -350,32 +326,40 @@ fn survivors_split_the_data_again_and_finish_every_epoch() {
             }],
             ..Cluster::of(&[0; 3])
         };
-        let mut results = cluster.run(|worker, node| {
-            let read = Arc::new(Mutex::new(Vec::new()));
-            let log = Arc::clone(&read);
-            let data = Watched(24, move |index| {
-                node.arm_if(true);
-                log.lock().unwrap().push(index);
-            });
-            let learner =
-                CompressedLearner::new(Centre::new(), sgd(&small_config("4bit"), &worker), 0.1)
-                    .with_checkpoint_parts(Checkpoints::new(folder.path().join("parts")))
-                    .with_recovery(true);
-            let result =
-                learner.launch(training(folder.path(), loader(3.0).build(data)).num_epochs(5));
-            let read = read.lock().unwrap().clone();
-            result
-                .map(|result| (result.model.weights(), read))
-                .map_err(|error| error.to_string())
+        let results = cluster.run(|worker, node| {
+            let train = counter::loader(2).build(Watched(24, move |_| node.arm_if(true)));
+            let schedule = LinearLrSchedulerConfig::new(0.1, 0.0, 5 * 4)
+                .init()
+                .unwrap();
+            let result = CompressedLearner::new(
+                Counter::new(24),
+                sgd(&small_config("none"), &worker),
+                schedule,
+            )
+            .with_checkpoint_parts(Checkpoints::new(folder.path().join("parts")))
+            .with_recovery(true)
+            .launch(counter::training(folder.path(), train).num_epochs(5));
+            result.map_or_else(
+                |failed| (false, failed.into_model()),
+                |result| (true, result.model),
+            )
         });
-        assert!(results.remove(rank).is_err());
-        let [(first, early), (second, late)] = [0, 1].map(|rank| results[rank].clone().unwrap());
+        let (has_ended, mut models): (Vec<bool>, Vec<Counter>) = results.into_iter().unzip();
+        assert_eq!(has_ended, [0, 1, 2].map(|other| other != rank));
+        // Only the step that failed is done twice.
+        let trained: Vec<u64> = models.iter().flat_map(Counter::trained).collect();
+        let times = |item| trained.iter().filter(|&&other| other == item).count();
+        assert!((0..24).all(|item| times(item) >= 5) && trained.len() <= 5 * 24 + 6);
+
+        models.remove(rank);
         assert!(
-            first == second && (first[0] - 3.0).abs() < 0.5,
+            models[0].weights() == models[1].weights(),
             "rank {rank} after {after}"
         );
-        let last_epoch = [early, late].map(|read| read[read.len() - 12..].to_vec());
-        assert_eq!(last_epoch.concat(), Vec::from_iter(0..24));
+        // The schedule was for 3 ranks, and ends with the run all the same.
+        let rates = models[1].rates();
+        assert!(rates.is_sorted_by(|a, b| a >= b), "{rates:?}");
+        assert_close(&rates[rates.len() - 1..], &[0.005], 1e-9);
     }
 }
 
@@ -409,16 +393,16 @@ fn a_rank_that_takes_the_place_of_rank_0_stops_early_too() {
 }
 
 /// Two epochs on 2 ranks. `on_read` gets each item's index. Returns the weights, and if it was stopped.
-fn launch_in_parts(folder: &Path, on_read: fn(usize)) -> (Vec<f32>, bool) {
+fn launch_in_parts(folder: &Path, on_read: fn(usize), in_slices: bool) -> (Vec<f32>, bool) {
     let results = run_threads(2, |worker| {
         let mut optim = sgd(&small_config("none"), &worker);
         optim.stop_on_signals()?;
         let schedule = ExponentialLrSchedulerConfig::new(0.1, 0.9).init().unwrap();
+        let train = shuffled(Watched(25, on_read), in_slices.then_some(&worker));
         let result = CompressedLearner::new(Centre::new(), optim, schedule)
+            .with_own_data(in_slices)
             .with_checkpoint_parts(Checkpoints::new(folder.join("resume")))
-            .launch(
-                training(folder, loader(3.0).shuffle(5).build(Watched(25, on_read))).num_epochs(2),
-            )?;
+            .launch(training(folder, train).num_epochs(2))?;
         Ok((result.model.weights(), result.interrupted.is_some()))
     });
     results.unwrap().remove(0)
@@ -429,31 +413,62 @@ fn launch_in_parts(folder: &Path, on_read: fn(usize)) -> (Vec<f32>, bool) {
 fn a_signal_stops_it_within_an_epoch_and_it_resumes_to_the_same_bits() {
     let cast = cast!(|role| {
         static READ: AtomicUsize = AtomicUsize::new(0);
-        let (_, is_stopped) = launch_in_parts(&role.folder, |_| {
-            if READ.fetch_add(1, Ordering::Relaxed) == 9 {
-                signal("TERM", std::process::id());
-                // The signal may reach another thread a moment later.
-                std::thread::sleep(std::time::Duration::from_millis(200));
-            }
-        });
+        let (_, is_stopped) = launch_in_parts(
+            &role.folder,
+            |_| {
+                if READ.fetch_add(1, Ordering::Relaxed) == 9 {
+                    signal("TERM", std::process::id());
+                    // The signal may reach another thread a moment later.
+                    std::thread::sleep(std::time::Duration::from_millis(200));
+                }
+            },
+            false,
+        );
         assert!(is_stopped);
     });
     cast.succeed(&[], "stopped");
     assert!(!cast.folder().join("valid/epoch-1").exists());
-    let unbroken = launch_in_parts(TempDir::new().unwrap().path(), |_| {});
-    assert_eq!(launch_in_parts(cast.folder(), |_| {}), unbroken);
+    let unbroken = launch_in_parts(TempDir::new().unwrap().path(), |_| {}, false);
+    assert_eq!(launch_in_parts(cast.folder(), |_| {}, false), unbroken);
 }
 
-/// It is `launch_in_parts`, stopped within its first epoch.
+/// Both are `launch_in_parts`, stopped within its first epoch.
 #[test]
-fn the_version_2_fixture_opens() {
-    let [fresh, resumed] = [(); 2].map(|()| TempDir::new().unwrap());
-    copy_folder(&fixture("learner_v2"), &resumed.path().join("resume"));
-    let (weights, _) = launch_in_parts(resumed.path(), |_| {});
-    assert_close(&weights, &launch_in_parts(fresh.path(), |_| {}).0, 1e-4);
-    let steps_logged = |folder: &TempDir| {
-        let log = std::fs::read_to_string(folder.path().join("train/epoch-1/Loss.log"));
-        log.unwrap().lines().count()
+fn the_fixtures_of_versions_2_and_3_open() {
+    for (name, in_slices) in [("learner_v2", true), ("learner_v3", false)] {
+        let [fresh, resumed] = [(); 2].map(|()| TempDir::new().unwrap());
+        copy_folder(&fixture(name), &resumed.path().join("resume"));
+        let (weights, _) = launch_in_parts(resumed.path(), |_| {}, in_slices);
+        assert_close(
+            &weights,
+            &launch_in_parts(fresh.path(), |_| {}, in_slices).0,
+            1e-4,
+        );
+        let steps_logged = |folder: &TempDir| {
+            let log = std::fs::read_to_string(folder.path().join("train/epoch-1/Loss.log"));
+            log.unwrap().lines().count()
+        };
+        assert!(steps_logged(&resumed) < steps_logged(&fresh));
+    }
+}
+
+#[test]
+fn an_epoch_of_version_2_ends_in_the_slices_that_it_began_in() {
+    let run = |in_slices: bool| {
+        let folder = TempDir::new().unwrap();
+        copy_folder(&fixture("learner_v2"), &folder.path().join("resume"));
+        let results = run_threads(2, |worker| {
+            let train = shuffled(seeds(25), in_slices.then_some(&worker));
+            let learner =
+                CompressedLearner::new(Centre::new(), sgd(&small_config("none"), &worker), 0.1)
+                    .with_own_data(in_slices)
+                    .with_checkpoint_parts(Checkpoints::new(folder.path().join("resume")));
+            Ok(learner
+                .launch(training(folder.path(), train))?
+                .model
+                .weights())
+        });
+        results.unwrap()
     };
-    assert!(steps_logged(&resumed) < steps_logged(&fresh));
+    assert_eq!(run(false), run(true));
 }

@@ -1,5 +1,5 @@
 //! What real models bring, under every method: convolutions, batch norm, embeddings, freezing,
-//! accumulation, clipping, schedules, half precision and ties.
+//! accumulation, clipping, schedules and half precision.
 
 use burn::grad_clipping::GradientClippingConfig;
 use burn::module::{Initializer, Param, RunningState};
@@ -8,12 +8,12 @@ use burn::nn::{BatchNorm, BatchNormConfig, Embedding};
 use burn::optim::{GradientsAccumulator, GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn_compress::{CommError, CompressedOptimizerConfig, Compression, Method, run_threads};
+use burn_compress::{CommError, CompressedOptimizerConfig, Compression, run_threads};
 
 use crate::job::bits;
 use crate::support::{
-    Bag, adam, assert_close, assert_mentions, is_exact, random, setting, small_config, tensor,
-    values,
+    Bag, adam, assert_alike, assert_close, assert_mentions, every_method, is_exact, random,
+    setting, small_config, tensor, values,
 };
 use crate::transports::run_tapped;
 
@@ -23,31 +23,7 @@ on_every_backend!(
     a_layer_frozen_mid_run_stays_put_and_can_thaw,
     accumulated_branches_that_differ_by_rank_count_as_zero,
     clipping_and_a_schedule_apply_or_are_refused,
-    a_cloned_parameter_is_refused_under_every_method,
 );
-
-/// Gradients, updates, local steps and 1-bit Adam.
-fn every_method(base: &CompressedOptimizerConfig) -> [CompressedOptimizerConfig; 4] {
-    let updates = base.clone().with_method(Method::Updates);
-    let adam = base
-        .clone()
-        .with_method(Method::OneBitAdam)
-        .with_dense_warmup(2);
-    [
-        base.clone(),
-        updates.clone(),
-        updates.with_local_steps(3),
-        adam,
-    ]
-}
-
-#[track_caller]
-fn assert_alike<T: PartialEq>(results: &[T]) {
-    assert!(
-        results.iter().all(|other| *other == results[0]),
-        "the replicas differ"
-    );
-}
 
 #[test]
 #[cfg(feature = "flex")]
@@ -348,22 +324,5 @@ fn bf16_parameters_learn_and_stay_identical() {
             Ok(model.weights())
         });
         assert_alike(&results.unwrap());
-    }
-}
-
-fn a_cloned_parameter_is_refused_under_every_method(device: &Device) {
-    for config in every_method(&small_config("1bit")) {
-        run_threads(2, |worker| {
-            let (mut optim, model) = (adam(&config, &worker), Bag::new(&[20], device));
-            let tied = Bag {
-                tensors: vec![model.tensors[0].clone(); 2],
-            };
-            let failed = optim
-                .step(0.1, tied, model.random_gradients(worker.rank(), 0))
-                .unwrap_err();
-            assert_mentions(failed, &["is a clone of `tensors.0`", "use it twice"]);
-            Ok(())
-        })
-        .unwrap();
     }
 }

@@ -228,7 +228,7 @@ fn a_step_needs_the_residuals_and_under_a_quarter_of_a_copy_more() {
 /// In a process of its own, since glibc's limits depend on all that has been freed before.
 #[test]
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
-fn steps_reuse_the_pages_of_their_temporaries() {
+fn the_heap_keeps_the_pages_of_temporaries_only_if_asked() {
     use burn::optim::{SgdConfig, momentum::MomentumConfig};
 
     const VALUES: usize = 1 << 18;
@@ -239,6 +239,9 @@ fn steps_reuse_the_pages_of_their_temporaries() {
         after_name.nth(7).unwrap().parse().unwrap()
     }
     let cast = crate::process::cast!(|role| {
+        if role.name == "asks" {
+            burn_compress::keep_freed_memory();
+        }
         let faults = burn_compress::run_threads(1, |worker| {
             let sgd = SgdConfig::new().with_momentum(Some(MomentumConfig::new()));
             let mut optim = CompressedOptimizerConfig::default().init(sgd.init(), &worker)?;
@@ -254,9 +257,14 @@ fn steps_reuse_the_pages_of_their_temporaries() {
         });
         role.report("faults", faults.unwrap()[0]);
     });
-    cast.succeed(&[], "train");
-    let faults: usize = cast.take("faults").unwrap().parse().unwrap();
+    let [asked, unasked] = ["asks", "does not ask"].map(|role| {
+        cast.succeed(&[], role);
+        cast.take("faults").unwrap().parse::<usize>().unwrap()
+    });
     // The heap may still grow by a tensor now and then.
-    let pages_of_a_tensor = VALUES * size_of::<f32>() / 4096;
-    assert!(faults < 3 * pages_of_a_tensor, "{faults} in {STEPS} steps");
+    let few = 3 * VALUES * size_of::<f32>() / 4096;
+    assert!(
+        asked < few && unasked > few,
+        "{asked} and {unasked} in {STEPS} steps"
+    );
 }

@@ -97,12 +97,19 @@ fn version_2_opens_from_postcard_and_version_3_from_both() {
 }
 
 #[test]
-fn version_4_opens_from_both() {
-    let new = CompressedOptimizerConfig::new(Compression::signs()).with_two_level(true);
-    let loaded = CompressedOptimizerConfig::load(fixture("optimizer_config_v4.json")).unwrap();
-    let bytes = std::fs::read(fixture("optimizer_config_v4.postcard")).unwrap();
-    for copy in [loaded, postcard::from_bytes(&bytes).unwrap()] {
-        assert_eq!(json(&copy), json(&new));
+fn versions_4_and_5_open_from_both() {
+    let fourth = CompressedOptimizerConfig::new(Compression::signs()).with_two_level(true);
+    let fifth = (fourth.clone().with_clip_norm(1.5).with_keep_zeros(true))
+        .with_state_merging(false)
+        .with_rank_seeds(false)
+        .with_save_frozen(false);
+    for (version, expected) in [(4, fourth), (5, fifth)] {
+        let file = |kind| fixture(&format!("optimizer_config_v{version}.{kind}"));
+        let loaded = CompressedOptimizerConfig::load(file("json")).unwrap();
+        let bytes = std::fs::read(file("postcard")).unwrap();
+        for copy in [loaded, postcard::from_bytes(&bytes).unwrap()] {
+            assert_eq!(json(&copy), json(&expected));
+        }
     }
 }
 
@@ -170,7 +177,8 @@ fn a_wrong_key_or_value_is_named() {
             r#""overlap_steps": 2"#,
             ["overlap_steps", "for the method outer"],
         ),
-        (r#""version": 5"#, ["version 5", "unknown"]),
+        (r#""version": 6"#, ["version 6", "unknown"]),
+        (r#""clip_norm": -1"#, ["clip_norm", "positive"]),
     ] {
         let loaded = CompressedOptimizerConfig::load_binary(format!("{{ {members} }}").as_bytes());
         assert_mentions(loaded.unwrap_err(), &parts);

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use burn::module::{Param, ParamId};
+use burn::module::{ModuleMapper, Param, ParamId};
 use burn::optim::{AdamConfig, GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::{DType, Element};
-use burn_compress::{CompressedOptimizer, CompressedOptimizerConfig, Compression, Worker};
+use burn_compress::{CompressedOptimizer, CompressedOptimizerConfig, Compression, Method, Worker};
 use proptest::prelude::Strategy;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
@@ -204,4 +204,61 @@ pub fn adam(config: &CompressedOptimizerConfig, worker: &Worker) -> CompressedOp
 pub fn panic_of<T>(call: impl FnOnce() -> T) -> String {
     let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(call));
     *result.err().expect("it panics").downcast().unwrap()
+}
+
+/// Gradients, updates, local steps and 1-bit Adam.
+pub fn every_method(base: &CompressedOptimizerConfig) -> [CompressedOptimizerConfig; 4] {
+    let updates = base.clone().with_method(Method::Updates);
+    let adam = base
+        .clone()
+        .with_method(Method::OneBitAdam)
+        .with_dense_warmup(2);
+    [
+        base.clone(),
+        updates.clone(),
+        updates.with_local_steps(3),
+        adam,
+    ]
+}
+
+#[track_caller]
+pub fn assert_alike<T: PartialEq>(results: &[T]) {
+    assert!(
+        results.iter().all(|other| *other == results[0]),
+        "the replicas differ"
+    );
+}
+
+/// `model` with matrices that are not from Burn's generator, which the tests of one process share.
+/// Its biases are zero.
+pub fn filled<M: Module>(model: M) -> M {
+    struct Filler(u64, bool);
+    impl ModuleMapper for Filler {
+        fn enter_module(&mut self, name: &str, _: &str) {
+            self.1 = name == "bias";
+        }
+
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            if D == 1 && !self.1 {
+                return param;
+            }
+            self.0 += 1;
+            param.map(|old| {
+                let (len, mut rng) = (
+                    old.shape().num_elements(),
+                    ChaCha8Rng::seed_from_u64(self.0),
+                );
+                let size = if D == 1 {
+                    0.0
+                } else {
+                    (len as f32).powf(-0.25)
+                };
+                let values: Vec<f32> = (0..len)
+                    .map(|_| size * rng.random_range(-1.0..1.0))
+                    .collect();
+                tensor(&values, old.dims(), &old.device()).set_require_grad(old.is_require_grad())
+            })
+        }
+    }
+    model.map(&mut Filler(0, false))
 }

@@ -9,6 +9,7 @@ mod symmetric;
 
 pub(super) use bands::bands;
 pub(crate) use extension::IntegerOps;
+pub(crate) use operands::check_range;
 pub(crate) use packed::PackedWeights;
 pub(super) use packed::{pack, unpack};
 pub(crate) use straight_through::{StraightThrough, with_linear_gradients};

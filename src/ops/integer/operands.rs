@@ -50,17 +50,28 @@ pub(crate) fn fitted(data: TensorData, shape: &[usize], dtype: DType) -> TensorD
         found == shape,
         "{found:?} cannot replace {shape:?} in packed weights"
     );
-    if data.dtype() != dtype {
-        let end = f64::from(1u32 << (8 * dtype.size() - 1));
-        if let Some(value) = data
-            .iter::<f64>()
-            .find(|value| !(-end..end).contains(value))
-        {
-            let (found, dtype) = (data.dtype().name(), dtype.name());
-            panic!("packed weights are {dtype}, and the {found} value {value} does not fit");
-        }
+    if let Err(reason) = check_range(&data, dtype) {
+        panic!("{reason}");
     }
     data.convert_dtype(dtype)
+}
+
+/// Says which of the integers in `data` is too large for `dtype`, if any is.
+pub(crate) fn check_range(data: &TensorData, dtype: DType) -> Result<(), String> {
+    if data.dtype() == dtype {
+        return Ok(());
+    }
+    let end = f64::from(1u32 << (8 * dtype.size() - 1));
+    let Some(value) = data
+        .iter::<f64>()
+        .find(|value| !(-end..end).contains(value))
+    else {
+        return Ok(());
+    };
+    let (found, dtype) = (data.dtype().name(), dtype.name());
+    Err(format!(
+        "packed weights are {dtype}, and the {found} value {value} does not fit"
+    ))
 }
 
 pub(crate) fn check_weights(device: &Device, precision: Precision, dims: [usize; 2]) -> Result<()> {

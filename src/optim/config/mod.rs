@@ -255,6 +255,58 @@ impl CompressedOptimizerConfig {
         self
     }
 
+    /// Scales the mean gradient down to this L2 norm, taken over all parameters together. Off by
+    /// default. [`Stats::gradient_norm`](crate::Stats::gradient_norm) has the norm before that.
+    ///
+    /// With local momentum, and under the other methods than [`Method::Gradients`], there is no mean
+    /// gradient, and each rank clips its own.
+    #[must_use]
+    pub fn with_clip_norm(mut self, norm: f64) -> Self {
+        self.0.clip_norm = Some(norm);
+        self
+    }
+
+    /// Values that have never had a gradient on any rank, such as pruned weights, get none of a
+    /// codec's error, and so stay where they are. Off by default.
+    ///
+    /// It takes one more exchange in each step and one more copy of the gradients, and steps do not
+    /// [overlap](CompressedOptimizer::backward).
+    #[must_use]
+    pub fn with_keep_zeros(mut self, keep_zeros: bool) -> Self {
+        self.0.keep_zeros = keep_zeros;
+        self
+    }
+
+    /// Whether a step makes equal the tensors that ranks have changed without a gradient, such as a
+    /// codebook. Floats become their mean, and integers those of rank 0. On by default.
+    ///
+    /// Turn it off if each rank is to keep its own until a [`flush`](CompressedOptimizer::flush).
+    #[must_use]
+    pub fn with_state_merging(mut self, state_merging: bool) -> Self {
+        self.0.state_merging = state_merging;
+        self
+    }
+
+    /// Whether ranks in separate processes get random numbers of their own, for dropout. They follow
+    /// from your seed, and a checkpoint resumes them. On by default.
+    ///
+    /// The broadcast and each step then seed the model's device. Turn it off if you do that yourself.
+    #[must_use]
+    pub fn with_rank_seeds(mut self, rank_seeds: bool) -> Self {
+        self.0.rank_seeds = rank_seeds;
+        self
+    }
+
+    /// Whether checkpoints hold the frozen tensors that the run has never changed, such as the base
+    /// under LoRA. On by default.
+    ///
+    /// Without them a checkpoint has their checksums, and loads only into a model with the same values.
+    #[must_use]
+    pub fn with_save_frozen(mut self, save_frozen: bool) -> Self {
+        self.0.save_frozen = save_frozen;
+        self
+    }
+
     /// Wraps `optimizer`, such as `AdamConfig::new().init()`. Every rank must call it.
     ///
     /// # Errors

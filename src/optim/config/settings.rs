@@ -25,7 +25,7 @@ const MAX_BUCKET_SIZE: usize = 1 << 28;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(in crate::optim) struct Settings {
-    version: Version<4>,
+    version: Version<5>,
     pub compression: Compression,
     pub method: Method,
     pub groups: Vec<Group>,
@@ -54,6 +54,12 @@ pub(in crate::optim) struct Settings {
     pub overlap_steps: u64,
     // Version 3 ends here.
     pub two_level: bool,
+    // Version 4 ends here.
+    pub clip_norm: Option<f64>,
+    pub keep_zeros: bool,
+    pub state_merging: bool,
+    pub rank_seeds: bool,
+    pub save_frozen: bool,
 }
 
 impl Default for Settings {
@@ -83,6 +89,11 @@ impl Default for Settings {
             delayed_agreement: false,
             overlap_steps: 0,
             two_level: false,
+            clip_norm: None,
+            keep_zeros: false,
+            state_merging: true,
+            rank_seeds: true,
+            save_frozen: true,
         }
     }
 }
@@ -185,6 +196,7 @@ impl Settings {
             residual_decay: self.residual_decay,
             local_momentum: self.local_momentum,
             max_skipped_steps: self.max_skipped_steps,
+            keeps_zeros: self.keep_zeros,
             values_are_squared: self.method != Method::Gradients,
             rank: worker.rank(),
             ranks: worker.size(),
@@ -228,6 +240,7 @@ impl Settings {
         for (name, value) in [
             ("outer_rate", self.outer_rate),
             ("adam_epsilon", self.adam_epsilon),
+            ("clip_norm", self.clip_norm.unwrap_or(1.0)),
         ] {
             // In f32, a smaller epsilon would be zero.
             if !(value > 0.0 && (value as f32).is_normal()) {

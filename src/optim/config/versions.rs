@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer};
 use super::Settings;
 
 /// How many fields each version has, its own number included.
-const FIELD_COUNTS: [usize; 4] = [21, 22, 23, 24];
+const FIELD_COUNTS: [usize; 5] = [21, 22, 23, 24, 29];
 
 pub(super) struct AnyVersion(pub Settings);
 

@@ -1,0 +1,10 @@
+//! What makes the ranks' batches act as one.
+
+mod gather;
+mod norm;
+#[cfg(feature = "dataset")]
+mod share;
+
+pub use norm::SyncBatchNorm;
+#[cfg(feature = "dataset")]
+pub use share::DatasetShare;

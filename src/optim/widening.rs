@@ -1,0 +1,82 @@
+//! Steps half-precision parameters in the default float type, where a checkpoint needs that.
+//!
+//! Burn loads all of an optimizer's state as the float type of `Device::default()`, and then cannot
+//! step a parameter of another type with it.
+
+use burn::optim::ModuleOptimizer;
+use burn::tensor::{DType, Device};
+
+use crate::checkpoint::state_types;
+use crate::model::Parameter;
+use crate::ops::device::catch_fault;
+use crate::{Error, Result};
+
+#[derive(Default)]
+pub(super) struct Widening {
+    /// `None` until the first step, and again after a load.
+    is_on: Option<bool>,
+}
+
+fn default_type() -> DType {
+    Device::default().settings().float_dtype.into()
+}
+
+/// The half-precision parameters, if Burn would load their state as a wider type.
+fn narrow(parameters: &[Parameter]) -> impl Iterator<Item = &Parameter> {
+    // In this order, so that most models never touch the default device.
+    let is_narrow =
+        |one: &&Parameter| one.is_narrower_than(DType::F32) && one.is_narrower_than(default_type());
+    parameters.iter().filter(is_narrow)
+}
+
+impl Widening {
+    pub fn dtype(&self) -> Option<DType> {
+        (self.is_on == Some(true)).then(default_type)
+    }
+
+    /// Any state that is there decides. Without, a model of mixed types widens from the start, so
+    /// that saving changes no bit. One of a single type keeps its optimizer's smaller state.
+    pub fn decide(&mut self, inner: &ModuleOptimizer, parameters: &[Parameter]) -> Result<()> {
+        if self.is_on.is_some() {
+            return Ok(());
+        }
+        let mut trained = parameters.iter().filter(|one| one.is_trained);
+        let first = trained.next().map(|one| one.dtype);
+        let is_mixed = trained.any(|one| Some(one.dtype) != first);
+        self.is_on = Some(match has_wide_state(inner, parameters)? {
+            Some(is_wide) => is_wide,
+            None => is_mixed && narrow(parameters).any(|one| one.is_trained),
+        });
+        Ok(())
+    }
+
+    /// Before a save, goes over to the state that a load would give.
+    pub fn prepare_save(
+        &mut self,
+        inner: &mut ModuleOptimizer,
+        parameters: &[Parameter],
+    ) -> Result<()> {
+        let has_wider = || parameters.iter().any(|one| one.dtype == DType::F64);
+        if self.is_on == Some(false)
+            && has_wide_state(inner, parameters)? == Some(false)
+            && !has_wider()
+        {
+            *inner = catch_fault(|| inner.clone().load_record(inner.to_record()))?;
+            self.is_on = Some(true);
+        }
+        Ok(())
+    }
+}
+
+/// `None` if no narrow parameter has state.
+fn has_wide_state(inner: &ModuleOptimizer, parameters: &[Parameter]) -> Result<Option<bool>> {
+    if narrow(parameters).next().is_none() {
+        return Ok(None);
+    }
+    let types =
+        state_types(inner).map_err(|error| Error::setting("inner optimizer", error.to_string()))?;
+    let is_wide = |one: &Parameter| Some(!types.get(&one.id.val())?.contains(&one.dtype));
+    Ok(narrow(parameters)
+        .filter_map(is_wide)
+        .reduce(|all, next| all && next))
+}

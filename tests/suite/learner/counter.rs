@@ -1,0 +1,157 @@
+//! A model with a weight for each item, which shows when and with what weight the item was trained on.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataloader::{DataLoader, DataLoaderBuilder};
+use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
+use burn::module::{Param, ParamId};
+use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::prelude::*;
+use burn::train::metric::LossMetric;
+use burn::train::{
+    InferenceStep, Learner, LearnerSummary, RegressionOutput, SupervisedTraining, TrainOutput,
+    TrainStep,
+};
+
+use super::seeds;
+use crate::support::{tensor, values};
+
+pub type Loader = Arc<dyn DataLoader<Vec<u64>>>;
+
+#[derive(Debug, Default)]
+pub struct Log {
+    pub trained: Vec<Vec<u64>>,
+    pub validated: Vec<u64>,
+    rates: Vec<f64>,
+}
+
+#[derive(Module, Debug)]
+pub struct Counter {
+    weights: Param<Tensor<1>>,
+    /// `optimize` keeps it.
+    pub average: Param<Tensor<1>>,
+    #[module(skip)]
+    pub log: Arc<Mutex<Log>>,
+}
+
+impl Counter {
+    pub fn new(items: usize) -> Self {
+        let zeros = || Tensor::zeros([items], &Device::flex().autodiff());
+        Self {
+            weights: Param::from_tensor(zeros()),
+            average: Param::initialized(ParamId::new(), zeros()),
+            log: Arc::default(),
+        }
+    }
+
+    pub fn weights(&self) -> Vec<f32> {
+        values(self.weights.val())
+    }
+
+    pub fn rates(&self) -> Vec<f64> {
+        self.log.lock().unwrap().rates.clone()
+    }
+
+    pub fn trained(&self) -> Vec<u64> {
+        self.log.lock().unwrap().trained.concat()
+    }
+}
+
+/// Its loss is the mean of the items.
+fn output(items: &[u64]) -> RegressionOutput {
+    let items: Vec<f32> = items.iter().map(|&item| item as f32).collect();
+    let items = tensor(&items, [items.len(), 1], &Device::flex());
+    RegressionOutput::new(items.clone().mean(), items.clone(), items)
+}
+
+impl TrainStep for Counter {
+    type Input = Vec<u64>;
+    type Output = RegressionOutput;
+
+    fn step(&self, items: Vec<u64>) -> TrainOutput<RegressionOutput> {
+        let indices: Vec<i32> = items.iter().map(|&item| item as i32).collect();
+        let indices = Tensor::from_ints(&indices[..], &self.weights.device());
+        let loss = (self.weights.val().select(0, indices) - 1.0)
+            .square()
+            .mean();
+        self.log.lock().unwrap().trained.push(items.clone());
+        TrainOutput::new(self, loss.backward(), output(&items))
+    }
+
+    fn optimize(
+        self,
+        optim: &mut ModuleOptimizer,
+        rate: ModuleLearningRate,
+        grads: GradientsParams,
+    ) -> Self {
+        self.log.lock().unwrap().rates.push(rate.base());
+        let mut next = optim.step(rate, self, grads);
+        let weights = next.weights.val().detach();
+        next.average = next
+            .average
+            .map(|old| (old * 0.9 + weights * 0.1).detach().set_require_grad(false));
+        next
+    }
+}
+
+impl InferenceStep for Counter {
+    type Input = Vec<u64>;
+    type Output = RegressionOutput;
+
+    fn step(&self, items: Vec<u64>) -> RegressionOutput {
+        self.log.lock().unwrap().validated.extend(&items);
+        output(&items)
+    }
+}
+
+struct AsTheyAre;
+
+impl Batcher<u64, Vec<u64>> for AsTheyAre {
+    fn batch(&self, items: Vec<u64>, _: &Device) -> Vec<u64> {
+        items
+    }
+}
+
+pub fn loader(batch_size: usize) -> DataLoaderBuilder<u64, Vec<u64>> {
+    DataLoaderBuilder::new(AsTheyAre).batch_size(batch_size)
+}
+
+pub fn training(folder: &Path, train: Loader) -> SupervisedTraining<Counter> {
+    validated_on(folder, train, loader(2).build(seeds(4)))
+}
+
+pub fn validated_on(folder: &Path, train: Loader, valid: Loader) -> SupervisedTraining<Counter> {
+    let training = SupervisedTraining::new(folder, train, valid);
+    training
+        .metrics((LossMetric::new(),))
+        .with_application_logger(None)
+}
+
+/// With Burn alone, under SGD.
+pub fn plain(
+    training: SupervisedTraining<Counter>,
+    items: usize,
+    schedule: impl Into<ModuleLrScheduler>,
+) -> Counter {
+    let result = training.launch(Learner::new(
+        Counter::new(items),
+        SgdConfig::new().init(),
+        schedule,
+    ));
+    assert!(result.error.is_none());
+    result.model
+}
+
+/// The last epoch's value of a metric, in training and in validation.
+pub fn logged(folder: &Path, name: &str) -> [Option<f64>; 2] {
+    let metrics = LearnerSummary::new(folder, &[name]).unwrap().metrics;
+    [metrics.train, metrics.valid].map(|split| Some(split.first()?.entries.last()?.value))
+}
+
+pub fn sorted(items: impl IntoIterator<Item = u64>) -> Vec<u64> {
+    let mut items = Vec::from_iter(items);
+    items.sort_unstable();
+    items
+}

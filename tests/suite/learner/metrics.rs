@@ -1,0 +1,174 @@
+//! Rank 0's metrics see the batches of all ranks, and all ranks validate.
+
+use std::path::Path;
+
+use burn::lr_scheduler::linear::LinearLrSchedulerConfig;
+use burn::train::metric::LearningRateMetric;
+use burn_compress::{
+    BoxError, CompressedLearner, CompressedOptimizerConfig, Method, Worker, run_threads,
+};
+use tempfile::TempDir;
+
+use super::counter::{Counter, loader, logged, validated_on};
+use super::seeds;
+use crate::support::{assert_close, sgd, small_config};
+
+/// An epoch over the items 0 to 199. Returns how many this rank has validated.
+fn epoch(
+    worker: &Worker,
+    folder: &Path,
+    (config, workers): (&CompressedOptimizerConfig, usize),
+) -> Result<usize, BoxError> {
+    let [train, valid] = [(); 2].map(|()| loader(8).num_workers(workers).build(seeds(200)));
+    let training =
+        validated_on(folder, train, valid).metric_train_numeric(LearningRateMetric::new());
+    let schedule = LinearLrSchedulerConfig::new(0.7, 0.0, 7).init()?;
+    let result = CompressedLearner::new(Counter::new(200), sgd(config, worker), schedule)
+        .launch(training)?;
+    Ok(result.model.log.lock().unwrap().validated.len())
+}
+
+/// Of 25 batches, 4 have each rate from 0.7 to 0.2, and one has 0.1.
+#[track_caller]
+fn assert_all_are_logged(folder: &Path) {
+    assert_close(
+        &logged(folder, "Loss").map(Option::unwrap),
+        &[99.5; 2],
+        1e-4,
+    );
+    assert_close(
+        &[logged(folder, "Learning Rate")[0].unwrap()],
+        &[(4.0 * 2.7 + 0.1) / 25.0],
+        1e-6,
+    );
+}
+
+fn local_steps() -> CompressedOptimizerConfig {
+    small_config("1bit")
+        .with_method(Method::Updates)
+        .with_local_steps(3)
+}
+
+#[test]
+fn the_mean_of_the_items_0_to_199_on_4_ranks_is_99_5() {
+    for (config, workers) in [
+        (small_config("1bit"), 0),
+        (small_config("1bit"), 2),
+        (local_steps(), 0),
+    ] {
+        let folder = TempDir::new().unwrap();
+        let validated = run_threads(4, |worker| {
+            epoch(&worker, folder.path(), (&config, workers))
+        });
+        assert_eq!(validated.unwrap(), [56, 48, 48, 48]);
+        assert_all_are_logged(folder.path());
+        for gauge in ["Bytes Saved", "Time Waiting"] {
+            assert!(logged(folder.path(), gauge)[0].unwrap() > 0.0);
+        }
+    }
+}
+
+#[cfg(all(unix, feature = "mpi"))]
+mod across_processes {
+    use std::time::Duration;
+
+    use burn::prelude::*;
+    use burn::train::metric::{Adaptor, LossInput, LossMetric};
+    use burn::train::{
+        InferenceStep, ItemLazy, RegressionOutput, SupervisedTraining, TrainOutput, TrainStep,
+    };
+    use burn_compress::run_mpi;
+
+    use super::*;
+    use crate::mpirun::mpirun;
+    use crate::process::cast;
+
+    /// The same model, with an output type of its own in validation, and large outputs in training.
+    #[derive(Module, Debug)]
+    struct Custom {
+        counter: Counter,
+        width: usize,
+    }
+
+    struct Mean(f32);
+
+    impl ItemLazy for Mean {
+        fn sync(self) -> Result<Self, burn::tensor::ExecutionError> {
+            Ok(self)
+        }
+    }
+
+    impl Adaptor<LossInput> for Mean {
+        fn adapt(&self) -> LossInput {
+            LossInput::new(Tensor::from_floats([self.0], &Device::flex()))
+        }
+    }
+
+    impl TrainStep for Custom {
+        type Input = Vec<u64>;
+        type Output = RegressionOutput;
+
+        fn step(&self, items: Vec<u64>) -> TrainOutput<RegressionOutput> {
+            let mut output = TrainStep::step(&self.counter, items);
+            output.item.output = output.item.output.repeat_dim(1, self.width);
+            output
+        }
+    }
+
+    impl InferenceStep for Custom {
+        type Input = Vec<u64>;
+        type Output = Mean;
+
+        fn step(&self, items: Vec<u64>) -> Mean {
+            Mean(InferenceStep::step(&self.counter, items).loss.into_scalar())
+        }
+    }
+
+    #[test]
+    fn outputs_travel_to_rank_0_or_the_log_says_why_not() {
+        let cast = cast!(|role| {
+            let work = |worker: Worker| {
+                let folder = role.folder.join("burn's");
+                assert!(epoch(&worker, &folder, (&local_steps(), 0))? >= 48);
+                for (name, width, packs) in [
+                    ("own", 1, true),
+                    ("unknown", 1, false),
+                    ("large", 4096, true),
+                ] {
+                    let [train, valid] = [(); 2].map(|()| loader(8).build(seeds(200)));
+                    let training = SupervisedTraining::new(role.folder.join(name), train, valid);
+                    let model = Custom {
+                        counter: Counter::new(200),
+                        width,
+                    };
+                    let mut learner =
+                        CompressedLearner::new(model, sgd(&small_config("1bit"), &worker), 0.1);
+                    if packs {
+                        learner = learner.with_output(|mean: &Mean| mean.0, |mean, _| Mean(mean));
+                    }
+                    let result = learner.launch(training.metrics((LossMetric::new(),)))?;
+                    let validated = result.model.counter.log.lock().unwrap().validated.len();
+                    assert_eq!(validated > 0 && validated < 200, name == "own");
+                }
+                Ok(())
+            };
+            run_mpi(Duration::from_secs(200), work).unwrap();
+        });
+        cast.succeed(&mpirun("4"), "train");
+        assert_all_are_logged(&cast.folder().join("burn's"));
+        for name in ["own", "unknown", "large"] {
+            let logged = logged(&cast.folder().join(name), "Loss").map(Option::unwrap);
+            assert_close(&logged, &[99.5; 2], 1e-4);
+            // A line for each batch that rank 0 has heard of, and one for the epoch.
+            let log =
+                std::fs::read_to_string(cast.folder().join(name).join("train/epoch-1/Loss.log"));
+            assert_eq!(
+                log.unwrap().lines().count(),
+                if name == "large" { 8 } else { 26 }
+            );
+        }
+        // A process keeps its first log.
+        let log = std::fs::read_to_string(cast.folder().join("own/experiment.log")).unwrap();
+        crate::support::assert_mentions(log, &["Mean`", "an output has", "`with_output`"]);
+    }
+}

@@ -1,0 +1,28 @@
+//! A loop by hand over a loader with workers.
+
+use std::path::Path;
+
+use burn::optim::{AdamConfig, GradientsParams};
+use burn::prelude::*;
+use burn_compress::{BoxError, CompressedOptimizerConfig, Worker};
+
+use crate::learner::programs::digits::{Classifier, indices, loader};
+
+pub fn run(worker: &Worker, _: &Path) -> Result<f64, BoxError> {
+    let device = Device::flex().autodiff();
+    let optim = AdamConfig::new().init();
+    let mut optim = changed!(optim => CompressedOptimizerConfig::default().init(optim, worker)?);
+    let mut model =
+        changed!(Classifier::new(&device) => optim.broadcast(Classifier::new(&device))?);
+    let train = loader(32)
+        .set_device(device)
+        .build(changed!(indices() => worker.share(indices())));
+
+    for rate in [4e-3, 5e-4] {
+        for batch in train.iter() {
+            let grads = GradientsParams::from_grads(model.classify(batch?).loss.backward(), &model);
+            model = changed!(optim.step(rate, model, grads) => optim.step(rate, model, grads)?);
+        }
+    }
+    Ok(model.accuracy())
+}
