@@ -57,7 +57,7 @@ fn upload<M: Module>(model: &M, uploader: &mut impl ModuleMapper) -> Result<M> {
 }
 
 /// Keeps the drawn float parameters that it visits, and puts them back in what it maps.
-pub(crate) struct Floats(HashMap<ParamId, Box<dyn Any>>);
+pub(crate) struct Floats(HashMap<ParamId, Box<dyn Any + Send>>);
 
 impl Floats {
     pub fn of(model: &impl Module) -> Self {

@@ -167,6 +167,8 @@ impl CompressedOptimizer {
         self.drop_delayed();
         self.check.forget();
         (self.merger, self.widening, self.reducer.news) = Default::default();
+        // What the last steps would have left for a delayed mean. Each costs one exchange at most.
+        (self.merger.is_busy, self.reducer.news.has_gpu) = (self.merges_state(), true);
         // A tensor that was trained before the save must not pass for one that a new run would build.
         self.base = snapshot.base.or(self.base.take()).or(Some(Base::default()));
         self.seeds.key = snapshot.seed.filter(|_| self.settings.rank_seeds);

@@ -100,6 +100,7 @@ impl CompressedOptimizer {
             self.reducer.counts.steps
         };
         if let Some(live) = self.reducer.live.as_ref().filter(|_| !standing.steps_alone) {
+            self.reducer.check(parameters)?;
             // A sum in the background still needs the mask as it is.
             self.worker.settle();
             let trained: Vec<bool> = parameters.iter().map(|one| one.is_trained).collect();
@@ -132,7 +133,7 @@ impl CompressedOptimizer {
     }
 
     /// Where each rank has an optimizer of its own, the replicas differ until a flush anyway.
-    fn merges_state(&self) -> bool {
+    pub(super) fn merges_state(&self) -> bool {
         self.settings.state_merging
             && self.worker.size() > 1
             && !self.algorithm.standing().steps_alone
@@ -263,6 +264,7 @@ impl CompressedOptimizer {
     ) -> Result<Option<GradientsParams>> {
         let parameters = &parameters::list(model);
         let own = self.contribution(model, parameters, grads, share);
+        self.widening.is_stepped_by_hand = true;
         let (driver, _, mut context) = self.parts(parameters);
         let means = driver.algorithm.mean(own, &mut context)?;
         self.seeds.advance(parameters, &self.reducer);

@@ -15,6 +15,8 @@ use crate::{Error, Result};
 pub(super) struct Widening {
     /// `None` until the first step, and again after a load.
     is_on: Option<bool>,
+    /// Such steps are in the parameters' own types, and so their state must stay.
+    pub is_stepped_by_hand: bool,
 }
 
 fn default_type() -> DType {
@@ -58,6 +60,7 @@ impl Widening {
     ) -> Result<()> {
         let has_wider = || parameters.iter().any(|one| one.dtype == DType::F64);
         if self.is_on == Some(false)
+            && !self.is_stepped_by_hand
             && has_wide_state(inner, parameters)? == Some(false)
             && !has_wider()
         {

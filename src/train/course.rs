@@ -1,15 +1,19 @@
 //! What the ranks that are there have agreed on about their data, and the counts that follow from it.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use burn::module::Module;
 use burn::tensor::Device;
 use burn::train::{InferenceStep, LearnerModel, TrainLoader, TrainStep, ValidLoader};
 use serde::{Deserialize, Serialize};
 
-use super::dealer::{Dealer, Way, has_threads};
+use super::dealer::{Way, has_threads};
 use super::fit::Rank;
 use super::post::{Address, Post};
 use crate::collective::statistics::is_of_batch_norm;
 use crate::comm::{Call, odd_one_out};
-use crate::model::parameters;
+use crate::model::{Parameter, parameters};
 use crate::{Error, Result};
 
 /// An output of this size is always worth sending.
@@ -17,7 +21,7 @@ const SMALL_OUTPUT: usize = 1 << 16;
 /// A larger one may take a byte for so many parameters, which is half of their signs.
 const PARAMETERS_PER_BYTE: usize = 16;
 
-pub(super) const OWN_DATA: &str = "if each rank has data of its own, say so with `with_own_data`";
+const OWN_DATA: &str = "if each rank has data of its own, say so with `with_own_data`";
 
 #[derive(Serialize, Deserialize)]
 struct Card {
@@ -26,18 +30,18 @@ struct Card {
     valid_items: usize,
     /// Of the two loaders.
     has_threads: [bool; 2],
+    addresses: [usize; 2],
     accumulation: usize,
     epochs: usize,
     device: String,
 }
 
 pub(super) struct Course<M: LearnerModel> {
-    pub device: Device,
     pub size: Size,
     pub train_post: Post<<M as TrainStep>::Output>,
     pub valid_post: Post<<M as InferenceStep>::Output>,
     /// `None` if the ranks cannot share the work.
-    valid_way: Option<Way>,
+    pub valid_way: Option<Way>,
     pub valid_items: usize,
 }
 
@@ -53,6 +57,17 @@ pub(super) struct Size {
     most_items: usize,
 }
 
+pub(super) fn device_of(model: &impl Module) -> Device {
+    model.devices().into_iter().next().unwrap_or_default()
+}
+
+/// Whether a batch's items change each other's outputs on their rank alone.
+fn has_local_batch_norm(model: &impl LearnerModel, parameters: &[Parameter]) -> bool {
+    let statistics = parameters.iter().filter(|one| is_of_batch_norm(&one.path));
+    // The two kinds have the same paths, and two statistics each.
+    statistics.count() > 2 * model.to_string().matches("SyncBatchNorm").count()
+}
+
 impl<M: LearnerModel> Course<M> {
     /// Collective.
     pub fn agree(
@@ -61,16 +76,13 @@ impl<M: LearnerModel> Course<M> {
         (train, valid): (&TrainLoader<M>, &ValidLoader<M>),
         (epochs, accumulation): (usize, usize),
     ) -> Result<Self> {
-        let (worker, device) = (
-            rank.optim.worker(),
-            model.devices().into_iter().next().unwrap_or_default(),
-        );
-        let plain_device = device.clone().without_autodiff();
+        let (worker, plain_device) = (rank.optim.worker(), device_of(model).without_autodiff());
         let card = Card {
             has_own_data: rank.has_own_data,
             train_items: train.num_items(),
             valid_items: valid.num_items(),
             has_threads: [has_threads(train), has_threads(valid)],
+            addresses: [Arc::as_ptr(train).addr(), Arc::as_ptr(valid).addr()],
             accumulation,
             epochs,
             device: format!("{plain_device:?}"),
@@ -96,32 +108,51 @@ impl<M: LearnerModel> Course<M> {
         )?;
 
         let parameters = parameters::list(model);
-        let has_batch_norm = parameters.iter().any(|one| is_of_batch_norm(&one.path));
-        let has_threads = |split: usize| cards.iter().all(|card| card.has_threads[split]);
-        let way = if rank.has_own_data || worker.size() == 1 {
-            Way::Own
-        } else if !has_threads(0) {
-            Way::Turns
-        } else if has_batch_norm || rank.optim.has_local_steps() {
+        // Threads that share one loader take turns at its generator.
+        let is_unordered = |split: usize| {
+            let places = cards.iter().zip(&company.processes);
+            let loaders: HashSet<_> = places
+                .map(|(card, process)| (process, card.addresses[split]))
+                .collect();
+            let is_odd =
+                loaders.len() < cards.len() || cards.iter().any(|card| card.has_threads[split]);
+            is_odd && cards.len() > 1 && [cards[0].train_items, cards[0].valid_items][split] > 0
+        };
+        let warn = |message: &str| {
             if rank.is_first() {
-                log::warn!(
-                    "a loader with workers gives each rank its batches in another order, and slices \
-                     of sorted data would spoil batch norm and local steps; so an epoch repeats some \
-                     batches and misses others, unless you use `Worker::share` and `with_own_data`"
-                );
+                log::warn!("{message}");
             }
+        };
+        let way = if rank.has_own_data {
+            Way::Own
+        } else if !is_unordered(0) {
+            Way::Turns
+        } else if rank.optim.has_local_steps() || has_local_batch_norm(model, &parameters) {
+            warn(
+                "a loader that has workers, or that threads share, gives each rank another order, and \
+                 slices of sorted data would spoil batch norm and local steps; so an epoch repeats some \
+                 batches and misses others, unless you use `Worker::share` and `with_own_data`",
+            );
             Way::Turns
         } else {
             Way::Slices
         };
-        let valid_way = match cards
+        let valid_way = if way == Way::Own {
+            Some(Way::Own)
+        } else if cards
             .iter()
-            .all(|card| card.valid_items == cards[0].valid_items)
+            .any(|card| card.valid_items != cards[0].valid_items)
         {
-            _ if way == Way::Own => Some(Way::Own),
-            true if has_threads(1) => Some(Way::Slices),
-            true => Some(Way::Turns),
-            false => None,
+            warn(&format!(
+                "the validation loaders differ in length, so only rank 0's is used; {OWN_DATA}"
+            ));
+            None
+        } else {
+            Some(if is_unordered(1) {
+                Way::Slices
+            } else {
+                Way::Turns
+            })
         };
         let total = |count: fn(&Card) -> usize| match way {
             Way::Own => cards.iter().map(count).sum(),
@@ -152,26 +183,7 @@ impl<M: LearnerModel> Course<M> {
             valid_post: Post::new(address, rank.packings.get(), false),
             valid_way,
             valid_items: total(|card| card.valid_items),
-            device,
         })
-    }
-
-    /// If the ranks do not `share` the work, it is all for rank 0.
-    pub fn valid_dealer(
-        &self,
-        loader: &ValidLoader<M>,
-        share: bool,
-        rank: &Rank,
-    ) -> Dealer<<M as InferenceStep>::Input> {
-        let (device, worker) = (self.device.clone().without_autodiff(), rank.optim.worker());
-        match self.valid_way.filter(|_| share) {
-            Some(way) => Dealer::new(loader, way, &device, worker),
-            None => Dealer::of(
-                rank.is_first().then(|| loader.to_device(&device)),
-                Way::Own,
-                worker,
-            ),
-        }
     }
 }
 

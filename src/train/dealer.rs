@@ -5,16 +5,13 @@
 //! default every rank reads all of it, and drops what is not its own.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use burn::data::dataloader::{DataLoader, DataLoaderIterator, MultiThreadDataLoader};
+use burn::data::dataloader::MultiThreadDataLoader;
 use burn::data::dataset::DatasetError;
-use burn::tensor::Device;
 
+use super::cursor::{Batch, Cursor, Loader};
 use crate::Worker;
-
-type Loader<B> = Arc<dyn DataLoader<B>>;
 
 /// How long a rank drops batches before the others hear from it, so that they meet no deadline.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -31,10 +28,9 @@ pub(super) enum Way {
 
 pub(super) struct Dealer<B> {
     pub way: Way,
-    own: Option<Loader<B>>,
-    /// What lies before this rank's slice, and after it.
-    others: [Option<Loader<B>>; 2],
-    /// Known in advance only for a loader with threads, whose first batch may be its short one.
+    /// What lies before this rank's slice, that slice, and what lies after it.
+    slices: [Option<Loader<B>>; 3],
+    /// Known in advance where slices need it, and where the first batch may be the short one.
     batch_size: Option<usize>,
     has_dealt: bool,
     rank: usize,
@@ -51,8 +47,8 @@ fn batch_size_of<B>(loader: &Loader<B>) -> usize {
     let mut len = 16;
     loop {
         let slice = loader.slice(0, len.min(loader.num_items()));
-        let mut reader = Reader::new(&slice);
-        let sizes: Vec<usize> = std::iter::from_fn(|| Some(reader.next().ok()??.items)).collect();
+        let mut cursor = Cursor::new(Some(&slice));
+        let sizes: Vec<usize> = std::iter::from_fn(|| Some(cursor.next().ok()??.items)).collect();
         if sizes.len() != 1 || len >= loader.num_items() {
             return sizes.into_iter().max().unwrap_or(1);
         }
@@ -60,41 +56,44 @@ fn batch_size_of<B>(loader: &Loader<B>) -> usize {
     }
 }
 
+fn slice_of<B>(loader: &Loader<B>, start: usize, end: usize) -> Option<Loader<B>> {
+    (start < end).then(|| loader.slice(start, end))
+}
+
 impl<B> Dealer<B> {
-    pub fn new(loader: &Loader<B>, way: Way, device: &Device, worker: &Worker) -> Self {
-        let (loader, items) = (loader.to_device(device), loader.num_items());
-        let has_company = worker.size() > 1;
-        let batch_size =
-            (has_company && items > 0 && has_threads(&loader)).then(|| batch_size_of(&loader));
-        let mut dealer = Self::of(Some(loader.clone()), way, worker);
-        dealer.batch_size = batch_size;
-        if let (Way::Slices, Some(size)) = (way, batch_size) {
+    pub fn new(loader: &Loader<B>, way: Way, worker: &Worker) -> Self {
+        let (mut dealer, items) = (Self::of_slice(None, worker), loader.num_items());
+        let needs_size =
+            worker.size() > 1 && items > 0 && (way == Way::Slices || has_threads(loader));
+        (dealer.way, dealer.batch_size) = (way, needs_size.then(|| batch_size_of(loader)));
+        if let (Way::Slices, Some(size)) = (way, dealer.batch_size) {
             // In whole batches, so that only the last one is short, as on one device.
             let edge = |rank: usize| {
                 items.min(size * (rank * items.div_ceil(size)).div_ceil(worker.size()))
             };
-            let [start, end] = [worker.rank(), worker.rank() + 1].map(edge);
-            let slice = |start, end| (start < end).then(|| loader.slice(start, end));
-            (dealer.own, dealer.others) = (slice(start, end), [slice(0, start), slice(end, items)]);
+            let edges = [0, edge(worker.rank()), edge(worker.rank() + 1), items];
+            dealer.slices = [0, 1, 2].map(|part| slice_of(loader, edges[part], edges[part + 1]));
         }
         dealer
     }
 
-    /// As the epoch of a checkpoint of version 2 was dealt out.
-    pub fn in_even_slices(loader: &Loader<B>, device: &Device, worker: &Worker) -> Self {
+    /// It needs no batch size, and reads only its own.
+    pub fn in_even_slices(
+        loader: &Loader<B>,
+        adapt: impl FnOnce(Loader<B>) -> Loader<B>,
+        worker: &Worker,
+    ) -> Self {
         let edge = |rank: usize| (rank * loader.num_items()).div_ceil(worker.size());
         let [start, end] = [worker.rank(), worker.rank() + 1].map(edge);
         // Even an empty one, since slicing moves the loader's generator on.
-        let slice = loader.slice(start, end).to_device(device);
-        Self::of((start < end).then_some(slice), Way::Slices, worker)
+        let slice = adapt(loader.slice(start, end));
+        Self::of_slice((start < end).then_some(slice), worker)
     }
 
-    /// This rank takes all of `own`.
-    pub fn of(own: Option<Loader<B>>, way: Way, worker: &Worker) -> Self {
+    pub fn of_slice(own: Option<Loader<B>>, worker: &Worker) -> Self {
         Self {
-            way,
-            own,
-            others: [None, None],
+            way: Way::Slices,
+            slices: [None, own, None],
             batch_size: None,
             has_dealt: false,
             rank: worker.rank(),
@@ -103,112 +102,102 @@ impl<B> Dealer<B> {
     }
 
     /// Moves the shuffling on by an epoch that a run before this one has done.
-    pub fn pass_over(&self) {
-        drop(self.own.as_ref().map(|own| own.iter()));
+    pub fn pass_over(&self, whole: &Cursor<B>) {
+        let own = if self.way == Way::Slices {
+            self.slices[1].as_ref()
+        } else {
+            whole.loader
+        };
+        drop(own.map(|own| own.iter()));
     }
 
-    pub fn deal(&mut self, epoch: usize) -> Hand<'_, B> {
-        let [before, after] = &self.others;
+    /// Gives `work` this rank's batches of an epoch. `whole` is over the loader that it was made for.
+    pub fn deal<T>(
+        &mut self,
+        epoch: usize,
+        whole: &mut Cursor<B>,
+        work: impl FnOnce(Hand<B>) -> T,
+    ) -> T {
+        let [before, own, after] = self.slices.each_ref().map(Option::as_ref);
         // A sampler must have made all of the last epoch's draws.
-        let owed = after
-            .as_ref()
-            .filter(|_| std::mem::replace(&mut self.has_dealt, true));
+        let owed = after.filter(|_| std::mem::replace(&mut self.has_dealt, true));
+        if self.way == Way::Slices {
+            let backlog = [owed, before].map(Cursor::new).into();
+            return work(Hand {
+                backlog,
+                ..Hand::of(&mut Cursor::new(own), self.batch_size)
+            });
+        }
+        whole.enter(epoch);
         let stride = if self.way == Way::Turns {
             self.ranks
         } else {
             1
         };
-        Hand {
-            backlog: owed.into_iter().chain(before).map(Reader::new).collect(),
-            own: self.own.as_ref().map(Reader::new),
-            first: None,
-            batch_size: self.batch_size,
+        // If the ranks' loaders differ by mistake, all of each is still used in time.
+        let turn = (self.rank + epoch - 1) % stride;
+        work(Hand {
             stride,
-            // If the ranks' loaders differ by mistake, all of each is still used in time.
-            turn: (self.rank + epoch - 1) % stride,
-            passed: 0,
-            to_skip: 0,
-        }
-    }
-}
-
-pub(super) struct Batch<B> {
-    pub input: B,
-    pub items: usize,
-}
-
-/// One pass over a loader. It starts at the first read, since a loader with threads reads ahead.
-struct Reader<'a, B> {
-    loader: &'a Loader<B>,
-    source: Option<Box<dyn DataLoaderIterator<B> + 'a>>,
-    items: usize,
-}
-
-impl<'a, B> Reader<'a, B> {
-    fn new(loader: &'a Loader<B>) -> Self {
-        Self {
-            loader,
-            source: None,
-            items: 0,
-        }
+            turn,
+            ..Hand::of(whole, self.batch_size)
+        })
     }
 
-    fn next(&mut self) -> Result<Option<Batch<B>>, DatasetError> {
-        let source = self.source.get_or_insert_with(|| self.loader.iter());
-        let Some(input) = source.next().transpose()? else {
-            return Ok(None);
-        };
-        // A batch counts even if its loader tells no progress.
-        let items = source
-            .progress()
-            .items_processed
-            .saturating_sub(self.items)
-            .max(1);
-        self.items += items;
-        Ok(Some(Batch { input, items }))
+    /// Zero if this rank has no batch.
+    pub fn batch_size(&self, epoch: usize, whole: &mut Cursor<B>) -> Result<usize, DatasetError> {
+        whole.enter(epoch);
+        self.batch_size.map_or_else(|| whole.batch_size(), Ok)
     }
 }
 
 /// One rank's batches of one epoch.
-pub(super) struct Hand<'a, B> {
+pub(super) struct Hand<'h, 'a, B> {
     /// To be read and dropped first.
-    backlog: VecDeque<Reader<'a, B>>,
-    own: Option<Reader<'a, B>>,
-    /// The first batch, if it has been read for its size.
-    first: Option<Batch<B>>,
+    backlog: VecDeque<Cursor<'a, B>>,
+    own: &'h mut Cursor<'a, B>,
     batch_size: Option<usize>,
     /// Of so many batches in a row, this rank takes the one at `turn`.
     stride: usize,
     turn: usize,
-    /// The batches that it has taken from its loader, whether or not to keep.
-    pub passed: usize,
     to_skip: usize,
 }
 
-impl<B> Hand<'_, B> {
+impl<'h, 'a, B> Hand<'h, 'a, B> {
+    fn of(own: &'h mut Cursor<'a, B>, batch_size: Option<usize>) -> Self {
+        Self {
+            backlog: VecDeque::new(),
+            own,
+            batch_size,
+            stride: 1,
+            turn: 0,
+            to_skip: 0,
+        }
+    }
+
     /// Zero if it has no batch.
     pub fn batch_size(&mut self) -> Result<usize, DatasetError> {
-        if self.batch_size.is_none() {
-            self.first = self.read()?;
-        }
-        let first = self.first.as_ref().map_or(0, |batch| batch.items);
-        Ok(*self.batch_size.get_or_insert(first))
+        self.batch_size.map_or_else(|| self.own.batch_size(), Ok)
+    }
+
+    /// The batches that it has taken from its loader, whether or not to keep.
+    pub fn passed(&self) -> usize {
+        self.own.passed
     }
 
     /// `batches` of all ranks together are done already.
     pub fn skip(&mut self, batches: usize, ranks: usize) {
-        self.to_skip = batches * self.stride / ranks;
+        self.to_skip = batches.saturating_mul(self.stride) / ranks;
     }
 
     /// Drops what comes before this rank's first batch, for a while. Returns whether that is all.
     pub fn catch_up(&mut self) -> Result<bool, DatasetError> {
         let start = Instant::now();
         while start.elapsed() < PATIENCE {
-            if let Some(reader) = self.backlog.front_mut() {
-                if reader.next()?.is_none() {
+            if let Some(other) = self.backlog.front_mut() {
+                if other.next()?.is_none() {
                     self.backlog.pop_front();
                 }
-            } else if self.passed >= self.to_skip || self.pass()?.is_none() {
+            } else if self.passed() >= self.to_skip || self.own.next()?.is_none() {
                 return Ok(true);
             }
         }
@@ -219,28 +208,12 @@ impl<B> Hand<'_, B> {
     pub fn take(&mut self, count: usize) -> Result<Vec<Batch<B>>, DatasetError> {
         let mut batches = Vec::new();
         while batches.len() < count
-            && let Some(batch) = self.pass()?
+            && let Some(batch) = self.own.next()?
         {
-            if (self.passed - 1).saturating_sub(self.to_skip) % self.stride == self.turn {
+            if (self.passed() - 1).saturating_sub(self.to_skip) % self.stride == self.turn {
                 batches.push(batch);
             }
         }
         Ok(batches)
-    }
-
-    fn pass(&mut self) -> Result<Option<Batch<B>>, DatasetError> {
-        let batch = self
-            .first
-            .take()
-            .map_or_else(|| self.read(), |first| Ok(Some(first)))?;
-        self.passed += usize::from(batch.is_some());
-        Ok(batch)
-    }
-
-    /// After its end or an error, a loader is not asked again.
-    fn read(&mut self) -> Result<Option<Batch<B>>, DatasetError> {
-        let batch = self.own.as_mut().map_or(Ok(None), Reader::next);
-        self.own.take_if(|_| !matches!(batch, Ok(Some(_))));
-        batch
     }
 }

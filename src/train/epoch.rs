@@ -10,7 +10,8 @@ use burn::train::{
 };
 
 use super::course::{Course, Size};
-use super::dealer::{Batch, Dealer, Hand};
+use super::cursor::Batch;
+use super::dealer::{Hand, Way};
 use super::fit::{Rank, or_return};
 use super::poll::{Reporter, or_fail};
 use super::position::Done;
@@ -26,16 +27,16 @@ impl Rank {
         &mut self,
         mut model: M,
         epoch: usize,
-        (course, dealer): (&mut Course<M>, &mut Dealer<<M as TrainStep>::Input>),
+        (course, mut hand): (&mut Course<M>, Hand<<M as TrainStep>::Input>),
         parts: &mut TrainingComponents<M>,
     ) -> Result<(M, u64), StepError<M>> {
-        let (size, interrupter, mut hand) = (course.size, &parts.interrupter, dealer.deal(epoch));
+        let (size, interrupter) = (course.size, &parts.interrupter);
         or_return!(
             self.open_epoch(&mut hand, size, parts.num_epochs, interrupter),
             model
         );
         if self.is_interrupted {
-            return Ok((model, 0));
+            return Ok((self.optim.flush_with(self.stepper(), model)?, 0));
         }
         let process = |event| interrupter.fail_on_error(parts.event_processor.process_train(event));
         let mut reporter = Reporter::start(self.is_first(), (epoch, size.items), process);
@@ -43,7 +44,7 @@ impl Rank {
             batches,
             batch_size,
         } = self.position.done;
-        reporter.add_items(batches * batch_size);
+        reporter.add_items(batches.saturating_mul(batch_size));
 
         let batches_in_step = size.accumulation * size.ranks;
         let (mut agreed_steps, mut moves) = (0, 0);
@@ -52,7 +53,11 @@ impl Rank {
             let own: Vec<usize> = batches.iter().map(|batch| batch.items).collect();
             let mut factors = vec![1.0; own.len()];
             if agreed_steps == 0 {
-                let offer = (own.clone(), hand.passed, course.train_post.obstacle.clone());
+                let offer = (
+                    own.clone(),
+                    hand.passed(),
+                    course.train_post.obstacle.clone(),
+                );
                 let polled = self.poll_and_report(
                     offer,
                     (&mut course.train_post, &mut reporter),
@@ -127,12 +132,20 @@ impl Rank {
         epochs: usize,
         interrupter: &Interrupter,
     ) -> Result<()> {
-        let Some(sizes) = self.poll(or_fail(hand.batch_size(), interrupter), interrupter)? else {
+        let own = (or_fail(hand.batch_size(), interrupter), hand.passed());
+        let Some(all) = self.poll(own, interrupter)? else {
             return Ok(());
         };
-        let batch_size = sizes.into_iter().max().unwrap_or(0);
+        let batch_size = all.iter().map(|&(size, _)| size).max().unwrap_or(0);
         let mut batches = self.position.done.in_batches_of(batch_size);
-        if self.position.is_in_slices() {
+        if size.way == Way::Turns {
+            // After a lost rank, what any has read for the step that failed cannot be read again.
+            batches = all
+                .iter()
+                .map(|&(_, passed)| passed)
+                .fold(batches, usize::max);
+        }
+        if self.position.is_in_slices() && batches == 0 {
             let items = self.position.share_done * size.items.div_ceil(size.ranks) as f64;
             batches = (items.round() as usize).div_ceil(batch_size.max(1)) * size.ranks;
         }
@@ -157,25 +170,29 @@ impl Rank {
     fn settle_pace(&mut self, size: Size, epochs: usize) {
         let (position, pace) = (&mut self.position, self.pace);
         let count = size.estimate(position.done.batch_size);
-        let moves =
-            |pace, epochs: usize| count.map(|count| size.moves_in(count, pace) * epochs as u64);
+        let moves = |pace, epochs: usize| {
+            count.map(|count| size.moves_in(count, pace).saturating_mul(epochs as u64))
+        };
         if position.pace == pace {
             return;
         }
         let of_burn = self.burns_schedule.take();
         let found = of_burn.and_then(|record| {
             self.schedule
-                .moves_to(&record, moves(1, 2 * position.epochs))
+                .moves_to(&record, moves(1, position.epochs.saturating_mul(2)))
         });
-        let rescaled = position.steps * position.pace as u64 / pace as u64;
+        let rescaled = position.steps.saturating_mul(position.pace as u64) / pace as u64;
         position.steps = found.or(moves(pace, position.epochs)).unwrap_or(rescaled);
         position.pace = pace;
         if let Some((alone, here)) = moves(1, epochs).zip(moves(pace, epochs))
             && self.optim.worker().rank() == 0
             && alone > here
-            && self
-                .schedule
-                .ends_at(alone, (epochs as u64 + alone / 100).min((alone - here) / 2))
+            && self.schedule.ends_at(
+                alone,
+                (epochs as u64)
+                    .saturating_add(alone / 100)
+                    .min((alone - here) / 2),
+            )
         {
             log::warn!(
                 "the schedule ends after {alone} steps, as for one device, and this run takes \

@@ -4,15 +4,12 @@ use std::sync::{Arc, Mutex};
 
 use burn::optim::lr_scheduler::LrSchedulerRecord;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
-use burn::train::{
-    EventProcessorTraining, InferenceStep, Learner, LearnerEvent, LearnerModel, TrainLoader,
-    TrainingComponents, ValidLoader,
-};
+use burn::train::{Learner, LearnerModel, TrainLoader, TrainStep, TrainingComponents, ValidLoader};
 
-use super::course::Course;
+use super::course::{Course, device_of};
+use super::cursor::Cursor;
 use super::dealer::Dealer;
 use super::outputs::Packings;
-use super::poll::{Reporter, or_fail};
 use super::position::{Done, Position};
 use super::schedule::Schedule;
 use super::store::Store;
@@ -51,8 +48,12 @@ macro_rules! or_return {
 }
 pub(super) use or_return;
 
-/// Whether the ranks share the validation, and its dealer.
-type Validation<M> = Option<(bool, Dealer<<M as InferenceStep>::Input>)>;
+/// The loaders of a run.
+struct Data<'a, M: LearnerModel> {
+    as_given: (&'a TrainLoader<M>, &'a ValidLoader<M>),
+    on_device: &'a (TrainLoader<M>, ValidLoader<M>),
+    old_slices: Option<Dealer<<M as TrainStep>::Input>>,
+}
 
 impl Rank {
     pub fn new(optim: CompressedOptimizer, scheduler: ModuleLrScheduler) -> Self {
@@ -103,10 +104,26 @@ impl Rank {
         valid: ValidLoader<M>,
         parts: &mut TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {
-        let mut first_epoch = 1;
+        let (device, worker) = (device_of(&model), self.optim.worker());
+        // An epoch of version 2 ends as it began. These come first, as they did, for the same shuffle.
+        let mut old_slices = (self.position.is_in_slices() && !self.has_own_data)
+            .then(|| Dealer::in_even_slices(&train, |slice| slice.to_device(&device), worker));
+        let loaders = (
+            train.to_device(&device),
+            valid.to_device(&device.without_autodiff()),
+        );
+        let (mut first_epoch, mut cursor) = (1, Cursor::new(Some(&loaders.0)));
         loop {
-            let ranks = self.optim.worker().size();
-            let (error, last) = match self.run_epochs(model, first_epoch, &train, &valid, parts) {
+            let (ranks, data) = (
+                self.optim.worker().size(),
+                Data {
+                    as_given: (&train, &valid),
+                    on_device: &loaders,
+                    old_slices: old_slices.take(),
+                },
+            );
+            let (error, last) = match self.run_epochs(model, first_epoch, data, &mut cursor, parts)
+            {
                 Err(failed) if matches!(failed.error(), Error::Comm(_)) => failed.into_parts(),
                 Ok(model) => return Ok(model),
                 Err(failed) => return Err(failed),
@@ -116,6 +133,7 @@ impl Rank {
                 return Err(StepError::new(error, last));
             }
             (model, self.position) = self.optim.recover(last, &self.position)?;
+            self.position.share_done = 0.0;
             if self.has_own_data {
                 // Each rank is as far in its own loader as it was.
                 let Done { batches, .. } = &mut self.position.done;
@@ -130,17 +148,18 @@ impl Rank {
         &mut self,
         mut model: M,
         first_epoch: usize,
-        train: &TrainLoader<M>,
-        valid: &ValidLoader<M>,
+        Data {
+            as_given,
+            on_device: (train, valid),
+            mut old_slices,
+        }: Data<M>,
+        cursor: &mut Cursor<<M as TrainStep>::Input>,
         parts: &mut TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {
         let lengths = (parts.num_epochs, parts.grad_accumulation.unwrap_or(1));
-        let mut course = or_return!(Course::agree(self, &model, (train, valid), lengths), model);
-        let (worker, mut validation) = (self.optim.worker(), None);
-        let is_in_slices = self.position.is_in_slices() && !self.has_own_data;
-        let mut old_slices =
-            is_in_slices.then(|| Dealer::in_even_slices(train, &course.device, worker));
-        let mut dealer = Dealer::new(train, course.size.way, &course.device, worker);
+        let mut course = or_return!(Course::agree(self, &model, as_given, lengths), model);
+        let mut dealer = Dealer::new(train, course.size.way, self.optim.worker());
+        let (mut validation, mut is_checked) = (None, false);
 
         for epoch in first_epoch..=parts.num_epochs {
             if epoch <= self.position.epochs {
@@ -148,16 +167,23 @@ impl Rank {
                 old_slices
                     .iter()
                     .chain([&dealer])
-                    .for_each(Dealer::pass_over);
+                    .for_each(|dealer| dealer.pass_over(cursor));
             } else {
-                let (mut slices, size) = (old_slices.take(), course.size);
-                let moves;
-                if let Some(slices) = &slices {
-                    course.size.way = slices.way;
+                let mut slices = old_slices.take();
+                if slices.is_some() {
+                    dealer.pass_over(cursor);
+                } else if !std::mem::replace(&mut is_checked, true) {
+                    or_return!(
+                        self.check_sizes(&mut dealer, (epoch, cursor), &parts.interrupter),
+                        model
+                    );
                 }
-                let dealing = (&mut course, slices.as_mut().unwrap_or(&mut dealer));
-                (model, moves) = self.train(model, epoch, dealing, parts)?;
-                course.size = size;
+                let dealer = slices.as_mut().unwrap_or(&mut dealer);
+                course.size.way = dealer.way;
+                let moves;
+                (model, moves) = dealer.deal(epoch, cursor, |hand| {
+                    self.train(model, epoch, (&mut course, hand), parts)
+                })?;
                 if self.is_interrupted {
                     break;
                 }
@@ -184,62 +210,6 @@ impl Rank {
         }
         or_return!(self.store.wait(&self.optim), model);
         Ok(model)
-    }
-
-    /// The ranks poll after each batch, so one that has none meets no deadline.
-    fn validate<M: LearnerModel>(
-        &mut self,
-        model: &M,
-        epoch: usize,
-        (course, validation, loader): (&mut Course<M>, &mut Validation<M>, &ValidLoader<M>),
-        parts: &mut TrainingComponents<M>,
-    ) -> Result<()> {
-        let (interrupter, processor) = (&parts.interrupter, &mut parts.event_processor);
-        // Outputs that are too large for training would take longer to send than to make.
-        let too_large = course
-            .train_post
-            .obstacle
-            .clone()
-            .filter(|_| course.train_post.has_met_limit);
-        let Some(obstacles) = self.poll(
-            course.valid_post.obstacle.clone().or(too_large),
-            interrupter,
-        )?
-        else {
-            return Ok(());
-        };
-        self.warn_of_metrics(obstacles.iter());
-        let share = obstacles.iter().all(Option::is_none);
-        validation.take_if(|(shared, _)| *shared != share);
-        let (_, dealer) =
-            validation.get_or_insert_with(|| (share, course.valid_dealer(loader, share, self)));
-        let (model, mut hand) = (model.valid(), dealer.deal(epoch));
-        self.catch_up(&mut hand, interrupter)?;
-
-        let process = |event| interrupter.fail_on_error(processor.process_valid(event));
-        let mut reporter = Reporter::start(self.is_first(), (epoch, course.valid_items), process);
-        loop {
-            let batches = or_fail(hand.take(1), interrupter);
-            let post = (&mut course.valid_post, &mut reporter);
-            match self.poll_and_report(batches.len(), post, interrupter)? {
-                None => return Ok(()),
-                Some(all) if all.iter().all(|&count| count == 0) => break,
-                Some(_) => {}
-            }
-            let outputs = batches
-                .into_iter()
-                .map(|batch| (InferenceStep::step(&model, batch.input), batch.items));
-            if let Err(cause) = course.valid_post.send(outputs.collect(), None) {
-                self.fault = Some(cause);
-            }
-        }
-        reporter.tell(LearnerEvent::EndSplit(epoch));
-        drop(reporter);
-        if self.is_first() {
-            interrupter.fail_on_error(processor.process_train(LearnerEvent::EndEpoch(epoch)));
-            interrupter.fail_on_error(processor.flush());
-        }
-        self.poll((), interrupter).map(drop)
     }
 
     fn save<M: LearnerModel>(

@@ -14,7 +14,7 @@ use super::gauges::Gauge;
 use super::logger::FromAnyEpoch;
 use super::silent::Silent;
 use super::store::Store;
-use super::strategy::Strategy;
+use super::strategy::{Strategy, Untouched};
 use crate::comm::{Call, lock};
 use crate::error::message_of;
 use crate::{Checkpoints, CompressedOptimizer, Error, StepError};
@@ -189,7 +189,7 @@ impl<M: LearnerModel> CompressedLearner<M> {
         );
         let (rank, model) = (
             Arc::new(Mutex::new(rank)),
-            Arc::new(Mutex::new(Some(model))),
+            Arc::new(Mutex::new(Some(Untouched::new(model)))),
         );
         let strategy = Strategy {
             rank: Arc::clone(&rank),
@@ -213,7 +213,10 @@ impl<M: LearnerModel> CompressedLearner<M> {
                     .optim
                     .worker()
                     .together::<()>(Call::Learner, Err(error));
-                return Err(StepError::new(told.expect_err("it was an error"), model));
+                return Err(StepError::new(
+                    told.expect_err("it was an error"),
+                    model.into_model(),
+                ));
             }
         };
         // Burn's last writes can still fail after the ranks have agreed to end.

@@ -1,6 +1,7 @@
 //! Runs Burn's `SupervisedTraining` on every rank, over a compressed optimizer.
 
 mod course;
+mod cursor;
 mod dealer;
 mod epoch;
 mod fit;
@@ -16,5 +17,6 @@ mod schedule;
 mod silent;
 mod store;
 mod strategy;
+mod validation;
 
 pub use learner::CompressedLearner;

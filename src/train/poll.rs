@@ -6,7 +6,8 @@ use burn::train::{Interrupter, ItemLazy, LearnerEvent, TrainingItem};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::dealer::Hand;
+use super::cursor::Cursor;
+use super::dealer::{Dealer, Hand, Way};
 use super::fit::Rank;
 use super::post::{Letter, Parcel, Post};
 use crate::Result;
@@ -71,7 +72,7 @@ impl<'a, T> Reporter<'a, T> {
             items_total,
             ..
         } = &mut self.progress;
-        *items_processed += items;
+        *items_processed = items_processed.saturating_add(items);
         if *items_total > 0 {
             *items_processed = (*items_total).min(*items_processed);
         }
@@ -124,6 +125,33 @@ impl Rank {
         let values = all.into_iter().map(|(value, _)| value).collect();
         let parcels = parcels.into_iter().flatten().flatten().collect();
         Ok(((!self.is_interrupted).then_some(values), parcels))
+    }
+
+    /// Ranks whose batches differ in size would cut the data at different places, so they take even slices.
+    pub fn check_sizes<B>(
+        &mut self,
+        dealer: &mut Dealer<B>,
+        (epoch, whole): (usize, &mut Cursor<B>),
+        interrupter: &Interrupter,
+    ) -> Result<()> {
+        let Some(loader) = whole.loader.filter(|_| dealer.way != Way::Own) else {
+            return Ok(());
+        };
+        let sizes = self.poll(
+            or_fail(dealer.batch_size(epoch, whole), interrupter),
+            interrupter,
+        )?;
+        if let Some(sizes) = sizes.filter(|sizes| sizes.iter().any(|&size| size != sizes[0]))
+            && loader.num_items() > 0
+        {
+            if self.is_first() {
+                log::warn!(
+                    "the ranks' batches have {sizes:?} items, so each takes one slice of the data, which must not be sorted"
+                );
+            }
+            *dealer = Dealer::in_even_slices(loader, |slice| slice, self.optim.worker());
+        }
+        Ok(())
     }
 
     /// Until every rank is at its first batch, or is interrupted.

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use burn::module::Module;
 use burn::optim::SgdConfig;
 use burn::train::{
     Learner, LearnerModel, LearningResult, SupervisedLearningStrategy,
@@ -12,12 +13,29 @@ use super::fit::Rank;
 use super::position::Position;
 use super::records;
 use crate::comm::{Call, lock};
+use crate::model::Floats;
 use crate::{Result, StepError};
+
+/// The model as it is before Burn loads any checkpoint of its own into a clone.
+pub(super) struct Untouched<M>(M, Floats);
+
+impl<M: Module> Untouched<M> {
+    pub fn new(model: M) -> Self {
+        let floats = Floats::of(&model);
+        Self(model, floats)
+    }
+
+    /// A clone shares its running statistics, so those go back too.
+    pub fn into_model(self) -> M {
+        self.1.put_back(&self.0);
+        self.0
+    }
+}
 
 pub(super) struct Strategy<M> {
     pub rank: Arc<Mutex<Rank>>,
-    /// The model as it was before Burn loaded any checkpoint of its own, until training starts.
-    pub model: Arc<Mutex<Option<M>>>,
+    /// Until training starts.
+    pub model: Arc<Mutex<Option<Untouched<M>>>>,
 }
 
 /// Keeps Burn's own `train`, which `Strategy` has replaced and wants to call.
@@ -34,19 +52,19 @@ impl Rank {
     /// Collective. Goes on from the epoch that Burn has loaded, unless our own checkpoint is as far.
     fn start<M: LearnerModel>(
         &mut self,
-        model: M,
+        model: Untouched<M>,
         learner: &Learner<M>,
         parts: &TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {
         // A rank on which Burn's load has failed says so here.
         if let Err(error) = self.optim.worker().together(Call::Learner, Ok(())) {
-            return Err(StepError::new(error, model));
+            return Err(StepError::new(error, model.into_model()));
         }
         let Some(epochs) = parts
             .checkpoint
             .filter(|&epochs| epochs > self.position.epochs)
         else {
-            return Ok(model);
+            return Ok(model.into_model());
         };
         self.position = Position::after(epochs);
         let records = parts
@@ -70,11 +88,7 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy<M> {
         mut components: TrainingComponents<M>,
     ) -> LearningResult<M> {
         let (mut rank, model) = (lock(&self.rank), lock(&self.model).take());
-        let model = rank.start(
-            model.unwrap_or_else(|| learner.model()),
-            &learner,
-            &components,
-        );
+        let model = rank.start(model.expect("it trains once"), &learner, &components);
         let model = model.unwrap_or_else(|failed| rank.note(failed));
         components.checkpoint = Some(rank.position.epochs);
         components.summary.take_if(|_| !rank.is_first());

@@ -276,7 +276,7 @@ fn an_interruption_or_a_bad_item_on_one_rank_ends_all() {
     run_threads(3, |worker| {
         let learner =
             || CompressedLearner::new(Centre::new(), sgd(&small_config("1bit"), &worker), 0.05);
-        let stopped = training(folder.path(), loader(3.0).build(seeds(12))).num_epochs(1000);
+        let stopped = training(folder.path(), loader(3.0).build(seeds(12))).num_epochs(usize::MAX);
         if worker.rank() == 1 {
             stopped.interrupter().stop(Some("tea time"));
         }
@@ -312,7 +312,7 @@ impl<F: Fn(usize) + Send + Sync> Dataset<u64> for Watched<F> {
 }
 
 #[test]
-fn survivors_deal_the_data_again_and_train_on_each_item_of_each_epoch() {
+fn survivors_deal_the_data_again_and_go_on_where_they_were() {
     let deaths = [0, 2]
         .into_iter()
         .flat_map(|rank| (0..90).step_by(7).map(move |after| (rank, after)));
@@ -327,7 +327,9 @@ fn survivors_deal_the_data_again_and_train_on_each_item_of_each_epoch() {
             ..Cluster::of(&[0; 3])
         };
         let results = cluster.run(|worker, node| {
-            let train = counter::loader(2).build(Watched(24, move |_| node.arm_if(true)));
+            let train = counter::loader(2)
+                .shuffle(1)
+                .build(Watched(24, move |_| node.arm_if(true)));
             let schedule = LinearLrSchedulerConfig::new(0.1, 0.0, 5 * 4)
                 .init()
                 .unwrap();
@@ -346,10 +348,10 @@ fn survivors_deal_the_data_again_and_train_on_each_item_of_each_epoch() {
         });
         let (has_ended, mut models): (Vec<bool>, Vec<Counter>) = results.into_iter().unzip();
         assert_eq!(has_ended, [0, 1, 2].map(|other| other != rank));
-        // Only the step that failed is done twice.
+        // Only batches of the step that failed are left out.
         let trained: Vec<u64> = models.iter().flat_map(Counter::trained).collect();
         let times = |item| trained.iter().filter(|&&other| other == item).count();
-        assert!((0..24).all(|item| times(item) >= 5) && trained.len() <= 5 * 24 + 6);
+        assert!((0..24).all(|item| [4, 5].contains(&times(item))) && trained.len() >= 5 * 24 - 6);
 
         models.remove(rank);
         assert!(
@@ -359,7 +361,10 @@ fn survivors_deal_the_data_again_and_train_on_each_item_of_each_epoch() {
         // The schedule was for 3 ranks, and ends with the run all the same.
         let rates = models[1].rates();
         assert!(rates.is_sorted_by(|a, b| a >= b), "{rates:?}");
-        assert_close(&rates[rates.len() - 1..], &[0.005], 1e-9);
+        assert!(
+            (0.004..0.011).contains(&rates[rates.len() - 1]),
+            "{rates:?}"
+        );
     }
 }
 

@@ -132,3 +132,28 @@ fn the_same_values_in_other_places_are_a_difference() {
     })
     .unwrap();
 }
+
+#[test]
+#[cfg(feature = "flex")]
+fn a_resumed_run_with_a_delay_merges_in_its_first_step() {
+    let (config, folder) = (
+        small_config("1bit").with_delay(true),
+        tempfile::tempdir().unwrap(),
+    );
+    run_threads(2, |worker| {
+        let (mut optim, mut model) = (adam(&config, &worker), Quantizer::new(&Device::flex()));
+        for _ in 0..3 {
+            model = model.observe(&worker).step(&mut optim);
+        }
+        optim.save_checkpoint(&folder, &model, &())?;
+        let mut optim = adam(&config, &worker);
+        let (model, _) =
+            optim.load_checkpoint::<_, ()>(&folder, Quantizer::new(&Device::flex()))?;
+        assert_eq!(
+            model.observe(&worker).step(&mut optim).state(),
+            [8.0, 8.0, 4.0]
+        );
+        Ok(())
+    })
+    .unwrap();
+}

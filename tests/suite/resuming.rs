@@ -122,6 +122,26 @@ fn half_precision_layers_save_and_resume() {
     }
 }
 
+#[test]
+fn narrow_state_that_is_stepped_by_hand_is_not_saved_and_stays_as_it_is() {
+    let folder = TempDir::new().unwrap();
+    run_threads(1, |worker| {
+        let mut optim = adam(&small_config("none"), &worker);
+        let mut model = Bag::of_type(&[4], DType::BF16, &Device::flex());
+        for _ in 0..2 {
+            let means = optim.reduce(&model, model.random_gradients(0, 0))?.unwrap();
+            model = optim.inner_mut().step(0.1, model, means);
+            model = optim.flush(0.1, model)?;
+            assert_mentions(
+                optim.save_checkpoint(&folder, &model, &()).unwrap_err(),
+                &["is bf16"],
+            );
+        }
+        Ok(())
+    })
+    .unwrap();
+}
+
 fn bytes_in(path: &Path) -> u64 {
     match path.is_dir() {
         true => entries(path).iter().map(|entry| bytes_in(entry)).sum(),

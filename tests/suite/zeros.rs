@@ -122,3 +122,17 @@ fn weights_that_are_pruned_in_mid_run_stay_zero_only_with_the_setting() {
         .unwrap();
     }
 }
+
+#[test]
+#[cfg(feature = "flex")]
+fn another_model_is_refused() {
+    run_threads(2, |worker| {
+        let mut optim = sgd(&small_config("1bit").with_keep_zeros(true), &worker);
+        step(&mut optim, Bag::new(&[LEN], &Device::flex()), 0, |_| true);
+        let other = Bag::new(&[40], &Device::flex());
+        let failed = optim.reduce(&other, other.random_gradients(0, 0));
+        crate::support::assert_mentions(failed.unwrap_err(), &["`reset_residuals`"]);
+        Ok(())
+    })
+    .unwrap();
+}

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataloader::{DataLoader, DataLoaderBuilder};
 use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
-use burn::module::{Param, ParamId};
+use burn::module::{Param, RunningState};
 use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burn::train::metric::LossMetric;
@@ -31,7 +31,7 @@ pub struct Log {
 pub struct Counter {
     weights: Param<Tensor<1>>,
     /// `optimize` keeps it.
-    pub average: Param<Tensor<1>>,
+    pub average: RunningState<Tensor<1>>,
     #[module(skip)]
     pub log: Arc<Mutex<Log>>,
 }
@@ -41,7 +41,7 @@ impl Counter {
         let zeros = || Tensor::zeros([items], &Device::flex().autodiff());
         Self {
             weights: Param::from_tensor(zeros()),
-            average: Param::initialized(ParamId::new(), zeros()),
+            average: RunningState::new(zeros()),
             log: Arc::default(),
         }
     }
@@ -87,11 +87,9 @@ impl TrainStep for Counter {
         grads: GradientsParams,
     ) -> Self {
         self.log.lock().unwrap().rates.push(rate.base());
-        let mut next = optim.step(rate, self, grads);
-        let weights = next.weights.val().detach();
-        next.average = next
-            .average
-            .map(|old| (old * 0.9 + weights * 0.1).detach().set_require_grad(false));
+        let next = optim.step(rate, self, grads);
+        let average = next.average.value_sync() * 0.9 + next.weights.val().detach() * 0.1;
+        next.average.update(average.detach());
         next
     }
 }

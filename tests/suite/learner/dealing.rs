@@ -178,6 +178,28 @@ fn files_of_each_ranks_own_are_all_used_or_refused() {
     }
 }
 
+#[test]
+fn a_loader_that_threads_share_and_batches_of_different_sizes_give_each_item_once() {
+    let (config, one) = (
+        small_config("none"),
+        loader(4).shuffle(1).build(seeds(ITEMS as u64)),
+    );
+    let models = on_ranks((3, &config), (1, false), |_| one.clone()).unwrap();
+    assert_eq!(all_trained(&models), twice_each(ITEMS));
+    for workers in [0, 2] {
+        let own = |worker: &Worker| {
+            loader(2 + worker.rank())
+                .shuffle(1)
+                .num_workers(workers)
+                .build(seeds(ITEMS as u64))
+        };
+        assert_eq!(
+            all_trained(&on_ranks((3, &config), (1, false), own).unwrap()),
+            twice_each(ITEMS)
+        );
+    }
+}
+
 /// So many batches of one item, with no length and no progress.
 #[derive(Clone, Copy)]
 pub struct Stream(pub u64);

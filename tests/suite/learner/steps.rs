@@ -87,7 +87,7 @@ fn the_hook_keeps_the_average_that_it_keeps_on_one_device() {
     let folder = TempDir::new().unwrap();
     let train =
         |batch_size| training(folder.path(), loader(batch_size).build(seeds(48))).num_epochs(3);
-    let expected = values::<f32, 1>(plain(train(8), 48, 1.0).average.val());
+    let expected = values::<f32, 1>(plain(train(8), 48, 1.0).average.value());
     assert!(expected[0] > 0.2);
     for config in [
         small_config("none"),
@@ -96,7 +96,7 @@ fn the_hook_keeps_the_average_that_it_keeps_on_one_device() {
         run_threads(4, |worker| {
             let result = CompressedLearner::new(Counter::new(48), sgd(&config, &worker), 1.0)
                 .launch(train(2))?;
-            assert_close(&values(result.model.average.val()), &expected, 1e-5);
+            assert_close(&values(result.model.average.value()), &expected, 1e-5);
             Ok(())
         })
         .unwrap();
@@ -204,6 +204,8 @@ fn a_run_of_plain_burn_goes_on_with_two_ranks() {
         let model = launch(48, 2, 4)?.model;
         assert_close(&model.weights(), &expected, 1e-5);
         assert_eq!(model.rates().len(), 12);
+        let average = |model: Counter| values::<f32, 1>(model.average.value());
+        assert_eq!(average(launch(48, 3, 4)?.model), average(model));
         Ok(())
     })
     .unwrap();
