@@ -28,6 +28,11 @@ fn launcher() -> Option<([&'static str; 2], usize)> {
         .find_map(|variables| Some((variables, number(variables[0])?)))
 }
 
+#[cfg(all(unix, feature = "train"))]
+pub(crate) fn is_launched() -> bool {
+    launcher().is_some()
+}
+
 #[cfg(feature = "mpi")]
 pub(super) fn local_rank() -> Option<usize> {
     launcher().and_then(|([_, local_rank], _)| number(local_rank))

@@ -33,6 +33,8 @@ pub(crate) use hosts::Hosts;
 pub(crate) use lane::Pending;
 pub(crate) use launch::panicked;
 pub use launch::{run_mpi, run_threads};
+#[cfg(all(unix, feature = "train"))]
+pub(crate) use launcher::is_launched;
 pub(crate) use meeting::Company;
 pub(crate) use probe::LinkSpeed;
 pub use threads::ThreadCommunicator;

@@ -14,7 +14,7 @@ use super::gauges::Gauge;
 use super::logger::FromAnyEpoch;
 use super::silent::Silent;
 use super::store::Store;
-use super::strategy::{Strategy, Untouched};
+use super::strategy::{Launch, Strategy};
 use crate::comm::{Call, lock};
 use crate::error::message_of;
 use crate::{Checkpoints, CompressedOptimizer, Error, StepError};
@@ -171,7 +171,8 @@ impl<M: LearnerModel> CompressedLearner<M> {
         let model = rank.optim.broadcast(model)?;
         let (model, position) = rank.store.load(&mut rank.optim, model)?;
         rank.position = position.unwrap_or_default();
-        let training = if rank.is_first() {
+        let is_first = rank.is_first();
+        let training = if is_first {
             (Gauge::all(&rank.stats).into_iter())
                 .fold(training, SupervisedTraining::metric_train_numeric)
         } else {
@@ -189,7 +190,7 @@ impl<M: LearnerModel> CompressedLearner<M> {
         );
         let (rank, model) = (
             Arc::new(Mutex::new(rank)),
-            Arc::new(Mutex::new(Some(Untouched::new(model)))),
+            Arc::new(Mutex::new(Some(Launch::new(model, is_first)))),
         );
         let strategy = Strategy {
             rank: Arc::clone(&rank),

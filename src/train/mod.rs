@@ -17,6 +17,8 @@ mod schedule;
 mod silent;
 mod store;
 mod strategy;
+#[cfg(unix)]
+mod terminal;
 mod validation;
 
 pub use learner::CompressedLearner;

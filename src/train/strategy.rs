@@ -12,30 +12,41 @@ use burn::train::{
 use super::fit::Rank;
 use super::position::Position;
 use super::records;
+#[cfg(unix)]
+use super::terminal::Diversion;
 use crate::comm::{Call, lock};
 use crate::model::Floats;
 use crate::{Result, StepError};
 
-/// The model as it is before Burn loads any checkpoint of its own into a clone.
-pub(super) struct Untouched<M>(M, Floats);
+/// What is kept while Burn picks its renderer, and loads any checkpoint of its own into a clone of the model.
+pub(super) struct Launch<M> {
+    model: M,
+    floats: Floats,
+    #[cfg(unix)]
+    _diversion: Option<Diversion>,
+}
 
-impl<M: Module> Untouched<M> {
-    pub fn new(model: M) -> Self {
-        let floats = Floats::of(&model);
-        Self(model, floats)
+impl<M: Module> Launch<M> {
+    pub fn new(model: M, #[cfg_attr(not(unix), allow(unused_variables))] is_first: bool) -> Self {
+        Self {
+            floats: Floats::of(&model),
+            model,
+            #[cfg(unix)]
+            _diversion: is_first.then(Diversion::if_needed).flatten(),
+        }
     }
 
     /// A clone shares its running statistics, so those go back too.
     pub fn into_model(self) -> M {
-        self.1.put_back(&self.0);
-        self.0
+        self.floats.put_back(&self.model);
+        self.model
     }
 }
 
 pub(super) struct Strategy<M> {
     pub rank: Arc<Mutex<Rank>>,
     /// Until training starts.
-    pub model: Arc<Mutex<Option<Untouched<M>>>>,
+    pub model: Arc<Mutex<Option<Launch<M>>>>,
 }
 
 /// Keeps Burn's own `train`, which `Strategy` has replaced and wants to call.
@@ -52,7 +63,7 @@ impl Rank {
     /// Collective. Goes on from the epoch that Burn has loaded, unless our own checkpoint is as far.
     fn start<M: LearnerModel>(
         &mut self,
-        model: Untouched<M>,
+        model: Launch<M>,
         learner: &Learner<M>,
         parts: &TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {

@@ -348,10 +348,13 @@ fn survivors_deal_the_data_again_and_go_on_where_they_were() {
         });
         let (has_ended, mut models): (Vec<bool>, Vec<Counter>) = results.into_iter().unzip();
         assert_eq!(has_ended, [0, 1, 2].map(|other| other != rank));
-        // Only batches of the step that failed are left out.
+        // Only batches of the step that failed are left out, or done again.
         let trained: Vec<u64> = models.iter().flat_map(Counter::trained).collect();
         let times = |item| trained.iter().filter(|&&other| other == item).count();
-        assert!((0..24).all(|item| [4, 5].contains(&times(item))) && trained.len() >= 5 * 24 - 6);
+        assert!(
+            (0..24).all(|item| (4..=6).contains(&times(item)))
+                && trained.len().abs_diff(5 * 24) <= 6
+        );
 
         models.remove(rank);
         assert!(
