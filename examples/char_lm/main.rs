@@ -42,11 +42,16 @@ impl Example for Args {
 
     fn describe(&self, text: &Text) -> String {
         format!(
-            "{}: {} training and {} held-out windows, of {} distinct tokens.\nMethod: {}. Local steps: {}.",
+            "{}: {} training and {} held-out windows, of {} distinct tokens.{}\nMethod: {}. Local steps: {}.",
             self.text.display(),
             text.train.len(),
             text.validation.len(),
             text.vocabulary,
+            if text.counts_returns {
+                " Each byte is a token, and so is each carriage return in its line ends."
+            } else {
+                ""
+            },
             self.method,
             self.shared.local_steps,
         )

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
+use unicode_normalization::UnicodeNormalization;
 
 /// Tokens that the model sees at once.
 pub const CONTEXT: usize = 64;
@@ -20,6 +21,8 @@ pub struct Text {
     pub validation: Windows,
     /// The number of distinct tokens.
     pub vocabulary: usize,
+    /// Whether each line ends in two tokens, which makes its loss differ from that of the same text with one.
+    pub counts_returns: bool,
 }
 
 /// Consecutive windows, each with the token after it.
@@ -57,6 +60,7 @@ impl Text {
             train: Windows(tokens),
             validation: Windows(held_out),
             vocabulary,
+            counts_returns: words.is_none() && bytes.contains(&b'\r'),
         })
     }
 }
@@ -79,7 +83,8 @@ fn word_tokens(text: &str, most: u16) -> Vec<u16> {
     let lower: Vec<char> = text
         .trim_start_matches('\u{feff}')
         .to_lowercase()
-        .chars()
+        // An accent that is stored apart from its letter would end the word.
+        .nfc()
         .collect();
     let runs = lower.chunk_by(|first, second| first.is_alphanumeric() && second.is_alphanumeric());
     let words: Vec<&[char]> = runs.filter(|run| !run[0].is_whitespace()).collect();
@@ -112,5 +117,16 @@ impl Windows {
             inputs: tokens(0),
             targets: tokens(1),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_word_is_one_token_however_its_accent_is_stored() {
+        assert_eq!(
+            super::word_tokens("Caf\u{e9} cafe\u{301} cafe", 9),
+            [0, 0, 1]
+        );
     }
 }

@@ -2,10 +2,11 @@
 
 use burn::module::{Module, ModuleMapper, Param, ParamId, Parameter};
 use burn::tensor::kind::Basic;
-use burn::tensor::{Bool, Int, Tensor, TensorData};
+use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
 
 use super::walk::{Kind, Visit, walk};
 use crate::Result;
+use crate::ops::check_range;
 use crate::ops::device::{catch_fault, download};
 
 /// A layer may store a tensor in another layout than it computes with, as a column-major one does.
@@ -57,12 +58,30 @@ where
             return Err(format!("has shape {saved:?} there and {shape:?} here"));
         }
         // Integers and booleans have other widths on other backends.
+        if kind == Kind::Int && Kind::of(saved.dtype()) == kind {
+            let own = catch_fault(|| param.val().dtype()).map_err(|error| error.to_string())?;
+            return check_width(saved, own);
+        }
         let fits = match drawn.filter(|_| kind == Kind::Float) {
             Some(drawn) => drawn.dtype() == saved.dtype(),
             None => kind == Kind::of(saved.dtype()),
         };
         fits.then_some(())
             .ok_or_else(|| format!("is {} there, and not here", saved.dtype().name()))
+    }
+}
+
+/// No backend's default integer has under 32 bits.
+fn check_width(saved: &TensorData, own: DType) -> Result<(), String> {
+    let (found, wanted) = (saved.dtype().size(), own.size());
+    let is_too_wide = wanted <= 4 && own.is_int() && check_range(saved, own).is_err();
+    match is_too_wide || found < wanted.min(4) {
+        true => Err(format!(
+            "is {} there, and {} here",
+            saved.dtype().name(),
+            own.name()
+        )),
+        false => Ok(()),
     }
 }
 

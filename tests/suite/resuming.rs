@@ -5,12 +5,14 @@
 use std::fs;
 use std::path::Path;
 
-use burn::module::Lora;
+use burn::module::{Lora, Param, ParamId};
 use burn::nn::{Linear, LinearConfig};
 use burn::optim::{AdafactorConfig, AdamConfig, GradientsParams};
 use burn::prelude::*;
 use burn::tensor::{Bytes, DType};
-use burn_compress::{Checkpoints, CompressedOptimizerConfig, Method, run_threads};
+use burn_compress::{
+    Checkpoints, CompressedOptimizerConfig, Method, QuantizedLinearConfig, run_threads,
+};
 use burn_pack::{Reader, Writer};
 use tempfile::TempDir;
 
@@ -259,6 +261,41 @@ fn optimizer_state_of_a_wrong_shape_is_named() {
                 &format!("{wrong:?}, not [7, 5]"),
             ],
         );
+    }
+}
+
+#[test]
+fn integers_of_a_wrong_width_for_a_frozen_layer_are_named() {
+    /// It has the paths of a frozen layer.
+    #[derive(Module, Debug)]
+    struct Lookalike {
+        int8_codes_v1: Param<Tensor<2, Int>>,
+        scale_bits: Param<Tensor<1, Int>>,
+    }
+    let device = &Device::flex();
+    for (code, scale, path) in [
+        (1000, DType::I32, "int8_codes_v1` is i32"),
+        (1, DType::I8, "scale_bits` is i8"),
+    ] {
+        let folder = TempDir::new().unwrap();
+        run_threads(1, |worker| {
+            let lookalike = Lookalike {
+                int8_codes_v1: Param::initialized(
+                    ParamId::new(),
+                    Tensor::full([2, 3], code, device),
+                ),
+                scale_bits: Param::initialized(ParamId::new(), Tensor::zeros([2], (device, scale))),
+            };
+            let mut optim = adam(&small_config("none"), &worker);
+            optim.save_checkpoint(&folder, &(Bag::new(&[1], device), lookalike), &())?;
+            let frozen = QuantizedLinearConfig::new(3, 2)
+                .with_bias(false)
+                .init_frozen(device);
+            let failed = optim.load_checkpoint::<_, ()>(&folder, (Bag::new(&[1], device), frozen));
+            assert_mentions(failed.unwrap_err(), &["model.bpk", path]);
+            Ok(())
+        })
+        .unwrap();
     }
 }
 

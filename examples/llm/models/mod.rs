@@ -52,7 +52,10 @@ enum Family {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged)]
+#[serde(
+    untagged,
+    expecting = "a token id must be a whole number, or a list of them"
+)]
 enum Ids {
     One(u32),
     Several(Vec<u32>),
