@@ -14,9 +14,8 @@ pub fn run(worker: &Worker, _: &Path) -> Result<f64, BoxError> {
     let mut optim = changed!(optim => CompressedOptimizerConfig::default().init(optim, worker)?);
     let mut model =
         changed!(Classifier::new(&device) => optim.broadcast(Classifier::new(&device))?);
-    let train = loader(32)
-        .set_device(device)
-        .build(changed!(indices() => worker.share(indices())));
+    let (size, items) = changed!((32, indices()) => (32 / worker.size(), worker.share(indices())));
+    let train = loader(size).set_device(device).build(items);
 
     for rate in [4e-3, 5e-4] {
         for batch in train.iter() {

@@ -28,7 +28,7 @@ pub fn run(worker: &Worker, artifacts: &Path) -> Result<f64, BoxError> {
         .init()?;
     let training = SupervisedTraining::new(
         artifacts,
-        loader(32).build(train),
+        loader(changed!(32 => 32 / worker.size())).build(train),
         loader(32).build(part(7500, 8000)),
     )
     .metrics((AccuracyMetric::new(), LossMetric::new()))
@@ -41,7 +41,6 @@ pub fn run(worker: &Worker, artifacts: &Path) -> Result<f64, BoxError> {
     let optim = AdamWConfig::new().init();
     let optim = changed!(optim => CompressedOptimizerConfig::default().init(optim, worker)?);
     let learner = changed!(Learner::new(model, optim, schedule) => CompressedLearner::new(model, optim, schedule));
-    let learner = changed!(learner => learner.with_schedule_for_one_device(true));
     let result = changed!(training.launch(learner) => learner.launch(training)?);
     Ok(result.model.accuracy())
 }
