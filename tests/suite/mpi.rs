@@ -341,11 +341,6 @@ fn a_stopped_rank_is_named_at_the_deadline() {
             "stop",
             "rank 1 failed: no message from ranks [1] within 2s",
         ),
-        (
-            over_tcp("3"),
-            "stop in a delayed step",
-            "rank 1 failed: no message",
-        ),
         (over_tcp("3"), "stop before the end", "ranks [1] within 2s"),
         (
             over_tcp("3"),
@@ -356,6 +351,14 @@ fn a_stopped_rank_is_named_at_the_deadline() {
         for error in outcome(&cast, &launcher, fault).0 {
             assert_mentions(error, &[cause]);
         }
+    }
+    // Stopped in mid-exchange, it may hold up one bystander, which is then silent to the other.
+    for error in outcome(&cast, &over_tcp("3"), "stop in a delayed step").0 {
+        let names = |ranks| error.contains(&format!("no message from ranks {ranks}"));
+        assert!(
+            ["[1]", "[0, 1]", "[1, 2]"].into_iter().any(names),
+            "{error}"
+        );
     }
 }
 
