@@ -122,13 +122,8 @@ pub(super) fn launch_every_kernel(
     few_rows::launch(operands);
     tiled::launch(operands);
     if operands.terms == Terms::Int8 {
-        let sums = allocate(&operands.output, 1, burn::tensor::DType::I32);
-        tensor_cores::scale(operands, &sums);
         for strategy in tensor_cores::Strategy::all(&operands.output) {
-            // The library's own kernels are not ours to check.
-            if strategy != tensor_cores::Strategy::Library {
-                strategy.launch(operands).unwrap();
-            }
+            strategy.launch(operands);
         }
     }
 }

@@ -64,9 +64,7 @@ fn every_kernel_equals_i64() {
             check("tiled", &tiled::launch);
             check("autotuned", &launch_fastest);
             for strategy in Strategy::all(output) {
-                check(&strategy.to_string(), &|operands| {
-                    strategy.launch(operands).unwrap()
-                });
+                check(&strategy.to_string(), &|operands| strategy.launch(operands));
             }
         }
     }

@@ -2,7 +2,6 @@
 
 mod blocks;
 mod fragments;
-mod library;
 mod strips;
 
 use std::fmt;
@@ -12,8 +11,6 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::tune::{LocalTuner, Tunable, TunableSet, local_tuner};
 
 use self::blocks::Block;
-#[cfg(all(test, feature = "_checks"))]
-pub(super) use self::library::scale;
 use super::{FEW_ROWS, Operands, tiled};
 
 /// Beyond this many rows, strips are not worth timing.
@@ -23,7 +20,6 @@ const MOST_STRIP_ROWS: usize = 256;
 pub(super) enum Strategy {
     Strips,
     Blocks(Block),
-    Library,
     /// Without tensor cores, in case the others are slower or do not compile.
     Tiled,
 }
@@ -36,21 +32,16 @@ impl Strategy {
             all.extend(Block::all(like).map(Self::Blocks));
             all.push(Self::Strips);
         }
-        if library::can_run(like) {
-            all.push(Self::Library);
-        }
         all.push(Self::Tiled);
         all
     }
 
-    pub fn launch(self, operands: &Operands) -> Result<(), String> {
+    pub fn launch(self, operands: &Operands) {
         match self {
             Self::Strips => strips::launch(operands),
             Self::Blocks(block) => blocks::launch(operands, block),
-            Self::Library => library::launch(operands)?,
             Self::Tiled => tiled::launch(operands),
         }
-        Ok(())
     }
 }
 
@@ -62,11 +53,12 @@ impl fmt::Display for Strategy {
 
 /// Returns whether it launched the product, which it does if tensor cores can help.
 pub(super) fn launch(operands: &Operands) -> bool {
-    let output = &operands.output;
+    if !fragments::are_present(&operands.output) {
+        return false;
+    }
     match operands.rows <= FEW_ROWS {
-        true if fragments::are_present(output) => strips::launch(operands),
-        false if library::can_run(output) => launch_fastest(operands),
-        _ => return false,
+        true => strips::launch(operands),
+        false => launch_fastest(operands),
     }
     true
 }
@@ -88,11 +80,7 @@ pub(super) fn launch_fastest(operands: &Operands) {
                 if strategy == Strategy::Strips && operands.rows > MOST_STRIP_ROWS {
                     return Err("there are too many rows");
                 }
-                // The library may decline one shape of a size and take another.
-                if let Err(reason) = strategy.launch(&operands) {
-                    log::debug!("multiplying without tensor cores: {reason}");
-                    tiled::launch(&operands);
-                }
+                strategy.launch(&operands);
                 Ok(())
             })
         };
