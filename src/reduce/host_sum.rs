@@ -14,18 +14,6 @@ fn exact(precision: Precision) -> Box<dyn Codec> {
 }
 
 impl Reduction<'_> {
-    /// The buckets that no earlier wave has a part of.
-    fn buckets_new_in(&self, wave: usize) -> Vec<usize> {
-        let mut buckets: Vec<usize> = self.parts(wave).iter().map(|part| part.bucket).collect();
-        buckets.dedup();
-        let is_in = |bucket, wave| self.parts(wave).iter().any(|part| part.bucket == bucket);
-        buckets.retain(|&bucket| {
-            let is_whole = self.plan.buckets[bucket].to_owners.parts.len() == 1;
-            is_whole || !(0..wave).any(|earlier| is_in(bucket, earlier))
-        });
-        buckets
-    }
-
     fn dense_len(&self, bucket: usize) -> usize {
         let bucket = &self.plan.buckets[bucket];
         bucket.columns.values() * bucket.precision.bytes()

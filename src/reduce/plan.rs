@@ -27,6 +27,14 @@ pub(crate) struct Schedule {
     pub arrivals: Vec<u32>,
 }
 
+/// What travels in one message.
+pub(super) struct Wave {
+    pub batches: Range<usize>,
+    /// The buckets that no earlier wave has a part of. Encoding uses up a bucket's values, so each
+    /// bucket is listed once in the whole plan.
+    pub new_buckets: Vec<usize>,
+}
+
 pub(crate) struct Plan {
     /// Those of the tensors, and then a carrier for the right factor of each low-rank matrix.
     slots: Vec<Slot>,
@@ -38,8 +46,7 @@ pub(crate) struct Plan {
     schedule: Schedule,
     pub(super) buckets: Vec<Bucket>,
     pub(super) batches: Vec<Batch>,
-    /// The batches that travel in one message.
-    pub(super) waves: Vec<Range<usize>>,
+    pub(super) waves: Vec<Wave>,
     /// For each slot, the residuals that no bucket or batch holds.
     pub(super) parked: Vec<Residual>,
 }
@@ -90,7 +97,7 @@ impl Plan {
     }
 
     pub(super) fn members_of(&self, wave: usize) -> impl Iterator<Item = usize> {
-        let batches = &self.batches[self.waves[wave].clone()];
+        let batches = &self.batches[self.waves[wave].batches.clone()];
         batches.iter().flat_map(Batch::members)
     }
 
@@ -183,28 +190,40 @@ impl Plan {
         self.batches = batches;
     }
 
-    /// A wave ends once a rank owns half a bucket of it, so that its messages are worth sending.
     fn arrange_waves(&mut self) {
+        let mut is_new = vec![true; self.buckets.len()];
+        let wave = |batches: Range<usize>| {
+            let parts = self.batches[batches.clone()].iter().flat_map(|batch| &batch.parts);
+            let new_buckets = parts
+                .map(|part| part.bucket)
+                .filter(|&bucket| std::mem::take(&mut is_new[bucket]))
+                .collect();
+            Wave { batches, new_buckets }
+        };
+        self.waves = self.batches_by_wave().into_iter().map(wave).collect();
+    }
+
+    /// A wave ends once a rank owns half a bucket of it, so that its messages are worth sending.
+    fn batches_by_wave(&self) -> Vec<Range<usize>> {
         let Schedule { arrivals, .. } = &self.schedule;
         if (self.slots[0].seat.is_some() || !arrivals.is_empty()) && !self.batches.is_empty() {
             let arrival = |slot| arrivals.get(slot);
-            self.waves = (0..self.batches.len()).map(|one| one..one + 1).collect();
-            self.waves
-                .sort_by_key(|wave| self.batches[wave.start].members().map(arrival).max());
-            return;
+            let mut waves: Vec<_> = (0..self.batches.len()).map(|one| one..one + 1).collect();
+            waves.sort_by_key(|wave| self.batches[wave.start].members().map(arrival).max());
+            return waves;
         }
         let is_single = self.schedule.has_gpu || !self.schedule.overlaps;
-        let (mut start, mut share) = (0, 0);
-        self.waves.clear();
+        let (mut waves, mut start, mut share) = (Vec::new(), 0, 0);
         for (index, batch) in self.batches.iter().enumerate() {
             share += batch.share;
             if !is_single && 2 * share >= self.bucket_len {
-                self.waves.push(start..index + 1);
+                waves.push(start..index + 1);
                 (start, share) = (index + 1, 0);
             }
         }
-        if start < self.batches.len() || self.waves.is_empty() {
-            self.waves.push(start..self.batches.len());
+        if start < self.batches.len() || waves.is_empty() {
+            waves.push(start..self.batches.len());
         }
+        waves
     }
 }

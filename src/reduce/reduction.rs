@@ -169,8 +169,12 @@ impl<'a> Reduction<'a> {
         (0..self.plan.ranks()).map(of).collect()
     }
 
-    pub(super) fn parts(&self, wave: usize) -> Vec<Part> {
-        let batches = &self.plan.batches[self.plan.waves[wave].clone()];
+    pub(super) fn buckets_new_in(&self, wave: usize) -> Vec<usize> {
+        self.plan.waves[wave].new_buckets.clone()
+    }
+
+    fn parts(&self, wave: usize) -> Vec<Part> {
+        let batches = &self.plan.batches[self.plan.waves[wave].batches.clone()];
         batches
             .iter()
             .flat_map(|batch| batch.parts.clone())
@@ -189,9 +193,7 @@ impl<'a> Reduction<'a> {
     /// The message for each owner, with `trailer` after its stripes.
     pub fn stripes(&mut self, wave: usize, trailer: &[u8]) -> Result<Vec<Vec<u8>>> {
         let (start, parts) = (Instant::now(), self.parts(wave));
-        let mut new: Vec<usize> = parts.iter().map(|part| part.bucket).collect();
-        new.retain(|&bucket| self.flights[bucket].parts_cut == 0);
-        new.dedup();
+        let new = self.buckets_new_in(wave);
         let payloads = new.iter().map(|&bucket| self.encode(bucket)).collect();
         for (bucket, payload) in new.into_iter().zip(Payload::download(payloads)?) {
             self.flights[bucket].payload = Some(payload);
@@ -285,7 +287,7 @@ impl<'a> Reduction<'a> {
             Error::check_len(sender, message, expected)?;
         }
         let (mut payloads, mut lens) = (Vec::new(), Vec::new());
-        for index in self.plan.waves[wave].clone() {
+        for index in self.plan.waves[wave].batches.clone() {
             let batch = &self.plan.batches[index];
             if batch.columns.values() == 0 {
                 continue;
@@ -363,7 +365,7 @@ impl<'a> Reduction<'a> {
         for (owner, expected) in self.sum_bytes(wave).into_iter().enumerate() {
             Error::check_len(owner, &inbox[owner], expected)?;
         }
-        for index in self.plan.waves[wave].clone() {
+        for index in self.plan.waves[wave].batches.clone() {
             for part in &self.plan.batches[index].parts {
                 let Stripes { codec, parts, .. } = &self.plan.buckets[part.bucket].to_all;
                 let mut sums = Vec::with_capacity(inbox.len());
