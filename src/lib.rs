@@ -90,6 +90,7 @@ mod nn;
 mod ops;
 mod optim;
 mod reduce;
+mod replicas;
 #[cfg(feature = "train")]
 mod train;
 pub mod twins;

@@ -6,8 +6,8 @@ use crate::kernels::cube::{
     unquantize,
 };
 use crate::layout::{
-    Basis, Blocks, Columns, Encoding, LowRank, Precision, Product, RecordFormat, SignFormat,
-    SparseFormat, Statistic, WriteMode,
+    Basis, Blocks, Columns, Encoding, LowRank, Precision, Product, RecordFormat, ScanSum,
+    SignFormat, SparseFormat, Statistic, WriteMode,
 };
 use crate::ops::detour::Detour;
 use crate::ops::tap::Tap;
@@ -131,9 +131,10 @@ impl CompressionOps for CubeBackend {
         third: CubeTensor,
         fourth: CubeTensor,
         count: usize,
+        sum: ScanSum,
         precision: Precision,
     ) -> CubeTensor {
-        scan::scan([first, second, third, fourth], count, precision)
+        scan::scan([first, second, third, fourth], count, sum, precision)
     }
 }
 

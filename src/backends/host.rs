@@ -10,7 +10,7 @@ use fearless_simd::Level;
 
 use crate::kernels::cpu::{Input, Real, Word, bf16, dense, low_rank, quantize, scan, signs, top_k};
 use crate::layout::{
-    Basis, Columns, LowRank, Precision, RecordFormat, SignFormat, SparseFormat, Statistic,
+    Basis, Columns, LowRank, Precision, RecordFormat, ScanSum, SignFormat, SparseFormat, Statistic,
     WriteMode,
 };
 use crate::ops::CompressionOps;
@@ -253,11 +253,12 @@ impl<B: HostBackend> CompressionOps for B {
         third: B::Tensor,
         fourth: B::Tensor,
         count: usize,
+        sum: ScanSum,
         precision: Precision,
     ) -> B::Tensor {
         let tensors = &[first, second, third, fourth][..count];
         with_float!(precision, T => {
-            let scan = |tensor| scan::scan(Level::new(), &B::read::<T>(tensor));
+            let scan = |tensor| scan::scan(Level::new(), &B::read::<T>(tensor), sum);
             B::from_vec(tensors.iter().flat_map(scan).collect())
         })
     }

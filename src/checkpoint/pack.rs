@@ -21,7 +21,7 @@ use super::{
 use crate::collective::Counts;
 use crate::layout::Version;
 use crate::model::{Parameter, parameters};
-use crate::ops::scan::{Scan, scan};
+use crate::ops::scan::largest;
 use crate::reduce::Slot;
 use crate::{BoxError, Error, Result};
 
@@ -91,11 +91,15 @@ impl<'a, M: Module> Packer<'a, M> {
         let all = vec![true; self.parameters.len()];
         let weights = parameters::read(self.model, &self.parameters, &all)?;
         // What is not trained may be infinite on purpose, as a mask is.
-        let is_spoilt = |(index, scan): (usize, Option<Scan>)| {
-            let largest = scan.map_or(0.0, |scan| scan.largest);
+        let is_spoilt = |(index, largest): (usize, Option<f64>)| {
+            let largest = largest.unwrap_or(0.0);
             largest.is_nan() || largest.is_infinite() && self.job.updated.get(index) == Some(&true)
         };
-        let Some(index) = scan(&weights)?.into_iter().enumerate().position(is_spoilt) else {
+        let Some(index) = largest(&weights)?
+            .into_iter()
+            .enumerate()
+            .position(is_spoilt)
+        else {
             return Ok(());
         };
         let reason = format!(

@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::excess::{self, Excess};
-use super::summation::{News, Objection};
+use super::summation::{News, Objection, plans_for_gpu};
 use super::{Skip, Summation};
 use crate::comm::{Call, Description, lock, odd_one_out};
 use crate::model::Parameter;
+use crate::ops::device::wait_for;
 use crate::{Error, Result, Worker};
 
 /// What one rank tells the others.
@@ -69,10 +70,21 @@ impl Proposal {
         self
     }
 
-    /// Collective.
+    /// Waits for the device, so that another thread can take the values.
+    pub(super) fn released(self) -> Self {
+        let release =
+            |(offer, own): (Offer, Summation)| wait_for(&own.device).map(|()| (offer, own));
+        Self {
+            prepared: self.prepared.and_then(release),
+            ..self
+        }
+    }
+
+    /// Collective. It touches no tensor, since it may run on a thread that waits for no device.
     pub fn agree(self, worker: &Worker) -> Result<Outcome> {
         let mut summation = None;
-        let offer = self.prepared.and_then(|(offer, own)| {
+        let offer = self.prepared.and_then(|(mut offer, own)| {
+            offer.is_on_gpu = plans_for_gpu(&own.device, worker);
             summation = Some(Box::new(own));
             check_size(self.ranks, worker).map(|()| offer)
         });
@@ -101,7 +113,9 @@ impl Proposal {
             is_last: offers.iter().any(|offer| offer.wants_to_stop),
             state_differs: offers.iter().any(|offer| offer.state != offers[0].state),
             divisor: None,
-            has_gpu: summation.schedule.has_gpu,
+            replicas_differ: offers
+                .iter()
+                .any(|offer| offer.checksum != offers[0].checksum),
         };
         summation.was_sent_early = offers.iter().all(|offer| offer.has_sent_early);
         if self.is_mean {
@@ -112,7 +126,7 @@ impl Proposal {
             let shares = offers
                 .iter()
                 .map(|offer| (weight(offer) / total, &offer.excesses[..]));
-            excess::scale_down(&mut summation, shares);
+            excess::find_divisors(&mut summation, shares);
         }
         Ok(Outcome::Agreed(summation))
     }
@@ -216,15 +230,6 @@ fn check_alike(offers: &[Offer], agreed_model: &Description) -> Result<()> {
                 rates(odd),
                 rates(usual)
             )
-        },
-    )?;
-    odd_one_out(
-        offers,
-        |offer| offer.checksum,
-        |_, _| {
-            "its weights are not the same; call `broadcast` before training, and give every rank the \
-         same inner optimizer and the same kind of device"
-            .into()
         },
     )
 }

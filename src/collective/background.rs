@@ -38,6 +38,8 @@ impl Reducer {
         parameters: &[Parameter],
         worker: &Worker,
     ) -> Result<Flight> {
+        // Clipping may have written over the values since their scan.
+        worker.alone(wait_for(&summation.device))?;
         let pending = worker.spawn_sum(|worker| summation.run_and_release(worker))?;
         self.bind(parameters);
         self.begin_sum(parameters);
@@ -54,6 +56,7 @@ impl Reducer {
         worker: &Worker,
     ) -> Result<Flight> {
         let steps = u64::from(proposal.call == Call::Step);
+        let proposal = proposal.released();
         let pending = worker.spawn_agreement(|worker| match proposal.agree(worker)? {
             Outcome::Skipped(skip) => Ok(Agreement::Skipped(skip)),
             Outcome::Agreed(summation) => worker

@@ -3,7 +3,7 @@
 use super::Excess;
 use crate::Result;
 use crate::model::Flat;
-use crate::ops::scan::scan;
+use crate::ops::scan::largest;
 
 /// How much a rank's values count in the result.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -47,19 +47,10 @@ pub(crate) struct Contribution {
 }
 
 impl Contribution {
-    /// Scans `values`, and any `replica` weights for their checksum, with one wait for the device.
-    /// The values can go to another thread after that wait.
-    pub fn scanned(values: Flat, share: Share, replica: Option<Flat>) -> Result<Self> {
-        let scans = scan(values.iter().chain(replica.iter().flatten()))?;
-        let (of_values, of_replica) = scans.split_at(values.len());
-        let checksums = of_replica.iter().flatten().map(|scan| scan.checksum);
+    /// Scans `values`, with one wait for the device.
+    pub fn scanned(values: Flat, share: Share) -> Result<Self> {
         Ok(Self {
-            largest: of_values
-                .iter()
-                .map(|scan| scan.map(|scan| scan.largest))
-                .collect(),
-            checksum: replica
-                .map(|_| checksums.fold(0, |all: u64, next| all.rotate_left(7) ^ next)),
+            largest: largest(&values)?,
             values,
             share,
             ..Self::default()
@@ -67,18 +58,14 @@ impl Contribution {
     }
 
     /// For values that have left during the backward pass, and were scanned then.
-    pub fn sent_early(
-        values: Flat,
-        largest: Vec<Option<f64>>,
-        share: Share,
-        replica: Option<Flat>,
-    ) -> Result<Self> {
-        Ok(Self {
+    pub fn sent_early(values: Flat, largest: Vec<Option<f64>>, share: Share) -> Self {
+        Self {
             values,
             largest,
+            share,
             was_sent_early: true,
-            ..Self::scanned(Flat::new(), share, replica)?
-        })
+            ..Self::default()
+        }
     }
 
     /// Leaves this rank with no values and no share.

@@ -11,9 +11,8 @@ use burn::tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
 use super::relay::{Relay, Supply};
-use super::summation::Sum;
+use super::summation::{Sum, plans_for_gpu};
 use super::{Reducer, Share, Summation};
-use crate::backends::is_gpu;
 use crate::comm::{Hosts, Pending, lock};
 use crate::model::{Parameter, parameters};
 use crate::ops::device::wait_for;
@@ -104,7 +103,7 @@ impl Reducer {
         let terms = Terms {
             layout: crc32fast::hash(layout.as_bytes()),
             samples: share.samples(),
-            is_on_gpu: is_gpu(&summation.device),
+            is_on_gpu: plans_for_gpu(&summation.device, worker),
             arrivals,
         };
         let limit = |slot: &Slot| self.policy.largest_input(&slot.spec);

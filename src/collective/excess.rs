@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Summation;
+use crate::model::Flat;
 
 /// Gradients of one rank whose norm is over a limit.
 #[derive(Debug, Serialize, Deserialize)]
@@ -19,8 +20,9 @@ pub(crate) struct Excess {
     pub ratio: f64,
 }
 
-/// `shares` has each rank's weight in the mean, and its excesses.
-pub(super) fn scale_down<'a>(
+/// Tells the sum what to divide its values by. `shares` has each rank's weight in the mean, and its
+/// excesses.
+pub(super) fn find_divisors<'a>(
     summation: &mut Summation,
     shares: impl Iterator<Item = (f64, &'a [Excess])>,
 ) {
@@ -33,15 +35,22 @@ pub(super) fn scale_down<'a>(
             *norm = norm.hypot(share * excess.ratio);
         }
     }
-    for (parameter, norm) in norms.into_iter().filter(|&(_, norm)| norm > 1.0) {
-        for (index, values) in summation.values.iter_mut().enumerate() {
-            if parameter.is_none_or(|parameter| parameter == index) {
-                *values = values.take().map(|values| values / norm);
-            }
-        }
-        summation.was_sent_early = false;
-        if parameter.is_none() {
-            summation.news.divisor = Some(norm);
+    norms.retain(|_, norm| *norm > 1.0);
+    summation.was_sent_early &= norms.is_empty();
+    summation.news.divisor = norms.get(&None).copied();
+    summation.divisors = norms;
+}
+
+/// By parameter, where `None` stands for all of them.
+pub(super) type Divisors = BTreeMap<Option<usize>, f64>;
+
+pub(super) fn scale_down(values: &mut Flat, divisors: &Divisors) {
+    for (index, values) in values.iter_mut().enumerate() {
+        for divisor in [None, Some(index)]
+            .iter()
+            .filter_map(|key| divisors.get(key))
+        {
+            *values = values.take().map(|values| values / *divisor);
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::model::tensors::{Form, Replacer, for_each};
 use crate::model::walk::{Kind, Visit, address_of, walk};
 use crate::model::{Parameter, parameters};
 use crate::ops::device::{catch_fault, download};
-use crate::ops::scan::scan_in_order;
+use crate::ops::scan;
 use crate::{Error, Result, Worker};
 
 #[derive(Default)]
@@ -207,9 +207,9 @@ fn checksums(
     let mut checksums = vec![None; parameters.len()];
     for turn in BTreeSet::from_iter(turns.iter().flatten()) {
         let chosen: Vec<bool> = turns.iter().map(|other| *other == Some(*turn)).collect();
-        let scans = scan_in_order(&parameters::read(model, parameters, &chosen)?)?;
-        for (checksum, scan) in checksums.iter_mut().zip(scans) {
-            *checksum = scan.map(|scan| scan.checksum).or(*checksum);
+        let scans = scan::checksums(&parameters::read(model, parameters, &chosen)?)?;
+        for (checksum, new) in checksums.iter_mut().zip(scans) {
+            *checksum = new.or(*checksum);
         }
     }
     Ok(checksums)

@@ -10,10 +10,9 @@ use super::early::Early;
 use super::summation::{News, Objection, Store, Sum};
 use super::zeros::Live;
 use super::{Contribution, Policy, Residuals, Share, Skip, Stats, Summation};
-use crate::backends::is_gpu;
 use crate::comm::{Call, Description, Hosts, lock, odd_one_out};
 use crate::model::{Flat, Parameter, parameters};
-use crate::ops::device::download;
+use crate::ops::scan::total_norm;
 use crate::reduce::{Plan, Residual, Slot, Weighting, Work};
 use crate::{Error, Result, Worker};
 
@@ -33,6 +32,8 @@ pub(crate) struct Reducer {
     pub stop_wish: Arc<AtomicBool>,
     /// Whether all ranks have heard such a wish.
     pub is_stopping: bool,
+    /// Whether an agreement has shown checksums that differ, until the ranks have reconciled them.
+    pub replicas_differ: bool,
     /// Of the last sum.
     pub news: News,
     /// For each rank, the first one of its process.
@@ -86,6 +87,7 @@ impl Reducer {
             policy,
             stop_wish: Arc::default(),
             is_stopping: false,
+            replicas_differ: false,
             early: Early::default(),
             counts: Counts::default(),
             last_skip: None,
@@ -171,7 +173,6 @@ impl Reducer {
                 checksum: own.checksum,
                 samples: own.share.samples(),
                 earlier_samples: own.earlier_samples as u64,
-                is_on_gpu: is_gpu(&summation.device),
                 wants_to_stop: self.stop_wish.load(Ordering::Relaxed),
                 has_sent_early: own.was_sent_early,
                 state: own.state,
@@ -274,7 +275,7 @@ impl Reducer {
         worker: &Worker,
     ) -> Result<Option<Flat>> {
         summation.values = vec![None; parameters.len()];
-        let own = values.and_then(|values| Contribution::scanned(values, Share::Equal, None));
+        let own = values.and_then(|values| Contribution::scanned(values, Share::Equal));
         let objection = own.map(|own| {
             let objection = self.objection(&own, &summation.slots);
             if objection.is_none() {
@@ -329,6 +330,7 @@ impl Reducer {
 
     fn hear(&mut self, news: News) {
         self.is_stopping |= news.is_last;
+        self.replicas_differ |= news.replicas_differ;
         self.news = news;
     }
 
@@ -390,12 +392,9 @@ impl Reducer {
 
     /// The L2 norm of all residuals together.
     pub fn residual_norm(&self, worker: &Worker) -> Result<f64> {
-        let mut squares = 0.0f64;
-        for tensor in self.plan(worker)?.iter().flat_map(Plan::unsent) {
-            let sum = download((tensor.clone() * tensor.clone()).sum())?;
-            squares += sum.iter::<f64>().sum::<f64>();
-        }
-        Ok(squares.sqrt())
+        let plan = self.plan(worker)?;
+        let unsent = plan.iter().flat_map(Plan::unsent).cloned().map(Some);
+        total_norm(&unsent.collect::<Flat>())
     }
 
     /// The next step may then bring any model.

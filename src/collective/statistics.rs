@@ -3,10 +3,10 @@
 use burn::module::Module;
 
 use super::Summation;
-use crate::backends::is_gpu;
+use super::summation::plans_for_gpu;
 use crate::comm::{Call, odd_one_out};
 use crate::model::{Flat, Parameter, parameters};
-use crate::ops::scan::{Scan, scan_in_order};
+use crate::ops::scan::checksums_and_finiteness;
 use crate::reduce::{Schedule, Sizes, Slot, TensorSpec, Weighting};
 use crate::{Compression, Result, Worker};
 
@@ -41,12 +41,10 @@ pub(crate) fn means(
     let mut own = Flat::new();
     let summaries = parameters::read(model, parameters, eligible).and_then(|tensors| {
         own = tensors;
-        let summary = |scan: Scan| (scan.checksum, scan.largest.is_finite());
-        let summaries: Vec<_> = scan_in_order(&own)?
-            .into_iter()
-            .map(|scan| scan.map(summary))
-            .collect();
-        Ok((summaries, is_gpu(&parameters[0].device)))
+        Ok((
+            checksums_and_finiteness(&own)?,
+            plans_for_gpu(&parameters[0].device, worker),
+        ))
     });
     let (all, on_gpu): (Vec<_>, Vec<bool>) = worker
         .all_gather(Call::Flush, summaries)?

@@ -5,8 +5,10 @@ use std::sync::{Arc, Mutex};
 use burn::tensor::Device;
 use bytes::Bytes;
 
+use super::excess::{self, Divisors};
 use super::relay::Relay;
 use super::zeros::Live;
+use crate::backends::is_gpu;
 use crate::comm::{Bulk, Call, Hosts, lock, seal};
 use crate::model::Flat;
 use crate::reduce::{Factoring, Plan, Reduction, Residual, Schedule, Slot, Weighting, Work};
@@ -23,6 +25,7 @@ pub(crate) struct Summation {
     pub steps: u64,
     pub(super) schedule: Schedule,
     pub(super) weighting: Weighting,
+    pub(super) divisors: Divisors,
     pub(super) slots: Vec<Slot>,
     pub(super) bucket_len: usize,
     pub(super) device: Device,
@@ -45,7 +48,8 @@ pub(crate) struct News {
     pub state_differs: bool,
     /// What all values were divided by, to keep them within a limit.
     pub divisor: Option<f64>,
-    pub has_gpu: bool,
+    /// Whether the checksums of the weights differ among the ranks.
+    pub replicas_differ: bool,
 }
 
 /// The first parameter whose values a rank cannot send, if any.
@@ -62,6 +66,11 @@ pub(crate) struct Sum {
     pub(super) news: News,
 }
 
+/// Whether this rank asks for sums with few waves and large buckets, as a GPU needs them.
+pub(super) fn plans_for_gpu(device: &Device, worker: &Worker) -> bool {
+    is_gpu(device) || worker.poses_as_gpu()
+}
+
 impl Summation {
     /// On one level, with no residuals so far.
     pub(super) fn new(values: Flat, slots: Vec<Slot>, bucket_len: usize, device: Device) -> Self {
@@ -70,6 +79,7 @@ impl Summation {
             steps: 1,
             schedule: Schedule::default(),
             weighting: Weighting::NONE,
+            divisors: Divisors::new(),
             slots,
             bucket_len,
             device,
@@ -89,7 +99,8 @@ impl Summation {
     /// The residuals change only if it succeeds and no rank objects. An objection is for values
     /// that were made after the agreement: all ranks give one or none does, and it travels with
     /// the first stripes.
-    pub fn run(self, objection: Option<Result<Objection>>, worker: &Worker) -> Result<Sum> {
+    pub fn run(mut self, objection: Option<Result<Objection>>, worker: &Worker) -> Result<Sum> {
+        excess::scale_down(&mut self.values, &self.divisors);
         // A lone worker's values are the sum, once any restored residual has been delivered.
         let has_unsent = lock(&self.store)
             .as_ref()

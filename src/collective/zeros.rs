@@ -12,7 +12,7 @@ use crate::comm::{Bulk, lock};
 use crate::model::Flat;
 use crate::ops::device::download;
 use crate::ops::flat;
-use crate::ops::scan::scan;
+use crate::ops::scan::largest;
 use crate::reduce::Slot;
 use crate::{Error, Result};
 
@@ -109,11 +109,8 @@ fn awakenings(values: &Flat, live: &Flat) -> Result<Vec<Awakening>> {
         .map(|index| Some(new(index)?.abs().sum()))
         .collect();
     let mut all = Vec::new();
-    for (index, size) in scan(&sizes)?.into_iter().enumerate() {
-        if let Some(new) = size
-            .filter(|size| size.largest != 0.0)
-            .and_then(|_| new(index))
-        {
+    for (index, size) in largest(&sizes)?.into_iter().enumerate() {
+        if let Some(new) = size.filter(|&size| size != 0.0).and_then(|_| new(index)) {
             let is_new: Vec<bool> = download(new)?
                 .iter::<f64>()
                 .map(|value| value != 0.0)

@@ -26,7 +26,7 @@ pub(crate) enum Call {
     Recover,
     Gather,
     Merge,
-    Clip,
+    Compare,
 }
 
 impl Call {

@@ -11,7 +11,7 @@ use crate::{CommError, Result};
 type Job = Box<dyn FnOnce() + Send>;
 
 /// Its thread starts with the first job. Dropping it waits for the jobs that are left.
-pub(super) struct Lane {
+pub(crate) struct Lane {
     name: String,
     thread: Mutex<Option<(Sender<Job>, JoinHandle<()>)>>,
     /// Each unfinished job holds a clone.
@@ -84,7 +84,11 @@ impl Drop for Lane {
 impl<T> Pending<T> {
     /// Sleeps until the job is done. If it panicked, so does this.
     pub fn wait(self) -> T {
-        let result = self.0.recv().expect("a lane runs all its jobs");
-        result.unwrap_or_else(|panic| resume_unwind(panic))
+        self.join().unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// Like [`wait`](Self::wait), and the job's panic is an error.
+    pub fn join(self) -> thread::Result<T> {
+        self.0.recv().expect("a lane runs all its jobs")
     }
 }

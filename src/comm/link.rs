@@ -19,6 +19,7 @@ pub(super) struct Link {
     has_failed: AtomicBool,
     /// Whether the ranks have agreed to stop before their work is done.
     pub is_stopping: AtomicBool,
+    pub poses_as_gpu: AtomicBool,
 }
 
 /// A copy of what the communicator says, since an exchange holds its lock for long.
@@ -51,6 +52,7 @@ impl Link {
             timeout: Mutex::new(DEFAULT_TIMEOUT),
             has_failed: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
+            poses_as_gpu: AtomicBool::new(false),
         })
     }
 

@@ -30,7 +30,7 @@ pub use communicator::{BulkChannel, Communicator};
 pub(crate) use consensus::{Description, odd_one_out};
 pub(crate) use envelope::{Call, seal};
 pub(crate) use hosts::Hosts;
-pub(crate) use lane::Pending;
+pub(crate) use lane::{Lane, Pending};
 pub(crate) use launch::panicked;
 pub use launch::{run_mpi, run_threads};
 #[cfg(all(unix, feature = "train"))]

@@ -171,6 +171,16 @@ impl Worker {
         Ok(sums.map(|sum| sum / total))
     }
 
+    /// For the crate's tests, and no part of its API. This rank then plans its sums as a GPU does.
+    #[doc(hidden)]
+    pub fn pose_as_gpu(&self) {
+        self.link.poses_as_gpu.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn poses_as_gpu(&self) -> bool {
+        self.link.poses_as_gpu.load(Ordering::Relaxed)
+    }
+
     /// If an exchange has failed, goes on with the ranks that are left. All of them must call it.
     pub(crate) fn mend(&self) -> Result<()> {
         self.settle();

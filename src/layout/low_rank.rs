@@ -25,12 +25,14 @@ impl LowRank {
     }
 }
 
-/// How to make vectors orthonormal. Each is first divided by its largest magnitude, so that no
-/// square overflows or vanishes.
+/// How to make sets of vectors orthonormal, each set by itself. A vector is first divided by its
+/// largest magnitude, so that no square overflows or vanishes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Basis {
     /// The values in a vector.
     pub len: usize,
+    /// The vectors in a set.
+    pub rank: usize,
     /// The size of a fixed pattern from -1 to 1, which is added next.
     pub noise: f32,
     pub precision: Precision,
@@ -42,7 +44,11 @@ impl Basis {
     /// A vector that keeps a smaller share of its squares beside the earlier ones is only their
     /// rounding error, and becomes zero.
     pub const LEAST_SHARE: f32 = 1.0 / (1u32 << 28) as f32;
-    /// The pattern at an index `i` starts from `i + 1`. For each of these in turn, it is multiplied
+    /// The pattern at index `i` of a set starts from `i + 1`. For each of these in turn, it is multiplied
     /// and has its high half xored onto its low half. The high 16 bits are the result.
     pub const MIXERS: [u32; 2] = [0x9e37_79b1, 0x85eb_ca6b];
+
+    pub fn set_len(self) -> usize {
+        self.rank * self.len
+    }
 }

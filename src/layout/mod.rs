@@ -7,6 +7,7 @@ mod low_rank;
 mod precision;
 mod quantization;
 mod record;
+mod scan;
 mod signs;
 mod sparse;
 mod top_k;
@@ -20,6 +21,7 @@ pub(crate) use precision::Precision;
 pub(crate) use quantization::Statistic;
 pub use quantization::{Quantization, RangeRule, Threshold};
 pub(crate) use record::RecordFormat;
+pub(crate) use scan::{SCAN_GROUP, ScanSum, scan_parts};
 pub(crate) use signs::SignFormat;
 pub(crate) use sparse::{Quota, SparseFormat};
 pub use top_k::{TopK, ValueFormat};
@@ -30,12 +32,4 @@ pub(crate) use version::Version;
 pub(crate) enum WriteMode {
     Overwrite,
     Add,
-}
-
-/// The tensors that one launch scans. WebGPU promises a kernel only eight buffers.
-pub(crate) const SCAN_GROUP: usize = 4;
-
-/// Into how many parts a scan cuts `len` values: enough to fill a GPU, few enough to read back.
-pub(crate) fn scan_parts(len: usize) -> usize {
-    len.div_ceil(1 << 15).clamp(1, 256)
 }

@@ -61,9 +61,13 @@ impl Precision {
         }
     }
 
+    pub fn values(self, floats: &[u8]) -> impl ExactSizeIterator<Item = f64> {
+        let floats = floats.chunks_exact(self.bytes());
+        floats.map(move |bytes| self.value_of(self.read_word(bytes)))
+    }
+
     pub fn are_finite(self, floats: &[u8]) -> bool {
-        let mut floats = floats.chunks_exact(self.bytes());
-        floats.all(|bytes| self.value_of(self.read_word(bytes)).is_finite())
+        self.values(floats).all(f64::is_finite)
     }
 
     pub fn epsilon(self) -> f64 {

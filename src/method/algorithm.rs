@@ -1,12 +1,13 @@
 //! What a method must provide. Only [`Algorithm::mean`] has no default.
 
 use burn::optim::ModuleOptimizer;
-use burn::tensor::Device;
+use burn::tensor::{Device, Tensor};
 
 use super::{Drift, Replica};
 use crate::collective::{Contribution, Policy, Reducer, Summation};
 use crate::comm::{Call, Description};
-use crate::model::{Flat, Parameter, ReplicaCheck, parameters};
+use crate::model::{Flat, Parameter, parameters};
+use crate::replicas::ReplicaCheck;
 use crate::{Result, Worker};
 
 pub(crate) trait Algorithm: Send {
@@ -51,6 +52,11 @@ pub(crate) trait Algorithm: Send {
     /// A mean that has arrived and that the model has yet to receive.
     fn take_delayed(&mut self) -> Option<Flat> {
         None
+    }
+
+    /// Between two exchanges, the weights that all ranks share, where this rank has left them.
+    fn anchors(&mut self) -> &mut [Option<Tensor<1>>] {
+        &mut []
     }
 
     /// Collective. Makes the replicas equal, if they are between two exchanges.

@@ -182,6 +182,10 @@ impl Algorithm for Updates {
         policy.steps_in_round(self.local_steps)
     }
 
+    fn anchors(&mut self) -> &mut [Option<Tensor<1>>] {
+        &mut self.round.anchors
+    }
+
     fn converge(&mut self, replica: &mut dyn Replica, context: &mut Context) -> Result<()> {
         if self.round.steps == 0 {
             return Ok(());

@@ -5,12 +5,10 @@ pub(crate) mod broadcast;
 mod outline;
 pub(crate) mod parameters;
 pub(crate) mod probe;
-mod replica_check;
 pub(crate) mod tensors;
 pub(crate) mod ties;
 mod upload;
 pub(crate) mod walk;
 
 pub(crate) use parameters::{Devices, Flat, Parameter, are_present};
-pub(crate) use replica_check::ReplicaCheck;
 pub(crate) use upload::{Floats, upload_into};

@@ -44,6 +44,11 @@ impl Parameter {
         self.shape.num_elements()
     }
 
+    /// Whether it is the very tensor of an earlier parameter.
+    pub fn is_tied(&self) -> bool {
+        self.tie.is_some_and(|tie| !tie.is_loose)
+    }
+
     pub fn is_narrower_than(&self, dtype: DType) -> bool {
         self.dtype.is_float() && self.dtype.size() < dtype.size()
     }

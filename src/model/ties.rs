@@ -18,7 +18,7 @@ use crate::{Error, Result};
 pub(crate) struct Tie {
     first: usize,
     /// Whether they have come apart, so that Burn keeps only one of their gradients.
-    is_loose: bool,
+    pub(super) is_loose: bool,
 }
 
 /// Gives each parameter its tie, from its id and its address.

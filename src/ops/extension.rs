@@ -9,7 +9,7 @@ use burn::backend::{Backend, backend_extension};
 use burn::tensor::{DType, Shape};
 
 use crate::layout::{
-    Basis, Columns, LowRank, Precision, RecordFormat, SignFormat, SparseFormat, Statistic,
+    Basis, Columns, LowRank, Precision, RecordFormat, ScanSum, SignFormat, SparseFormat, Statistic,
     WriteMode,
 };
 
@@ -115,7 +115,7 @@ pub(crate) trait CompressionOps: Backend {
         mode: WriteMode,
     ) -> FloatTensor<Self>;
 
-    /// Turns each vector away from those before it, and gives it a length of one, or of zero.
+    /// Turns each vector away from those before it in its set, and gives it a length of one, or of zero.
     #[fusion(dtype = vectors, shape = vectors)]
     fn orthonormalize(vectors: FloatTensor<Self>, basis: Basis) -> FloatTensor<Self>;
 
@@ -143,8 +143,8 @@ pub(crate) trait CompressionOps: Backend {
     fn add_rows(rows: FloatTensor<Self>, len: usize, precision: Precision) -> FloatTensor<Self>;
 
     /// Cuts each of the first `count` tensors into `scan_parts` parts, in any way. Returns for each
-    /// part the largest bit pattern without its sign, and the wrapping sum of all patterns.
-    #[fusion(meta = |first, second, third, fourth, count, precision| {
+    /// part the largest bit pattern without its sign, and the bits of its `sum`.
+    #[fusion(meta = |first, second, third, fourth, count, _, precision| {
         let tensors = [first, second, third, fourth].into_iter().take(*count);
         let parts = tensors.map(|tensor| crate::layout::scan_parts(tensor.shape.num_elements()));
         flat(2 * parts.sum::<usize>(), precision.word())
@@ -155,6 +155,7 @@ pub(crate) trait CompressionOps: Backend {
         third: FloatTensor<Self>,
         fourth: FloatTensor<Self>,
         count: usize,
+        sum: ScanSum,
         precision: Precision,
     ) -> IntTensor<Self>;
 }

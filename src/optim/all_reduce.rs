@@ -181,7 +181,7 @@ fn contribution<const D: usize>(
             .transpose()
     };
     let values = tensors.into_iter().zip(parameters).map(flatten);
-    Contribution::scanned(values.collect::<Result<_>>()?, share, None)
+    Contribution::scanned(values.collect::<Result<_>>()?, share)
 }
 
 /// It does not hold the lock while it waits, since an earlier sum needs that to end.

@@ -1,7 +1,5 @@
 use std::fmt;
-use std::panic::resume_unwind;
 use std::path::PathBuf;
-use std::thread::{self, JoinHandle};
 
 use burn::module::Module;
 use serde::Serialize;
@@ -9,6 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::checkpoint::shards::{self, Save, Written};
 use crate::checkpoint::{Job, Leniency};
+use crate::comm::{Lane, Pending};
 use crate::model::parameters;
 use crate::{CompressedOptimizer, Error, Extras, Result, StepError};
 
@@ -45,7 +44,10 @@ pub struct Checkpoints {
     is_in_background: bool,
     leniency: Leniency,
     /// The session of the ranks that began it, and the save.
-    writing: Option<(u64, JoinHandle<Written>)>,
+    writing: Option<(u64, Pending<Written>)>,
+    /// One thread writes every save, since CubeCL keeps a stream and its memory for each thread
+    /// that has read from a GPU.
+    writer: Lane,
 }
 
 impl Checkpoints {
@@ -57,6 +59,7 @@ impl Checkpoints {
             is_in_background: false,
             leniency: Leniency::default(),
             writing: None,
+            writer: Lane::new("checkpoint".into()),
         }
     }
 
@@ -154,7 +157,7 @@ impl Checkpoints {
             return Err(Error::setting("keep", "it must be at least 1"));
         }
         let earlier = self.wait(optim);
-        let (parameters, worker) = (
+        let ((model, parameters), worker) = (
             optim.meet_to_save(model, &mut extras)?,
             optim.worker.metered(),
         );
@@ -162,7 +165,7 @@ impl Checkpoints {
             extras: &extras.0,
             ..optim.job(&parameters)
         };
-        let save = Save::begin(&job, &self.folder, model, progress)?;
+        let save = Save::begin(&job, &self.folder, &model, progress)?;
         drop(job);
         optim.note_save();
         if !self.is_in_background {
@@ -170,20 +173,17 @@ impl Checkpoints {
                 .write()
                 .confirm(self.keep, &self.leniency.verdicts, &worker);
         }
-        let thread = thread::Builder::new()
-            .name("checkpoint".into())
-            .spawn(|| save.write());
-        let thread = thread.map_err(|error| Error::checkpoint(&self.folder, error));
-        self.writing = Some((optim.reducer.session, worker.alone(thread)?));
+        let writing = worker.alone(self.writer.submit(|| save.write()))?;
+        self.writing = Some((optim.reducer.session, writing));
         earlier
     }
 
     /// Waits until the save in the background, if any, is safe on every rank. Call it when training ends.
     pub fn wait(&mut self, optim: &CompressedOptimizer) -> Result<()> {
-        let Some((session, thread)) = self.writing.take() else {
+        let Some((session, writing)) = self.writing.take() else {
             return Ok(());
         };
-        let written = thread.join().unwrap_or_else(|panic| resume_unwind(panic));
+        let written = writing.wait();
         // After a recovery, not every rank that began it is there, and not every one here began it.
         if session != optim.reducer.session {
             written.warn_of_failure();
@@ -231,7 +231,7 @@ impl Checkpoints {
 impl Drop for Checkpoints {
     /// Finishes this rank's part. If all ranks do, the checkpoint loads.
     fn drop(&mut self) {
-        if let Some(Ok(written)) = self.writing.take().map(|(_, thread)| thread.join()) {
+        if let Some(Ok(written)) = self.writing.take().map(|(_, writing)| writing.join()) {
             written.warn_of_failure();
         }
     }

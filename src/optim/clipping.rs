@@ -5,18 +5,13 @@ use std::collections::HashMap;
 
 use burn::grad_clipping::GradientClipping;
 use burn::optim::ModuleOptimizer;
-use burn::tensor::{Shape, Transaction};
+use burn::tensor::Shape;
 
 use crate::Result;
 use crate::collective::{Contribution, Excess, Policy};
-use crate::comm::Call;
-use crate::method::Context;
 use crate::model::{Flat, Parameter, probe};
-use crate::ops::device::download_all;
+use crate::ops::scan::{norms, total_norm};
 use crate::reduce::Slot;
-
-/// Brings any f32 to where its square is finite.
-const SHRINK: f64 = 1.0 / (1u128 << 80) as f64;
 
 #[derive(Default)]
 pub(super) struct Clipping {
@@ -28,7 +23,7 @@ pub(super) struct Clipping {
 impl Clipping {
     /// For a method with no mean gradient.
     pub fn clip_own(&mut self, own: &mut Contribution, limit: f64) -> Result<()> {
-        let norm = norm_of_all(&own.values)?;
+        let norm = total_norm(&own.values)?;
         self.last_norm = Some(norm);
         // The step finds what is not finite, and skips.
         if norm.is_finite() {
@@ -47,20 +42,15 @@ impl Clipping {
     ) -> Result<()> {
         if policy.slots(parameters).iter().any(Slot::is_lossy) {
             own.excesses
-                .extend(excess(None, norm_of_all(&own.values)?, limit));
+                .extend(excess(None, total_norm(&own.values)?, limit));
         }
         Ok(())
     }
 
-    pub fn clip_mean(&mut self, means: &mut Flat, limit: f64, context: &Context) -> Result<()> {
-        let (mut norm, news) = (norm_of_all(means)?, context.reducer.news);
-        if news.has_gpu {
-            // A GPU's sums come in no fixed order, and replicas need the very same factor. The step is
-            // committed, so if this fails, it is the next call that says so.
-            let all = context.worker.all_gather(Call::Clip, Ok(norm));
-            norm = context.worker.alone(all).map_or(norm, |all| all[0]);
-        }
-        let true_norm = norm * news.divisor.unwrap_or(1.0);
+    /// `divisor` is what the ranks have divided their gradients by.
+    pub fn clip_mean(&mut self, means: &mut Flat, limit: f64, divisor: Option<f64>) -> Result<()> {
+        let norm = total_norm(means)?;
+        let true_norm = norm * divisor.unwrap_or(1.0);
         self.last_norm = Some(true_norm);
         scale_to(means, limit, norm);
         Ok(())
@@ -102,7 +92,7 @@ impl Clipping {
             }
         }
         let norms = norms(&suspects)?.into_iter().enumerate();
-        (own.excesses).extend(norms.filter_map(|(index, norm)| excess(Some(index), norm, limit)));
+        (own.excesses).extend(norms.filter_map(|(index, norm)| excess(Some(index), norm?, limit)));
         Ok(())
     }
 
@@ -131,37 +121,5 @@ fn scale_to(flat: &mut Flat, limit: f64, norm: f64) {
         for tensor in flat {
             *tensor = tensor.take().map(|tensor| tensor * (limit / norm));
         }
-    }
-}
-
-fn norm_of_all(flat: &Flat) -> Result<f64> {
-    Ok(norms(flat)?.into_iter().fold(0.0, f64::hypot))
-}
-
-/// Each tensor's L2 norm, with one wait for the device unless a square overflows.
-fn norms(flat: &Flat) -> Result<Vec<f64>> {
-    let at_scale = |scale: f64| -> Result<Vec<f64>> {
-        let squares = flat.iter().flatten().map(|tensor| match scale {
-            1.0 => tensor.clone().square().sum(),
-            _ => (tensor.clone() * scale).square().sum(),
-        });
-        let sums = download_all(squares.fold(Transaction::default(), Transaction::register))?;
-        let mut norms = sums
-            .iter()
-            .flat_map(|sum| sum.iter::<f64>())
-            .map(|sum| sum.sqrt() / scale);
-        let norm_of = |tensor: &Option<_>| tensor.as_ref().and_then(|_| norms.next());
-        Ok(flat
-            .iter()
-            .map(norm_of)
-            .map(Option::unwrap_or_default)
-            .collect())
-    };
-    if flat.iter().all(Option::is_none) {
-        return Ok(Vec::new());
-    }
-    match at_scale(1.0)? {
-        norms if norms.iter().any(|norm| norm.is_infinite()) => at_scale(SHRINK),
-        norms => Ok(norms),
     }
 }

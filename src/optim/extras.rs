@@ -9,6 +9,7 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use crate::checkpoint::{Extra, Shelf, Sleeve, Snapshot};
 use crate::comm::Call;
 use crate::model::{Floats, parameters};
+use crate::replicas::Occasion;
 use crate::{CompressedOptimizer, Error, Result};
 
 /// What a checkpoint is to hold beside the model and its optimizer. All are saved together or not
@@ -242,7 +243,11 @@ impl<M: Module> Extra for Compressed<'_, M> {
             parameters::list(self.model.live),
             self.optimizer.worker.metered(),
         );
-        self.optimizer.meet(Call::Save, &parameters, &worker)
+        self.optimizer.meet(Call::Save, &parameters, &worker)?;
+        *self.model.live = self
+            .optimizer
+            .mend(Occasion::Save, self.model.live, &worker)?;
+        Ok(())
     }
 
     fn prepare(&mut self) -> Result<()> {

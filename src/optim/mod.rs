@@ -5,6 +5,7 @@ mod checkpoints;
 mod clipping;
 mod config;
 mod extras;
+mod mending;
 mod optimizer;
 mod overlap;
 mod recovery;

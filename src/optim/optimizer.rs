@@ -15,7 +15,8 @@ use crate::checkpoint::Base;
 use crate::collective::{Merger, Reducer, Share};
 use crate::comm::Call;
 use crate::method::{Algorithm, Stepper, local};
-use crate::model::{ReplicaCheck, broadcast, parameters};
+use crate::model::{broadcast, parameters};
+use crate::replicas::ReplicaCheck;
 use crate::{Compression, Error, Forecast, Method, Result, Skip, Stats, StepError, Worker};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.

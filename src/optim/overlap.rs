@@ -15,7 +15,7 @@ use crate::comm::Description;
 use crate::model::backward::{self, Cue, Cues};
 use crate::model::{Flat, Parameter, parameters};
 use crate::ops::flat;
-use crate::ops::scan::{are_equal, scan};
+use crate::ops::scan::{self, are_equal};
 use crate::ops::tap::Gradient;
 use crate::{Result, Worker};
 
@@ -100,16 +100,16 @@ impl Courier {
         let Bet {
             gradients, largest, ..
         } = &mut self.bet;
-        let mut scans = scan(self.unsent.iter().map(|&index| &gradients[index]))
+        let mut scans = scan::largest(self.unsent.iter().map(|&index| &gradients[index]))
             .unwrap_or_default()
             .into_iter();
         for index in self.unsent.drain(..) {
             // The step hears of a fault of the device, and of a sum that has ended.
-            let Some((flat, scan)) = gradients[index].take().zip(scans.next().flatten()) else {
+            let Some((flat, size)) = gradients[index].take().zip(scans.next().flatten()) else {
                 continue;
             };
-            drop(self.sender.send((index, flat.clone(), scan.largest)));
-            (gradients[index], largest[index]) = (Some(flat), Some(scan.largest));
+            drop(self.sender.send((index, flat.clone(), size)));
+            (gradients[index], largest[index]) = (Some(flat), Some(size));
         }
     }
 }

@@ -10,6 +10,7 @@ use crate::checkpoint::{self, Base, Job, Leniency, Snapshot};
 use crate::collective::LIVE;
 use crate::comm::Call;
 use crate::model::{Parameter, parameters};
+use crate::replicas::Occasion;
 use crate::{CompressedOptimizer, Error, Extras, Residuals, Result, StepError};
 
 impl CompressedOptimizer {
@@ -63,31 +64,32 @@ impl CompressedOptimizer {
         progress: &impl Serialize,
         mut extras: Extras,
     ) -> Result<()> {
-        let parameters = self.meet_to_save(model, &mut extras)?;
+        let (model, parameters) = self.meet_to_save(model, &mut extras)?;
         let job = Job {
             extras: &extras.0,
             ..self.job(&parameters)
         };
-        checkpoint::save(&job, folder.as_ref(), model, progress)?;
+        checkpoint::save(&job, folder.as_ref(), &model, progress)?;
         drop(job);
         self.note_save();
         Ok(())
     }
 
-    /// Collective.
-    pub(super) fn meet_to_save(
+    /// Collective. Returns the model to save, whose trained weights are the same on all ranks.
+    pub(super) fn meet_to_save<M: Module>(
         &mut self,
-        model: &impl Module,
+        model: &M,
         extras: &mut Extras,
-    ) -> Result<Vec<Parameter>> {
+    ) -> Result<(M, Vec<Parameter>)> {
         let (parameters, worker) = (parameters::list(model), self.worker.metered());
         self.meet(Call::Save, &parameters, &worker)?;
+        let model = self.mend(Occasion::Save, model, &worker)?;
         extras.each(|extra| extra.meet())?;
         worker.alone(
-            self.prepare_save(model)
+            self.prepare_save(&model)
                 .and_then(|()| extras.each(|extra| extra.prepare())),
         )?;
-        Ok(parameters)
+        Ok((model, parameters))
     }
 
     /// Puts this rank into the state that a load would.
@@ -167,8 +169,9 @@ impl CompressedOptimizer {
         self.drop_delayed();
         self.check.forget();
         (self.merger, self.widening, self.reducer.news) = Default::default();
-        // What the last steps would have left for a delayed mean. Each costs one exchange at most.
-        (self.merger.is_busy, self.reducer.news.has_gpu) = (self.merges_state(), true);
+        self.reducer.replicas_differ = false;
+        // The last steps would have left this for a delayed mean. It costs one exchange at most.
+        self.merger.is_busy = self.merges_state();
         // A tensor that was trained before the save must not pass for one that a new run would build.
         self.base = snapshot.base.or(self.base.take()).or(Some(Base::default()));
         self.seeds.key = snapshot.seed.filter(|_| self.settings.rank_seeds);

@@ -8,7 +8,8 @@ use crate::checkpoint::Base;
 use crate::collective::{Contribution, Share, statistics};
 use crate::comm::Call;
 use crate::method::{Algorithm, Context, LiveReplica, Replica, Stepper};
-use crate::model::{Flat, Parameter, ReplicaCheck, parameters};
+use crate::model::{Flat, Parameter, parameters};
+use crate::replicas::{Occasion, ReplicaCheck};
 use crate::{CompressedOptimizer, Method, Result, StepError, Worker};
 
 impl CompressedOptimizer {
@@ -52,6 +53,8 @@ impl CompressedOptimizer {
         if self.reducer.counts.steps == 0 && self.saved_at.is_none() {
             self.base = None;
         }
+        // The weights may be quite other ones now.
+        self.check.drop_baselines();
         self.note_base(model)?;
         if self.settings.rank_seeds {
             self.seeds
@@ -94,11 +97,6 @@ impl CompressedOptimizer {
             self.seeds.prepare(parameters, &self.reducer)?;
         }
         let standing = self.algorithm.standing();
-        let exchanges = if standing.steps_alone {
-            self.reducer.policy.exchanges
-        } else {
-            self.reducer.counts.steps
-        };
         if let Some(live) = self.reducer.live.as_ref().filter(|_| !standing.steps_alone) {
             self.reducer.check(parameters)?;
             // A sum in the background still needs the mask as it is.
@@ -106,17 +104,16 @@ impl CompressedOptimizer {
             let trained: Vec<bool> = parameters.iter().map(|one| one.is_trained).collect();
             live.forget_zeros(parameters::read(model, parameters, &trained)?);
         }
-        let due = self.check.due(parameters, exchanges);
-        let replica = due
-            .filter(|_| standing.moved.is_none())
-            .map(|updated| parameters::read(model, parameters, updated));
         let sent = self.overlap.has_sent(&gradients, share)?;
         let mut own = match sent.filter(|_| self.reducer.has_early_sum()) {
-            Some(largest) => {
-                Contribution::sent_early(gradients, largest, share, replica.transpose()?)
-            }
-            None => Contribution::scanned(gradients, share, replica.transpose()?),
-        }?;
+            Some(largest) => Contribution::sent_early(gradients, largest, share),
+            None => Contribution::scanned(gradients, share)?,
+        };
+        // Between two exchanges, the model does not hold the weights that the ranks share.
+        if standing.moved.is_none() {
+            let read = |chosen: &_| parameters::read(model, parameters, chosen);
+            own.checksum = self.check.checksum(parameters, self.exchanges(), read)?;
+        }
         let has_mean = self.has_mean_gradient();
         let (clipping, policy) = (&mut self.clipping, &self.reducer.policy);
         match self.settings.clip_norm {
@@ -146,6 +143,7 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         share: Share,
     ) -> Result<M, StepError<M>> {
+        let model = self.mend_if_drifted(model)?;
         let parameters = &parameters::list(&model);
         let own = self
             .contribution(&model, parameters, grads, share)
@@ -195,12 +193,15 @@ impl CompressedOptimizer {
             }
             Err(error) => return Err(StepError::new(error, model)),
         };
-        self.with_replica(model, parameters, stepper, |this, replica, context| {
+        let model = self.with_replica(model, parameters, stepper, |this, replica, context| {
             this.algorithm.converge(replica, context)?;
             replica.write(statistics)?;
             let means = this.algorithm.take_delayed();
             this.apply(means, replica, context)
-        })
+        })?;
+        let worker = self.worker.clone();
+        self.mend(Occasion::Flush, &model, &worker)
+            .map_err(|error| StepError::new(error, model))
     }
 
     /// The means of the floats that have no gradient, and the model with equal integers.
@@ -262,6 +263,7 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         share: Share,
     ) -> Result<Option<GradientsParams>> {
+        self.refuse_real_difference(model)?;
         let parameters = &parameters::list(model);
         let own = self.contribution(model, parameters, grads, share);
         self.widening.is_stepped_by_hand = true;
@@ -297,7 +299,8 @@ struct Driver<'a> {
 impl Driver<'_> {
     fn finished(&mut self, mut means: Flat, context: &mut Context) -> Result<Flat> {
         if let Some(limit) = self.limit {
-            let clipped = self.clipping.clip_mean(&mut means, limit, context);
+            let divisor = context.reducer.news.divisor;
+            let clipped = self.clipping.clip_mean(&mut means, limit, divisor);
             context.worker.alone(clipped)?;
         }
         context.check.note(context.parameters, &means);

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use burn::tensor::Tensor;
 
+use super::joined::split;
 use super::{Plan, Residual, Schedule, Weighting, Work};
 use crate::layout::{Basis, LowRank, WriteMode};
 use crate::ops::flat;
@@ -47,23 +48,24 @@ impl Factoring {
         weighting: Weighting,
     ) -> Self {
         let (start, mut matrices, mut work) = (Instant::now(), Vec::new(), Work::default());
+        let zeros = |len, format: LowRank| flat::zeros(len, format.precision.float(), &plan.device);
+        let (mut active, mut rights) = (Vec::new(), Vec::new());
         let formats = plan.slots().iter().enumerate();
         for (slot, format) in formats.filter_map(|(index, slot)| Some((index, slot.low_rank()?))) {
             let (carrier, is_active) = (tensors.len(), std::mem::take(&mut schedule.active[slot]));
             tensors.push(None);
             schedule.active.push(is_active);
-            if !is_active {
-                continue;
+            if is_active {
+                let right = plan.parked[slot].factor.clone();
+                let right = right.unwrap_or_else(|| zeros(format.right_len(), format));
+                rights.push((right, basis(format.width, NOISE, format)));
+                active.push((slot, carrier, format));
             }
-            let zeros = |len| flat::zeros(len, format.precision.float(), &plan.device);
+        }
+        for ((slot, carrier, format), right) in active.into_iter().zip(orthonormal(rights)) {
             let (old, len) = (&plan.parked[slot], format.rows * format.width);
-            let values = tensors[slot].take().unwrap_or_else(|| zeros(len));
+            let values = tensors[slot].take().unwrap_or_else(|| zeros(len, format));
             let (input, velocity) = weighting.apply(values, &old.velocity, &old.sender);
-            let right = old
-                .factor
-                .clone()
-                .unwrap_or_else(|| zeros(format.right_len()));
-            let right = orthonormal(right, format.width, NOISE, format);
             let (left, values) = flat::multiply_rows(input.into_operands(), right, format);
             matrices.push(Matrix {
                 slot,
@@ -103,9 +105,12 @@ impl Factoring {
         tensors: &mut [Option<Tensor<1>>],
     ) {
         let start = Instant::now();
-        let project = |(matrix, sum): (Matrix, Tensor<1>)| {
+        let with_basis =
+            |(sum, Matrix { format, .. }): (_, &Matrix)| (sum, basis(format.rows, 0.0, *format));
+        let sums = sums.into_iter().flatten().zip(&self.matrices);
+        let lefts = orthonormal(sums.map(with_basis).collect());
+        let project = |(matrix, left): (Matrix, Tensor<1>)| {
             let Matrix { format, values, .. } = matrix;
-            let left = orthonormal(sum, format.rows, 0.0, format);
             let right = flat::multiply_columns(values.clone(), left.clone(), format);
             let factors = [left.clone(), tensors[matrix.carrier].insert(right).clone()];
             Matrix {
@@ -114,7 +119,7 @@ impl Factoring {
                 ..matrix
             }
         };
-        let matrices = self.matrices.drain(..).zip(sums.into_iter().flatten());
+        let matrices = self.matrices.drain(..).zip(lefts);
         self.matrices = matrices.map(project).collect();
         self.work.encode_time += start.elapsed();
         self.work += work;
@@ -152,14 +157,30 @@ impl Factoring {
     }
 }
 
-fn orthonormal(vectors: Tensor<1>, len: usize, noise: f32, format: LowRank) -> Tensor<1> {
-    let precision = format.precision;
-    flat::orthonormalize(
-        vectors,
-        Basis {
-            len,
-            noise,
-            precision,
-        },
-    )
+fn basis(len: usize, noise: f32, format: LowRank) -> Basis {
+    Basis {
+        len,
+        rank: format.rank,
+        noise,
+        precision: format.precision,
+    }
+}
+
+/// Factors of one shape share a launch, since a GPU can give each of them only one cube.
+fn orthonormal(factors: Vec<(Tensor<1>, Basis)>) -> Vec<Tensor<1>> {
+    let mut results = vec![None; factors.len()];
+    for (first, &(_, basis)) in factors.iter().enumerate() {
+        if results[first].is_some() {
+            continue;
+        }
+        let alike = (first..factors.len()).filter(|&index| factors[index].1 == basis);
+        let (indices, sets): (Vec<_>, _) =
+            alike.map(|index| (index, factors[index].0.clone())).unzip();
+        let turned = flat::orthonormalize(flat::joined(sets, 0), basis);
+        let lens = vec![basis.set_len(); indices.len()];
+        for (index, set) in indices.into_iter().zip(split(Some(turned), &lens)) {
+            results[index] = set;
+        }
+    }
+    results.into_iter().flatten().collect()
 }

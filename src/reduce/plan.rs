@@ -43,7 +43,7 @@ pub(crate) struct Plan {
     /// This rank's number as an owner.
     pub(super) rank: usize,
     pub(super) device: Device,
-    schedule: Schedule,
+    pub(super) schedule: Schedule,
     pub(super) buckets: Vec<Bucket>,
     pub(super) batches: Vec<Batch>,
     pub(super) waves: Vec<Wave>,
@@ -193,12 +193,17 @@ impl Plan {
     fn arrange_waves(&mut self) {
         let mut is_new = vec![true; self.buckets.len()];
         let wave = |batches: Range<usize>| {
-            let parts = self.batches[batches.clone()].iter().flat_map(|batch| &batch.parts);
+            let parts = self.batches[batches.clone()]
+                .iter()
+                .flat_map(|batch| &batch.parts);
             let new_buckets = parts
                 .map(|part| part.bucket)
                 .filter(|&bucket| std::mem::take(&mut is_new[bucket]))
                 .collect();
-            Wave { batches, new_buckets }
+            Wave {
+                batches,
+                new_buckets,
+            }
         };
         self.waves = self.batches_by_wave().into_iter().map(wave).collect();
     }

@@ -18,7 +18,6 @@ use super::batch::{Batch, Part};
 use super::bucket::Bucket;
 use super::stripes::{Stripe, Stripes};
 use super::{Plan, Schedule, Weighting};
-use crate::backends::is_gpu;
 use crate::codec::{Encoded, Payload};
 use crate::ops::flat;
 use crate::{Error, Result};
@@ -386,7 +385,7 @@ impl<'a> Reduction<'a> {
 
     /// On a CPU that saves their memory. On a GPU it would take another wait.
     fn makes_own_sums_again(&self, batch: usize) -> bool {
-        matches!(self.updates[batch], OwnerUpdate::SumAgain(_)) && !is_gpu(&self.plan.device)
+        matches!(self.updates[batch], OwnerUpdate::SumAgain(_)) && !self.plan.schedule.has_gpu
     }
 
     /// Leaves the residuals as they were, as dropping it does.

@@ -120,10 +120,13 @@ fn add_scaled<T: Real>(sums: &mut [T], scale: T, values: &[T]) {
 /// Gram and Schmidt's method, twice over, since once loses the right angle to a near parallel.
 pub(crate) fn orthonormalize<T: Real>(level: Level, vectors: &[T], basis: Basis) -> Vec<T> {
     let mut vectors = vectors.to_vec();
-    for start in (0..vectors.len()).step_by(basis.len) {
-        let (earlier, rest) = vectors.split_at_mut(start);
-        dispatch!(level, simd => turn_away(simd, &mut rest[..basis.len], earlier, basis));
-    }
+    let work = vectors.len() * basis.rank;
+    tasks::run(work, vectors.chunks_exact_mut(basis.set_len()), |set| {
+        for start in (0..set.len()).step_by(basis.len) {
+            let (earlier, rest) = set.split_at_mut(start);
+            dispatch!(level, simd => turn_away(simd, &mut rest[..basis.len], earlier, basis));
+        }
+    });
     vectors
 }
 

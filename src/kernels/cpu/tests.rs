@@ -6,8 +6,8 @@ use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
 use super::{Input, Real, Word, bf16, low_rank, quantize, scan, signs, top_k};
 use crate::layout::{
-    Basis, Columns, LowRank, Precision, Quota, RecordFormat, SignFormat, SparseFormat, Statistic,
-    ValueFormat, WriteMode,
+    Basis, Columns, LowRank, Precision, Quota, RecordFormat, ScanSum, SignFormat, SparseFormat,
+    Statistic, ValueFormat, WriteMode,
 };
 
 pub(super) fn supported_levels() -> Vec<Level> {
@@ -65,9 +65,9 @@ fn outputs<T: Real>(
     };
     let selected = top_k::top_k(level, &mut residual, input, columns, format);
     top_k::scatter(&selected, &mut sum, columns, format, WriteMode::Add);
-    let scanned = scan::scan(level, &sum);
+    let scanned = [ScanSum::Checksum, ScanSum::Squares].map(|kind| scan::scan(level, &sum, kind));
 
-    let words = [records, scanned].concat();
+    let words = [records, scanned.concat()].concat();
     let words = bytemuck::cast_slice::<Word<T>, u8>(&words);
     [words, bytemuck::cast_slice(&[residual, sum].concat())].concat()
 }
@@ -157,6 +157,7 @@ fn low_rank_outputs(level: Level, rows: usize, width: usize) -> Vec<f32> {
     };
     let basis = |len| Basis {
         len,
+        rank: format.rank,
         noise: 0.01,
         precision,
     };

@@ -7,7 +7,7 @@ use num_traits::{AsPrimitive, Float, PrimInt, WrappingAdd};
 
 /// f32 or f64.
 pub(crate) trait Real:
-    SimdFloatElement<Bits: PrimInt + WrappingAdd + Pod + Element, Mask: SimdIntElement>
+    SimdFloatElement<Bits: PrimInt + WrappingAdd + From<u32> + Pod + Element, Mask: SimdIntElement>
     + Float
     + Pod
     + Element

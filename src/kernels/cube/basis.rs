@@ -1,13 +1,15 @@
-//! Makes a few vectors orthonormal, as [`Basis`] describes, in one cube.
+//! Makes sets of a few vectors orthonormal, as [`Basis`] describes, with one cube for each set.
 //!
-//! A unit keeps to the same places in every vector, so units hand each other nothing but sums.
+//! A unit keeps to the same places in every vector, so units hand each other nothing but sums. One
+//! pass finds a vector's overlaps with many earlier ones, and one more takes them all out. That is
+//! the classical method of Gram and Schmidt, which is accurate when it is done twice.
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::crew::{Crew, exchange};
+use super::crew::{Crew, exchange, sum_over};
 use super::floats::divide;
 use super::launch::{Grid, allocate, buffer};
 use crate::layout::Basis;
@@ -17,13 +19,20 @@ const LEAST_SHARE: f32 = Basis::LEAST_SHARE;
 const FIRST_MIXER: u32 = Basis::MIXERS[0];
 const SECOND_MIXER: u32 = Basis::MIXERS[1];
 
+/// A unit holds the overlaps with up to four times this many vectors in its registers.
+const MOST_QUADS: usize = 8;
+
 pub(crate) fn orthonormalize(vectors: CubeTensor, basis: Basis) -> CubeTensor {
     let vectors = into_contiguous(vectors);
     let values = vectors.meta.num_elements();
-    let turned = allocate(&vectors, values, vectors.dtype);
+    let (turned, sets) = (
+        allocate(&vectors, values, vectors.dtype),
+        values / basis.set_len(),
+    );
     let crew = Crew::of(&vectors, basis.precision);
-    let Grid { count, dim } = Grid::of_cubes(&vectors, 1, crew.units);
-    // SAFETY: a unit checks its place in a vector, and both tensors have that many whole vectors.
+    let Grid { count, dim } = Grid::of_cubes(&vectors, sets, crew.units);
+    // SAFETY: a cube checks its set, a unit checks its place in a vector and the vector's number,
+    // and both tensors have that many whole sets.
     unsafe {
         gram_schmidt::launch_unchecked(
             &vectors.client,
@@ -31,9 +40,11 @@ pub(crate) fn orthonormalize(vectors: CubeTensor, basis: Basis) -> CubeTensor {
             dim,
             buffer(&vectors),
             buffer(&turned),
-            values / basis.len,
+            sets,
+            basis.rank,
             basis.len,
             basis.noise,
+            basis.rank.div_ceil(4).next_power_of_two().min(MOST_QUADS),
             crew,
             dtype_to_storage_type(vectors.dtype),
         );
@@ -41,71 +52,122 @@ pub(crate) fn orthonormalize(vectors: CubeTensor, basis: Basis) -> CubeTensor {
     turned
 }
 
-/// Twice over, since once loses the right angle to a near parallel.
 #[cube(launch_unchecked)]
 fn gram_schmidt<F: Float>(
     vectors: &[F],
     basis: &mut [F],
-    count: usize,
+    sets: usize,
+    rank: usize,
     len: usize,
     noise: f32,
+    #[comptime] quads: usize,
     #[comptime] crew: Crew,
     #[define(F)] _type: ElemType,
 ) {
-    let unit = UNIT_POS as usize;
-    for vector in 0..count {
-        let start = vector * len;
+    let (unit, set) = (UNIT_POS as usize, CUBE_POS * rank * len);
+    for vector in 0..select(CUBE_POS < sets, rank, 0) {
+        let start = set + vector * len;
         let mut largest = F::new(LEAST_DIVISOR);
-        for first in range_stepped(0, len, crew.units) {
-            largest = max(largest, vectors[start + min(first + unit, len - 1)].abs());
+        for place in range_stepped(unit, len, crew.units) {
+            largest = max(largest, vectors[start + place].abs());
         }
         for round in 0..comptime!(crew.units.ilog2() as usize) {
             largest = max(largest, exchange::<F>(largest, 1usize << round, crew));
         }
-        for first in range_stepped(0, len, crew.units) {
-            if first + unit < len {
-                let index = start + first + unit;
-                let added = F::cast_from(noise * pattern(index as u32));
-                basis[index] = divide::<F>(vectors[index], largest) + added;
-            }
+        let mut before = F::new(0.0f32);
+        for place in range_stepped(unit, len, crew.units) {
+            let added = F::cast_from(noise * pattern((vector * len + place) as u32));
+            let value = divide::<F>(vectors[start + place], largest) + added;
+            basis[start + place] = value;
+            before += value * value;
         }
-        let before = max(dot::<F>(&*basis, start, start, len, crew), F::new(1.0f32));
-        for turn in 0..2 * vector {
-            let other = turn % vector * len;
-            let overlap = dot::<F>(&*basis, start, other, len, crew);
-            for first in range_stepped(0, len, crew.units) {
-                if first + unit < len {
-                    let part = overlap * basis[other + first + unit];
-                    basis[start + first + unit] -= part;
-                }
-            }
+        let (mut after, groups) = (before, vector.div_ceil(comptime!(4 * quads)));
+        for turn in 0..2 * groups {
+            let first = turn % groups * comptime!(4 * quads);
+            let others = set + first * len;
+            after = turn_away::<F>(basis, start, others, vector - first, len, quads, crew);
         }
-        let after = dot::<F>(&*basis, start, start, len, crew);
-        let least = F::new(LEAST_SHARE) * before;
-        let factor =
-            select(after > least, F::new(1.0f32), F::new(0.0f32)) / max(after, least).sqrt();
-        for first in range_stepped(0, len, crew.units) {
-            if first + unit < len {
-                basis[start + first + unit] *= factor;
-            }
+        let mut squares = Vector::<F, Const<4>>::new(before);
+        squares.insert(1usize, after);
+        squares = sum_over::<F>(squares, 1usize, crew.units, crew);
+        let least = F::new(LEAST_SHARE) * max(squares.extract(0usize), F::new(1.0f32));
+        let left = squares.extract(1usize);
+        let factor = select(left > least, F::new(1.0f32), F::new(0.0f32)) / max(left, least).sqrt();
+        for place in range_stepped(unit, len, crew.units) {
+            basis[start + place] *= factor;
         }
     }
 }
 
-/// Of the vectors that start at `one` and at `other`. All units of the cube must call it.
+/// Takes out of the vector at `start` its overlaps with the `count` vectors at `others`, or with as
+/// many of them as `quads` hold. Returns the squares that are left at this unit's places. All units
+/// of the cube must call it.
 #[cube]
-fn dot<F: Float>(vectors: &[F], one: usize, other: usize, len: usize, #[comptime] crew: Crew) -> F {
-    let mut sum = F::new(0.0f32);
-    for first in range_stepped(0, len, crew.units) {
-        let place = first + UNIT_POS as usize;
-        if place < len {
-            sum += vectors[one + place] * vectors[other + place];
+fn turn_away<F: Float>(
+    basis: &mut [F],
+    start: usize,
+    others: usize,
+    count: usize,
+    len: usize,
+    #[comptime] quads: usize,
+    #[comptime] crew: Crew,
+) -> F {
+    let mut overlaps = Array::<Vector<F, Const<4>>>::new(quads);
+    #[unroll]
+    for quad in 0..quads {
+        overlaps[quad] = Vector::new(F::new(0.0f32));
+    }
+    for place in range_stepped(UNIT_POS as usize, len, crew.units) {
+        let value = Vector::<F, Const<4>>::new(basis[start + place]);
+        #[unroll]
+        for quad in 0..quads {
+            overlaps[quad] += value * four_at::<F>(&*basis, others + place, 4 * quad, count, len);
         }
     }
-    for round in 0..comptime!(crew.units.ilog2() as usize) {
-        sum += exchange::<F>(sum, 1usize << round, crew);
+    // The quads take turns in the first register, so that one buffer of shared memory serves all.
+    for _ in range_stepped(0, quads, 1) {
+        let total = sum_over::<F>(overlaps[0], 1usize, crew.units, crew);
+        #[unroll]
+        for quad in 1..quads {
+            overlaps[quad - 1] = overlaps[quad];
+        }
+        overlaps[quads - 1] = total;
     }
-    sum
+    let mut squares = F::new(0.0f32);
+    for place in range_stepped(UNIT_POS as usize, len, crew.units) {
+        let mut parts = Vector::<F, Const<4>>::new(F::new(0.0f32));
+        #[unroll]
+        for quad in 0..quads {
+            parts += overlaps[quad] * four_at::<F>(&*basis, others + place, 4 * quad, count, len);
+        }
+        let mut value = basis[start + place];
+        #[unroll]
+        for lane in 0..4usize {
+            value -= parts.extract(lane);
+        }
+        basis[start + place] = value;
+        squares += value * value;
+    }
+    squares
+}
+
+/// The value at `place` in four vectors from number `first` on. Those from `count` on give zero.
+#[cube]
+fn four_at<F: Float>(
+    basis: &[F],
+    place: usize,
+    first: usize,
+    count: usize,
+    len: usize,
+) -> Vector<F, Const<4>> {
+    let mut four = Vector::<F, Const<4>>::new(F::new(0.0f32));
+    #[unroll]
+    for lane in 0..4usize {
+        if first + lane < count {
+            four.insert(lane, basis[place + (first + lane) * len]);
+        }
+    }
+    four
 }
 
 #[cube]

@@ -1,23 +1,27 @@
-//! One read-only pass for each tensor's largest magnitude and a checksum.
+//! One read-only pass for each tensor's largest magnitude, and its checksum or the sum of its squares.
 
-use burn::backend::cubecl::dtype_to_storage_type;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::crew::{Crew, cube_max, cube_sum};
+use super::crew::{Crew, cube_max, cube_sum, exchange};
 use super::floats::{largest_lane, magnitudes};
-use super::launch::{Grid, allocate, buffer, lanes_for, most_cube_units};
-use crate::layout::{Precision, SCAN_GROUP, scan_parts};
+use super::launch::{Grid, allocate, buffer, element_types, lanes_for, most_cube_units};
+use crate::layout::{Precision, SCAN_GROUP, ScanSum, scan_parts};
 
 /// Vectors that a unit asks for at once, to hide the latency of memory.
 const LOADS: usize = 4;
 
-/// For each part of the first `count` tensors, the largest bit pattern without its sign and the
-/// wrapping sum of all patterns.
+const INDEX_FACTOR: u32 = ScanSum::INDEX_FACTOR;
+const FIRST_MIXER: u32 = ScanSum::MIXERS[0];
+const SECOND_MIXER: u32 = ScanSum::MIXERS[1];
+
+/// For each part of the first `count` tensors, the largest bit pattern without its sign, and the
+/// bits of its `sum`.
 pub(crate) fn scan(
     tensors: [CubeTensor; SCAN_GROUP],
     count: usize,
+    sum: ScanSum,
     precision: Precision,
 ) -> CubeTensor {
     let tensors = tensors.map(into_contiguous);
@@ -51,8 +55,10 @@ pub(crate) fn scan(
             first_end,
             second_end,
             third_end,
+            sum,
+            precision.bits() / 2,
             crew,
-            dtype_to_storage_type(precision.word()),
+            element_types(precision),
         );
     }
     results
@@ -60,7 +66,7 @@ pub(crate) fn scan(
 
 /// Each tensor's parts end at the cube of that name.
 #[cube(launch_unchecked)]
-fn scan_part<W: Int, N: Size>(
+fn scan_part<F: Float, W: Int, N: Size>(
     first: &[Vector<W, N>],
     second: &[Vector<W, N>],
     third: &[Vector<W, N>],
@@ -69,42 +75,71 @@ fn scan_part<W: Int, N: Size>(
     first_end: usize,
     second_end: usize,
     third_end: usize,
+    #[comptime] sum: ScanSum,
+    #[comptime] half_bits: u32,
     #[comptime] crew: Crew,
-    #[define(W)] _type: ElemType,
+    #[define(F, W)] _types: [ElemType; 2],
 ) {
-    let mut found = Array::<Vector<W, N>>::new(2usize);
+    let (mut found, end) = (Array::<Vector<W, N>>::new(2usize), results.len() / 2);
     if CUBE_POS < first_end {
-        pass::<W, N>(first, 0, first_end, &mut found, crew);
+        pass::<F, W, N>(first, 0, first_end, &mut found, sum, half_bits, crew);
     } else if CUBE_POS < second_end {
-        pass::<W, N>(second, first_end, second_end, &mut found, crew);
+        pass::<F, W, N>(
+            second, first_end, second_end, &mut found, sum, half_bits, crew,
+        );
     } else if CUBE_POS < third_end {
-        pass::<W, N>(third, second_end, third_end, &mut found, crew);
+        pass::<F, W, N>(
+            third, second_end, third_end, &mut found, sum, half_bits, crew,
+        );
     } else {
-        pass::<W, N>(fourth, third_end, results.len() / 2, &mut found, crew);
+        pass::<F, W, N>(fourth, third_end, end, &mut found, sum, half_bits, crew);
     }
-    let (largest, sums) = (found[0], found[1]);
-
-    let mut sum = W::new(0);
-    #[unroll]
-    for lane in 0..N::value() {
-        sum += sums.extract(lane);
-    }
-    let largest = cube_max::<W>(largest_lane::<W, N>(largest), crew);
-    let sum = cube_sum::<W>(sum, crew);
+    let largest = cube_max::<W>(largest_lane::<W, N>(found[0]), crew);
+    let total = total_of::<F, W, N>(found[1], sum, crew);
     if UNIT_POS == 0 {
         results[2 * CUBE_POS] = largest;
-        results[2 * CUBE_POS + 1] = sum;
+        results[2 * CUBE_POS + 1] = total;
     }
+}
+
+/// The total of all lanes in the cube. All its units must call it.
+#[cube]
+fn total_of<F: Float, W: Int, N: Size>(
+    sums: Vector<W, N>,
+    #[comptime] sum: ScanSum,
+    #[comptime] crew: Crew,
+) -> W {
+    let mut total = W::new(0);
+    if comptime!(sum == ScanSum::Checksum) {
+        #[unroll]
+        for lane in 0..N::value() {
+            total += sums.extract(lane);
+        }
+        total = cube_sum::<W>(total, crew);
+    } else if comptime!(sum == ScanSum::Squares) {
+        let mut squares = F::new(0.0f32);
+        #[unroll]
+        for lane in 0..N::value() {
+            squares += F::reinterpret(sums.extract(lane));
+        }
+        for round in 0..comptime!(crew.units.ilog2() as usize) {
+            squares += exchange::<F>(squares, 1usize << round, crew);
+        }
+        total = W::reinterpret(squares);
+    }
+    total
 }
 
 /// Finds the largest and the sum in this unit's share of `patterns`, which the cubes from
 /// `first_cube` to `end` divide.
 #[cube]
-fn pass<W: Int, N: Size>(
+fn pass<F: Float, W: Int, N: Size>(
     patterns: &[Vector<W, N>],
     first_cube: usize,
     end: usize,
     found: &mut Array<Vector<W, N>>,
+    #[comptime] sum: ScanSum,
+    #[comptime] half_bits: u32,
     #[comptime] crew: Crew,
 ) {
     let (len, per_cube) = (patterns.len(), comptime!(LOADS * crew.units));
@@ -118,9 +153,34 @@ fn pass<W: Int, N: Size>(
             let index = first + load * crew.units;
             let pattern = patterns[min(index, len - 1)];
             largest = max(largest, magnitudes::<W, N>(pattern));
-            sums += select(index < len, pattern, zero);
+            if comptime!(sum == ScanSum::Checksum) {
+                sums += select(index < len, hashes::<W, N>(pattern, index, half_bits), zero);
+            } else if comptime!(sum == ScanSum::Squares) {
+                let values = Vector::<F, N>::reinterpret(select(index < len, pattern, zero));
+                let squares = fma(values, values, Vector::<F, N>::reinterpret(sums));
+                sums = Vector::<W, N>::reinterpret(squares);
+            }
         }
     }
     found[0] = largest;
     found[1] = sums;
+}
+
+/// What [`ScanSum::Checksum`] adds up, for the vector at `index`.
+#[cube]
+fn hashes<W: Int, N: Size>(
+    patterns: Vector<W, N>,
+    index: usize,
+    #[comptime] half_bits: u32,
+) -> Vector<W, N> {
+    let mut indices = patterns;
+    #[unroll]
+    for lane in 0..N::value() {
+        indices.insert(lane, W::cast_from(index * N::value() + lane));
+    }
+    let half = Vector::new(W::cast_from(half_bits));
+    let start = patterns + indices * Vector::new(W::cast_from(INDEX_FACTOR));
+    let once = (start ^ (start >> half)) * Vector::new(W::cast_from(FIRST_MIXER));
+    let twice = (once ^ (once >> half)) * Vector::new(W::cast_from(SECOND_MIXER));
+    twice ^ (twice >> half)
 }

@@ -9,7 +9,7 @@ use super::crew::{Crew, cube_max};
 use super::floats::{divide, is_finite, largest_lane, magnitudes, nan};
 use super::launch::{Grid, WARP, allocate, buffer, element_types, lanes_for, scalar};
 use super::scan::scan;
-use crate::layout::{Encoding, Precision};
+use crate::layout::{Encoding, Precision, ScanSum};
 
 /// Four values, which make one word of int8 codes or two of int16.
 type Quad<E> = Vector<E, Const<4>>;
@@ -38,7 +38,12 @@ pub(crate) fn encode_rows(
     let row_quads = row_words * encoding.width().per_word() / 4;
     let (scanned, piece_quads) = if is_whole {
         (
-            scan(std::array::from_fn(|_| values.clone()), 1, precision),
+            scan(
+                std::array::from_fn(|_| values.clone()),
+                1,
+                ScanSum::Nothing,
+                precision,
+            ),
             PIECE_QUADS,
         )
     } else {

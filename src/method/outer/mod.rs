@@ -7,6 +7,8 @@
 mod ledger;
 mod timetable;
 
+use burn::tensor::Tensor;
+
 use self::ledger::{Ledger, Receipt};
 pub(crate) use self::timetable::Timetable;
 use super::local::{self, Nesterov};
@@ -84,7 +86,7 @@ impl Outer {
         let Some(means) = self.ledger.arrived.take() else {
             return Ok(());
         };
-        context.check.note_more(context.parameters, &means);
+        context.check.note(context.parameters, &means);
         let landed = self.ledger.land(replica, means, outer);
         context.worker.alone(landed)
     }
@@ -100,21 +102,21 @@ impl Outer {
         let (parameters, ledger) = (context.parameters, &mut self.ledger);
         let (mut receipt, mut steps) = (Receipt::default(), 1);
         let contribute = || {
-            let due = (context.check).due(parameters, context.reducer.policy.exchanges);
-            let checked = due
-                .map(|updated| ledger.shared(replica, updated))
-                .transpose()?;
+            let (exchanges, read) = (context.reducer.policy.exchanges, |chosen: &_| {
+                ledger.shared(replica, chosen)
+            });
+            let checksum = context.check.checksum(parameters, exchanges, read)?;
             let updates;
             (updates, receipt) = ledger.send(replica, chosen)?;
             let samples;
             (samples, steps) = receipt.samples_and_steps(parameters);
             let share = Share::Samples(samples as usize);
-            let mut own = Contribution::scanned(updates, share, checked)?;
+            let mut own = Contribution::scanned(updates, share)?;
             if local::screen(&mut own, context).is_some() {
                 // This rank's weights have overflowed.
                 ledger.revert(replica, std::mem::take(&mut receipt))?;
             }
-            own.rates = rates;
+            (own.rates, own.checksum) = (rates, checksum);
             Ok(own)
         };
         let own = contribute();
@@ -234,6 +236,10 @@ impl Algorithm for Outer {
             self.ledger.drift.held_back = reducer.held_back(&are_present(means), worker)?;
         }
         Ok(())
+    }
+
+    fn anchors(&mut self) -> &mut [Option<Tensor<1>>] {
+        &mut self.ledger.drift.anchors
     }
 
     fn converge(&mut self, replica: &mut dyn Replica, context: &mut Context) -> Result<()> {

@@ -11,7 +11,7 @@ use crate::kernels::cube::{
 };
 use crate::layout::{
     Basis, BlockCodes, Blocks, Columns, Encoding, LowRank, Precision, Product, Quota, RecordFormat,
-    SignFormat, SparseFormat, Statistic, ValueFormat, Width, WriteMode,
+    ScanSum, SignFormat, SparseFormat, Statistic, ValueFormat, Width, WriteMode,
 };
 
 /// Each with its number of payloads.
@@ -118,15 +118,17 @@ impl<F: FnMut(&str)> Calls<'_, F> {
             },
             rows * width,
         );
-        let vectors = self.floats(format.right_len());
-        let right = basis::orthonormalize(
-            vectors,
-            Basis {
+        for rank in [4, 8, 16, 32] {
+            let basis = Basis {
                 len: width,
+                rank,
                 noise: 0.0,
                 precision,
-            },
-        );
+            };
+            basis::orthonormalize(self.floats(basis.set_len()), basis);
+            self.name(extra, format!("rank{rank}"));
+        }
+        let right = self.floats(format.right_len());
         let (left, matrix) =
             low_rank::multiply_rows(self.floats(len), 1.0, self.floats(len), right, format);
         let right = low_rank::multiply_columns(matrix, left.clone(), format);
@@ -169,7 +171,15 @@ impl<F: FnMut(&str)> Calls<'_, F> {
 
     fn plain(&mut self, extra: usize) {
         let len = 512 + extra;
-        scan::scan(std::array::from_fn(|_| self.floats(len)), 2, self.precision);
+        for sum in [ScanSum::Nothing, ScanSum::Checksum, ScanSum::Squares] {
+            scan::scan(
+                std::array::from_fn(|_| self.floats(len)),
+                2,
+                sum,
+                self.precision,
+            );
+            self.name(extra, format!("{sum:?}"));
+        }
         dense::add_rows(self.floats(2 * len), len);
         self.name(extra, "whole".into());
         let (words, _) = bf16::narrow(self.floats(len), 1.0, self.floats(len), self.precision);

@@ -1,0 +1,85 @@
+//! The calls at which replicas that have drifted apart are mended, or refused.
+
+use burn::module::Module;
+
+use crate::model::{Flat, Parameter, parameters, ties};
+use crate::replicas::Occasion;
+use crate::{CompressedOptimizer, Result, StepError, Worker};
+
+impl CompressedOptimizer {
+    /// How many exchanges have moved the weights that the ranks share.
+    pub(super) fn exchanges(&self) -> u64 {
+        match self.algorithm.standing().steps_alone {
+            true => self.reducer.policy.exchanges,
+            false => self.reducer.counts.steps,
+        }
+    }
+
+    /// Collective if an agreement has shown that the replicas differ. It opens a step, so an error
+    /// leaves all as it was.
+    pub(super) fn mend_if_drifted<M: Module>(&mut self, model: M) -> Result<M, StepError<M>> {
+        if !self.reducer.replicas_differ {
+            return Ok(model);
+        }
+        let mended = self.mend(Occasion::Step, &model, &self.worker.clone());
+        mended.map_err(|error| StepError::new(error, model))
+    }
+
+    /// Like [`mend_if_drifted`](Self::mend_if_drifted), for a call that cannot change the model.
+    pub(super) fn refuse_real_difference(&mut self, model: &impl Module) -> Result<()> {
+        if self.reducer.replicas_differ {
+            let (parameters, worker) = (parameters::list(model), self.worker.clone());
+            self.reconcile(Occasion::Reduce, model, &parameters, &worker)?;
+        }
+        Ok(())
+    }
+
+    /// Collective. A copy of `model` with rank 0's weights, where the `occasion` calls for them.
+    pub(super) fn mend<M: Module>(
+        &mut self,
+        occasion: Occasion,
+        model: &M,
+        worker: &Worker,
+    ) -> Result<M> {
+        let parameters = parameters::list(model);
+        let mut weights = self.reconcile(occasion, model, &parameters, worker)?;
+        // Where this rank has taken local steps, the model keeps them.
+        for (anchor, weights) in self.algorithm.anchors().iter_mut().zip(&mut weights) {
+            if anchor.is_some() && weights.is_some() {
+                *anchor = weights.take();
+            }
+        }
+        if weights.iter().all(Option::is_none) {
+            return Ok(model.clone());
+        }
+        let weights = worker.alone(parameters::send_home(weights, &parameters))?;
+        let mended = parameters::write(model.clone(), &parameters, weights);
+        Ok(ties::restore(mended, &parameters))
+    }
+
+    /// Collective. Rank 0's shared weights, for the parameters to mend.
+    fn reconcile(
+        &mut self,
+        occasion: Occasion,
+        model: &impl Module,
+        parameters: &[Parameter],
+        worker: &Worker,
+    ) -> Result<Flat> {
+        let (exchanges, anchors) = (self.exchanges(), self.algorithm.anchors());
+        let read = |chosen: &[bool]| {
+            let mut weights = parameters::read(model, parameters, chosen)?;
+            for (weights, anchor) in weights.iter_mut().zip(&*anchors) {
+                // The anchors of another model do not fit, and the step refuses that model.
+                if let Some((weights, anchor)) = weights.as_mut().zip(anchor.as_ref())
+                    && weights.shape() == anchor.shape()
+                {
+                    *weights = anchor.clone();
+                }
+            }
+            Ok(weights)
+        };
+        let weights = (self.check).reconcile(occasion, parameters, exchanges, read, worker)?;
+        self.reducer.replicas_differ = false;
+        Ok(weights)
+    }
+}
