@@ -7,12 +7,12 @@ use std::time::Duration;
 use burn::prelude::*;
 use burn_compress::{CompressedOptimizer, Compression, Worker, run_threads};
 
-use crate::support::{Bag, assert_close, is_exact, sgd, small_config};
+use crate::support::{MatrixBag, assert_close, is_exact, sgd, small_config};
 use crate::transports::{Tap, run_with_two_taps, untouched};
 
 on_every_backend!(a_slow_link_gets_signs_and_the_switch_loses_nothing);
 
-const LENS: [usize; 2] = [2048, 40];
+const SHAPES: [[usize; 2]; 2] = [[32, 64], [1, 40]];
 const SLOW_BYTES_PER_SECOND: f64 = 1e5;
 
 /// With a delay of 5 ms. Even 4 bits of the model take over 30 ms.
@@ -29,7 +29,7 @@ fn slow_link() -> impl Tap {
 /// Returns the codec after each of the steps.
 fn train(
     optim: &mut CompressedOptimizer,
-    model: &mut Bag,
+    model: &mut MatrixBag,
     worker: &Worker,
     (steps, compute): (usize, Duration),
 ) -> Vec<String> {
@@ -44,7 +44,10 @@ fn train(
 
 fn a_slow_link_gets_signs_and_the_switch_loses_nothing(device: &Device) {
     let run = |codec, worker: &Worker| {
-        let (mut optim, mut model) = (sgd(&small_config(codec), worker), Bag::new(&LENS, device));
+        let (mut optim, mut model) = (
+            sgd(&small_config(codec), worker),
+            MatrixBag::new(&SHAPES, device),
+        );
         let codecs = train(&mut optim, &mut model, worker, (7, Duration::ZERO));
         optim.set_compression(Compression::none());
         train(&mut optim, &mut model, worker, (1, Duration::ZERO));
@@ -76,7 +79,7 @@ mod on_a_cpu {
         let codecs = run_threads(2, |worker| {
             // A delayed exchange may take the whole step.
             let mut optim = sgd(&small_config("auto").with_delay(true), &worker);
-            let mut model = Bag::new(&[200], &Device::flex());
+            let mut model = MatrixBag::new(&[[10, 20]], &Device::flex());
             let codecs = train(
                 &mut optim,
                 &mut model,
@@ -95,11 +98,14 @@ mod on_a_cpu {
         run_threads(2, |worker| {
             let mut optim = sgd(&config, &worker);
             optim.set_compression("auto:8bit".parse()?);
-            Ok(optim.save_checkpoint(&folder, &Bag::new(&LENS, &Device::flex()), &())?)
+            Ok(optim.save_checkpoint(&folder, &MatrixBag::new(&SHAPES, &Device::flex()), &())?)
         })
         .unwrap();
         let results = run_with_two_taps(2, untouched, slow_link(), |worker| {
-            let (mut optim, model) = (sgd(&config, &worker), Bag::new(&LENS, &Device::flex()));
+            let (mut optim, model) = (
+                sgd(&config, &worker),
+                MatrixBag::new(&SHAPES, &Device::flex()),
+            );
             let (mut model, _) = optim.load_checkpoint::<_, ()>(&folder, model).unwrap();
             let codecs = train(&mut optim, &mut model, &worker, (33, Duration::ZERO));
             optim.save_checkpoint(&folder, &model, &()).unwrap();
@@ -157,7 +163,7 @@ mod on_a_cpu {
     #[test]
     fn the_probe_finds_no_faster_link_than_there_is_and_a_lone_worker_sends_nothing() {
         let forecast = |worker: Worker| {
-            let model = Bag::new(&LENS, &Device::flex());
+            let model = MatrixBag::new(&SHAPES, &Device::flex());
             sgd(&small_config("auto"), &worker)
                 .forecast(&model)
                 .unwrap()
@@ -196,7 +202,7 @@ mod on_a_cpu {
 
             let (mut optim, model) = (
                 sgd(&outer("4bit"), &worker),
-                Bag::new(&[8], &Device::flex()),
+                MatrixBag::new(&[[1, 8]], &Device::flex()),
             );
             optim.set_compression(Compression::auto());
             let failed = optim.step(0.1, model, GradientsParams::new()).unwrap_err();

@@ -359,10 +359,10 @@ fn files_of_several_pieces_arrive_whole() {
     let large = |values: Vec<u8>| {
         let len = values.len();
         let data = TensorData::from_bytes_vec(values, [len / 4], burn::tensor::DType::F32);
-        Param::from_tensor(Tensor::<1>::from_data(data, &device.clone().autodiff()))
+        Param::from_tensor(Tensor::<1>::from_data(data, &device.clone().autodiff())).no_grad()
     };
     run_threads(2, |worker| {
-        // It differs by rank, so it travels both ways.
+        // It has no gradient and differs by rank, so it travels both ways.
         let own = [1, 2, 3, 4, 5, 6, worker.rank() as u8].repeat(2_500_000);
         let mut optim = sgd(&small_config("none"), &worker);
         optim.save_checkpoint(&folder, &large(own.clone()), &())?;

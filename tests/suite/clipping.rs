@@ -4,7 +4,7 @@ use burn::grad_clipping::GradientClippingConfig;
 use burn::module::ParamGroup;
 use burn::optim::{AdamConfig, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
-use burn_compress::{CompressedOptimizerConfig, Method, run_threads};
+use burn_compress::{CompressedOptimizerConfig, run_threads};
 
 use crate::support::{
     Bag, assert_alike, assert_close, every_method, random, setting, sgd, small_config,
@@ -41,13 +41,8 @@ fn the_mean_is_clipped_by_its_global_norm(device: &Device) {
 #[cfg(feature = "flex")]
 fn every_method_clips_and_reports_the_norm_from_before() {
     let base = small_config("8bit").with_clip_norm(2.0);
-    let others = [
-        base.clone()
-            .with_method(Method::Outer)
-            .with_outer_momentum(0.0),
-        base.clone().with_local_momentum(0.5),
-    ];
-    for config in every_method(&base).into_iter().chain(others) {
+    let momentum = base.clone().with_local_momentum(0.5);
+    for config in every_method(&base).into_iter().chain([momentum]) {
         run_threads(2, |worker| {
             let (mut optim, model) = (sgd(&config, &worker), Bag::new(&[32, 32], &Device::flex()));
             let gradients = model.gradients(&vec![Some(vec![100.0f32; 32]); 2]);

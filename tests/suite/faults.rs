@@ -8,7 +8,9 @@ use burn::prelude::*;
 use burn_compress::{BoxError, CompressedOptimizer, Error, StepError, Worker, run_threads};
 
 use crate::job::every_mode;
-use crate::support::{Bag, assert_mentions, is_exact, panic_of, setting, sgd, small_config};
+use crate::support::{
+    Bag, BagOf, MatrixBag, assert_mentions, is_exact, panic_of, setting, sgd, small_config,
+};
 use crate::transports::{Phase, cut_at, run_tapped, run_with_two_taps, untouched};
 
 on_every_backend!(
@@ -16,7 +18,6 @@ on_every_backend!(
     another_model_is_named,
     another_optimizer_is_named,
     another_call_is_named_and_training_can_go_on,
-    drifting_replicas_are_named,
     bad_gradients_are_named_on_every_rank,
     a_failed_exchange_changes_nothing_and_the_step_can_be_repeated,
     a_panic_in_a_step_blocks_until_a_reset,
@@ -26,11 +27,11 @@ on_every_backend!(
 
 const LENS: [usize; 1] = [200];
 
-fn step(
+fn step<const D: usize>(
     optim: &mut CompressedOptimizer,
-    model: Bag,
+    model: BagOf<D>,
     worker: &Worker,
-) -> Result<Bag, StepError<Bag>> {
+) -> Result<BagOf<D>, StepError<BagOf<D>>> {
     let gradients = model.random_gradients(worker.rank(), 0);
     optim.step(0.1, model, gradients)
 }
@@ -160,27 +161,6 @@ fn another_optimizer_is_named(device: &Device) {
     assert_mentions(error, &["optimizer 2, not 1"]);
 }
 
-fn drifting_replicas_are_named(device: &Device) {
-    for replica_check in [true, false] {
-        each_rank(3, |worker| {
-            let mut optim = sgd(
-                &small_config("1bit").with_replica_check(replica_check),
-                &worker,
-            );
-            if worker.rank() == 1 {
-                *optim.inner_mut() = AdamConfig::new().init();
-            }
-            let model = step(&mut optim, Bag::new(&LENS, device), &worker).unwrap();
-            match step(&mut optim, model, &worker) {
-                Err(failed) if replica_check => {
-                    assert_mentions(failed, &["rank 1 differs", "same inner optimizer"])
-                }
-                second => assert!(second.is_ok() && !replica_check),
-            }
-        });
-    }
-}
-
 fn bad_gradients_are_named_on_every_rank(device: &Device) {
     each_rank(2, |worker| {
         let (mut optim, model) = (sgd(&small_config("1bit"), &worker), Bag::new(&LENS, device));
@@ -230,8 +210,10 @@ fn a_failed_exchange_changes_nothing_and_the_step_can_be_repeated(device: &Devic
     for config in modes {
         let run = |failing_exchange: usize| {
             run_tapped(2, cut_at(failing_exchange), |worker| {
-                let (mut optim, mut model) =
-                    (sgd(&config, &worker), Bag::new(&[5, 200, 40], device));
+                let (mut optim, mut model) = (
+                    sgd(&config, &worker),
+                    MatrixBag::new(&[[1, 5], [10, 20], [1, 40]], device),
+                );
                 let mut failures = 0;
                 while optim.stats().steps < 4 {
                     let before = (

@@ -13,15 +13,29 @@ use burn_compress::{
 use sha2::{Digest, Sha256};
 
 use crate::sums::{sums, uneven};
-use crate::support::{Bag, CODECS, Real, fixture, setting, small_config, tensor, values};
+use crate::support::{
+    BagOf, CODECS, MATRIX_CODECS, Real, fixture, setting, small_config, tensor, values,
+};
 
 /// Dense and compressed tensors that share buckets, one that is alone, and one that goes in parts.
 const LENS: [usize; 7] = [3, 9, 33, 20, 150, 7, 1100];
+/// The same, with matrices of two shapes that repeat, and one of several bands.
+const SHAPES: [[usize; 2]; 7] = [
+    [1, 3],
+    [12, 20],
+    [1, 33],
+    [12, 20],
+    [20, 9],
+    [20, 9],
+    [150, 16],
+];
 const STEPS: usize = 7;
 
-fn modes() -> Vec<(String, CompressedOptimizerConfig)> {
+type Modes = Vec<(String, CompressedOptimizerConfig)>;
+
+fn under_every_method(codecs: &[&str]) -> Modes {
     let mut modes = Vec::new();
-    for codec in CODECS {
+    for codec in codecs {
         let gradients = small_config(codec).with_bucket_size(160);
         let updates = gradients.clone().with_method(Method::Updates);
         let local_steps = updates.clone().with_local_steps(3);
@@ -39,6 +53,11 @@ fn modes() -> Vec<(String, CompressedOptimizerConfig)> {
         ];
         modes.extend(methods.map(|(name, config)| (format!("{codec} {name}"), config)));
     }
+    modes
+}
+
+fn vector_modes() -> Modes {
+    let mut modes = under_every_method(&CODECS);
     let top_k = || small_config("topk:0.1");
     let group = ParamGroup::from_predicate("tensors.4");
     let others = [
@@ -53,15 +72,19 @@ fn modes() -> Vec<(String, CompressedOptimizerConfig)> {
 }
 
 /// The weights after each step, and the residuals at the end where they can be had.
-fn train<T: Real>(config: &CompressedOptimizerConfig, worker: Worker) -> Result<Vec<u8>, BoxError> {
+fn train<T: Real, const D: usize>(
+    config: &CompressedOptimizerConfig,
+    shapes: &[[usize; D]],
+    worker: Worker,
+) -> Result<Vec<u8>, BoxError> {
     let has_momentum = setting(config, "method") != "onebit-adam";
     let inner = SgdConfig::new().with_momentum(has_momentum.then(MomentumConfig::new));
     let mut optim = config.init(inner.init(), &worker)?;
-    let mut model = Bag::of_type(&LENS, T::dtype(), &Device::flex());
+    let mut model = BagOf::of_shapes(shapes, T::dtype(), &Device::flex());
     let mut bytes = Vec::new();
     for step in 0..=STEPS {
         let mut gradients = model.random_values::<T>(worker.rank(), step);
-        gradients[(step + worker.rank()) % LENS.len()] = None;
+        gradients[(step + worker.rank()) % shapes.len()] = None;
         if step == 3 {
             gradients[2] = None;
         }
@@ -78,19 +101,32 @@ fn train<T: Real>(config: &CompressedOptimizerConfig, worker: Worker) -> Result<
     Ok(bytes)
 }
 
-#[test]
-fn every_method_and_codec_gives_the_recorded_bits() {
+fn lines<const D: usize>(modes: Modes, shapes: &[[usize; D]]) -> Vec<String> {
     let line = |(name, config): (String, CompressedOptimizerConfig)| {
         let mut hash = Sha256::new();
         for ranks in [1, 2, 5] {
-            let results = run_threads(ranks, |worker| train::<f32>(&config, worker));
+            let results = run_threads(ranks, |worker| train::<f32, D>(&config, shapes, worker));
             hash.update(results.unwrap().concat());
         }
-        let results = run_threads(3, |worker| train::<f64>(&config, worker));
+        let results = run_threads(3, |worker| train::<f64, D>(&config, shapes, worker));
         hash.update(results.unwrap().concat());
         format!("{} {name}", hex::encode(&hash.finalize()[..8]))
     };
-    assert_recorded(&modes().into_iter().map(line).collect::<Vec<_>>());
+    modes.into_iter().map(line).collect()
+}
+
+#[test]
+fn every_method_and_codec_gives_the_recorded_bits() {
+    assert_recorded(&lines(vector_modes(), &LENS.map(|len| [len])));
+}
+
+#[test]
+fn every_method_gives_the_recorded_bits_with_every_codec_of_matrices() {
+    let actual = lines(under_every_method(&MATRIX_CODECS), &SHAPES);
+    assert_recorded(&actual);
+    // A model that these codecs sent at 4 bits would give all three one hash.
+    let hashes = std::collections::BTreeSet::from_iter(actual.iter().map(|line| &line[..16]));
+    assert_eq!(hashes.len(), actual.len());
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use burn::module::{Param, ParamId, RunningState};
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn_compress::{CompressedOptimizer, Method, Worker, run_threads};
+use burn_compress::{CompressedOptimizer, Worker, run_threads};
 
 use crate::support::{Bag, adam, every_method, setting, small_config, values};
 
@@ -71,7 +71,6 @@ fn a_codebook_and_its_counts_are_equal_after_each_step(device: &Device) {
 fn they_are_equal_after_a_flush_under_every_method_and_setting() {
     let base = small_config("1bit");
     let others = [
-        base.clone().with_method(Method::Outer),
         base.clone().with_delay(true).with_delayed_agreement(true),
         base.clone().with_state_merging(false),
     ];

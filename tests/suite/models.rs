@@ -226,7 +226,9 @@ fn a_layer_frozen_mid_run_stays_put_and_can_thaw(device: &Device) {
             }
             assert!(history[1][1] == history[2][1] && history[1][0] != history[2][0]);
             assert!(history[2][1] != history[3][1]);
-            Ok((history[2][1].clone(), optim.flush(0.0, model)?.weights()))
+            // The outer method leaves each rank what the codec has held back of its steps.
+            let frozen = (setting(&config, "method") != "outer").then(|| history[2][1].clone());
+            Ok((frozen, optim.flush(0.0, model)?.weights()))
         });
         assert_alike(&results.unwrap());
     }
@@ -247,7 +249,7 @@ fn accumulated_branches_that_differ_by_rank_count_as_zero(device: &Device) {
                 }
                 model = optim.step(0.1, model, accumulator.grads())?;
             }
-            Ok(model.weights().concat())
+            Ok(optim.flush(0.1, model)?.weights().concat())
         })
         .unwrap();
         assert_alike(&results);
@@ -321,7 +323,7 @@ fn bf16_parameters_learn_and_stay_identical() {
             }
             assert_eq!(model.tensors[0].dtype(), DType::BF16);
             assert!(loss(&model, 0).into_scalar::<f32>() < before / 20.0);
-            Ok(model.weights())
+            Ok(optim.flush(0.0, model)?.weights())
         });
         assert_alike(&results.unwrap());
     }

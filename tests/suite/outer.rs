@@ -285,8 +285,11 @@ mod on_a_cpu {
     #[test]
     fn it_resumes_from_every_step_with_every_codec() {
         const STEPS: usize = 9;
-        let matrices = ["signs", "lowrank:1", "sparse:0.1"];
-        for (number, codec) in CODECS.into_iter().chain(matrices).enumerate() {
+        for (number, codec) in CODECS
+            .into_iter()
+            .chain(crate::support::MATRIX_CODECS)
+            .enumerate()
+        {
             let (config, folder) = (outer(codec, [6, 1, 3][number % 3]), TempDir::new().unwrap());
             let run = |is_broken: bool| {
                 run_threads(2, |worker| {

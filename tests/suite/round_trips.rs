@@ -7,25 +7,27 @@ use burn_compress::{AllReduce, Method};
 use tempfile::TempDir;
 
 use crate::job::every_mode;
-use crate::support::{Bag, adam, setting, small_config};
+use crate::support::{MatrixBag, adam, setting, small_config};
 use crate::transports::run_clocked;
 
 /// With a bulk channel on every rank, on none, and on all but one.
 const TRANSPORTS: [fn(usize) -> bool; 3] = [|_| true, |_| false, |rank| rank != 1];
 
-fn model(tensors: usize) -> Bag {
-    let lens: Vec<usize> = (0..tensors).map(|index| [5, 40, 700][index % 3]).collect();
-    Bag::new(&lens, &Device::flex())
+fn model(tensors: usize) -> MatrixBag {
+    let shape = |index: usize| [[20, 35], [1, 5], [1, 40]][index % 3];
+    MatrixBag::new(&Vec::from_iter((0..tensors).map(shape)), &Device::flex())
 }
 
 #[test]
-fn a_step_pays_three_delays_whatever_the_tensors_and_ranks() {
+fn a_step_pays_three_delays_or_five_at_low_rank_whatever_the_tensors_and_ranks() {
     for config in every_mode()
         .into_iter()
         .filter(|mode| setting(mode, "delay") == false && setting(mode, "method") != "outer")
     {
         let config = config.with_bucket_size(64);
+        // The one mode of low rank with no delay is dense for two steps, so both counts are met.
         let has_local_steps = setting(&config, "local_steps") != 1;
+        let is_low_rank = setting(&config, "compression") == "lowrank:1";
         for (ranks, tensors) in [(2, 1), (5, 12)] {
             let run = |transport| {
                 run_clocked(ranks, transport, |worker, clock| {
@@ -35,7 +37,11 @@ fn a_step_pays_three_delays_whatever_the_tensors_and_ranks() {
                         let delays = clock.delays_in(|| {
                             model = optim.step(0.1, model.clone(), gradients).unwrap()
                         });
-                        let expected = if has_local_steps && step == 1 { 0 } else { 3 };
+                        let expected = match step {
+                            1 if has_local_steps => 0,
+                            2 if is_low_rank => 5,
+                            _ => 3,
+                        };
                         assert_eq!(delays, expected, "{config:?}");
                     }
                     model.weights()

@@ -11,7 +11,11 @@ use proptest::prelude::Strategy;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
+/// The codecs that take any tensor.
 pub const CODECS: [&str; 7] = ["none", "bf16", "1bit", "2bit", "4bit", "8bit", "topk:0.1"];
+
+/// These send a vector at 4 bits, so a test of them needs matrices, such as a [`MatrixBag`].
+pub const MATRIX_CODECS: [&str; 3] = ["signs", "lowrank:1", "sparse:0.1"];
 
 pub trait Real: num_traits::Float + Element + bytemuck::Pod {
     const BITS: u32 = 8 * size_of::<Self>() as u32;
@@ -109,9 +113,12 @@ pub fn assert_mentions(error: impl ToString, parts: &[&str]) {
 
 /// A model that is only its tensors, so that tests choose the gradients.
 #[derive(Module, Debug)]
-pub struct Bag {
-    pub tensors: Vec<Param<Tensor<1>>>,
+pub struct BagOf<const D: usize> {
+    pub tensors: Vec<Param<Tensor<D>>>,
 }
+
+pub type Bag = BagOf<1>;
+pub type MatrixBag = BagOf<2>;
 
 impl Bag {
     pub fn new(lens: &[usize], device: &Device) -> Self {
@@ -119,15 +126,31 @@ impl Bag {
     }
 
     pub fn of_type(lens: &[usize], dtype: DType, device: &Device) -> Self {
+        Self::of_shapes(
+            &Vec::from_iter(lens.iter().map(|&len| [len])),
+            dtype,
+            device,
+        )
+    }
+}
+
+impl MatrixBag {
+    pub fn new(shapes: &[[usize; 2]], device: &Device) -> Self {
+        Self::of_shapes(shapes, DType::F32, device)
+    }
+}
+
+impl<const D: usize> BagOf<D> {
+    pub fn of_shapes(shapes: &[[usize; D]], dtype: DType, device: &Device) -> Self {
         let device = device.clone().autodiff();
-        let param = |&len| {
+        let param = |&dims| {
             Param::initialized(
                 ParamId::new(),
-                Tensor::ones([len], (&device, dtype)).require_grad(),
+                Tensor::ones(dims, (&device, dtype)).require_grad(),
             )
         };
         Self {
-            tensors: lens.iter().map(param).collect(),
+            tensors: shapes.iter().map(param).collect(),
         }
     }
 
@@ -135,11 +158,10 @@ impl Bag {
         let mut params = GradientsParams::new();
         for (param, gradient) in self.tensors.iter().zip(gradients) {
             if let Some(gradient) = gradient {
-                let gradient = tensor(
-                    gradient,
-                    [gradient.len()],
-                    &param.device().without_autodiff(),
-                );
+                // The first axis takes up any misfit, for the tests that want one.
+                let mut dims = param.dims();
+                dims[0] = gradient.len() / dims[1..].iter().product::<usize>();
+                let gradient = tensor(gradient, dims, &param.device().without_autodiff());
                 params.register(param.id, gradient.cast(param.dtype()));
             }
         }
@@ -151,7 +173,7 @@ impl Bag {
         let seed = |index: usize| (1_000_000 * step + 1000 * rank + index) as u64;
         let tensors = self.tensors.iter().enumerate();
         tensors
-            .map(|(index, param)| Some(random(param.dims()[0], seed(index))))
+            .map(|(index, param)| Some(random(param.shape().num_elements(), seed(index))))
             .collect()
     }
 
@@ -162,7 +184,7 @@ impl Bag {
     pub fn read<T: Real>(&self, gradients: &GradientsParams) -> Vec<Option<Vec<T>>> {
         self.tensors
             .iter()
-            .map(|param| gradients.get::<1>(param.id).map(values))
+            .map(|param| gradients.get::<D>(param.id).map(values))
             .collect()
     }
 
@@ -206,8 +228,13 @@ pub fn panic_of<T>(call: impl FnOnce() -> T) -> String {
     *result.err().expect("it panics").downcast().unwrap()
 }
 
-/// Gradients, updates, local steps and 1-bit Adam.
-pub fn every_method(base: &CompressedOptimizerConfig) -> [CompressedOptimizerConfig; 4] {
+/// Gradients, updates, local steps, 1-bit Adam and the outer method.
+pub fn every_method(base: &CompressedOptimizerConfig) -> [CompressedOptimizerConfig; 5] {
+    // Without momentum, it moves the weights as far as the others do.
+    let outer = base
+        .clone()
+        .with_method(Method::Outer)
+        .with_outer_momentum(0.0);
     let updates = base.clone().with_method(Method::Updates);
     let adam = base
         .clone()
@@ -218,6 +245,7 @@ pub fn every_method(base: &CompressedOptimizerConfig) -> [CompressedOptimizerCon
         updates.clone(),
         updates.with_local_steps(3),
         adam,
+        outer.with_local_steps(2),
     ]
 }
 

@@ -3,7 +3,7 @@
 use burn::module::Param;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn_compress::{Method, retie, run_threads};
+use burn_compress::{retie, run_threads};
 
 use crate::job::bits;
 use crate::support::{
@@ -32,10 +32,11 @@ fn gradients(model: &Bag, seed: usize) -> GradientsParams {
 #[cfg(feature = "flex")]
 fn clones_train_as_one_and_resume_under_every_method() {
     let (base, device) = (small_config("1bit"), &Device::flex());
-    let outer = base.clone().with_method(Method::Outer);
-    for config in every_method(&base)
+    // A clone would count towards the outer method's fragments, if there were several.
+    let [others @ .., outer] = every_method(&base);
+    for config in others
         .into_iter()
-        .chain([outer, base.with_delay(true)])
+        .chain([outer.with_local_steps(1), base.with_delay(true)])
     {
         let folder = tempfile::tempdir().unwrap();
         run_threads(2, |worker| {

@@ -141,7 +141,7 @@ fn bad_arguments_are_named() {
         "3bit".parse::<Compression>().unwrap_err(),
         &["none, bf16, 1bit", "topk"],
     );
-    for codec in CODECS.into_iter().chain(["signs"]) {
+    for codec in CODECS.into_iter().chain(crate::support::MATRIX_CODECS) {
         assert_eq!(codec.parse::<Compression>().unwrap().to_string(), codec);
     }
 }

@@ -4,19 +4,22 @@ use burn::prelude::*;
 use burn_compress::{CompressedOptimizer, Method, run_threads};
 
 use crate::job::bits;
-use crate::support::{Bag, adam, assert_alike, every_method, random, sgd, small_config, tensor};
+use crate::support::{
+    MatrixBag, adam, assert_alike, every_method, random, sgd, small_config, tensor,
+};
 
 on_every_backend!(a_value_moves_once_any_rank_has_had_a_gradient_for_it);
 
-const LEN: usize = 96;
+const SHAPE: [usize; 2] = [12, 16];
+const LEN: usize = SHAPE[0] * SHAPE[1];
 
 /// A step in which only the values that `has_gradient` have one.
 fn step(
     optim: &mut CompressedOptimizer,
-    model: Bag,
+    model: MatrixBag,
     seed: usize,
     has_gradient: impl Fn(usize) -> bool,
-) -> Bag {
+) -> MatrixBag {
     let values = random::<f32>(LEN, seed as u64).into_iter().enumerate();
     let masked = values.map(|(index, value)| {
         if has_gradient(index) {
@@ -29,7 +32,7 @@ fn step(
     optim.step(0.01, model, gradients).unwrap()
 }
 
-fn unmoved(model: &Bag, start: f32) -> Vec<usize> {
+fn unmoved(model: &MatrixBag, start: f32) -> Vec<usize> {
     let weights = model.weights().remove(0);
     (0..LEN).filter(|&index| weights[index] == start).collect()
 }
@@ -37,7 +40,7 @@ fn unmoved(model: &Bag, start: f32) -> Vec<usize> {
 fn a_value_moves_once_any_rank_has_had_a_gradient_for_it(device: &Device) {
     run_threads(2, |worker| {
         let mut optim = sgd(&small_config("1bit").with_keep_zeros(true), &worker);
-        let model = step(&mut optim, Bag::new(&[LEN], device), 0, |index| {
+        let model = step(&mut optim, MatrixBag::new(&[SHAPE], device), 0, |index| {
             index % 4 == worker.rank()
         });
         assert_eq!(
@@ -57,7 +60,10 @@ fn a_value_moves_once_any_rank_has_had_a_gradient_for_it(device: &Device) {
 #[cfg(feature = "flex")]
 fn masked_values_stay_put_under_every_method_and_codec_and_resume() {
     let is_kept = |index: usize| index.count_ones() % 2 == 1;
-    for codec in ["1bit", "4bit", "signs", "sparse:0.2"] {
+    for codec in ["1bit", "4bit"]
+        .into_iter()
+        .chain(crate::support::MATRIX_CODECS)
+    {
         let base = small_config(codec).with_keep_zeros(true);
         let others = [
             base.clone().with_method(Method::Outer).with_local_steps(2),
@@ -71,8 +77,10 @@ fn masked_values_stay_put_under_every_method_and_codec_and_resume() {
             let results = run_threads(2, |worker| {
                 let mut ends = Vec::new();
                 for resumes in [false, true] {
-                    let (mut optim, mut model) =
-                        (adam(&config, &worker), Bag::new(&[LEN], &Device::flex()));
+                    let (mut optim, mut model) = (
+                        adam(&config, &worker),
+                        MatrixBag::new(&[SHAPE], &Device::flex()),
+                    );
                     for count in 0..30 {
                         if resumes && count == 7 {
                             optim.save_checkpoint(&folder, &model, &())?;
@@ -103,11 +111,11 @@ fn weights_that_are_pruned_in_mid_run_stay_zero_only_with_the_setting() {
             let mut optim = sgd(&small_config("1bit").with_keep_zeros(keeps), &worker);
             let mut model = step(
                 &mut optim,
-                Bag::new(&[LEN], &Device::flex()),
+                MatrixBag::new(&[SHAPE], &Device::flex()),
                 worker.rank(),
                 |_| true,
             );
-            let mask = tensor(&[1.0f32, 0.0].repeat(LEN / 2), [LEN], &model.devices()[0]);
+            let mask = tensor(&[1.0f32, 0.0].repeat(LEN / 2), SHAPE, &model.devices()[0]);
             model.tensors[0] = model.tensors[0]
                 .clone()
                 .map(|old| (old * mask).detach().require_grad());
@@ -128,8 +136,13 @@ fn weights_that_are_pruned_in_mid_run_stay_zero_only_with_the_setting() {
 fn another_model_is_refused() {
     run_threads(2, |worker| {
         let mut optim = sgd(&small_config("1bit").with_keep_zeros(true), &worker);
-        step(&mut optim, Bag::new(&[LEN], &Device::flex()), 0, |_| true);
-        let other = Bag::new(&[40], &Device::flex());
+        step(
+            &mut optim,
+            MatrixBag::new(&[SHAPE], &Device::flex()),
+            0,
+            |_| true,
+        );
+        let other = MatrixBag::new(&[[1, 40]], &Device::flex());
         let failed = optim.reduce(&other, other.random_gradients(0, 0));
         crate::support::assert_mentions(failed.unwrap_err(), &["`reset_residuals`"]);
         Ok(())

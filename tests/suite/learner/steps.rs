@@ -62,9 +62,7 @@ fn rates(
 
 #[test]
 fn a_schedule_runs_whole_and_once_under_every_method_and_loader_and_on_other_ranks() {
-    let base = small_config("4bit");
-    let outer = base.clone().with_method(Method::Outer).with_local_steps(5);
-    for config in every_method(&base).into_iter().chain([outer]) {
+    for config in every_method(&small_config("4bit")) {
         for (loader, is_for_one) in (0..3).flat_map(|loader| [(loader, false), (loader, true)]) {
             let folder = TempDir::new().unwrap();
             let run = |ranks_and_epochs| {

@@ -1,0 +1,369 @@
+//! What a job is made of, how a seed picks each part, and what can be expected of the result.
+
+use burn::module::ParamGroup;
+use burn_compress::{CompressedOptimizerConfig, Method};
+use rand::seq::{IndexedRandom, SliceRandom};
+use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
+use serde_json::{Value, json};
+
+use crate::support::{CODECS, MATRIX_CODECS};
+
+/// The samples in a step, of all ranks together. Any drawn number of ranks divides it.
+pub const ROWS: usize = 60;
+const STEPS: usize = 7;
+
+/// Tensors that go dense, that share a bucket, and that are several buckets long.
+const SHAPES: [&[usize]; 12] = [
+    &[1],
+    &[7],
+    &[40],
+    &[300],
+    &[1501],
+    &[3, 5],
+    &[20, 12],
+    &[9, 64],
+    &[48, 33],
+    &[130, 16],
+    &[4, 2, 3, 3],
+    &[16, 6, 3, 3],
+];
+
+#[derive(Debug)]
+pub struct Job {
+    /// The keys of a settings file.
+    pub settings: Value,
+    /// The positions of tensors that have a codec of their own.
+    pub groups: Vec<(usize, &'static str)>,
+    pub inner: Inner,
+    /// Whether the inner optimizer rounds differently on each rank, as on a GPU.
+    pub drifts: bool,
+    pub shapes: Vec<&'static [usize]>,
+    /// The position of a tensor that the model has a second time, at its end.
+    pub tied: Option<usize>,
+    /// The position of a tensor that only the first sample of every third step uses.
+    pub rare: Option<usize>,
+    /// Above zero, the gradients depend on the weights.
+    pub curvature: f32,
+    pub is_uneven: bool,
+    /// The step in which the first sample's gradient is NaN.
+    pub spoilt_step: Option<usize>,
+    pub acts: Vec<Act>,
+    pub cluster: Cluster,
+    pub store: Store,
+    pub upset: Upset,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Inner {
+    Sgd,
+    Momentum,
+    Adam,
+    /// SGD with Burn's clipping of each tensor's norm.
+    Clipped,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Act {
+    Step(usize),
+    Flush,
+    Switch(&'static str),
+}
+
+/// The ranks, and the choices that must change no bit of the result.
+#[derive(Clone, Debug)]
+pub struct Cluster {
+    pub hosts: Vec<usize>,
+    pub has_bulk_channel: bool,
+    pub overlaps: bool,
+    /// The rank that plans as a GPU does, which makes all of them do so.
+    pub gpu: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Store {
+    Gathered,
+    Parts,
+    Background,
+}
+
+#[derive(Debug)]
+pub enum Upset {
+    /// The job saves and stops before act number `at`, and goes on in `cluster`.
+    Resume {
+        at: usize,
+        cluster: Cluster,
+    },
+    LostRank(Loss),
+}
+
+/// A rank ends at its exchange of this number, counted from the start of an act.
+#[derive(Clone, Copy, Debug)]
+pub struct Loss {
+    pub rank: usize,
+    pub act: usize,
+    pub exchange: usize,
+    /// Whether it ends after that exchange, so that some ranks may get a step ahead.
+    pub is_after: bool,
+}
+
+struct Dice {
+    rng: ChaCha8Rng,
+    /// Whether every codec is `none`, so that one device's weights are to be expected.
+    is_dense: bool,
+}
+
+impl Dice {
+    fn new(seed: u64) -> Self {
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
+        Self {
+            is_dense: rng.random_ratio(1, 4),
+            rng,
+        }
+    }
+
+    fn below(&mut self, end: usize) -> usize {
+        self.rng.random_range(0..end)
+    }
+
+    fn one_in(&mut self, count: usize) -> bool {
+        self.below(count) == 0
+    }
+
+    /// Once in `count` times, a number below `end`.
+    fn sometimes(&mut self, count: usize, end: usize) -> Option<usize> {
+        self.one_in(count).then(|| self.below(end))
+    }
+
+    fn pick<T: Clone>(&mut self, all: &[T]) -> T {
+        all.choose(&mut self.rng).unwrap().clone()
+    }
+
+    fn codec(&mut self) -> &'static str {
+        match self.is_dense {
+            true => "none",
+            false => self.pick(&[&CODECS[..], &MATRIX_CODECS, &MATRIX_CODECS].concat()),
+        }
+    }
+
+    fn hosts(&mut self) -> Vec<usize> {
+        let (ranks, hosts) = (self.pick(&[1, 2, 2, 2, 3, 3, 4, 5]), 1 + self.below(3));
+        (0..ranks).map(|_| self.below(hosts)).collect()
+    }
+
+    fn cluster(&mut self, hosts: Vec<usize>) -> Cluster {
+        Cluster {
+            has_bulk_channel: !self.one_in(3),
+            overlaps: self.one_in(2),
+            gpu: self.sometimes(2, hosts.len()),
+            hosts,
+        }
+    }
+
+    /// Once in `count` times, gives `key` one of the `values`.
+    fn set(&mut self, settings: &mut Value, count: usize, key: &str, values: Value) -> bool {
+        let is_set = self.one_in(count);
+        if is_set {
+            settings[key] = self.pick(values.as_array().unwrap());
+        }
+        is_set
+    }
+
+    /// `is_linear` leaves out all that bends or forgets a gradient.
+    fn settings(&mut self, is_linear: bool) -> Value {
+        use Method::{Gradients, OneBitAdam, Outer, Updates};
+        let methods = [Gradients, Gradients, Gradients, Updates, Outer, OneBitAdam];
+        let method = self.pick(&methods[..methods.len() - usize::from(is_linear)]);
+        let mut all = json!({ "compression": self.codec(), "method": method });
+        self.set(&mut all, 6, "dense_warmup", json!([1, 2, 4]));
+        if method == Gradients {
+            if self.set(&mut all, 3, "delay", json!([true])) {
+                self.set(&mut all, 2, "delayed_agreement", json!([true]));
+            }
+            self.set(&mut all, 6, "local_momentum", json!([0.5]));
+        } else if method == OneBitAdam {
+            self.set(&mut all, 1, "dense_warmup", json!([1, 3, STEPS]));
+        } else {
+            self.set(&mut all, 1, "local_steps", json!([1, 2, 3, 5]));
+            all["outer_momentum"] = json!(if is_linear {
+                0.0
+            } else {
+                self.pick(&[0.0, 0.5])
+            });
+        }
+        if method == Outer {
+            self.set(&mut all, 3, "overlap_steps", json!([1, 2, 9]));
+        }
+        if !is_linear {
+            self.set(&mut all, 2, "clip_norm", json!([1.0, 20.0, 500.0]));
+            self.set(&mut all, 6, "residual_decay", json!([0.1]));
+        }
+        self.set(&mut all, 3, "two_level", json!([true]));
+        self.set(&mut all, 6, "keep_zeros", json!([true]));
+        self.set(&mut all, 6, "density_warmup", json!([4]));
+        self.set(&mut all, 4, "top_k_values", json!(["f32", "int8"]));
+        self.set(&mut all, 1, "dense_below", json!([0, 10, 100, 1024]));
+        self.set(&mut all, 1, "block_size", json!([7, 32, 100, 512]));
+        self.set(
+            &mut all,
+            1,
+            "bucket_size",
+            json!([60, 200, 200, 450, 1 << 20]),
+        );
+        all
+    }
+}
+
+impl Job {
+    pub fn draw(seed: u64) -> Self {
+        let dice = &mut Dice::new(seed);
+        let is_linear = dice.one_in(2);
+        let settings = dice.settings(is_linear);
+        let has_own_momentum =
+            settings["method"] == "onebit-adam" || settings["local_momentum"] == 0.5;
+        let inner = match is_linear || has_own_momentum {
+            true => Inner::Sgd,
+            false => dice.pick(&[Inner::Sgd, Inner::Momentum, Inner::Adam, Inner::Clipped]),
+        };
+        let mut shapes = SHAPES.to_vec();
+        shapes.shuffle(&mut dice.rng);
+        shapes.truncate(2 + dice.below(5));
+        let (tensors, hosts) = (shapes.len(), dice.hosts());
+
+        let mut acts: Vec<Act> = (0..STEPS).map(Act::Step).collect();
+        for extra in [Act::Flush, Act::Switch(dice.codec())] {
+            if let Some(at) = dice.sometimes(5, STEPS) {
+                acts.insert(at, extra);
+            }
+        }
+        acts.push(Act::Flush);
+        let at = 1 + dice.below(acts.len() - 1);
+        let upset = match dice.below(4) {
+            0 if hosts.len() > 1 => Upset::LostRank(Loss {
+                rank: dice.below(hosts.len()),
+                act: at - 1,
+                exchange: dice.below(3),
+                is_after: dice.one_in(2),
+            }),
+            kind => {
+                let hosts = if kind == 1 {
+                    dice.hosts()
+                } else {
+                    hosts.clone()
+                };
+                Upset::Resume {
+                    at,
+                    cluster: dice.cluster(hosts),
+                }
+            }
+        };
+        let mut job = Self {
+            settings,
+            groups: (0..dice.pick(&[0, 0, 1, 2]))
+                .map(|_| (dice.below(tensors), dice.codec()))
+                .collect(),
+            inner,
+            drifts: dice.one_in(6),
+            shapes,
+            tied: dice.sometimes(4, tensors),
+            rare: dice.sometimes(4, tensors),
+            curvature: if is_linear { 0.0 } else { 0.5 },
+            is_uneven: dice.one_in(2),
+            spoilt_step: dice.sometimes(5, STEPS),
+            acts,
+            cluster: dice.cluster(hosts),
+            store: dice.pick(&[Store::Gathered, Store::Parts, Store::Background]),
+            upset,
+        };
+        // Other ranks take over the local steps of a round only roughly, so the round ends first.
+        if job.steps_alone() && job.changes_ranks() && is_linear {
+            job.acts.insert(at, Act::Flush);
+            if let Upset::Resume { at, .. } = &mut job.upset {
+                *at += 1;
+            }
+        }
+        job
+    }
+
+    pub fn config(&self) -> CompressedOptimizerConfig {
+        let config: CompressedOptimizerConfig =
+            serde_json::from_value(self.settings.clone()).unwrap();
+        self.groups
+            .iter()
+            .fold(config, |config, (position, codec)| {
+                let group = ParamGroup::from_predicate(format!("tensors.{position}."));
+                config.with_group(group, codec.parse().unwrap())
+            })
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        !self.settings[key].is_null()
+    }
+
+    /// Whether each rank has an inner optimizer of its own.
+    pub fn steps_alone(&self) -> bool {
+        self.has("local_steps")
+    }
+
+    pub fn can_overlap(&self) -> bool {
+        self.settings["method"] == "gradients" && !self.has("delay")
+    }
+
+    fn changes_ranks(&self) -> bool {
+        matches!(&self.upset, Upset::Resume { cluster, .. } if cluster.hosts != self.cluster.hosts)
+    }
+
+    fn loses_a_rank(&self) -> bool {
+        matches!(self.upset, Upset::LostRank(_))
+    }
+
+    pub fn resumes_to_the_same_bits(&self) -> bool {
+        !self.loses_a_rank() && !self.changes_ranks() && !self.drifts
+    }
+
+    /// Whether the weights are a weighted sum of the gradients, which are known beforehand.
+    fn is_linear(&self) -> bool {
+        // A rank with an optimizer of its own skips a NaN by itself.
+        self.curvature == 0.0 && !(self.steps_alone() && self.spoilt_step.is_some())
+    }
+
+    /// Whether the weights and the residuals together have all that went in.
+    pub fn loses_nothing(&self) -> bool {
+        self.is_linear() && !self.loses_a_rank()
+    }
+
+    pub fn equals_one_device(&self) -> bool {
+        let switches = self.acts.iter().filter_map(|act| match act {
+            Act::Switch(codec) => Some(*codec),
+            _ => None,
+        });
+        let mut codecs = self.groups.iter().map(|group| group.1).chain(switches);
+        let is_dense =
+            self.settings["compression"] == "none" && codecs.all(|codec| codec == "none");
+        let has_mean_gradient =
+            self.settings["method"] == "gradients" && !self.has("local_momentum");
+        let is_plain_adam = self.settings["dense_warmup"] == STEPS && self.rare.is_none();
+        let has_reference = match self.steps_alone() {
+            true => self.is_linear(),
+            false if has_mean_gradient => true,
+            // Each rank clips its own gradient.
+            false => !self.has("clip_norm") && (self.has("local_momentum") || is_plain_adam),
+        };
+        // Local steps, a delayed gradient and a velocity go with a lost rank.
+        let holds_gradients = self.steps_alone() || self.has("delay") || self.has("local_momentum");
+        is_dense && has_reference && !(self.loses_a_rank() && holds_gradients)
+    }
+
+    /// The samples of a step that `rank` has. It may have none.
+    pub fn rows(&self, step: usize, rank: usize, ranks: usize) -> std::ops::Range<usize> {
+        // A round of local steps is weighted as a whole, so only steady shares give one device's mean.
+        let seed = if self.steps_alone() { 0 } else { step };
+        let dice = &mut Dice::new((STEPS * self.shapes.len() + seed) as u64);
+        let cut = |rank: usize| match self.is_uneven {
+            true => 10 * dice.below(ROWS / 10 + 1),
+            false => rank * ROWS / ranks,
+        };
+        let mut edges: Vec<usize> = (1..ranks).map(cut).chain([0, ROWS]).collect();
+        edges.sort();
+        edges[rank]..edges[rank + 1]
+    }
+}

@@ -1,0 +1,303 @@
+//! Runs a drawn job on threads, through the calls that users make.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use burn::optim::GradientsParams;
+use burn_compress::{
+    BulkChannel, Checkpoints, CommError, Communicator, CompressedOptimizer, Error, Result,
+    ThreadCommunicator, Worker,
+};
+use serde::Deserialize;
+
+use super::draw::{Act, Cluster, Job, Loss, Store, Upset};
+use super::model::{ADAM_EPSILON, Model, RATE, optimizer};
+use crate::transports::run_wrapped;
+
+/// What all ranks that live have at the end.
+#[derive(Default)]
+pub struct Outcome {
+    pub weights: Vec<f32>,
+    residuals: Vec<StoredResidual>,
+    pub has_overlapped: bool,
+    pub has_recovered: bool,
+    pub has_drifted: bool,
+}
+
+/// The part of the stored format that says what a rank has not sent.
+#[derive(Deserialize)]
+struct StoredResidual {
+    path: String,
+    #[serde(with = "serde_bytes")]
+    sender: Vec<u8>,
+    owner_start: usize,
+    #[serde(with = "serde_bytes")]
+    owner: Vec<u8>,
+}
+
+impl Outcome {
+    /// The weights as they would be if every residual were applied.
+    pub fn with_residuals(&self, job: &Job) -> Vec<f32> {
+        let factor = if job.steps_alone() { 1.0 } else { -RATE as f32 };
+        let mut weights = self.weights.clone();
+        for residual in &self.residuals {
+            let position: usize = residual.path.split('.').nth(1).unwrap().parse().unwrap();
+            let earlier = job.shapes[..position].iter();
+            let start: usize = earlier.map(|shape| shape.iter().product::<usize>()).sum();
+            for (offset, bytes) in [
+                (0, &residual.sender),
+                (residual.owner_start, &residual.owner),
+            ] {
+                for (weight, bytes) in weights[start + offset..].iter_mut().zip(bytes.chunks(4)) {
+                    *weight += factor * bytemuck::pod_read_unaligned::<f32>(bytes);
+                }
+            }
+        }
+        weights
+    }
+}
+
+/// Counts down to the exchange at which a rank is lost.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Fuse {
+    #[default]
+    Off,
+    /// The exchanges that are left, and whether the rank ends after the last and not before it.
+    Lit(usize, bool),
+    Blown,
+}
+
+struct Wire {
+    inner: ThreadCommunicator,
+    host: usize,
+    has_bulk_channel: bool,
+    fuse: Arc<Mutex<Fuse>>,
+}
+
+impl Communicator for Wire {
+    fn rank(&self) -> usize {
+        self.inner.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.inner.size()
+    }
+
+    fn host(&self) -> usize {
+        self.host
+    }
+
+    fn exchange(
+        &mut self,
+        outgoing: &[&[u8]],
+        incoming: &mut [Vec<u8>],
+        timeout: Duration,
+    ) -> Result<(), CommError> {
+        let mut fuse = self.fuse.lock().unwrap();
+        let before = *fuse;
+        if let Fuse::Lit(left, is_after) = before {
+            *fuse = (left.checked_sub(1)).map_or(Fuse::Blown, |left| Fuse::Lit(left, is_after));
+        }
+        drop(fuse);
+        if before == Fuse::Lit(0, false) {
+            self.inner.abort("it has lost power");
+        }
+        let result = self.inner.exchange(outgoing, incoming, timeout);
+        if before == Fuse::Lit(0, true) {
+            self.inner.abort("it has lost power");
+        }
+        result
+    }
+
+    fn abort(&mut self, reason: &str) {
+        self.inner.abort(reason);
+    }
+
+    fn bulk_channel(&mut self) -> Option<Box<dyn BulkChannel>> {
+        self.has_bulk_channel.then(|| self.inner.bulk_channel())?
+    }
+
+    fn shrink(&mut self, timeout: Duration) -> Result<(), CommError> {
+        self.inner.shrink(timeout)
+    }
+}
+
+/// One rank's side of a run.
+struct Rank<'a> {
+    job: &'a Job,
+    cluster: &'a Cluster,
+    worker: Worker,
+    optim: CompressedOptimizer,
+    fuse: Arc<Mutex<Fuse>>,
+    /// The weights after each act since the last recovery.
+    history: BTreeMap<usize, Vec<f32>>,
+}
+
+impl Rank<'_> {
+    fn act(&mut self, act: Act, model: Model) -> Result<Model> {
+        let (job, optim) = (self.job, &mut self.optim);
+        let step = match act {
+            Act::Step(step) => step,
+            Act::Flush => return Ok(optim.flush(RATE, model)?),
+            Act::Switch(codec) => {
+                optim.set_compression(codec.parse()?);
+                return Ok(model);
+            }
+        };
+        let rows = job.rows(step, self.worker.rank(), self.worker.size());
+        let samples = job.is_uneven.then_some(rows.len());
+        let gradients = match (!rows.is_empty()).then(|| model.loss(job, step, rows)) {
+            None => GradientsParams::new(),
+            Some(loss) if self.cluster.overlaps && job.can_overlap() => {
+                optim.backward_onto(GradientsParams::new(), loss, &model, samples)?
+            }
+            Some(loss) => GradientsParams::from_grads(loss.backward(), &model),
+        };
+        Ok(match samples {
+            Some(samples) => optim.step_weighted(RATE, model, gradients, samples)?,
+            None => optim.step(RATE, model, gradients)?,
+        })
+    }
+
+    /// Goes from act number `done` to `end`, and outlives the loss of another rank.
+    fn train(&mut self, mut model: Model, mut done: usize, end: usize) -> Result<Model> {
+        let mut loss: Option<Loss> = match self.job.upset {
+            Upset::LostRank(loss) if loss.rank == self.worker.rank() => Some(loss),
+            _ => None,
+        };
+        loop {
+            if let Some(loss) = loss.take_if(|loss| loss.act == done) {
+                *self.fuse.lock().unwrap() = Fuse::Lit(loss.exchange, loss.is_after);
+            }
+            let result = if done < end {
+                self.act(self.job.acts[done], model.clone())
+            } else {
+                // No rank may leave while another can still need it for a recovery.
+                let mut fuse = self.fuse.lock().unwrap();
+                if let Fuse::Lit(..) = *fuse {
+                    *fuse = Fuse::Lit(0, false);
+                }
+                drop(fuse);
+                match self.worker.barrier() {
+                    Ok(()) => {
+                        self.history.insert(end - 1, model.weights(self.job));
+                        return Ok(model);
+                    }
+                    Err(error) => Err(error),
+                }
+            };
+            (model, done) = match result {
+                Ok(model) => {
+                    self.history.insert(done, model.weights(self.job));
+                    (model, done + 1)
+                }
+                Err(Error::Comm(_)) if self.outlives_a_loss() => {
+                    self.history.clear();
+                    self.optim.recover(model, &done)?
+                }
+                Err(error) => return Err(error),
+            };
+        }
+    }
+
+    fn outlives_a_loss(&self) -> bool {
+        matches!(self.job.upset, Upset::LostRank(_))
+            && self.worker.size() == self.cluster.hosts.len()
+            && *self.fuse.lock().unwrap() == Fuse::Off
+    }
+
+    fn run(&mut self, folder: Option<&Path>, end: usize) -> Result<()> {
+        let model = self
+            .optim
+            .broadcast(Model::new(self.job, self.worker.rank()))?;
+        let Some(folder) = folder else {
+            return self.train(model, 0, end).map(drop);
+        };
+        let store = self.job.store;
+        let mut parts = Checkpoints::new(folder).with_background(store == Store::Background);
+        let (model, done) = parts.load(&mut self.optim, model)?;
+        let model = self.train(model, done.unwrap_or(0), end)?;
+        match store {
+            _ if done.is_some() => Ok(()),
+            Store::Gathered => self.optim.save_checkpoint(folder, &model, &end),
+            _ => (parts.save(&mut self.optim, &model, &end)).and_then(|()| parts.wait(&self.optim)),
+        }
+    }
+
+    fn residuals(&self) -> Vec<StoredResidual> {
+        #[derive(Deserialize)]
+        struct Stored {
+            parameters: Vec<StoredResidual>,
+        }
+        let mut bytes = Vec::new();
+        ciborium::into_writer(&self.optim.residuals().unwrap(), &mut bytes).unwrap();
+        ciborium::from_reader::<Stored, _>(&bytes[..])
+            .unwrap()
+            .parameters
+    }
+}
+
+/// Runs the acts up to number `end`, and checks that the replicas are equal whenever they should be.
+/// With a folder it resumes from there, or else saves there at the end.
+pub fn run(job: &Job, cluster: &Cluster, folder: Option<&Path>, end: usize) -> Outcome {
+    let wrap = |inner: ThreadCommunicator| {
+        let fuse = Arc::<Mutex<Fuse>>::default();
+        let wire = Wire {
+            host: cluster.hosts[inner.rank()],
+            has_bulk_channel: cluster.has_bulk_channel,
+            fuse: fuse.clone(),
+            inner,
+        };
+        (wire, fuse)
+    };
+    let mut config = job.config();
+    if job.settings["method"] == "onebit-adam" {
+        config = config.with_adam_epsilon(ADAM_EPSILON.into());
+    }
+    let ranks = run_wrapped(cluster.hosts.len(), wrap, |worker, fuse| {
+        worker.set_timeout(Duration::from_secs(60));
+        if cluster.gpu == Some(worker.rank()) {
+            worker.pose_as_gpu();
+        }
+        let inner = optimizer(job.inner, job.drifts.then_some(worker.rank() % 3));
+        let mut rank = Rank {
+            optim: config.init(inner, &worker).unwrap(),
+            history: BTreeMap::new(),
+            job,
+            cluster,
+            worker,
+            fuse,
+        };
+        let result = rank.run(folder, end);
+        if *rank.fuse.lock().unwrap() == Fuse::Blown {
+            return None;
+        }
+        result.unwrap();
+        let has_residuals = job.loses_nothing() && end == job.acts.len();
+        let residuals = has_residuals.then(|| rank.residuals());
+        Some((rank.history, residuals, rank.optim.stats()))
+    });
+    let ranks: Vec<_> = ranks.into_iter().flatten().collect();
+    let mut outcome = Outcome {
+        has_recovered: ranks.len() < cluster.hosts.len(),
+        ..Outcome::default()
+    };
+    let mut agreed = BTreeMap::new();
+    for (history, residuals, stats) in ranks {
+        for (act, weights) in history {
+            let differs = *agreed.entry(act).or_insert_with(|| weights.clone()) != weights;
+            let may_differ = (job.steps_alone() || job.drifts) && job.acts[act] != Act::Flush;
+            assert!(
+                may_differ || !differs,
+                "the replicas differ after act {act}"
+            );
+            outcome.has_drifted |= differs && !job.steps_alone();
+        }
+        outcome.residuals.extend(residuals.into_iter().flatten());
+        outcome.has_overlapped |= stats.overlapped_steps > 0;
+    }
+    outcome.weights = agreed.pop_last().unwrap().1;
+    outcome
+}
