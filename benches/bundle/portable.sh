@@ -37,7 +37,7 @@ prepare_portable() {
     # CubeCL picks its CUDA compiler by a Cargo feature. This copy picks it when the program runs.
     edited_copy cubecl-cuda "$CUBECL_CUDA" src/compiler.rs \
         's/cfg!(feature = "cpp")/std::env::var_os("CUBECL_CUDA_NVRTC").is_some()/'
-    # Without VK_KHR_workgroup_memory_explicit_layout, cubecl-spirv 0.11.3 gives shared memory the
+    # Without VK_KHR_workgroup_memory_explicit_layout, cubecl-spirv 0.11.4 gives shared memory the
     # type of its pointer and the reverse, and Debian 12's Mesa crashes on that.
     edited_copy cubecl-spirv "$PORTABLE/cubecl-spirv" src/ops/memory.rs \
         '/^fn lower_shared_implicit/,/^}/{s/let ty =/let value_ty =/;t;s/let value_ty =/let ty =/}'

@@ -41,7 +41,7 @@ impl Backend {
     }
 }
 
-/// The discrete GPUs, or else the best adapter. Unlike adapters would round differently.
+/// The discrete GPUs, or else the best adapter. A slower adapter would hold the others up.
 #[cfg(feature = "wgpu")]
 fn wgpu_devices() -> Vec<Device> {
     use burn::tensor::{DeviceKind, DeviceType};

@@ -23,8 +23,9 @@ use crate::{Compression, Error, Forecast, Method, Result, Skip, Stats, StepError
 ///
 /// Make it with [`CompressedOptimizerConfig::init`](crate::CompressedOptimizerConfig::init).
 /// Every rank calls [`broadcast`](Self::broadcast) once and then [`step`](Self::step) equally
-/// often. After each step the trained parameters are bit-identical on all ranks. With one worker
-/// nothing is compressed, and it equals the inner optimizer.
+/// often. On CPUs, the trained parameters are then bit-identical on all ranks after each step. GPUs
+/// can differ in their last bits, which the ranks [mend](crate::CompressedOptimizerConfig::with_replica_check).
+/// With one worker nothing is compressed, and it equals the inner optimizer.
 ///
 /// A run repeats exactly for a seed. The exception is ranks on threads whose model draws from Burn's
 /// global generator while it trains, as dropout does: they take turns at it in no fixed order.
@@ -237,6 +238,10 @@ impl CompressedOptimizer {
     /// It applies a [delayed](crate::CompressedOptimizerConfig::with_delay) gradient at the rate
     /// `lr`, exchanges the [local steps](crate::CompressedOptimizerConfig::with_local_steps) so far,
     /// and merges the tensors that have no gradient, such as batch norm's statistics. Every rank calls it.
+    ///
+    /// # Errors
+    ///
+    /// If a rank is lost, or the trained weights differ by more than rounding.
     pub fn flush<M: Module>(
         &mut self,
         lr: impl Into<ModuleLearningRate>,

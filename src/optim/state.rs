@@ -25,7 +25,7 @@ impl CompressedOptimizer {
     ///
     /// [`Error::Checkpoint`] on every rank, if the disk fails, the folder has another run's
     /// checkpoint, or this state could not be resumed. The last checkpoint is then intact, and
-    /// training can go on.
+    /// training can go on. [`Error::RankMismatch`] if the trained weights differ by more than rounding.
     ///
     /// ```
     /// use burn::{nn::LinearConfig, optim::AdamConfig, prelude::*};

@@ -184,3 +184,63 @@ fn orthonormal(factors: Vec<(Tensor<1>, Basis)>) -> Vec<Tensor<1>> {
     }
     results.into_iter().flatten().collect()
 }
+
+#[cfg(all(test, any(feature = "flex", feature = "ndarray", feature = "_cube")))]
+mod tests {
+    use burn::tensor::{Device, TensorData};
+    use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
+
+    use super::*;
+    use crate::layout::Precision;
+
+    /// A matrix that is worth a high rank is too large for the suite. The default device is a GPU
+    /// whenever one is built in, and 33 earlier vectors are more than one of its passes takes.
+    #[test]
+    fn factors_of_a_high_rank_become_orthonormal_and_keep_their_span() {
+        const LEN: usize = 70;
+        let mut rng = ChaCha8Rng::seed_from_u64(0);
+        for rank in [9, 35] {
+            let mut set: Vec<f32> = (0..rank * LEN)
+                .map(|_| rng.random_range(-1.0..1.0))
+                .collect();
+            // The third vector is nearly the first, and the last is the second.
+            (0..LEN)
+                .for_each(|place| set[2 * LEN + place] = set[place] + 1e-3 * set[2 * LEN + place]);
+            set.copy_within(LEN..2 * LEN, (rank - 1) * LEN);
+            let tensor = Tensor::from_data(
+                TensorData::new(set.clone(), [rank * LEN]),
+                &Device::default(),
+            );
+            let basis = Basis {
+                len: LEN,
+                rank,
+                noise: 0.0,
+                precision: Precision::F32,
+            };
+            for turned in orthonormal(vec![(tensor, basis); 2]) {
+                let turned: Vec<f32> = turned.try_into_vec_as().unwrap();
+                assert_eq!(turned[(rank - 1) * LEN..], [0.0; LEN]);
+                let dot = |one: &[f32], other: &[f32]| {
+                    one.iter().zip(other).map(|(a, b)| a * b).sum::<f32>()
+                };
+                for (index, vector) in turned.chunks(LEN).enumerate().take(rank - 1) {
+                    assert!(
+                        (dot(vector, vector) - 1.0).abs() < 1e-5,
+                        "{index} of {rank}"
+                    );
+                    let earlier = turned
+                        .chunks(LEN)
+                        .take(index)
+                        .chain(set.chunks(LEN).take(index));
+                    assert!(
+                        earlier
+                            .into_iter()
+                            .all(|other| dot(vector, other).abs() < 1e-5),
+                        "{index} of {rank}"
+                    );
+                    assert!(dot(vector, &set[index * LEN..]) > 1e-3, "{index} of {rank}");
+                }
+            }
+        }
+    }
+}

@@ -74,12 +74,18 @@ fn loss_after_a_bad_batch(
     bad: usize,
 ) -> f32 {
     const LEN: usize = 512;
+    const STEPS: usize = 160;
+    // Every run has the same noise, and drawing it takes longer than a run.
+    static NOISE: std::sync::LazyLock<Vec<Vec<f32>>> = std::sync::LazyLock::new(|| {
+        (0..8 * STEPS as u64)
+            .map(|seed| random(LEN, seed))
+            .collect()
+    });
     let losses = run_threads(4, |worker| {
         let mut optim = config.init(inner.clone(), &worker)?;
         let (mut model, mut sum) = (Bag::new(&[LEN], &Device::flex()), 0.0);
-        for step in 0..160 {
-            let noise =
-                [0, 1].map(|half| random::<f32>(LEN, (8 * step + 2 * worker.rank() + half) as u64));
+        for step in 0..STEPS {
+            let noise = &NOISE[8 * step + 2 * worker.rank()..];
             let factor = if step == 100 && worker.rank() < bad {
                 1e4
             } else {

@@ -87,11 +87,12 @@ impl Communicator for Echo {
     }
 }
 
-/// The events of the second `reduce`, in which the replicas are compared too.
-fn events_of_a_step(codec: &str, is_delayed: bool) -> BTreeMap<String, usize> {
+/// The events of the second `reduce`.
+fn events_of_a_step(codec: &str, is_delayed: bool, is_checked: bool) -> BTreeMap<String, usize> {
     let config = CompressedOptimizerConfig::new(codec.parse().unwrap())
         .with_bucket_size((1 << 20) / SHRINK)
         .with_gather_quota(1)
+        .with_replica_check(is_checked)
         .with_delay(is_delayed);
     let (device, worker) = (
         Device::wgpu(Default::default()),
@@ -122,17 +123,20 @@ fn a_step_takes_few_launches_and_waits() {
         log::set_logger(&Counter).unwrap();
         log::set_max_level(log::LevelFilter::Trace);
         let _observation = LaunchObservation::new(Arc::new(Counter));
-        for (codec, is_delayed, most_launches, most_waits) in [
-            ("1bit", false, 600, 4),
-            ("4bit", true, 600, 4),
-            ("signs", false, 600, 4),
-            ("none", false, 600, 4),
-            ("bf16", false, 600, 4),
-            ("topk", false, 600, 4),
-            // Its matrices share no launch, and it has a second sum.
-            ("lowrank:2", false, 11 * TENSORS, 6),
+        for (codec, is_delayed, is_checked, most_launches, all_waits) in [
+            ("1bit", false, false, 550, 3),
+            // It waits before it hands its values to another thread, and before it takes the means.
+            ("4bit", true, false, 550, 5),
+            ("signs", false, false, 550, 3),
+            ("none", false, false, 100, 3),
+            ("bf16", false, false, 550, 3),
+            ("topk", false, false, 550, 3),
+            // Its matrices share few launches, and it has a second sum.
+            ("lowrank:2", false, false, 13 * TENSORS, 5),
+            // A comparison of the replicas takes a sample of each tensor, and its checksum.
+            ("none", false, true, 100 + 5 * TENSORS / 4, 5),
         ] {
-            let events = events_of_a_step(codec, is_delayed);
+            let events = events_of_a_step(codec, is_delayed, is_checked);
             let total = |kind| {
                 events
                     .iter()
@@ -141,10 +145,9 @@ fn a_step_takes_few_launches_and_waits() {
                     .sum::<usize>()
             };
             let [launches, waits, uploads] = ["launch", "waiting", "uploading"].map(total);
+            println!("{codec}: {launches} launches");
             assert!(
-                (100..=most_launches).contains(&launches)
-                    && (3..=most_waits).contains(&waits)
-                    && uploads == 0,
+                (50..=most_launches).contains(&launches) && waits == all_waits && uploads == 0,
                 "{codec}: {events:#?}"
             );
         }

@@ -112,6 +112,8 @@ fn matrices_match_a_plain_power_iteration(device: &Device) {
     for_each_float!(run(device, 1, &[[33, 36], [65, 23], [19, 260]]));
     run::<f32>(device, 5, &[[93, 76]]);
     run::<f32>(device, 4, &[[1030, 68]]);
+    // Factors of one shape share a launch, also from matrices of other shapes.
+    run::<f32>(device, 2, &[[40, 48], [48, 40], [40, 48], [61, 48]]);
 }
 
 fn zero_tiny_huge_and_deficient_gradients_stay_finite(device: &Device) {

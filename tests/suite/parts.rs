@@ -468,3 +468,64 @@ mod on_flex {
         assert_close(&floats(resumed), &floats(unbroken), 1e-3);
     }
 }
+
+/// CubeCL keeps a stream and its pinned memory for each thread that has read from a GPU.
+#[test]
+#[cfg(feature = "flex")]
+fn one_thread_reads_the_optimizer_for_all_saves_in_the_background() {
+    use std::sync::Mutex;
+    use std::thread::{self, ThreadId};
+
+    use burn::optim::{LearningRate, Optimizer, RecordState, StateSink, StateSource};
+
+    static READERS: Mutex<Vec<ThreadId>> = Mutex::new(Vec::new());
+
+    #[derive(Clone)]
+    struct Witness;
+
+    impl RecordState for Witness {
+        fn state_flatten(&self, _: &str, _: &mut StateSink) {
+            READERS.lock().unwrap().push(thread::current().id());
+        }
+
+        fn state_unflatten(_: &str, _: &mut StateSource, _: &Device) -> Option<Self> {
+            Some(Self)
+        }
+    }
+
+    impl Optimizer for Witness {
+        type State<const D: usize> = Self;
+
+        fn step<const D: usize>(
+            &self,
+            _: LearningRate,
+            weights: Tensor<D>,
+            _: Tensor<D>,
+            _: Option<Self>,
+        ) -> (Tensor<D>, Option<Self>) {
+            (weights, Some(Self))
+        }
+
+        fn to_device<const D: usize>(state: Self, _: &Device) -> Self {
+            state
+        }
+    }
+
+    let folder = tempfile::tempdir().unwrap();
+    burn_compress::run_threads(1, |worker| {
+        let mut optim = small_config("none").init(Witness, &worker)?;
+        let mut checkpoints = Checkpoints::new(folder.path()).with_background(true);
+        let mut model = crate::support::Bag::new(&[3], &Device::flex());
+        for step in 0..3 {
+            let gradients = model.random_gradients(0, step);
+            model = optim.step(0.1, model, gradients)?;
+            checkpoints.save(&mut optim, &model, &step)?;
+        }
+        checkpoints.wait(&optim)?;
+        let readers = READERS.lock().unwrap();
+        assert_eq!(*readers, [readers[0]; 3]);
+        assert_ne!(readers[0], thread::current().id());
+        Ok(())
+    })
+    .unwrap();
+}

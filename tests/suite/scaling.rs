@@ -9,7 +9,7 @@ use std::time::Duration;
 use burn::prelude::*;
 use burn_compress::{CommError, Communicator, CompressedOptimizerConfig, Worker};
 
-use crate::support::{Bag, sgd};
+use crate::support::{Bag, sgd, tiled_random};
 use crate::transports::run_tapped;
 
 const CODECS: [&str; 5] = ["none", "bf16", "4bit", "1bit", "topk"];
@@ -185,7 +185,12 @@ fn a_step_needs_the_residuals_and_under_a_quarter_of_a_copy_more() {
             for step in 0..3 {
                 worker.barrier()?;
                 // The last step lacks a gradient, so the buckets are planned again.
-                let mut gradients = model.random_values::<f32>(worker.rank(), step);
+                let values = tiled_random::<f32>(VALUES, (10 * step + worker.rank()) as u64);
+                let mut gradients: Vec<_> = (values
+                    .chunks(VALUES / tensors)
+                    .map(|own| Some(own.to_vec())))
+                .collect();
+                drop(values);
                 gradients.truncate(if step == 2 {
                     (tensors - 1).max(1)
                 } else {

@@ -78,6 +78,15 @@ pub fn random<T: Real>(len: usize, seed: u64) -> Vec<T> {
         .collect()
 }
 
+/// Like [`random`], and it repeats after a prime number of values. Drawing millions takes seconds.
+pub fn tiled_random<T: Real>(len: usize, seed: u64) -> Vec<T> {
+    const PERIOD: usize = 4099;
+    let mut values = random(PERIOD.min(len), seed).repeat(len.div_ceil(PERIOD));
+    values.truncate(len);
+    values.shrink_to_fit();
+    values
+}
+
 pub fn tensor<T: Real, const D: usize>(
     values: &[T],
     dims: [usize; D],

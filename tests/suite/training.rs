@@ -6,11 +6,14 @@ use burn::optim::{AdamConfig, GradientsParams};
 use burn::prelude::*;
 use burn_compress::{CompressedOptimizerConfig, run_threads};
 
-use crate::support::{CODECS, assert_close, is_exact, random, sgd, small_config, tensor, values};
+use crate::support::{
+    CODECS, MatrixBag, assert_close, is_exact, random, sgd, small_config, tensor, values,
+};
 
 on_every_backend!(
     every_codec_learns_with_identical_replicas,
     a_run_repeats_exactly,
+    a_layer_of_several_parts_moves_though_other_codecs_lie_between_them,
     one_worker_equals_the_plain_optimizer,
     weighted_dense_equals_one_large_batch,
     gradients_can_be_clipped_between_reduce_and_step,
@@ -100,6 +103,28 @@ fn every_codec_learns_with_identical_replicas(device: &Device) {
             "{codec}: the loss went from {start} to {end}"
         );
     }
+}
+
+/// The MLP 784-512-5120-10 under the default settings, with 256 times fewer values. A GPU sends
+/// all in one wave, in which the dense biases lie between two parts of the middle layer.
+fn a_layer_of_several_parts_moves_though_other_codecs_lie_between_them(device: &Device) {
+    let shapes = [[49, 32], [1, 2], [32, 320], [1, 20], [20, 10], [1, 1]];
+    let config = CompressedOptimizerConfig::default()
+        .with_bucket_size((1 << 20) / 256)
+        .with_dense_below(1024 / 256)
+        .with_block_size(32);
+    let weights = run_threads(2, |worker| {
+        worker.pose_as_gpu();
+        let (mut optim, mut model) = (sgd(&config, &worker), MatrixBag::new(&shapes, device));
+        let ones = shapes.map(|[rows, width]| Some(vec![1.0f32; rows * width]));
+        for _ in 0..3 {
+            let gradients = model.gradients(&ones);
+            model = optim.step(1.0, model, gradients)?;
+        }
+        Ok(model.weights().concat())
+    });
+    let weights = weights.unwrap().concat();
+    assert_close(&weights, &vec![-2.0; weights.len()], 1e-3);
 }
 
 fn a_run_repeats_exactly(device: &Device) {

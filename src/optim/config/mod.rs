@@ -244,11 +244,12 @@ impl CompressedOptimizerConfig {
         self
     }
 
-    /// Whether ranks compare checksums of their weights after 1, 2, 4, ... 256 steps and after
-    /// every 256 more. On by default.
+    /// Whether ranks compare their trained weights after 1, 2, 4, ... 256 steps, after every 256
+    /// more, and in each flush and save. On by default.
     ///
-    /// It catches a missing broadcast or different inner optimizers. Turn it off if you mix
-    /// devices that round differently, and accept that replicas drift.
+    /// What rounding has parted, as on GPUs, is mended with rank 0's weights. That sends one copy of
+    /// them in 1,024 steps, and one in each flush or save. A real difference, as from a missing
+    /// broadcast, is an [`Error::RankMismatch`](crate::Error::RankMismatch) that names the parameter.
     #[must_use]
     pub fn with_replica_check(mut self, replica_check: bool) -> Self {
         self.0.replica_check = replica_check;

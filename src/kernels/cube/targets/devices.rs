@@ -104,7 +104,7 @@ impl Target {
                 supports_vulkan_compiler: true,
                 vulkan: VulkanCompilationOptions {
                     supports_dp4a: true,
-                    // Without it, CubeCL 0.11.3 writes invalid SPIR-V for any shared memory.
+                    // Without it, CubeCL 0.11.4 writes invalid SPIR-V for any shared memory.
                     supports_explicit_smem: true,
                     supports_uniform_standard_layout: true,
                     max_spirv_version: (1, 6),

@@ -23,7 +23,7 @@ fn compile_all(target: Target) {
     let mut seen = HashSet::new();
     variants::launch_all(&recording.client, |variant| {
         for (number, kernel) in recording.take().into_iter().enumerate() {
-            // The others are Burn's and cubek's.
+            // The others are Burn's.
             if !kernel.name().starts_with("burn_compress") || !seen.insert(kernel.id()) {
                 continue;
             }
