@@ -246,7 +246,7 @@ impl<M: Module> Extra for Compressed<'_, M> {
         self.optimizer.meet(Call::Save, &parameters, &worker)?;
         *self.model.live = self
             .optimizer
-            .mend(Occasion::Save, self.model.live, &worker)?;
+            .mend(Occasion::End, self.model.live, &worker)?;
         Ok(())
     }
 

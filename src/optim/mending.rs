@@ -25,13 +25,15 @@ impl CompressedOptimizer {
         mended.map_err(|error| StepError::new(error, model))
     }
 
-    /// Like [`mend_if_drifted`](Self::mend_if_drifted), for a call that cannot change the model.
-    pub(super) fn refuse_real_difference(&mut self, model: &impl Module) -> Result<()> {
-        if self.reducer.replicas_differ {
-            let (parameters, worker) = (parameters::list(model), self.worker.clone());
-            self.reconcile(Occasion::Reduce, model, &parameters, &worker)?;
-        }
-        Ok(())
+    /// Collective. For a call that only borrows the model, and so can mend nothing.
+    pub(super) fn refuse_real_difference(
+        &mut self,
+        occasion: Occasion,
+        model: &impl Module,
+    ) -> Result<()> {
+        let (parameters, worker) = (parameters::list(model), self.worker.clone());
+        self.reconcile(occasion, model, &parameters, &worker)
+            .map(drop)
     }
 
     /// Collective. A copy of `model` with rank 0's weights, where the `occasion` calls for them.

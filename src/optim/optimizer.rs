@@ -16,7 +16,7 @@ use crate::collective::{Merger, Reducer, Share};
 use crate::comm::Call;
 use crate::method::{Algorithm, Stepper, local};
 use crate::model::{broadcast, parameters};
-use crate::replicas::ReplicaCheck;
+use crate::replicas::{Occasion, ReplicaCheck};
 use crate::{Compression, Error, Forecast, Method, Result, Skip, Stats, StepError, Worker};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
@@ -281,6 +281,7 @@ impl CompressedOptimizer {
         }
         let parameters = parameters::list(model);
         self.meet(Call::Flush, &parameters, &self.worker.clone())?;
+        self.refuse_real_difference(Occasion::End, model)?;
         let means = self.algorithm.take_delayed();
         self.hand_over(means, model, &parameters)
     }

@@ -83,7 +83,7 @@ impl CompressedOptimizer {
     ) -> Result<(M, Vec<Parameter>)> {
         let (parameters, worker) = (parameters::list(model), self.worker.metered());
         self.meet(Call::Save, &parameters, &worker)?;
-        let model = self.mend(Occasion::Save, model, &worker)?;
+        let model = self.mend(Occasion::End, model, &worker)?;
         extras.each(|extra| extra.meet())?;
         worker.alone(
             self.prepare_save(&model)

@@ -53,8 +53,6 @@ impl CompressedOptimizer {
         if self.reducer.counts.steps == 0 && self.saved_at.is_none() {
             self.base = None;
         }
-        // The weights may be quite other ones now.
-        self.check.drop_baselines();
         self.note_base(model)?;
         if self.settings.rank_seeds {
             self.seeds
@@ -200,7 +198,7 @@ impl CompressedOptimizer {
             this.apply(means, replica, context)
         })?;
         let worker = self.worker.clone();
-        self.mend(Occasion::Flush, &model, &worker)
+        self.mend(Occasion::End, &model, &worker)
             .map_err(|error| StepError::new(error, model))
     }
 
@@ -208,8 +206,8 @@ impl CompressedOptimizer {
     fn open_flush<M: Module>(&mut self, model: &M, parameters: &[Parameter]) -> Result<(Flat, M)> {
         self.meet(Call::Flush, parameters, &self.worker.clone())?;
         let moved = self.algorithm.standing().moved.unwrap_or_default();
-        let is_statistic =
-            |index: usize| !parameters[index].is_trained && moved.get(index) != Some(&true);
+        let trained = self.check.trained(parameters);
+        let is_statistic = |index: usize| !trained[index] && moved.get(index) != Some(&true);
         let eligible: Vec<bool> = (0..parameters.len()).map(is_statistic).collect();
         let means = statistics::means(model, parameters, &eligible, &self.worker)?;
         let merged = self
@@ -263,7 +261,9 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         share: Share,
     ) -> Result<Option<GradientsParams>> {
-        self.refuse_real_difference(model)?;
+        if self.reducer.replicas_differ {
+            self.refuse_real_difference(Occasion::Step, model)?;
+        }
         let parameters = &parameters::list(model);
         let own = self.contribution(model, parameters, grads, share);
         self.widening.is_stepped_by_hand = true;

@@ -1,6 +1,6 @@
-//! Says when the ranks compare checksums of their weights, and remembers where the weights were then.
+//! Says which weights the ranks compare, and when.
 
-use super::tolerance::Sample;
+use super::tolerance::{self, Sample};
 use crate::Result;
 use crate::comm::Description;
 use crate::model::{Flat, Parameter, parameters};
@@ -9,16 +9,15 @@ use crate::ops::scan::checksums;
 /// The most exchanges between two comparisons.
 const INTERVAL: u64 = 256;
 
-/// It watches the parameters that are trained, or have been. Running statistics may differ.
 #[derive(Default)]
 pub(crate) struct ReplicaCheck {
     pub(super) is_on: bool,
     model: Description,
     updated: Vec<bool>,
-    /// For each parameter, its weights when the replicas were last equal.
-    pub(super) baselines: Vec<Option<Sample>>,
-    /// Its weights at the last comparison. They become the baseline unless the checksums differ.
-    pub(super) candidates: Vec<Option<Sample>>,
+    /// A sample of each parameter before the run's first update. A resumed run has none.
+    pub(super) starts: Vec<Option<Sample>>,
+    /// How many exchanges there had been when a step last compared whole tensors.
+    pub(super) copied_at: Option<u64>,
 }
 
 impl ReplicaCheck {
@@ -33,9 +32,7 @@ impl ReplicaCheck {
     fn adopt(&mut self, parameters: &[Parameter]) {
         let model = parameters::describe(parameters);
         if model != self.model {
-            (self.model, self.updated) = (model, Vec::new());
-            self.baselines = vec![None; parameters.len()];
-            self.candidates = vec![None; parameters.len()];
+            (self.model, self.updated, self.starts) = (model, Vec::new(), Vec::new());
         }
     }
 
@@ -46,11 +43,6 @@ impl ReplicaCheck {
         for (updated, mean) in self.updated.iter_mut().zip(means) {
             *updated |= mean.is_some();
         }
-    }
-
-    pub fn drop_baselines(&mut self) {
-        self.baselines.fill(None);
-        self.candidates.fill(None);
     }
 
     pub fn forget(&mut self) {
@@ -67,11 +59,28 @@ impl ReplicaCheck {
         exchanges.is_multiple_of(INTERVAL) || exchanges < INTERVAL && exchanges.is_power_of_two()
     }
 
-    /// The parameters to compare. A tied one is left out, since it follows its first.
-    pub(super) fn watched(&mut self, parameters: &[Parameter]) -> Vec<bool> {
+    /// Whether each parameter is being trained. A model from `valid()` marks none as such, and it is
+    /// then those that have been updated.
+    pub fn trained(&mut self, parameters: &[Parameter]) -> Vec<bool> {
         self.adopt(parameters);
+        let marked: Vec<bool> = parameters.iter().map(|one| one.is_trained).collect();
+        match marked.contains(&true) || self.updated.is_empty() {
+            true => marked,
+            false => self.updated.clone(),
+        }
+    }
+
+    /// The parameters to compare. A step leaves out those that another optimizer may be moving, and a
+    /// tied one follows its first.
+    pub(super) fn watched(&mut self, parameters: &[Parameter], is_in_step: bool) -> Vec<bool> {
+        let trained = self.trained(parameters);
         let is_watched = |(index, parameter): (usize, &Parameter)| {
-            (parameter.is_trained || self.updated.get(index) == Some(&true)) && !parameter.is_tied()
+            let is_updated = self.updated.get(index) == Some(&true);
+            let is_own = match is_in_step {
+                true => trained[index] && is_updated,
+                false => trained[index] || is_updated,
+            };
+            is_own && !parameter.is_tied()
         };
         parameters.iter().enumerate().map(is_watched).collect()
     }
@@ -84,26 +93,15 @@ impl ReplicaCheck {
         exchanges: u64,
         read: impl FnOnce(&[bool]) -> Result<Flat>,
     ) -> Result<Option<u64>> {
-        let is_due = Self::is_due(exchanges);
-        // A resumed run needs a baseline before its first comparison.
-        if !self.is_on || !is_due && self.baselines.iter().any(Option::is_some) {
+        if !self.is_on || !Self::is_due(exchanges) {
             return Ok(None);
         }
-        let weights = read(&self.watched(parameters))?;
-        for (index, sample) in Sample::of_each(&weights, exchanges)?
-            .into_iter()
-            .enumerate()
-        {
-            // A skipped step makes the same comparison again, and the first one had no result.
-            let passed = self.candidates[index]
-                .take()
-                .filter(|old| old.exchanges < exchanges);
-            let baseline = &mut self.baselines[index];
-            *baseline = passed.or(baseline.take()).or_else(|| sample.clone());
-            self.candidates[index] = sample;
+        // Before the first update, any trained parameter may turn out to be this optimizer's.
+        let weights = read(&self.watched(parameters, exchanges > 0))?;
+        if exchanges == 0 {
+            self.starts = tolerance::samples(&weights)?;
         }
-        let join = |all: u64, next: u64| all.rotate_left(7) ^ next;
-        let all = is_due.then(|| checksums(&weights)).transpose()?;
-        Ok(all.map(|all| all.into_iter().flatten().fold(0, join)))
+        let all = checksums(&weights)?.into_iter().flatten();
+        Ok(Some(all.fold(0, |all, next| all.rotate_left(7) ^ next)))
     }
 }

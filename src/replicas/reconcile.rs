@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::ReplicaCheck;
-use super::tolerance::{Gap, Sample};
+use super::tolerance;
 use crate::comm::{Call, Receiver, odd_one_out};
 use crate::model::{Flat, Parameter, parameters};
 use crate::ops::device::{confirm, download};
@@ -17,14 +17,10 @@ const MEND_INTERVAL: u64 = 1024;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Occasion {
-    /// A step, which mends what is overdue or notably apart.
+    /// A step, which mends the first difference, and then what is overdue or notably apart.
     Step,
-    /// A call that only borrows the model, and so can mend nothing. It looks for real differences.
-    Reduce,
-    /// A flush, which mends every difference.
-    Flush,
-    /// A save, which mends every difference in its copy of the model.
-    Save,
+    /// A flush or a save, which mends every difference.
+    End,
 }
 
 /// What one rank tells the others of its replica.
@@ -32,16 +28,47 @@ pub(crate) enum Occasion {
 struct Report {
     /// A checksum of the parameters' paths, shapes and types.
     model: u32,
-    parameters: Vec<Option<Summary>>,
+    /// Whether to mend every gap, however small it is. There are no samples then.
+    is_due: bool,
+    /// The checksum and a sample of each parameter that it watches.
+    parameters: Vec<Option<(u64, Vec<f32>)>>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Summary {
-    checksum: u64,
-    /// Whether to compare it in full, however small the gap is.
-    is_due: bool,
-    /// Empty if it is due.
-    sample: Vec<f32>,
+impl Report {
+    fn new(parameters: &[Parameter], weights: &Flat, is_due: bool) -> Result<Self> {
+        let mut samples = match is_due {
+            true => Vec::new(),
+            false => tolerance::samples(weights)?,
+        }
+        .into_iter();
+        let with_sample = |checksum: Option<u64>| {
+            let sample = samples.next().flatten().unwrap_or_default();
+            Some((
+                checksum?,
+                sample.into_iter().map(|value| value as f32).collect(),
+            ))
+        };
+        Ok(Self {
+            model: crc32fast::hash(parameters::describe(parameters).0.concat().as_bytes()),
+            is_due,
+            parameters: checksums(weights)?.into_iter().map(with_sample).collect(),
+        })
+    }
+}
+
+/// Every rank has the same reports, and so comes to the same answer.
+fn is_worth_mending(reports: &[Report], index: usize, parameter: &Parameter) -> bool {
+    let own = reports
+        .iter()
+        .map(|report| report.parameters.get(index)?.as_ref());
+    // Only a parameter that every rank trains has to be equal.
+    let Some(all) = own.collect::<Option<Vec<_>>>() else {
+        return false;
+    };
+    let is_due = reports.iter().any(|report| report.is_due);
+    all.iter().any(|(checksum, sample)| {
+        *checksum != all[0].0 && (is_due || tolerance::is_notable(parameter, [sample, &all[0].1]))
+    })
 }
 
 impl ReplicaCheck {
@@ -62,78 +89,30 @@ impl ReplicaCheck {
         if !self.is_on {
             return Ok(Flat::new());
         }
-        let (mut weights, mut samples) = (Flat::new(), Vec::new());
-        let report = read(&self.watched(parameters)).and_then(|own| {
-            (samples, weights) = (Sample::of_each(&own, exchanges)?, own);
-            self.report(occasion, parameters, &weights, &samples)
+        let is_overdue = self
+            .copied_at
+            .is_none_or(|then| exchanges >= then + MEND_INTERVAL);
+        let (is_in_step, mut weights) = (occasion == Occasion::Step, Flat::new());
+        let report = read(&self.watched(parameters, is_in_step)).and_then(|own| {
+            weights = own;
+            Report::new(parameters, &weights, is_overdue || !is_in_step)
         });
         let reports = worker.all_gather(Call::Compare, report)?;
-        // The agreement that comes next says how the models differ.
-        if reports
+        for (index, (own, parameter)) in weights.iter_mut().zip(parameters).enumerate() {
+            own.take_if(|_| !is_worth_mending(&reports, index, parameter));
+        }
+        // The agreement that comes next says how the models differ, if they do.
+        let has_one_model = reports
             .iter()
-            .any(|report| report.model != reports[0].model)
-        {
+            .all(|report| report.model == reports[0].model);
+        if !has_one_model || weights.iter().all(Option::is_none) {
             return Ok(Flat::new());
         }
-        self.candidates.fill(None);
-
-        let mut equal_again = Vec::new();
-        for (index, parameter) in parameters.iter().enumerate() {
-            let summaries = reports
-                .iter()
-                .map(|report| report.parameters.get(index)?.as_ref());
-            // Only a parameter that every rank trains has to be equal.
-            let summaries: Vec<&Summary> = summaries.collect::<Option<_>>().unwrap_or_default();
-            let differs = summaries
-                .iter()
-                .any(|one| one.checksum != summaries[0].checksum);
-            let is_mended = differs && is_worth_mending(&summaries, parameter);
-            weights[index].take_if(|_| !is_mended);
-            if !differs || is_mended && matches!(occasion, Occasion::Step | Occasion::Flush) {
-                equal_again.push(index);
-            }
+        let copies = self.copy_from_first(weights, parameters, exchanges, worker)?;
+        if is_in_step && is_overdue {
+            self.copied_at = Some(exchanges);
         }
-        if weights.iter().any(Option::is_some) {
-            weights = self.copy_from_first(weights, parameters, &samples, worker)?;
-        }
-        for index in equal_again {
-            self.baselines[index] = samples[index].take();
-        }
-        Ok(weights)
-    }
-
-    fn report(
-        &self,
-        occasion: Occasion,
-        parameters: &[Parameter],
-        weights: &Flat,
-        samples: &[Option<Sample>],
-    ) -> Result<Report> {
-        let summary = |(index, checksum): (usize, Option<u64>)| {
-            let (checksum, sample) = checksum.zip(samples[index].as_ref())?;
-            let since = self.baselines[index]
-                .as_ref()
-                .map_or(0, |then| then.exchanges);
-            let is_due = match occasion {
-                Occasion::Step => sample.exchanges >= since + MEND_INTERVAL,
-                Occasion::Reduce => false,
-                Occasion::Flush | Occasion::Save => true,
-            };
-            let values = sample.values.iter().filter(|_| !is_due);
-            Some(Summary {
-                checksum,
-                is_due,
-                sample: values.map(|&value| value as f32).collect(),
-            })
-        };
-        Ok(Report {
-            model: crc32fast::hash(parameters::describe(parameters).0.concat().as_bytes()),
-            parameters: checksums(weights)?
-                .into_iter()
-                .enumerate()
-                .map(summary)
-                .collect(),
-        })
+        Ok(copies)
     }
 
     /// Collective. Rank 0's values for each of `weights`, if every rank's are that but for rounding.
@@ -141,7 +120,7 @@ impl ReplicaCheck {
         &self,
         weights: Flat,
         parameters: &[Parameter],
-        samples: &[Option<Sample>],
+        exchanges: u64,
         worker: &Worker,
     ) -> Result<Flat> {
         let pack = || {
@@ -158,15 +137,15 @@ impl ReplicaCheck {
         let first_misfit = || {
             let mut rest = &bytes[..];
             for (index, own) in weights.into_iter().enumerate() {
-                let Some((own, now)) = own.zip(samples[index].as_ref()) else {
+                let Some(own) = own else {
                     continue;
                 };
                 let (parameter, device, own) = (&parameters[index], own.device(), download(own)?);
                 let (precision, own) = (parameter.precision(), own.as_bytes());
                 let first = (rest.split_off(..own.len()))
                     .ok_or_else(|| Error::bytes_from(0, "the weights do not fit the model"))?;
-                let gap = Gap::between(precision.values(own).zip(precision.values(first)));
-                if !gap.is_rounding(parameter, self.baselines[index].as_ref(), now) {
+                let start = self.starts.get(index).and_then(Option::as_ref);
+                if !tolerance::is_rounding(parameter, [own, first], start, exchanges) {
                     return Ok(Some(parameter.path.clone()));
                 }
                 // Rank 0 takes its own bytes too, so that all ranks have one layout in memory.
@@ -186,15 +165,4 @@ impl ReplicaCheck {
         })?;
         Ok(copies)
     }
-}
-
-/// Every rank has the same summaries, and so comes to the same answer.
-fn is_worth_mending(summaries: &[&Summary], parameter: &Parameter) -> bool {
-    let is_far = |summary: &Summary| {
-        let pairs = summary.sample.iter().zip(&summaries[0].sample);
-        Gap::between(pairs.map(|(&own, &first)| (own.into(), first.into()))).is_notable(parameter)
-    };
-    summaries
-        .iter()
-        .any(|summary| summary.is_due || is_far(summary))
 }

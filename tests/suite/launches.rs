@@ -133,8 +133,8 @@ fn a_step_takes_few_launches_and_waits() {
             ("topk", false, false, 550, 3),
             // Its matrices share few launches, and it has a second sum.
             ("lowrank:2", false, false, 13 * TENSORS, 5),
-            // A comparison of the replicas takes a sample of each tensor, and its checksum.
-            ("none", false, true, 100 + 5 * TENSORS / 4, 5),
+            // The step compares the replicas, and so does its flush.
+            ("none", false, true, 100 + TENSORS / 2, 5),
         ] {
             let events = events_of_a_step(codec, is_delayed, is_checked);
             let total = |kind| {

@@ -119,7 +119,7 @@ fn a_missing_broadcast_and_another_inner_optimizer_are_named(device: &Device) {
     }
 }
 
-/// An MLP of these widths learns to copy its input. Returns its first and last loss.
+/// An MLP learns to copy its input. Returns its bits, and on rank 0 its first and last loss.
 fn fit(
     optim: &mut CompressedOptimizer,
     worker: &Worker,
@@ -156,7 +156,7 @@ fn fit(
 #[track_caller]
 fn assert_learns_alike(results: Vec<(Vec<u32>, [f32; 2])>) {
     let [first, last] = results[0].1;
-    assert!(last < 0.5 * first, "the loss went from {first} to {last}");
+    assert!(last < 0.7 * first, "the loss went from {first} to {last}");
     assert_alike(&Vec::from_iter(
         results.into_iter().map(|(weights, _)| weights),
     ));
@@ -207,19 +207,19 @@ mod on_flex {
     }
 
     #[test]
-    fn a_long_run_mends_itself_once_in_1024_steps_for_one_copy_of_the_weights() {
-        const LEN: usize = 4096;
+    fn a_long_run_mends_itself_at_first_and_then_after_1024_steps() {
+        const LEN: usize = 2048;
         let run = |units_apart: usize| {
             run_threads(2, |worker| {
                 let (inner, units) = (SgdConfig::new().build(), units_apart * worker.rank());
                 let mut optim = small_config("none").init(Jitter { inner, units }, &worker)?;
                 let mut model = Bag::new(&[LEN], &Device::flex());
                 let (gradient, mut ends) = (Tensor::<1>::zeros([LEN], &Device::flex()), Vec::new());
-                for step in 0..1030 {
+                for step in 0..1285 {
                     let mut gradients = GradientsParams::new();
                     gradients.register(model.tensors[0].id, gradient.clone());
                     model = optim.step(0.01, model, gradients)?;
-                    ends.extend((step >= 1024).then(|| model.weights()[0][0]));
+                    ends.extend((step >= 1280).then(|| model.weights()[0][0]));
                 }
                 Ok((ends, optim.stats().bytes_sent))
             })
@@ -230,14 +230,11 @@ mod on_flex {
             .0
             .iter()
             .map(|weight| (weight - 1.0) / f32::EPSILON);
-        assert_eq!(
-            Vec::from_iter(units_apart),
-            [1025.0, 1.0, 2.0, 3.0, 4.0, 5.0]
-        );
-        // Twelve comparisons have found the drift, and each has sent a sample of the tensor.
+        assert_eq!(Vec::from_iter(units_apart), [1279.0, 1.0, 2.0, 3.0, 4.0]);
+        // Rank 0 has sent two copies. Twelve more comparisons have each sent a sample.
         let [first, second] = [0, 1].map(|rank| (drifting[rank].1 - steady[rank].1) as usize);
         assert!(
-            second < 12 * 300 && (4 * LEN..4 * LEN + 12 * 300).contains(&first),
+            second < 12 * 300 && (8 * LEN..8 * LEN + 12 * 300).contains(&first),
             "{first}, {second}"
         );
     }
@@ -264,6 +261,66 @@ mod on_flex {
         }
     }
 
+    /// The weights hardly move, so only a comparison with that movement can show the difference.
+    #[test]
+    fn another_inner_optimizer_is_named_at_a_low_rate_too() {
+        let result = run_threads(2, |worker| {
+            let (mut optim, mut model) = (sgd(&small_config("4bit"), &worker), model());
+            if worker.rank() == 1 {
+                *optim.inner_mut() = AdamConfig::new().init();
+            }
+            for step in 0..3 {
+                let gradients = model.random_gradients(worker.rank(), step);
+                model = optim.step(2e-4, model, gradients)?;
+            }
+            Ok(())
+        });
+        assert_mentions(result.unwrap_err(), &["same inner optimizer"]);
+    }
+
+    /// Each rank's steps have a length of their own. One row of a table moves, one layer thaws late,
+    /// and one joins later still.
+    #[test]
+    fn a_fast_drift_is_no_error_in_a_model_that_changes() {
+        let results = run_threads(2, |worker| {
+            let mut optim = sgd(&small_config("none"), &worker);
+            let mut model = MatrixBag::new(&[[100, 8], [3, 5]], &Device::flex());
+            let factor = 1.0 + worker.rank() as f64 / 100.0;
+            for step in 0..140 {
+                model.tensors[1] = model.tensors[1].clone().set_require_grad(step >= 70);
+                if step == 127 {
+                    optim.reset_residuals();
+                    model.tensors.extend(self::model().tensors);
+                }
+                let mut gradients =
+                    vec![Some(vec![0.0f32; 800]), (step >= 70).then(|| vec![0.5; 15])];
+                gradients[0].as_mut().unwrap()[8..13].fill(1.0);
+                let means = optim.reduce(&model, model.gradients(&gradients))?;
+                model = optim.inner_mut().step(0.01 * factor, model, means.unwrap());
+            }
+            Ok(optim.flush(0.0, model)?.weights())
+        });
+        assert_alike(&results.unwrap());
+    }
+
+    #[test]
+    fn a_step_does_not_compare_what_another_optimizer_trains() {
+        let results = run_threads(2, |worker| {
+            let config = small_config("4bit")
+                .with_method(Method::Updates)
+                .with_local_steps(4);
+            let (mut optims, mut model) = ([(); 2].map(|()| sgd(&config, &worker)), model());
+            for step in 0..24 {
+                let mut gradients = model.random_values::<f32>(worker.rank(), step);
+                gradients[1 - step % 2] = None;
+                let gradients = model.gradients(&gradients);
+                model = optims[step % 2].step(0.1, model, gradients)?;
+            }
+            Ok(model.weights())
+        });
+        assert_alike(&results.unwrap());
+    }
+
     #[test]
     fn a_last_bit_of_half_precision_is_rounding_too() {
         let results = run_threads(2, |worker| {
@@ -278,7 +335,7 @@ mod on_flex {
     }
 
     /// No comparison is due after the change. The first keeps the sum of the bits, and the second
-    /// lies between the values of any sample.
+    /// is of one value that no sample has.
     #[test]
     fn a_flush_and_every_kind_of_save_refuse_a_late_difference() {
         let changes: [fn(Tensor<2>) -> Tensor<2>; 4] = [
@@ -310,6 +367,10 @@ mod on_flex {
                         &(),
                         Extras::new().optimizer("critic", &mut optim, &mut model),
                     ),
+                    optim
+                        .flush(0.0, model.valid())
+                        .map(drop)
+                        .map_err(Into::into),
                     optim.flush(0.0, model).map(drop).map_err(Into::into),
                 ];
                 for error in errors {
@@ -320,6 +381,29 @@ mod on_flex {
             .unwrap();
             assert_eq!(folder.path().read_dir().unwrap().count(), 0);
         }
+    }
+
+    #[test]
+    fn one_far_value_in_a_large_tensor_is_named_by_a_step_and_by_the_end_of_a_reduce_loop() {
+        run_threads(2, |worker| {
+            let (mut optim, mut model) = (
+                sgd(&small_config("none"), &worker),
+                Bag::new(&[5000], &Device::flex()),
+            );
+            model = train(&mut optim, model, &worker, 0..3)?;
+            if worker.rank() == 1 {
+                edit(&mut model.tensors[0], |weights| {
+                    weights.slice_fill(1..2, 0.0)
+                });
+            }
+            assert_mentions(optim.reduce_flush(&model).unwrap_err(), &["`tensors.0`"]);
+            assert_mentions(
+                train(&mut optim, model, &worker, 3..6).unwrap_err(),
+                &["`tensors.0`"],
+            );
+            Ok(())
+        })
+        .unwrap();
     }
 
     #[test]

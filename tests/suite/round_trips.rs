@@ -79,7 +79,8 @@ fn plain_tensors_and_delayed_steps_pay_three_delays_too() {
                     }
                     optim.reduce_flush(&model).unwrap();
                 });
-                assert_eq!(delays, 4 * 3 + 1);
+                // The flush meets the other ranks, and compares the replicas.
+                assert_eq!(delays, 4 * 3 + 2);
             }
         });
     }

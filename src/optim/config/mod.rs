@@ -248,7 +248,7 @@ impl CompressedOptimizerConfig {
     /// more, and in each flush and save. On by default.
     ///
     /// What rounding has parted, as on GPUs, is mended with rank 0's weights. That sends one copy of
-    /// them in 1,024 steps, and one in each flush or save. A real difference, as from a missing
+    /// them at first, one in 1,024 steps, and one in each flush or save. A real difference, as from a missing
     /// broadcast, is an [`Error::RankMismatch`](crate::Error::RankMismatch) that names the parameter.
     #[must_use]
     pub fn with_replica_check(mut self, replica_check: bool) -> Self {

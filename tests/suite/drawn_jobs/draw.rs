@@ -153,7 +153,7 @@ impl Dice {
     fn cluster(&mut self, hosts: Vec<usize>) -> Cluster {
         Cluster {
             has_bulk_channel: !self.one_in(3),
-            overlaps: self.one_in(2),
+            overlaps: !self.one_in(4),
             gpu: self.sometimes(2, hosts.len()),
             hosts,
         }
