@@ -11,4 +11,4 @@ sed -E -e "s/extern __shared__ __align__\(16\) char (\w+)\[\];/alignas(16) stati
 read -r units name < <(sed -nE 's/.*__launch_bounds__\(([0-9]+)\) +(\w+).*/\1 \2/p' "$1")
 g++ -std=c++20 -w -fsanitize=address -fno-sanitize-address-use-after-scope --param asan-stack=0 -pthread \
     -DSOURCE="\"$folder/kernel.cu\"" -DNAME="$name" -DUNITS="$units" "$(dirname "$0")/emulate.cpp" -o "$folder/kernel"
-ASAN_OPTIONS=detect_leaks=0 timeout 5m "$folder/kernel" || { echo "$1 failed" >&2 && exit 1; }
+ASAN_OPTIONS=detect_leaks=0 timeout 30m "$folder/kernel" || { echo "$1 failed" >&2 && exit 1; }

@@ -5,32 +5,12 @@
 # CubeCL would download LLVM and link it in, which takes the network and more room than the archive
 # has. DOCS_RS stops that, and the program looks for LLVM as a shared library.
 
+source benches/bundle/edited_copy.sh
 source benches/bundle/stage.sh
 
 PORTABLE=$TARGET_FOLDER/portable
 LLVM_NAME=libLLVM.so.23.1
 CUBECL_CUDA=$(realpath -m "$PORTABLE/cubecl-cuda")
-
-# source_of CRATE: where Cargo keeps a dependency.
-source_of() {
-    cargo metadata --locked --format-version 1 --features cuda,vulkan |
-        grep -o "\"manifest_path\":\"[^\"]*/$1-[0-9][^\"/]*/" | cut -d'"' -f4
-}
-
-# edited_copy CRATE FOLDER FILE SED_SCRIPT: an existing copy keeps its times, and so its build.
-edited_copy() {
-    local original
-    original=$(source_of "$1")
-    if ! sed "$4" "$original/$3" | cmp -s - "$2/$3"; then
-        rm -rf "$2"
-        cp -r "$original" "$2"
-        sed -i "$4" "$2/$3"
-    fi
-    if cmp -s "$original/$3" "$2/$3"; then
-        echo "$0: $1 has changed, and its edit in portable.sh does not apply" >&2
-        return 1
-    fi
-}
 
 prepare_portable() {
     mkdir -p "$PORTABLE"
