@@ -89,13 +89,15 @@ tests_in() { ours suite "${@/%/$device::}"; }
 
 run_part() {
     case $1 in
-    kernels) ours unit kernels::cube:: ops:: --skip ::targets:: ;;
+    kernels) ours unit kernels::cube:: ops:: reduce::factoring:: --skip ::targets:: ;;
     ops) tests_in "${OP_TESTS[@]}" ;;
     layer-tests) tests_in "${LAYER_TESTS[@]}" ;;
     training-tests)
         local others=("${OP_TESTS[@]}" "${LAYER_TESTS[@]}")
         others=("${others[@]/%/$device::}")
-        ours suite "::$device::" --skip huge:: "${others[@]/#/--skip=}"
+        # Each device that the first tests make leaves threads that would slow the others down.
+        tests_in device_faults:: device_faults::lost:: &&
+            ours suite "::$device::" --skip huge:: --skip device_faults:: "${others[@]/#/--skip=}"
         ;;
     huge) ours suite --ignored --test-threads 1 "huge::$device::" ;;
     codecs | step) ours "$1" --device "$device" "${bench_options[@]}" ;;

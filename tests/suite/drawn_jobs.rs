@@ -35,11 +35,10 @@ fn check(job: &Job) -> Vec<&'static str> {
             run(job, cluster, Some(folder.path()), all)
         }
     };
-    if job.resumes_to_the_same_bits() {
-        // Its cluster differs from the first half's in transport, overlap and plan.
-        let Upset::Resume { cluster, .. } = &job.upset else {
-            unreachable!()
-        };
+    if let Upset::Resume { cluster, .. } = &job.upset
+        && job.resumes_to_the_same_bits()
+    {
+        // The first half had its own transport, overlap and plan, so those must change no bit.
         let unbroken = run(job, cluster, None, all);
         assert!(
             outcome.weights == unbroken.weights,

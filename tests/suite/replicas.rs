@@ -19,6 +19,7 @@ on_every_backend!(
     a_drift_in_the_last_bits_is_mended_by_a_flush,
     a_missing_broadcast_and_another_inner_optimizer_are_named,
     burns_norm_clipping_trains_while_only_rank_0_validates,
+    a_rank_on_flex_trains_beside_it,
 );
 
 const SHAPES: [[usize; 2]; 2] = [[1, 7], [12, 20]];
@@ -172,19 +173,19 @@ fn burns_norm_clipping_trains_while_only_rank_0_validates(device: &Device) {
     assert_learns_alike(results.unwrap());
 }
 
-#[test]
-#[cfg(all(feature = "flex", feature = "wgpu"))]
-fn a_rank_on_flex_trains_beside_one_on_wgpu() {
+/// Without Flex, the other rank has the same device.
+fn a_rank_on_flex_trains_beside_it(device: &Device) {
     use burn_compress::Method;
 
     let outer = small_config("signs")
         .with_method(Method::Outer)
         .with_local_steps(2);
-    for (config, gpu) in [(small_config("4bit").with_clip_norm(0.1), 1), (outer, 0)] {
+    for (config, rank) in [(small_config("4bit").with_clip_norm(0.1), 1), (outer, 0)] {
         let results = run_threads(2, |worker| {
-            let device = match worker.rank() == gpu {
-                true => Device::wgpu(Default::default()),
+            let device = match worker.rank() == rank {
+                #[cfg(feature = "flex")]
                 false => Device::flex(),
+                _ => device.clone(),
             };
             let mut optim = config.init(AdamConfig::new().init(), &worker)?;
             Ok(fit(&mut optim, &worker, &device)?)
