@@ -25,6 +25,13 @@ use crate::{Error, Result};
 /// The share of the gradients' memory that may wait for the commit, before time is spent to save some.
 const WAITING_MEMORY: f64 = 0.22;
 
+/// Whether an owner keeps every rank's stripes until the commit, in place of its new residual.
+pub(super) fn is_summed_again(ranks: usize, stripe_bytes: usize, residual_bytes: usize) -> bool {
+    let waiting_bytes = residual_bytes + ranks * stripe_bytes;
+    let is_tight = waiting_bytes as f64 > WAITING_MEMORY * (ranks * residual_bytes) as f64;
+    is_tight && ranks > 1 && (ranks - 1) * stripe_bytes < residual_bytes
+}
+
 /// Totals for one rank.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Work {
@@ -310,10 +317,7 @@ impl<'a> Reduction<'a> {
                 .residual
                 .as_ref()
                 .map_or(0, |old| old.dims()[0] * old.dtype().size());
-            let is_tight = (residual_bytes + ranks * len) as f64
-                > WAITING_MEMORY * (ranks * residual_bytes) as f64;
-            let is_summed_again = is_tight && ranks > 1 && (ranks - 1) * len < residual_bytes;
-            let kept = is_summed_again.then(|| stripes.clone());
+            let kept = is_summed_again(ranks, len, residual_bytes).then(|| stripes.clone());
             self.work.decode_time += start.elapsed();
             let Encoded { payload, residual } = self.add_and_encode(index, stripes);
             self.updates[index] = match kept {

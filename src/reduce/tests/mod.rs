@@ -1,5 +1,7 @@
 //! Several ranks' reductions on one thread, with the test in the place of the network.
 
+mod plans;
+
 use burn::tensor::{Device, Shape, Tensor, TensorData};
 use bytes::Bytes;
 
@@ -205,6 +207,43 @@ fn what_is_delivered_and_what_is_left_add_up_to_what_came_in() {
             }
         }
         assert!(balance.abs() < 0.05, "{codecs:?}: {balance}");
+    }
+}
+
+/// With momentum the commit encodes again, and must find the residual that the first encoding left.
+#[test]
+fn momentum_and_decay_together_lose_only_what_decays() {
+    let weighting = Weighting {
+        momentum: 0.5,
+        decay: 0.25,
+        ..PLAIN
+    };
+    let (mut plans, schedule) = (plans("topk:0.2", 2), schedule(true));
+    let total = |values: Values| {
+        values
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(f64::from)
+            .sum::<f64>()
+    };
+    let (mut velocity, mut unsent) = (0.0, 0.0);
+    for step in 0..3 {
+        let inputs = (0..2)
+            .flat_map(|rank| (0..SHAPES.len()).map(move |tensor| Some(input(tensor, rank, step))));
+        velocity = weighting.momentum * velocity + weighting.scale * total(inputs.collect());
+        let delivered = total(sum(&mut plans, &schedule, weighting, step));
+        let residuals = plans.iter().flat_map(Plan::residuals);
+        let held: Vec<_> = residuals
+            .flat_map(|one| Vec::from_iter(one.unsent().cloned().map(Some)))
+            .collect();
+        let held = total(read(held));
+        assert!(
+            (delivered + held - velocity - (1.0 - weighting.decay) * unsent).abs() < 0.05,
+            "{step}"
+        );
+        assert!(held.abs() > 1.0);
+        unsent = held;
     }
 }
 
