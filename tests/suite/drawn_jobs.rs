@@ -38,8 +38,11 @@ fn check(job: &Job) -> Vec<&'static str> {
     if let Upset::Resume { cluster, .. } = &job.upset
         && job.resumes_to_the_same_bits()
     {
-        // The first half had its own transport, overlap and plan, so those must change no bit.
-        let unbroken = run(job, cluster, None, all);
+        // The first half had its own transport, overlap and plan, and this run cuts no tensor into
+        // parts. None of that may change a bit.
+        let mut whole = job.clone();
+        whole.settings["bucket_size"] = (1 << 20).into();
+        let unbroken = run(&whole, cluster, None, all);
         assert!(
             outcome.weights == unbroken.weights,
             "the resumed run has other bits"

@@ -12,23 +12,19 @@ use crate::support::{CODECS, MATRIX_CODECS};
 pub const ROWS: usize = 60;
 const STEPS: usize = 7;
 
-/// Tensors that go dense, that share a bucket, and that are several buckets long.
-const SHAPES: [&[usize]; 12] = [
-    &[1],
-    &[7],
-    &[40],
-    &[300],
-    &[1501],
+/// Some go dense, some share a bucket, and some are several buckets long.
+const VECTORS: [&[usize]; 5] = [&[1], &[7], &[40], &[300], &[1501]];
+const MATRICES: [&[usize]; 7] = [
     &[3, 5],
     &[20, 12],
+    &[4, 4, 3, 3],
     &[9, 64],
+    &[16, 6, 3, 3],
     &[48, 33],
     &[130, 16],
-    &[4, 2, 3, 3],
-    &[16, 6, 3, 3],
 ];
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Job {
     /// The keys of a settings file.
     pub settings: Value,
@@ -86,7 +82,7 @@ pub enum Store {
     Background,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Upset {
     /// The job saves and stops before act number `at`, and goes on in `cluster`.
     Resume {
@@ -141,8 +137,25 @@ impl Dice {
     fn codec(&mut self) -> &'static str {
         match self.is_dense {
             true => "none",
-            false => self.pick(&[&CODECS[..], &MATRIX_CODECS, &MATRIX_CODECS].concat()),
+            false => self.pick(&[&CODECS[..], &MATRIX_CODECS].concat()),
         }
+    }
+
+    /// Layers of a matrix and a vector: a small one, a large one and perhaps one more, or in any order.
+    fn shapes(&mut self) -> Vec<&'static [usize]> {
+        let mut matrices = vec![self.pick(&MATRICES[1..3]), self.pick(&MATRICES[4..])];
+        matrices.extend(self.one_in(2).then(|| self.pick(&MATRICES)));
+        let is_network = !self.one_in(3);
+        let vectors = if is_network { &VECTORS[..3] } else { &VECTORS };
+        let mut shapes: Vec<_> = matrices
+            .into_iter()
+            .flat_map(|matrix| [matrix, self.pick(vectors)])
+            .collect();
+        if !is_network {
+            shapes.shuffle(&mut self.rng);
+            shapes.truncate(2 + self.below(5));
+        }
+        shapes
     }
 
     fn hosts(&mut self) -> Vec<usize> {
@@ -201,14 +214,13 @@ impl Dice {
         self.set(&mut all, 6, "keep_zeros", json!([true]));
         self.set(&mut all, 6, "density_warmup", json!([4]));
         self.set(&mut all, 4, "top_k_values", json!(["f32", "int8"]));
-        self.set(&mut all, 1, "dense_below", json!([0, 10, 100, 1024]));
-        self.set(&mut all, 1, "block_size", json!([7, 32, 100, 512]));
         self.set(
             &mut all,
             1,
-            "bucket_size",
-            json!([60, 200, 200, 450, 1 << 20]),
+            "dense_below",
+            json!([0, 10, 100, 100, 100, 1024]),
         );
+        self.set(&mut all, 1, "block_size", json!([7, 32, 32, 100, 512]));
         all
     }
 }
@@ -217,17 +229,29 @@ impl Job {
     pub fn draw(seed: u64) -> Self {
         let dice = &mut Dice::new(seed);
         let is_linear = dice.one_in(2);
-        let settings = dice.settings(is_linear);
+        let mut settings = dice.settings(is_linear);
         let has_own_momentum =
             settings["method"] == "onebit-adam" || settings["local_momentum"] == 0.5;
         let inner = match is_linear || has_own_momentum {
             true => Inner::Sgd,
             false => dice.pick(&[Inner::Sgd, Inner::Momentum, Inner::Adam, Inner::Clipped]),
         };
-        let mut shapes = SHAPES.to_vec();
-        shapes.shuffle(&mut dice.rng);
-        shapes.truncate(2 + dice.below(5));
-        let (tensors, hosts) = (shapes.len(), dice.hosts());
+        let (shapes, hosts) = (dice.shapes(), dice.hosts());
+        let tensors = shapes.len();
+        // Just under a stripe, it cuts that into two parts, and leaves room beside each in a batch.
+        let stripe = shapes
+            .iter()
+            .map(|shape| shape.iter().product::<usize>())
+            .max()
+            .unwrap()
+            .div_ceil(hosts.len());
+        let most = (9 * stripe).div_ceil(10);
+        dice.set(
+            &mut settings,
+            1,
+            "bucket_size",
+            json!([60, 200, most.div_ceil(2), most, most, most]),
+        );
 
         let mut acts: Vec<Act> = (0..STEPS).map(Act::Step).collect();
         for extra in [Act::Flush, Act::Switch(dice.codec())] {
