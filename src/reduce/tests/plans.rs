@@ -99,3 +99,11 @@ fn a_slot_knows_the_bytes_that_a_rank_sends() {
         assert_eq!(slot(codec).is_lossy(), codec != "none");
     }
 }
+
+#[test]
+fn a_factor_is_cut_evenly_whatever_the_blocks_and_parts_of_its_matrix() {
+    let matrix = slots("lowrank:1", &[[64, 32]], 4).remove(0);
+    let factor = matrix.carrier(32, SIZES.bucket);
+    assert_eq!([0, 1, 2, 3].map(|rank| factor.stripe(rank).len()), [8; 4]);
+    assert_eq!((matrix.parts, factor.parts), (6, 1));
+}
