@@ -249,7 +249,11 @@ fn accumulated_branches_that_differ_by_rank_count_as_zero(device: &Device) {
                 }
                 model = optim.step(0.1, model, accumulator.grads())?;
             }
-            Ok(optim.flush(0.1, model)?.weights().concat())
+            // A flush would mend a last bit, so only the method that is in mid-exchange gets one.
+            if setting(&config, "method") == "outer" {
+                model = optim.flush(0.1, model)?;
+            }
+            Ok(model.weights().concat())
         })
         .unwrap();
         assert_alike(&results);
@@ -323,7 +327,10 @@ fn bf16_parameters_learn_and_stay_identical() {
             }
             assert_eq!(model.tensors[0].dtype(), DType::BF16);
             assert!(loss(&model, 0).into_scalar::<f32>() < before / 20.0);
-            Ok(optim.flush(0.0, model)?.weights())
+            if setting(&config, "method") == "outer" {
+                model = optim.flush(0.0, model)?;
+            }
+            Ok(model.weights())
         });
         assert_alike(&results.unwrap());
     }
