@@ -21,9 +21,13 @@ prepare_portable() {
     # type of its pointer and the reverse, and Debian 12's Mesa crashes on that.
     edited_copy cubecl-spirv "$PORTABLE/cubecl-spirv" src/ops/memory.rs \
         '/^fn lower_shared_implicit/,/^}/{s/let ty =/let value_ty =/;t;s/let value_ty =/let ty =/}'
+    # Autotune compiles dozens of kernels for each new shape, and the tests have hundreds of shapes.
+    # While a choice is pending, CubeCL runs the first kernel that works.
+    edited_copy cubecl-runtime "$PORTABLE/cubecl-runtime" src/tune/tuner.rs \
+        's/log::info!("Tuning {key}");/if std::env::var_os("CUBECL_NO_AUTOTUNE").is_some() { return TuneCacheResult::Pending; }/'
     cat >"$PORTABLE/dependency-rustc" <<END
 #!/usr/bin/env bash
-[[ \${CARGO_PKG_NAME-} != cubecl-spirv ]] || set -- "\${@/#"\$CARGO_MANIFEST_DIR"/"$PORTABLE/cubecl-spirv"}"
+[[ ! \${CARGO_PKG_NAME-} =~ ^cubecl-(spirv|runtime)$ ]] || set -- "\${@/#"\$CARGO_MANIFEST_DIR"/"$PORTABLE/\$CARGO_PKG_NAME"}"
 exec "\$@"
 END
     # Unlike RUSTFLAGS, this leaves the dependencies' build scripts a real linker.

@@ -74,14 +74,15 @@ impl Sleeve<'_> {
         // Applies pending batch-norm updates.
         model.valid();
         // Any rank may write them, and a load may take the two files from different disks.
-        let ids = parameters::list(model).into_iter().map(|one| one.id.val());
+        let parameters = parameters::list(model);
+        let ids = parameters.iter().map(|one| one.id.val());
         let ids: HashMap<u64, u64> = ids.zip(1..).collect();
         let tensors = weights::copy(model, |_, _| true, &ids)?;
         self.add(File::new(MODEL, || {
             Ok(burn_pack::Writer::new(tensors).into_bytes()?)
         }));
-        if let Some(optimizer) = optimizer.cloned() {
-            self.add(File::new(OPTIMIZER, move || inner::pack(&optimizer, &ids)));
+        if let Some(optimizer) = optimizer {
+            self.add(inner::file(OPTIMIZER, optimizer, &parameters, ids)?);
         }
         Ok(())
     }

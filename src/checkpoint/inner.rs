@@ -6,23 +6,40 @@
 use std::collections::{BTreeMap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use burn::optim::ModuleOptimizer;
+use burn::optim::{ModuleOptimizer, OptimizerRecord};
 use burn::tensor::{Bytes, DType, Device};
 use burn_pack::{Reader, Scalar, Writer};
 
-use crate::BoxError;
+use super::pack::File;
 use crate::backends::is_gpu;
 use crate::comm::panicked;
 use crate::model::{Parameter, probe};
 use crate::ops::device::catch_fault;
+use crate::{BoxError, Error};
 
-/// The state of `optimizer`, under the ids that `ids` leads to. It refuses now what could not be
-/// loaded later.
-pub(super) fn pack(
+/// The state of `optimizer` as it is now, under the ids that `ids` leads to. No values are copied yet.
+pub(super) fn file(
+    name: impl Into<String>,
     optimizer: &ModuleOptimizer,
-    ids: &HashMap<u64, u64>,
-) -> Result<Bytes, BoxError> {
-    let state = State::of(optimizer)?.renamed(ids);
+    parameters: &[Parameter],
+    ids: HashMap<u64, u64>,
+) -> Result<File, Error> {
+    // A clone of an optimizer shares its tensors behind an `Arc`, which `for_another_thread` cannot
+    // reach. A GPU's record is safe on any thread, and fetches its bytes at their first use.
+    if parameters.iter().any(|one| is_gpu(&one.device)) {
+        let record = catch_fault(|| optimizer.to_record())?;
+        return Ok(File::new(name, move || {
+            pack(State::from_record(record)?, &ids)
+        }));
+    }
+    // Burn changes no tensor that has two owners, so the clone keeps today's values.
+    let optimizer = optimizer.clone();
+    Ok(File::new(name, move || pack(State::of(&optimizer)?, &ids)))
+}
+
+/// It refuses now what could not be loaded later.
+fn pack(state: State, ids: &HashMap<u64, u64>) -> Result<Bytes, BoxError> {
+    let state = state.renamed(ids);
     for tensor in state
         .tensors
         .iter()
@@ -116,7 +133,11 @@ struct State {
 
 impl State {
     fn of(optimizer: &ModuleOptimizer) -> Result<Self, BoxError> {
-        Self::read(catch_fault(|| optimizer.into_bytes())??)
+        Self::from_record(catch_fault(|| optimizer.to_record())?)
+    }
+
+    fn from_record(record: OptimizerRecord) -> Result<Self, BoxError> {
+        Self::read(catch_fault(|| record.into_bytes())??)
     }
 
     fn read(bytes: Bytes) -> Result<Self, BoxError> {

@@ -141,7 +141,7 @@ impl<'a, M: Module> Packer<'a, M> {
         } = self.job;
         let mut files = Vec::from_iter(self.weights(MODEL.into(), |_| true)?);
         if !self.job.steps_alone {
-            files.push(self.optimizer(OPTIMIZER.into()));
+            files.push(self.optimizer(OPTIMIZER.into())?);
         }
         for (name, arrays) in arrays::by_file(&self.job.state) {
             let stored = arrays::download(&arrays, &self.parameters, &self.slots, &reducer.policy)?;
@@ -169,7 +169,7 @@ impl<'a, M: Module> Packer<'a, M> {
             files.push(File::cbor(drift::name_of(rank), stored));
         }
         if self.job.steps_alone {
-            files.push(self.optimizer(optimizer_of(rank)));
+            files.push(self.optimizer(optimizer_of(rank))?);
         }
         if let Some(key) = self.job.seed {
             let version = Version;
@@ -209,9 +209,7 @@ impl<'a, M: Module> Packer<'a, M> {
         )
     }
 
-    /// A clone is a copy, since Burn changes no tensor that has two owners.
-    fn optimizer(&self, name: String) -> File {
-        let (optimizer, ids) = (self.job.inner.clone(), self.ids.clone());
-        File::new(name, move || inner::pack(&optimizer, &ids))
+    fn optimizer(&self, name: String) -> Result<File> {
+        inner::file(name, self.job.inner, &self.parameters, self.ids.clone())
     }
 }

@@ -9,7 +9,6 @@ use super::summation::{News, Objection, plans_for_gpu};
 use super::{Skip, Summation};
 use crate::comm::{Call, Description, lock, odd_one_out};
 use crate::model::Parameter;
-use crate::ops::device::wait_for;
 use crate::{Error, Result, Worker};
 
 /// What one rank tells the others.
@@ -72,8 +71,7 @@ impl Proposal {
 
     /// Waits for the device, so that another thread can take the values.
     pub(super) fn released(self) -> Self {
-        let release =
-            |(offer, own): (Offer, Summation)| wait_for(&own.device).map(|()| (offer, own));
+        let release = |(offer, own): (Offer, Summation)| Ok((offer, own.released()?));
         Self {
             prepared: self.prepared.and_then(release),
             ..self

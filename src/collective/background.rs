@@ -6,6 +6,7 @@ use super::{Reducer, Skip, Summation};
 use crate::comm::{Call, Pending};
 use crate::model::{Flat, Parameter};
 use crate::ops::device::wait_for;
+use crate::ops::handover::for_another_thread;
 use crate::{Result, Worker};
 
 /// A step under way. It is counted from its start, and [`Reducer::land`] corrects that.
@@ -21,6 +22,12 @@ pub(crate) enum Agreement {
 }
 
 impl Summation {
+    /// Waits for the device, so that another thread can take the values.
+    pub(super) fn released(mut self) -> Result<Self> {
+        self.values = for_another_thread(self.values);
+        wait_for(&self.device).map(|()| self)
+    }
+
     /// For a background thread. It waits for the device, so that the results can go to another
     /// thread: see [`Devices::release`](crate::model::Devices::release).
     fn run_and_release(self, worker: &Worker) -> Result<Sum> {
@@ -39,7 +46,7 @@ impl Reducer {
         worker: &Worker,
     ) -> Result<Flight> {
         // Clipping may have written over the values since their scan.
-        worker.alone(wait_for(&summation.device))?;
+        let summation = worker.alone(summation.released())?;
         let pending = worker.spawn_sum(|worker| summation.run_and_release(worker))?;
         self.bind(parameters);
         self.begin_sum(parameters);

@@ -7,6 +7,7 @@ pub(crate) mod device;
 mod display;
 mod extension;
 pub(crate) mod flat;
+pub(crate) mod handover;
 mod integer;
 mod matrix;
 mod quantize;

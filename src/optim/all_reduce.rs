@@ -9,6 +9,7 @@ use burn::tensor::Tensor;
 use crate::collective::{Contribution, Outcome, Reducer, Share, Summation};
 use crate::comm::{Call, Pending, lock};
 use crate::model::{Devices, Flat, Parameter, parameters};
+use crate::ops::handover::for_another_thread;
 use crate::{CompressedOptimizerConfig, Error, Residuals, Result, Skip, Stats, Worker};
 
 /// Sums or averages a list of tensors over all ranks, compressed, while you compute.
@@ -99,7 +100,7 @@ impl AllReduce {
     pub fn start<const D: usize>(&mut self, tensors: Vec<Tensor<D>>) -> PendingAllReduce<D> {
         let (reducer, share) = (Arc::clone(&self.reducer), self.share);
         let tensors: Vec<_> = tensors.into_iter().map(Tensor::without_autodiff).collect();
-        let parameters = describe(&tensors);
+        let (parameters, tensors) = (describe(&tensors), for_another_thread(tensors));
         let tensors = Devices::of(&parameters).release().map(|()| tensors);
         PendingAllReduce(self.worker.spawn_agreement(move |worker| {
             let own = tensors.and_then(|tensors| contribution(tensors, &parameters, share));

@@ -244,9 +244,9 @@ impl<M: Module> Extra for Compressed<'_, M> {
             self.optimizer.worker.metered(),
         );
         self.optimizer.meet(Call::Save, &parameters, &worker)?;
-        *self.model.live = self
-            .optimizer
-            .mend(Occasion::End, self.model.live, &worker)?;
+        *self.model.live =
+            self.optimizer
+                .mend(Occasion::End, self.model.live, &parameters, &worker)?;
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use burn::module::Module;
 
 use crate::model::{Flat, Parameter, parameters, ties};
 use crate::replicas::Occasion;
-use crate::{CompressedOptimizer, Result, StepError, Worker};
+use crate::{CompressedOptimizer, Error, Result, StepError, Worker};
 
 impl CompressedOptimizer {
     /// How many exchanges have moved the weights that the ranks share.
@@ -17,11 +17,15 @@ impl CompressedOptimizer {
 
     /// Collective if an agreement has shown that the replicas differ. It opens a step, so an error
     /// leaves all as it was.
-    pub(super) fn mend_if_drifted<M: Module>(&mut self, model: M) -> Result<M, StepError<M>> {
+    pub(super) fn mend_if_drifted<M: Module>(
+        &mut self,
+        model: M,
+        parameters: &[Parameter],
+    ) -> Result<M, StepError<M>> {
         if !self.reducer.replicas_differ {
             return Ok(model);
         }
-        let mended = self.mend(Occasion::Step, &model, &self.worker.clone());
+        let mended = self.mend(Occasion::Step, &model, parameters, &self.worker.clone());
         mended.map_err(|error| StepError::new(error, model))
     }
 
@@ -30,10 +34,15 @@ impl CompressedOptimizer {
         &mut self,
         occasion: Occasion,
         model: &impl Module,
+        parameters: &[Parameter],
     ) -> Result<()> {
-        let (parameters, worker) = (parameters::list(model), self.worker.clone());
-        self.reconcile(occasion, model, &parameters, &worker)
-            .map(drop)
+        let mut result = self.reconcile(occasion, model, parameters, &self.worker.clone());
+        if let Err(Error::RankMismatch { difference, .. }) = &mut result {
+            difference.push_str(
+                "; `reduce` cannot mend what rounding adds up to on GPUs, so call `flush` every 1,000 steps",
+            );
+        }
+        result.map(drop)
     }
 
     /// Collective. A copy of `model` with rank 0's weights, where the `occasion` calls for them.
@@ -41,10 +50,10 @@ impl CompressedOptimizer {
         &mut self,
         occasion: Occasion,
         model: &M,
+        parameters: &[Parameter],
         worker: &Worker,
     ) -> Result<M> {
-        let parameters = parameters::list(model);
-        let mut weights = self.reconcile(occasion, model, &parameters, worker)?;
+        let mut weights = self.reconcile(occasion, model, parameters, worker)?;
         // Where this rank has taken local steps, the model keeps them.
         for (anchor, weights) in self.algorithm.anchors().iter_mut().zip(&mut weights) {
             if anchor.is_some() && weights.is_some() {
@@ -54,9 +63,9 @@ impl CompressedOptimizer {
         if weights.iter().all(Option::is_none) {
             return Ok(model.clone());
         }
-        let weights = worker.alone(parameters::send_home(weights, &parameters))?;
-        let mended = parameters::write(model.clone(), &parameters, weights);
-        Ok(ties::restore(mended, &parameters))
+        let weights = worker.alone(parameters::send_home(weights, parameters))?;
+        let mended = parameters::write(model.clone(), parameters, weights);
+        Ok(ties::restore(mended, parameters))
     }
 
     /// Collective. Rank 0's shared weights, for the parameters to mend.

@@ -281,7 +281,7 @@ impl CompressedOptimizer {
         }
         let parameters = parameters::list(model);
         self.meet(Call::Flush, &parameters, &self.worker.clone())?;
-        self.refuse_real_difference(Occasion::End, model)?;
+        self.refuse_real_difference(Occasion::End, model, &parameters)?;
         let means = self.algorithm.take_delayed();
         self.hand_over(means, model, &parameters)
     }

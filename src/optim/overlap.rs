@@ -15,6 +15,7 @@ use crate::comm::Description;
 use crate::model::backward::{self, Cue, Cues};
 use crate::model::{Flat, Parameter, parameters};
 use crate::ops::flat;
+use crate::ops::handover::for_another_thread;
 use crate::ops::scan::{self, are_equal};
 use crate::ops::tap::Gradient;
 use crate::{Result, Worker};
@@ -108,7 +109,7 @@ impl Courier {
             let Some((flat, size)) = gradients[index].take().zip(scans.next().flatten()) else {
                 continue;
             };
-            drop(self.sender.send((index, flat.clone(), size)));
+            drop((self.sender).send((index, for_another_thread(flat.clone()), size)));
             (gradients[index], largest[index]) = (Some(flat), Some(size));
         }
     }

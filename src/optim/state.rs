@@ -83,7 +83,7 @@ impl CompressedOptimizer {
     ) -> Result<(M, Vec<Parameter>)> {
         let (parameters, worker) = (parameters::list(model), self.worker.metered());
         self.meet(Call::Save, &parameters, &worker)?;
-        let model = self.mend(Occasion::End, model, &worker)?;
+        let model = self.mend(Occasion::End, model, &parameters, &worker)?;
         extras.each(|extra| extra.meet())?;
         worker.alone(
             self.prepare_save(&model)
@@ -168,6 +168,7 @@ impl CompressedOptimizer {
     pub(super) fn adopt<M, P>(&mut self, mut snapshot: Snapshot<M, P>) -> (M, P) {
         self.drop_delayed();
         self.check.forget();
+        self.check.adopt(&snapshot.parameters);
         (self.merger, self.widening, self.reducer.news) = Default::default();
         self.reducer.replicas_differ = false;
         // The last steps would have left this for a delayed mean. It costs one exchange at most.

@@ -54,9 +54,10 @@ impl CompressedOptimizer {
             self.base = None;
         }
         self.note_base(model)?;
+        let parameters = parameters::list(model);
+        self.check.adopt(&parameters);
         if self.settings.rank_seeds {
-            self.seeds
-                .part_ways(&parameters::list(model), &self.reducer)?;
+            self.seeds.part_ways(&parameters, &self.reducer)?;
         }
         Ok(())
     }
@@ -141,8 +142,8 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         share: Share,
     ) -> Result<M, StepError<M>> {
-        let model = self.mend_if_drifted(model)?;
         let parameters = &parameters::list(&model);
+        let model = self.mend_if_drifted(model, parameters)?;
         let own = self
             .contribution(&model, parameters, grads, share)
             .and_then(|mut own| {
@@ -198,7 +199,7 @@ impl CompressedOptimizer {
             this.apply(means, replica, context)
         })?;
         let worker = self.worker.clone();
-        self.mend(Occasion::End, &model, &worker)
+        self.mend(Occasion::End, &model, parameters, &worker)
             .map_err(|error| StepError::new(error, model))
     }
 
@@ -261,10 +262,10 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         share: Share,
     ) -> Result<Option<GradientsParams>> {
-        if self.reducer.replicas_differ {
-            self.refuse_real_difference(Occasion::Step, model)?;
-        }
         let parameters = &parameters::list(model);
+        if self.reducer.replicas_differ {
+            self.refuse_real_difference(Occasion::Step, model, parameters)?;
+        }
         let own = self.contribution(model, parameters, grads, share);
         self.widening.is_stepped_by_hand = true;
         let (driver, _, mut context) = self.parts(parameters);

@@ -14,6 +14,8 @@ pub(crate) struct ReplicaCheck {
     pub(super) is_on: bool,
     model: Description,
     updated: Vec<bool>,
+    /// Which parameters needed a gradient, when any last did.
+    marked: Vec<bool>,
     /// A sample of each parameter before the run's first update. A resumed run has none.
     pub(super) starts: Vec<Option<Sample>>,
     /// How many exchanges there had been when a step last compared whole tensors.
@@ -28,11 +30,16 @@ impl ReplicaCheck {
         }
     }
 
-    /// Starts afresh for another model, which a step can bring after `reset_residuals`.
-    fn adopt(&mut self, parameters: &[Parameter]) {
+    /// Notes what is trained. It starts afresh for another model, which a step can bring after
+    /// `reset_residuals`.
+    pub fn adopt(&mut self, parameters: &[Parameter]) {
         let model = parameters::describe(parameters);
         if model != self.model {
             (self.model, self.updated, self.starts) = (model, Vec::new(), Vec::new());
+            self.marked = vec![false; parameters.len()];
+        }
+        if parameters.iter().any(|one| one.is_trained) {
+            self.marked = parameters.iter().map(|one| one.is_trained).collect();
         }
     }
 
@@ -60,12 +67,11 @@ impl ReplicaCheck {
     }
 
     /// Whether each parameter is being trained. A model from `valid()` marks none as such, and it is
-    /// then those that have been updated.
+    /// then those that have been updated, or before any update those that were marked.
     pub fn trained(&mut self, parameters: &[Parameter]) -> Vec<bool> {
         self.adopt(parameters);
-        let marked: Vec<bool> = parameters.iter().map(|one| one.is_trained).collect();
-        match marked.contains(&true) || self.updated.is_empty() {
-            true => marked,
+        match parameters.iter().any(|one| one.is_trained) || self.updated.is_empty() {
+            true => self.marked.clone(),
             false => self.updated.clone(),
         }
     }

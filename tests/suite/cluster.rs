@@ -23,6 +23,7 @@ pub struct Cluster {
     /// Of each rank.
     pub hosts: Vec<usize>,
     pub deaths: Vec<Death>,
+    pub lacks_bulk_channel: bool,
 }
 
 /// One thread's place in it.
@@ -39,7 +40,7 @@ impl Cluster {
     pub fn of(hosts: &[usize]) -> Self {
         Self {
             hosts: hosts.into(),
-            deaths: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -135,6 +136,9 @@ impl Communicator for Wired<ThreadCommunicator> {
     }
 
     fn bulk_channel(&mut self) -> Option<Box<dyn BulkChannel>> {
+        if self.1.cluster.lacks_bulk_channel {
+            return None;
+        }
         Some(Box::new(Wired(self.0.bulk_channel()?, Arc::clone(&self.1))))
     }
 

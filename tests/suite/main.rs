@@ -76,6 +76,8 @@ mod residuals;
 mod restarts;
 mod resuming;
 mod round_trips;
+#[cfg(any(feature = "flex", feature = "wgpu"))]
+mod save_threads;
 mod scaling;
 mod seeds;
 mod settings;

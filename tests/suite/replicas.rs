@@ -384,6 +384,28 @@ mod on_flex {
         }
     }
 
+    /// A model from `valid()` does not say what is trained, and no step has shown it yet.
+    #[test]
+    fn a_model_for_validation_is_compared_before_the_first_step_too() {
+        let folder = TempDir::new().unwrap();
+        run_threads(2, |worker| {
+            let mut optim = sgd(&small_config("1bit"), &worker);
+            let model = optim.broadcast(filled(model()))?;
+            optim.save_checkpoint(&folder, &model, &())?;
+            let mut resumed = sgd(&small_config("1bit"), &worker);
+            let (mut model, _) = resumed.load_checkpoint::<_, ()>(&folder, model)?;
+            if worker.rank() == 1 {
+                edit(&mut model.tensors[1], |weights| weights * 0.5);
+            }
+            for optim in [&mut optim, &mut resumed] {
+                let refusal = optim.save_checkpoint(&folder, &model.valid(), &());
+                assert_mentions(refusal.unwrap_err(), &["`tensors.1`"]);
+            }
+            Ok(())
+        })
+        .unwrap();
+    }
+
     #[test]
     fn one_far_value_in_a_large_tensor_is_named_by_a_step_and_by_the_end_of_a_reduce_loop() {
         run_threads(2, |worker| {
@@ -397,7 +419,10 @@ mod on_flex {
                     weights.slice_fill(1..2, 0.0)
                 });
             }
-            assert_mentions(optim.reduce_flush(&model).unwrap_err(), &["`tensors.0`"]);
+            assert_mentions(
+                optim.reduce_flush(&model).unwrap_err(),
+                &["`tensors.0`", "call `flush`"],
+            );
             assert_mentions(
                 train(&mut optim, model, &worker, 3..6).unwrap_err(),
                 &["`tensors.0`"],

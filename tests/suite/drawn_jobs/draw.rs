@@ -92,14 +92,12 @@ pub enum Upset {
     LostRank(Loss),
 }
 
-/// A rank ends at its exchange of this number, counted from the start of an act.
+/// A rank ends after its exchange of this number on either channel, counted from the start of an act.
 #[derive(Clone, Copy, Debug)]
 pub struct Loss {
     pub rank: usize,
     pub act: usize,
     pub exchange: usize,
-    /// Whether it ends after that exchange, so that some ranks may get a step ahead.
-    pub is_after: bool,
 }
 
 struct Dice {
@@ -265,8 +263,7 @@ impl Job {
             0 if hosts.len() > 1 => Upset::LostRank(Loss {
                 rank: dice.below(hosts.len()),
                 act: at - 1,
-                exchange: dice.below(3),
-                is_after: dice.one_in(2),
+                exchange: dice.below(6),
             }),
             kind => {
                 let hosts = if kind == 1 {
@@ -323,6 +320,13 @@ impl Job {
         !self.settings[key].is_null()
     }
 
+    pub fn loss(&self) -> Option<Loss> {
+        match self.upset {
+            Upset::LostRank(loss) => Some(loss),
+            Upset::Resume { .. } => None,
+        }
+    }
+
     /// Whether each rank has an inner optimizer of its own.
     pub fn steps_alone(&self) -> bool {
         self.has("local_steps")
@@ -337,7 +341,7 @@ impl Job {
     }
 
     fn loses_a_rank(&self) -> bool {
-        matches!(self.upset, Upset::LostRank(_))
+        self.loss().is_some()
     }
 
     pub fn resumes_to_the_same_bits(&self) -> bool {

@@ -2,19 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use burn::optim::GradientsParams;
-use burn_compress::{
-    BulkChannel, Checkpoints, CommError, Communicator, CompressedOptimizer, Error, Result,
-    ThreadCommunicator, Worker,
-};
+use burn_compress::{Checkpoints, CompressedOptimizer, Error, Result, Worker};
 use serde::Deserialize;
 
-use super::draw::{Act, Cluster, Job, Loss, Store, Upset};
+use super::draw::{Act, Cluster, Job, Loss, Store};
 use super::model::{ADAM_EPSILON, Model, RATE, optimizer};
-use crate::transports::run_wrapped;
+use crate::cluster::{self, Death, Node};
 
 /// What all ranks that live have at the end.
 #[derive(Default)]
@@ -59,78 +56,13 @@ impl Outcome {
     }
 }
 
-/// Counts down to the exchange at which a rank is lost.
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Fuse {
-    #[default]
-    Off,
-    /// The exchanges that are left, and whether the rank ends after the last and not before it.
-    Lit(usize, bool),
-    Blown,
-}
-
-struct Wire {
-    inner: ThreadCommunicator,
-    host: usize,
-    has_bulk_channel: bool,
-    fuse: Arc<Mutex<Fuse>>,
-}
-
-impl Communicator for Wire {
-    fn rank(&self) -> usize {
-        self.inner.rank()
-    }
-
-    fn size(&self) -> usize {
-        self.inner.size()
-    }
-
-    fn host(&self) -> usize {
-        self.host
-    }
-
-    fn exchange(
-        &mut self,
-        outgoing: &[&[u8]],
-        incoming: &mut [Vec<u8>],
-        timeout: Duration,
-    ) -> Result<(), CommError> {
-        let mut fuse = self.fuse.lock().unwrap();
-        let before = *fuse;
-        if let Fuse::Lit(left, is_after) = before {
-            *fuse = (left.checked_sub(1)).map_or(Fuse::Blown, |left| Fuse::Lit(left, is_after));
-        }
-        drop(fuse);
-        if before == Fuse::Lit(0, false) {
-            self.inner.abort("it has lost power");
-        }
-        let result = self.inner.exchange(outgoing, incoming, timeout);
-        if before == Fuse::Lit(0, true) {
-            self.inner.abort("it has lost power");
-        }
-        result
-    }
-
-    fn abort(&mut self, reason: &str) {
-        self.inner.abort(reason);
-    }
-
-    fn bulk_channel(&mut self) -> Option<Box<dyn BulkChannel>> {
-        self.has_bulk_channel.then(|| self.inner.bulk_channel())?
-    }
-
-    fn shrink(&mut self, timeout: Duration) -> Result<(), CommError> {
-        self.inner.shrink(timeout)
-    }
-}
-
 /// One rank's side of a run.
 struct Rank<'a> {
     job: &'a Job,
     cluster: &'a Cluster,
     worker: Worker,
     optim: CompressedOptimizer,
-    fuse: Arc<Mutex<Fuse>>,
+    node: Arc<Node>,
     /// The weights after each act since the last recovery.
     history: BTreeMap<usize, Vec<f32>>,
 }
@@ -163,23 +95,16 @@ impl Rank<'_> {
 
     /// Goes from act number `done` to `end`, and outlives the loss of another rank.
     fn train(&mut self, mut model: Model, mut done: usize, end: usize) -> Result<Model> {
-        let mut loss: Option<Loss> = match self.job.upset {
-            Upset::LostRank(loss) if loss.rank == self.worker.rank() => Some(loss),
-            _ => None,
-        };
+        let loss = self.job.loss().filter(|loss| loss.rank == self.node.id);
         loop {
-            if let Some(loss) = loss.take_if(|loss| loss.act == done) {
-                *self.fuse.lock().unwrap() = Fuse::Lit(loss.exchange, loss.is_after);
-            }
+            self.node.arm_if(loss.is_some_and(|loss| loss.act == done));
             let result = if done < end {
                 self.act(self.job.acts[done], model.clone())
+            } else if loss.is_some() {
+                // The job had fewer exchanges than it was to live for.
+                return Ok(model);
             } else {
                 // No rank may leave while another can still need it for a recovery.
-                let mut fuse = self.fuse.lock().unwrap();
-                if let Fuse::Lit(..) = *fuse {
-                    *fuse = Fuse::Lit(0, false);
-                }
-                drop(fuse);
                 match self.worker.barrier() {
                     Ok(()) => {
                         self.history.insert(end - 1, model.weights(self.job));
@@ -203,9 +128,10 @@ impl Rank<'_> {
     }
 
     fn outlives_a_loss(&self) -> bool {
-        matches!(self.job.upset, Upset::LostRank(_))
+        self.job
+            .loss()
+            .is_some_and(|loss| loss.rank != self.node.id)
             && self.worker.size() == self.cluster.hosts.len()
-            && *self.fuse.lock().unwrap() == Fuse::Off
     }
 
     fn run(&mut self, folder: Option<&Path>, end: usize) -> Result<()> {
@@ -242,21 +168,21 @@ impl Rank<'_> {
 /// Runs the acts up to number `end`, and checks that the replicas are equal whenever they should be.
 /// With a folder it resumes from there, or else saves there at the end.
 pub fn run(job: &Job, cluster: &Cluster, folder: Option<&Path>, end: usize) -> Outcome {
-    let wrap = |inner: ThreadCommunicator| {
-        let fuse = Arc::<Mutex<Fuse>>::default();
-        let wire = Wire {
-            host: cluster.hosts[inner.rank()],
-            has_bulk_channel: cluster.has_bulk_channel,
-            fuse: fuse.clone(),
-            inner,
-        };
-        (wire, fuse)
+    let death = |loss: Loss| Death {
+        rank: loss.rank,
+        after: loss.exchange,
+        unreached: None,
+    };
+    let threads = cluster::Cluster {
+        hosts: cluster.hosts.clone(),
+        deaths: job.loss().map(death).into_iter().collect(),
+        lacks_bulk_channel: !cluster.has_bulk_channel,
     };
     let mut config = job.config();
     if job.settings["method"] == "onebit-adam" {
         config = config.with_adam_epsilon(ADAM_EPSILON.into());
     }
-    let ranks = run_wrapped(cluster.hosts.len(), wrap, |worker, fuse| {
+    let ranks = threads.run(|worker, node| {
         worker.set_timeout(Duration::from_secs(60));
         if cluster.gpu == Some(worker.rank()) {
             worker.pose_as_gpu();
@@ -268,10 +194,10 @@ pub fn run(job: &Job, cluster: &Cluster, folder: Option<&Path>, end: usize) -> O
             job,
             cluster,
             worker,
-            fuse,
+            node,
         };
         let result = rank.run(folder, end);
-        if *rank.fuse.lock().unwrap() == Fuse::Blown {
+        if job.loss().is_some_and(|loss| loss.rank == rank.node.id) {
             return None;
         }
         result.unwrap();
