@@ -84,8 +84,11 @@ limited() { timeout --foreground --kill-after 10 "$limit" "$@"; }
 trap 'exit 130' INT
 ours() { LD_LIBRARY_PATH=${libraries-${LD_LIBRARY_PATH-}} limited "bin/$1" "${@:2}"; }
 
+# Only the benchmarks need the fastest of Burn's kernels.
+untuned() { CUBECL_NO_AUTOTUNE=1 ours "$@"; }
+
 # tests_in MODULE...: their tests on this backend.
-tests_in() { ours suite "${@/%/$device::}"; }
+tests_in() { untuned suite "${@/%/$device::}"; }
 
 run_part() {
     case $1 in
@@ -97,12 +100,12 @@ run_part() {
         others=("${others[@]/%/$device::}")
         # Each device that the first tests make leaves threads that would slow the others down.
         tests_in device_faults:: device_faults::lost:: &&
-            ours suite "::$device::" --skip huge:: --skip device_faults:: "${others[@]/#/--skip=}"
+            untuned suite "::$device::" --skip huge:: --skip device_faults:: "${others[@]/#/--skip=}"
         ;;
-    huge) ours suite --ignored --test-threads 1 "huge::$device::" ;;
+    huge) untuned suite --ignored --test-threads 1 "huge::$device::" ;;
     codecs | step) ours "$1" --device "$device" "${bench_options[@]}" ;;
     layers) ours linear --device "$device" "${bench_options[@]}" ;;
-    mnist) ours mnist --device "$device" "${mnist_options[@]}" ;;
+    mnist) untuned mnist --device "$device" "${mnist_options[@]}" ;;
     peers)
         if python3 -c 'import importlib.util as u; exit(u.find_spec("torch") is None)' 2>/dev/null; then
             limited python3 gpu.py
