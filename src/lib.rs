@@ -74,12 +74,14 @@
 #[cfg(target_endian = "big")]
 compile_error!("burn-compress stores little-endian words and needs a little-endian target");
 
+mod auto;
 mod backends;
 mod batch;
 mod checkpoint;
 mod codec;
 mod collective;
 mod comm;
+mod compat;
 mod error;
 mod heap;
 mod kernels;
@@ -89,17 +91,19 @@ mod model;
 mod nn;
 mod ops;
 mod optim;
+mod overlap;
 mod reduce;
 mod replicas;
 #[cfg(feature = "train")]
 mod train;
 pub mod twins;
 
+pub use auto::{CodecForecast, Forecast};
 #[cfg(feature = "dataset")]
 pub use batch::DatasetShare;
 pub use batch::SyncBatchNorm;
 pub use codec::Compression;
-pub use collective::{CodecForecast, Forecast, Residuals, Skip, Stats};
+pub use collective::{Residuals, Skip, Stats};
 #[cfg(feature = "mpi")]
 pub use comm::MpiCommunicator;
 pub use comm::{

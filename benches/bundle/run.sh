@@ -92,7 +92,7 @@ tests_in() { untuned suite "${@/%/$device::}"; }
 
 run_part() {
     case $1 in
-    kernels) ours unit kernels::cube:: ops:: reduce::factoring:: --skip ::targets:: ;;
+    kernels) ours unit kernels::cube:: ops:: compat::handover:: reduce::factoring:: --skip ::targets:: ;;
     ops) tests_in "${OP_TESTS[@]}" ;;
     layer-tests) tests_in "${LAYER_TESTS[@]}" ;;
     training-tests)

@@ -9,8 +9,8 @@ use crate::layout::{
     Basis, Blocks, Columns, Encoding, LowRank, Precision, Product, RecordFormat, ScanSum,
     SignFormat, SparseFormat, Statistic, WriteMode,
 };
-use crate::ops::detour::Detour;
-use crate::ops::tap::Tap;
+use crate::ops::custom_backward::CustomBackwardOps;
+use crate::ops::gradient_hook::HookOps;
 use crate::ops::{BlockOps, CompressionOps, IntegerOps, StraightThrough, ThroughBlocks};
 
 impl CompressionOps for CubeBackend {
@@ -202,6 +202,6 @@ impl BlockOps for CubeBackend {
 
 impl ThroughBlocks for CubeBackend {}
 impl StraightThrough for CubeBackend {}
-impl Tap for CubeBackend {}
+impl HookOps for CubeBackend {}
 
-impl Detour for CubeBackend {}
+impl CustomBackwardOps for CubeBackend {}

@@ -6,14 +6,14 @@ use burn::tensor::{Element, TensorData};
 use bytemuck::Pod;
 
 use super::host::HostBackend;
-use crate::ops::detour::Detour;
-use crate::ops::tap::Tap;
+use crate::ops::custom_backward::CustomBackwardOps;
+use crate::ops::gradient_hook::HookOps;
 use crate::ops::{StraightThrough, ThroughBlocks};
 
 impl StraightThrough for Flex {}
-impl Tap for Flex {}
+impl HookOps for Flex {}
 
-impl Detour for Flex {}
+impl CustomBackwardOps for Flex {}
 impl ThroughBlocks for Flex {}
 
 impl HostBackend for Flex {

@@ -3,9 +3,10 @@
 mod autodiff;
 #[cfg(feature = "_cube")]
 mod cube;
-mod detour;
+mod custom_backward;
 #[cfg(feature = "flex")]
 mod flex;
+mod gradient_hook;
 #[cfg(any(feature = "flex", feature = "ndarray"))]
 mod host;
 #[cfg(any(feature = "flex", feature = "ndarray"))]
@@ -15,6 +16,5 @@ mod host_integer;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod support;
-mod tap;
 
 pub(crate) use support::{check_support, is_gpu, len_limit, share_memory};

@@ -9,14 +9,14 @@ use burn::tensor::{Element, TensorData};
 use bytemuck::Pod;
 
 use super::host::HostBackend;
-use crate::ops::detour::Detour;
-use crate::ops::tap::Tap;
+use crate::ops::custom_backward::CustomBackwardOps;
+use crate::ops::gradient_hook::HookOps;
 use crate::ops::{StraightThrough, ThroughBlocks};
 
 impl StraightThrough for NdArray {}
-impl Tap for NdArray {}
+impl HookOps for NdArray {}
 
-impl Detour for NdArray {}
+impl CustomBackwardOps for NdArray {}
 impl ThroughBlocks for NdArray {}
 
 /// Evaluates `$body` with the storage of any type that the ops use.

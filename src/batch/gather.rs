@@ -9,7 +9,7 @@ use burn::tensor::{DType, Tensor, TensorData};
 use serde::{Deserialize, Serialize};
 
 use crate::comm::WeakWorker;
-use crate::ops::detour::{WayBack, with_way_back};
+use crate::ops::custom_backward::{CustomBackward, with_custom_backward};
 use crate::ops::device::download;
 use crate::{Error, Result, Worker};
 
@@ -70,11 +70,11 @@ impl Worker {
             return Ok(tensor);
         }
         let own = Message::Rows {
-            data: self.alone(download(tensor.clone()))?,
+            data: self.abort_on_error(download(tensor.clone()))?,
             samples,
             ticket: TICKETS.fetch_add(1, Ordering::Relaxed),
         };
-        let messages = self.alone(self.swap_among_present(&[own]))?;
+        let messages = self.abort_on_error(self.swap_among_present(&[own]))?;
         let (mut dims, dtype) = (tensor.dims(), tensor.dtype());
         let (mut bytes, mut route) = (Vec::new(), Route::new(self, dtype));
         dims[0] = 0;
@@ -111,8 +111,8 @@ impl Worker {
         }
         let [all, own] = [all, tensor]
             .map(|one| Tensor::<D>::from_dispatch(one.into_dispatch()).flatten(0, D - 1));
-        let back = WayBack(Arc::new(move |gradient| route.back(gradient)));
-        let all = with_way_back(all, own, back).reshape(dims);
+        let back = CustomBackward(Arc::new(move |gradient| route.back(gradient)));
+        let all = with_custom_backward(all, own, back).reshape(dims);
         Ok(Tensor::from_dispatch(all.into_dispatch()))
     }
 }
@@ -154,7 +154,8 @@ impl Route {
     /// A backward pass cannot fail, so an error waits for the step.
     fn back(&self, gradient: Tensor<1>) -> TensorData {
         let place = self.places[self.rank].clone();
-        let exchange = |worker: Worker| worker.alone(self.exchange(gradient.clone(), &worker));
+        let exchange =
+            |worker: Worker| worker.abort_on_error(self.exchange(gradient.clone(), &worker));
         match self.worker.upgrade().map(exchange) {
             Some(Ok(sum)) => TensorData::new(sum, [place.len()]).convert_dtype(self.dtype),
             _ => {

@@ -61,7 +61,7 @@ impl SyncBatchNorm {
             .worker
             .upgrade()
             .filter(|worker| trains && fits && has_values && worker.size() > 1);
-        match worker.map(|worker| worker.alone(self.normalize(input.clone(), &worker))) {
+        match worker.map(|worker| worker.abort_on_error(self.normalize(input.clone(), &worker))) {
             None => self.norm.forward(input),
             Some(Ok(output)) => output,
             Some(Err(error)) => {

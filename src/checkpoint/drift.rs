@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::arrays;
 use crate::collective::Policy;
 use crate::layout::Version;
-use crate::method::{Drift, Tally};
+use crate::method::{LocalState, Tally};
 use crate::model::Parameter;
 use crate::reduce::Slot;
 use crate::{Error, Residuals, Result};
@@ -32,7 +32,7 @@ pub(super) struct StoredDrift {
 
 impl StoredDrift {
     pub fn download(
-        drift: &Drift,
+        drift: &LocalState,
         parameters: &[Parameter],
         slots: &[Slot],
         policy: &Policy,
@@ -53,7 +53,7 @@ impl StoredDrift {
         parameters: &[Parameter],
         slots: &[Slot],
         policy: &Policy,
-    ) -> Result<Drift> {
+    ) -> Result<LocalState> {
         let tally = |Parameter { path, .. }: &Parameter| match self.tallies.get(path) {
             Some(&tally) if tally.steps <= MAX_STEPS => Ok(tally),
             _ => Err(Error::parameter(path, "has no sound count of local steps")),
@@ -61,7 +61,7 @@ impl StoredDrift {
         let tallies = parameters.iter().map(tally).collect::<Result<_>>()?;
         let [anchors, starts] = arrays::upload(self.weights, parameters, slots, policy)?;
         let [held_back, _] = arrays::upload(self.held_back, parameters, slots, policy)?;
-        Ok(Drift {
+        Ok(LocalState {
             anchors,
             starts,
             held_back,

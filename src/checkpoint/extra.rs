@@ -14,6 +14,7 @@ use super::source::Source;
 use super::weights::{self, SavedTensors};
 use super::{Base, Job, MODEL, OPTIMIZER, Snapshot, inner};
 use crate::comm::Call;
+use crate::compat::apply_running_updates;
 use crate::model::tensors::for_each;
 use crate::model::{parameters, upload_into};
 use crate::{Error, Result};
@@ -31,10 +32,10 @@ pub(crate) trait Extra {
         Ok(())
     }
 
-    fn pack(&self, sleeve: Sleeve) -> Result<()>;
+    fn pack(&self, writer: ExtraWriter) -> Result<()>;
 
     /// Collective. Reads and checks its files, and keeps what they hold for [`end_load`](Self::end_load).
-    fn stage(&self, shelf: Shelf) -> Result<()>;
+    fn stage(&self, reader: ExtraReader) -> Result<()>;
 
     fn end_load(&mut self, has_succeeded: bool);
 }
@@ -44,14 +45,14 @@ fn prefix(name: &str) -> String {
 }
 
 /// Takes the files of one extra.
-pub(crate) struct Sleeve<'a> {
+pub(crate) struct ExtraWriter<'a> {
     pub(super) name: &'a str,
     /// The rank whose own files are wanted, or `None` for the shared ones.
     pub(super) rank: Option<usize>,
     pub(super) files: &'a mut Vec<File>,
 }
 
-impl Sleeve<'_> {
+impl ExtraWriter<'_> {
     fn add(&mut self, mut file: File) {
         file.name.insert_str(0, &prefix(self.name));
         self.files.push(file);
@@ -71,8 +72,7 @@ impl Sleeve<'_> {
         if self.rank.is_some() {
             return Ok(());
         }
-        // Applies pending batch-norm updates.
-        model.valid();
+        apply_running_updates(model);
         // Any rank may write them, and a load may take the two files from different disks.
         let parameters = parameters::list(model);
         let ids = parameters.iter().map(|one| one.id.val());
@@ -108,12 +108,12 @@ impl Sleeve<'_> {
 }
 
 /// Gives one extra its files. All its calls are collective.
-pub(crate) struct Shelf<'a> {
+pub(crate) struct ExtraReader<'a> {
     pub(super) name: &'a str,
     pub(super) source: &'a Source<'a>,
 }
 
-impl Shelf<'_> {
+impl ExtraReader<'_> {
     /// The files of this extra, under their plain names. It must have `wanted`.
     fn open(&self, wanted: &str) -> Result<Source<'_>> {
         let (source, prefix) = (self.source, prefix(self.name));
@@ -172,7 +172,7 @@ impl Shelf<'_> {
             })
         };
         let optimizer = optimizer.map(restore).transpose()?;
-        model.valid();
+        apply_running_updates(model);
         let model = upload_into(
             model,
             &mut tensors.into_replacer(),

@@ -60,7 +60,7 @@ pub(crate) fn save(
                 }
             }
         }
-        worker.together(Call::Save, writer.map_or(Ok(()), Writer::commit))
+        worker.all_ok(Call::Save, writer.map_or(Ok(()), Writer::commit))
     })
 }
 
@@ -94,7 +94,7 @@ pub(super) fn open<'a>(
     let read = || fs::read(&path).map_err(at(&path));
     let bytes = worker.transfer(Call::Load, 0, Receiver::All, read)?;
     let manifest = Manifest::from_bytes(&bytes.unwrap_or_default()).map_err(at(&path));
-    let manifest = worker.together(Call::Load, manifest)?;
+    let manifest = worker.all_ok(Call::Load, manifest)?;
     Ok(Some(Source {
         // Each has a file, so a higher count is wrong, and fails at the first that is missing.
         parts: (0..manifest.ranks.min(manifest.files.len() + 1)).collect(),

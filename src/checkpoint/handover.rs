@@ -14,14 +14,14 @@ use super::pack::{Content, File, Packer};
 use super::source::{Location, Source};
 use crate::Result;
 use crate::collective::Policy;
-use crate::comm::{Call, Company, odd_one_out};
+use crate::comm::{Call, Membership, odd_one_out};
 
 /// Takes the place of a folder in errors.
 const HOME: &str = "in memory";
 
 /// Ranks that have met, and know how far each has come.
 pub(crate) struct Handover {
-    pub company: Company,
+    pub membership: Membership,
     /// The ranks that have come furthest. Only their own files fit the shared ones.
     leaders: Vec<usize>,
 }
@@ -35,7 +35,7 @@ impl Handover {
             reducer.policy.exchanges,
             job.is_adrift,
         );
-        let (all, company) = job
+        let (all, membership) = job
             .worker
             .introduce(Call::Recover, Ok((reducer.id, position)))?;
         odd_one_out(
@@ -48,7 +48,7 @@ impl Handover {
         let furthest = all.iter().max();
         let leaders = (0..all.len()).filter(|&rank| all.get(rank) == furthest);
         Ok(Self {
-            company,
+            membership,
             leaders: leaders.collect(),
         })
     }

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::base::{self, Base};
 use super::drift::{self, StoredDrift};
-use super::extra::Shelf;
+use super::extra::ExtraReader;
 use super::factors::{self, Factors};
 use super::folder::at;
 use super::seed::{self, StoredSeed};
@@ -22,6 +22,7 @@ use super::{
 };
 use crate::collective::{Counts, Policy};
 use crate::comm::{Call, odd_one_out};
+use crate::compat::apply_running_updates;
 use crate::method::State;
 use crate::method::delayed::DELAYED;
 use crate::model::{Parameter, parameters, upload_into};
@@ -47,7 +48,7 @@ pub(crate) struct Snapshot<M, P> {
 
 /// How a load may go on when the newest checkpoint is not whole.
 #[derive(Default)]
-pub(crate) struct Leniency {
+pub(crate) struct LoadOptions {
     /// Whether it may do without the files of some ranks.
     pub lacks_parts: bool,
     /// If it may take an older one, it says here what was wrong with each newer one.
@@ -60,7 +61,7 @@ pub(crate) fn load<M: Module, P: DeserializeOwned>(
     job: &Job,
     root: &Path,
     model: &M,
-    leniency: &mut Leniency,
+    options: &mut LoadOptions,
 ) -> Result<Option<Snapshot<M, P>>> {
     let worker = &job.worker;
     let own =
@@ -79,14 +80,14 @@ pub(crate) fn load<M: Module, P: DeserializeOwned>(
     let mut faults = Vec::new();
     let mut snapshot = None;
     let (surveys, mut verdicts) = (
-        Survey::newest_first(sightings, leniency.lacks_parts),
+        Survey::newest_first(sightings, options.lacks_parts),
         Verdicts::default(),
     );
     for survey in surveys.iter().take_while(|survey| survey.steps() >= floor) {
         match survey.load(root, worker, &mut verdicts, read) {
             Ok(None) => continue,
             Ok(found) => snapshot = found,
-            Err(fault @ Error::Checkpoint { .. }) if leniency.passed_over.is_some() => {
+            Err(fault @ Error::Checkpoint { .. }) if options.passed_over.is_some() => {
                 faults.push(fault);
                 continue;
             }
@@ -100,7 +101,7 @@ pub(crate) fn load<M: Module, P: DeserializeOwned>(
     if snapshot.is_none() && !faults.is_empty() {
         return Err(faults.remove(0));
     }
-    (leniency.passed_over, leniency.verdicts) = (Some(faults), verdicts);
+    (options.passed_over, options.verdicts) = (Some(faults), verdicts);
     Ok(snapshot)
 }
 
@@ -182,16 +183,15 @@ impl Source<'_> {
         let progress = from_cbor(&manifest.progress).map_err(|reason| {
             Error::checkpoint(&path, format!("its progress is of another type: {reason}"))
         });
-        let progress = worker.together(Call::Load, progress)?;
+        let progress = worker.all_ok(Call::Load, progress)?;
         for (name, extra) in job.extras {
-            extra.stage(Shelf {
+            extra.stage(ExtraReader {
                 name,
                 source: &self,
             })?;
         }
 
-        // Applies pending batch-norm updates, which would otherwise replace the restored statistics.
-        model.valid();
+        apply_running_updates(model);
         Ok(Snapshot {
             model: upload_into(model, &mut tensors.into_replacer(), Call::Load, worker)?,
             inner,
@@ -278,6 +278,6 @@ impl Source<'_> {
         let uploaded = own
             .upload(parameters, slots, policy)
             .map_err(at(&self.home));
-        worker.together(Call::Load, uploaded)
+        worker.all_ok(Call::Load, uploaded)
     }
 }

@@ -27,11 +27,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(crate) use base::Base;
-pub(crate) use extra::{Extra, Shelf, Sleeve};
+pub(crate) use extra::{Extra, ExtraReader, ExtraWriter};
 pub(crate) use gathered::save;
 pub(crate) use handover::Handover;
 pub(crate) use inner::state_types;
-pub(crate) use load::{Leniency, Snapshot, load};
+pub(crate) use load::{LoadOptions, Snapshot, load};
 
 use crate::collective::Reducer;
 use crate::method::State;

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::base::{self, Base};
 use super::drift::{self, StoredDrift};
-use super::extra::Sleeve;
+use super::extra::ExtraWriter;
 use super::factors::{self, Factors};
 use super::folder::at;
 use super::manifest::Manifest;
@@ -19,6 +19,7 @@ use super::{
     Job, MODEL, OPTIMIZER, arrays, inner, model_of, optimizer_of, residuals_of, to_cbor, weights,
 };
 use crate::collective::Counts;
+use crate::compat::apply_running_updates;
 use crate::layout::Version;
 use crate::model::{Parameter, parameters};
 use crate::ops::scan::largest;
@@ -67,8 +68,7 @@ pub(super) struct Packer<'a, M> {
 impl<'a, M: Module> Packer<'a, M> {
     pub fn new(job: &'a Job<'a>, model: &'a M) -> Self {
         let parameters = parameters::list(model);
-        // Applies pending batch-norm updates, as the next forward pass would.
-        model.valid();
+        apply_running_updates(model);
         let packer = Self {
             job,
             model,
@@ -181,7 +181,7 @@ impl<'a, M: Module> Packer<'a, M> {
 
     fn add_extras(&self, rank: Option<usize>, files: &mut Vec<File>) -> Result<()> {
         for (name, extra) in self.job.extras {
-            extra.pack(Sleeve { name, rank, files })?;
+            extra.pack(ExtraWriter { name, rank, files })?;
         }
         Ok(())
     }

@@ -93,7 +93,7 @@ impl Source<'_> {
         let file = self.locate(name)?;
         let parsed = parse(self.send(file, Receiver::All)?.unwrap_or_default());
         self.worker
-            .together(Call::Load, parsed.map_err(at(&file.path)))
+            .all_ok(Call::Load, parsed.map_err(at(&file.path)))
     }
 
     /// Collective. Each rank gets the file that `name_of` gives it, if any, and all parse at once.
@@ -118,6 +118,6 @@ impl Source<'_> {
             let bytes = sent.map_or_else(|| (self.read)(file), Ok)?;
             parse(bytes).map_err(at(&file.path))
         });
-        self.worker.together(Call::Load, parsed.transpose())
+        self.worker.all_ok(Call::Load, parsed.transpose())
     }
 }

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
-use super::excess::{self, Excess};
-use super::summation::{News, Objection, plans_for_gpu};
+use super::norm_ratio::{self, NormRatio};
+use super::summation::{FirstNonFinite, StepFlags, plans_for_gpu};
 use super::{Skip, Summation};
 use crate::comm::{Call, Description, lock, odd_one_out};
 use crate::model::Parameter;
@@ -30,14 +30,14 @@ pub(super) struct Offer {
     pub earlier_samples: u64,
     /// One bit per parameter.
     pub has_values: Vec<u8>,
-    pub objection: Objection,
+    pub non_finite: FirstNonFinite,
     pub is_on_gpu: bool,
     pub wants_to_stop: bool,
     /// Whether it has sent these very values during its backward pass.
     pub has_sent_early: bool,
     /// A checksum of the tensors that have no gradient.
     pub state: Option<u32>,
-    pub excesses: Vec<Excess>,
+    pub norm_ratios: Vec<NormRatio>,
 }
 
 /// The model that all ranks last showed each other.
@@ -91,10 +91,10 @@ impl Proposal {
 
         let fits = |offer: &Offer| offer.has_values.len() == self.parameters.len().div_ceil(8);
         if let Some(sender) = offers.iter().position(|offer| !fits(offer)) {
-            return worker.alone(Err(misfit(sender)));
+            return worker.abort_on_error(Err(misfit(sender)));
         }
-        let objections: Vec<_> = offers.iter().map(|offer| offer.objection).collect();
-        if let Some(skip) = worker.alone(skip_for(&objections, &self.parameters))? {
+        let non_finite: Vec<_> = offers.iter().map(|offer| offer.non_finite).collect();
+        if let Some(skip) = worker.abort_on_error(skip_for(&non_finite, &self.parameters))? {
             return Ok(Outcome::Skipped(skip));
         }
         if offers.iter().all(|offer| offer.samples == Some(0)) {
@@ -107,7 +107,7 @@ impl Proposal {
         };
         summation.schedule.active = self.parameters.iter().enumerate().map(is_active).collect();
         summation.schedule.has_gpu = offers.iter().any(|offer| offer.is_on_gpu);
-        summation.news = News {
+        summation.news = StepFlags {
             is_last: offers.iter().any(|offer| offer.wants_to_stop),
             state_differs: offers.iter().any(|offer| offer.state != offers[0].state),
             divisor: None,
@@ -123,8 +123,8 @@ impl Proposal {
             summation.weighting.scale = weight(&offers[worker.rank()]) / total;
             let shares = offers
                 .iter()
-                .map(|offer| (weight(offer) / total, &offer.excesses[..]));
-            excess::find_divisors(&mut summation, shares);
+                .map(|offer| (weight(offer) / total, &offer.norm_ratios[..]));
+            norm_ratio::find_divisors(&mut summation, shares);
         }
         Ok(Outcome::Agreed(summation))
     }
@@ -160,11 +160,14 @@ pub(super) fn compare(
 }
 
 /// Why all ranks skip, if any of them objects.
-pub(super) fn skip_for(objections: &[Objection], parameters: &[Parameter]) -> Result<Option<Skip>> {
-    let ranks: Vec<usize> = (0..objections.len())
-        .filter(|&rank| objections[rank].is_some())
+pub(super) fn skip_for(
+    non_finite: &[FirstNonFinite],
+    parameters: &[Parameter],
+) -> Result<Option<Skip>> {
+    let ranks: Vec<usize> = (0..non_finite.len())
+        .filter(|&rank| non_finite[rank].is_some())
         .collect();
-    let Some(&index) = objections.iter().flatten().next() else {
+    let Some(&index) = non_finite.iter().flatten().next() else {
         return Ok(None);
     };
     let path = parameters

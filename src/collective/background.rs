@@ -4,9 +4,9 @@ use super::agreement::{Outcome, Proposal};
 use super::summation::Sum;
 use super::{Reducer, Skip, Summation};
 use crate::comm::{Call, Pending};
+use crate::compat::for_another_thread;
 use crate::model::{Flat, Parameter};
 use crate::ops::device::wait_for;
-use crate::ops::handover::for_another_thread;
 use crate::{Result, Worker};
 
 /// A step under way. It is counted from its start, and [`Reducer::land`] corrects that.
@@ -33,7 +33,7 @@ impl Summation {
     fn run_and_release(self, worker: &Worker) -> Result<Sum> {
         let device = self.device.clone();
         let sum = self.run(None, worker)?;
-        worker.alone(wait_for(&device)).map(|()| sum)
+        worker.abort_on_error(wait_for(&device)).map(|()| sum)
     }
 }
 
@@ -46,7 +46,7 @@ impl Reducer {
         worker: &Worker,
     ) -> Result<Flight> {
         // Clipping may have written over the values since their scan.
-        let summation = worker.alone(summation.released())?;
+        let summation = worker.abort_on_error(summation.released())?;
         let pending = worker.spawn_sum(|worker| summation.run_and_release(worker))?;
         self.bind(parameters);
         self.begin_sum(parameters);

@@ -1,6 +1,6 @@
 //! What one rank brings to a step.
 
-use super::Excess;
+use super::NormRatio;
 use crate::Result;
 use crate::model::Flat;
 use crate::ops::scan::largest;
@@ -43,7 +43,7 @@ pub(crate) struct Contribution {
     pub was_sent_early: bool,
     /// A checksum of the model's tensors that have no gradient, if it has any.
     pub state: Option<u32>,
-    pub excesses: Vec<Excess>,
+    pub norm_ratios: Vec<NormRatio>,
 }
 
 impl Contribution {

@@ -114,15 +114,15 @@ impl Policy {
         let mut slots = Slot::list(parameters.iter().map(spec), self.sizes, self.owners());
         if let Some(hosts) = &self.hosts {
             let host = hosts.host_of(self.rank);
-            for (slot, lane) in slots.iter_mut().zip(share_out(
+            for (slot, rail) in slots.iter_mut().zip(share_out(
                 parameters.iter().map(Parameter::len),
-                hosts.lanes(),
+                hosts.rails(),
             )) {
-                let is_carrier = hosts.carrier(host, lane) == self.rank;
+                let is_leader = hosts.leader(host, rail) == self.rank;
                 slot.seat = Some(Seat {
                     host,
-                    lane,
-                    is_carrier,
+                    rail,
+                    is_leader,
                 });
             }
         }

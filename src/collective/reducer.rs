@@ -6,14 +6,14 @@ use std::sync::{Arc, MutexGuard};
 use burn::tensor::Device;
 
 use super::agreement::{self, AgreedModel, Offer, Outcome, Proposal};
-use super::early::Early;
-use super::summation::{News, Objection, Store, Sum};
-use super::zeros::Live;
+use super::mask::NonzeroMask;
+use super::speculation::Early;
+use super::summation::{FirstNonFinite, StepFlags, Store, Sum};
 use super::{Contribution, Policy, Residuals, Share, Skip, Stats, Summation};
 use crate::comm::{Call, Description, Hosts, lock, odd_one_out};
 use crate::model::{Flat, Parameter, parameters};
 use crate::ops::scan::total_norm;
-use crate::reduce::{Plan, Residual, Slot, Weighting, Work};
+use crate::reduce::{Residual, Slot, SumPlan, Weighting, Work};
 use crate::{Error, Result, Worker};
 
 /// How far [`Reducer::held_back`] may overstate what a heavy rank has held back. From twice on, the
@@ -35,10 +35,10 @@ pub(crate) struct Reducer {
     /// Whether an agreement has shown checksums that differ, until the ranks have reconciled them.
     pub replicas_differ: bool,
     /// Of the last sum.
-    pub news: News,
+    pub news: StepFlags,
     /// For each rank, the first one of its process.
     pub processes: Vec<usize>,
-    pub live: Option<Live>,
+    pub live: Option<NonzeroMask>,
     pub(super) early: Early,
     store: Store,
     /// The model that the residuals belong to. Without one, any model will do.
@@ -71,19 +71,19 @@ impl Reducer {
         settings: Result<Description>,
         worker: &Worker,
     ) -> Result<Self> {
-        let (all, company) = worker.introduce(Call::Init, settings)?;
+        let (all, membership) = worker.introduce(Call::Init, settings)?;
         odd_one_out(
             &all,
             |settings| settings,
             |odd, usual| odd.difference(usual),
         )?;
-        let policy = policy(company.hosts);
+        let policy = policy(membership.hosts);
         Ok(Self {
             id: worker.new_id(),
-            session: company.id,
-            news: News::default(),
-            processes: company.processes,
-            live: policy.keeps_zeros.then(Live::default),
+            session: membership.id,
+            news: StepFlags::default(),
+            processes: membership.processes,
+            live: policy.keeps_zeros.then(NonzeroMask::default),
             policy,
             stop_wish: Arc::default(),
             is_stopping: false,
@@ -167,7 +167,7 @@ impl Reducer {
                     || own.moved.get(index) == Some(&true)
             };
             let offer = Offer {
-                objection: self.objection(&own, &summation.slots),
+                non_finite: self.non_finite(&own, &summation.slots),
                 has_values: agreement::to_bits((0..parameters.len()).map(has_values)),
                 rates: own.rates,
                 checksum: own.checksum,
@@ -176,7 +176,7 @@ impl Reducer {
                 wants_to_stop: self.stop_wish.load(Ordering::Relaxed),
                 has_sent_early: own.was_sent_early,
                 state: own.state,
-                excesses: own.excesses,
+                norm_ratios: own.norm_ratios,
                 ..standing
             };
             summation.values = own.values;
@@ -209,7 +209,7 @@ impl Reducer {
     }
 
     /// The first parameter with a value that is not finite, or would overflow in its codec.
-    pub fn objection(&self, own: &Contribution, slots: &[Slot]) -> Objection {
+    pub fn non_finite(&self, own: &Contribution, slots: &[Slot]) -> FirstNonFinite {
         let growth = if own.share == Share::Whole {
             self.policy.ranks as f64
         } else {
@@ -276,31 +276,33 @@ impl Reducer {
     ) -> Result<Option<Flat>> {
         summation.values = vec![None; parameters.len()];
         let own = values.and_then(|values| Contribution::scanned(values, Share::Equal));
-        let objection = own.map(|own| {
-            let objection = self.objection(&own, &summation.slots);
-            if objection.is_none() {
+        let non_finite = own.map(|own| {
+            let non_finite = self.non_finite(&own, &summation.slots);
+            if non_finite.is_none() {
                 summation.values = own.values;
             }
-            objection
+            non_finite
         });
-        self.sum_and_count(summation, Some(objection), parameters, worker)
+        self.sum_and_count(summation, Some(non_finite), parameters, worker)
     }
 
     fn sum_and_count(
         &mut self,
         summation: Summation,
-        objection: Option<Result<Objection>>,
+        non_finite: Option<Result<FirstNonFinite>>,
         parameters: &[Parameter],
         worker: &Worker,
     ) -> Result<Option<Flat>> {
         self.bind_residuals(parameters);
         let sum = match self.land_early(&summation)? {
             Some(sum) => sum,
-            None => summation.run(objection, worker)?,
+            None => summation.run(non_finite, worker)?,
         };
         self.work += sum.work;
         self.hear(sum.news);
-        if let Some(skip) = worker.alone(agreement::skip_for(&sum.objections, parameters))? {
+        if let Some(skip) =
+            worker.abort_on_error(agreement::skip_for(&sum.non_finite, parameters))?
+        {
             return self.skip(skip, worker).map(|()| None);
         }
         self.policy.exchanges = self.policy.exchanges.saturating_add(1);
@@ -328,7 +330,7 @@ impl Reducer {
         Ok(sum.results)
     }
 
-    fn hear(&mut self, news: News) {
+    fn hear(&mut self, news: StepFlags) {
         self.is_stopping |= news.is_last;
         self.replicas_differ |= news.replicas_differ;
         self.news = news;
@@ -354,8 +356,8 @@ impl Reducer {
     }
 
     /// It waits for a sum in the background, which has the residuals meanwhile.
-    fn plan(&self, worker: &Worker) -> Result<MutexGuard<'_, Option<Plan>>> {
-        worker.settle();
+    fn plan(&self, worker: &Worker) -> Result<MutexGuard<'_, Option<SumPlan>>> {
+        worker.wait_idle();
         self.store.lock().map_err(|_| Error::ResidualsDamaged)
     }
 
@@ -376,7 +378,7 @@ impl Reducer {
     pub fn held_back(&self, chosen: &[bool], worker: &Worker) -> Result<Flat> {
         // The residual is a share of the mean. A light rank's may date from when it counted for more.
         let factor = (self.policy.owners() as f64).min(MOST_HELD_BACK / self.last_share);
-        let residuals = self.plan(worker)?.as_ref().map(Plan::residuals);
+        let residuals = self.plan(worker)?.as_ref().map(SumPlan::residuals);
         let own = |(index, &is_chosen): (usize, &bool)| {
             let sender = residuals.as_ref()?[index].sender.clone();
             Some(sender.filter(|_| is_chosen)? * factor)
@@ -387,19 +389,19 @@ impl Reducer {
     /// For each parameter, the low-rank factor that its next sum starts from.
     pub fn factors(&self, worker: &Worker) -> Result<Flat> {
         let plan = self.plan(worker)?;
-        Ok(plan.as_ref().map(Plan::factors).unwrap_or_default())
+        Ok(plan.as_ref().map(SumPlan::factors).unwrap_or_default())
     }
 
     /// The L2 norm of all residuals together.
     pub fn residual_norm(&self, worker: &Worker) -> Result<f64> {
         let plan = self.plan(worker)?;
-        let unsent = plan.iter().flat_map(Plan::unsent).cloned().map(Some);
+        let unsent = plan.iter().flat_map(SumPlan::unsent).cloned().map(Some);
         total_norm(&unsent.collect::<Flat>())
     }
 
     /// The next step may then bring any model.
     pub fn reset_residuals(&mut self, worker: &Worker) {
-        worker.settle();
+        worker.wait_idle();
         self.early.forget();
         self.live.iter().for_each(|live| live.set(Flat::new()));
         (self.store, self.owner) = (Store::default(), None);
@@ -425,7 +427,7 @@ impl Reducer {
         self.policy.exchanges = exchanges;
         if let Some(first) = parameters.first() {
             let (slots, bucket_len) = (self.policy.slots(parameters), self.policy.sizes.bucket);
-            *lock(&self.store) = Some(Plan::new(
+            *lock(&self.store) = Some(SumPlan::new(
                 slots,
                 residuals,
                 bucket_len,

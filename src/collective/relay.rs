@@ -14,12 +14,12 @@ use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Hop {
-    /// Exact values, from each rank of a host to the carrier.
-    Lend,
+    /// Exact values, from each rank of a host to the leader.
+    ToLeader,
     Stripes,
     Sums,
-    /// All sums, from the carrier to each rank of its host.
-    Spread,
+    /// All sums, from the leader to each rank of its host.
+    FromLeader,
 }
 
 /// Where the tensors come from, if they are not all there at the start.
@@ -72,9 +72,9 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
             under_way: VecDeque::new(),
             accepted: 0,
         };
-        let hops: &[Hop] = match hosts.lanes() {
+        let hops: &[Hop] = match hosts.rails() {
             1 => &[Hop::Stripes, Hop::Sums],
-            _ => &[Hop::Lend, Hop::Stripes, Hop::Sums, Hop::Spread],
+            _ => &[Hop::ToLeader, Hop::Stripes, Hop::Sums, Hop::FromLeader],
         };
         relay.legs = hops.iter().map(|&hop| relay.leg(hop, size)).collect();
         relay
@@ -85,10 +85,10 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
         for wave in 0..self.reduction.waves() {
             let (senders, receivers) = (self.senders(hop, wave), self.receivers(hop, wave));
             let lens = match hop {
-                Hop::Lend => vec![self.reduction.lent_bytes(wave); senders.len()],
+                Hop::ToLeader => vec![self.reduction.host_bytes(wave); senders.len()],
                 Hop::Stripes => vec![self.reduction.stripe_bytes(wave); senders.len()],
                 Hop::Sums => self.reduction.sum_bytes(wave),
-                Hop::Spread => vec![self.reduction.sum_bytes(wave).iter().sum()],
+                Hop::FromLeader => vec![self.reduction.sum_bytes(wave).iter().sum()],
             };
             for (&sender, len) in senders.iter().zip(lens) {
                 expected[sender].push_back(len);
@@ -108,21 +108,21 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
     }
 
     fn senders(&self, hop: Hop, wave: usize) -> Vec<usize> {
-        let lane = self.reduction.lane_of(wave);
-        let carrier_on = |host| self.hosts.carrier(host, lane);
+        let rail = self.reduction.rail_of(wave);
+        let leader_on = |host| self.hosts.leader(host, rail);
         match hop {
-            Hop::Spread => vec![carrier_on(self.host)],
-            _ if carrier_on(self.host) != self.rank => Vec::new(),
-            Hop::Lend => self.hosts.ranks_of(self.host).to_vec(),
-            Hop::Stripes | Hop::Sums => (0..self.hosts.count()).map(carrier_on).collect(),
+            Hop::FromLeader => vec![leader_on(self.host)],
+            _ if leader_on(self.host) != self.rank => Vec::new(),
+            Hop::ToLeader => self.hosts.ranks_of(self.host).to_vec(),
+            Hop::Stripes | Hop::Sums => (0..self.hosts.count()).map(leader_on).collect(),
         }
     }
 
     /// The way back mirrors the way there.
     fn receivers(&self, hop: Hop, wave: usize) -> Vec<usize> {
         match hop {
-            Hop::Lend => self.senders(Hop::Spread, wave),
-            Hop::Spread => self.senders(Hop::Lend, wave),
+            Hop::ToLeader => self.senders(Hop::FromLeader, wave),
+            Hop::FromLeader => self.senders(Hop::ToLeader, wave),
             Hop::Stripes | Hop::Sums => self.senders(hop, wave),
         }
     }
@@ -219,7 +219,7 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
         }
         while let Some(arrived) = self.arrived(last, self.accepted) {
             let mut sums: Vec<Bytes> = arrived.into_iter().map(|(_, bytes)| bytes).collect();
-            if self.legs[last].hop == Hop::Spread {
+            if self.legs[last].hop == Hop::FromLeader {
                 let (mut all, lens) = (sums.remove(0), self.reduction.sum_bytes(self.accepted));
                 sums.extend(lens.into_iter().map(|len| all.split_to(len)));
             }
@@ -253,16 +253,16 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
         let to_all = |message: Vec<u8>| vec![Bytes::from(message); receivers.len()];
         let messages = match hop {
             _ if receivers.is_empty() => Vec::new(),
-            Hop::Lend => to_all(self.reduction.lend(wave)?),
+            Hop::ToLeader => to_all(self.reduction.values_for_leader(wave)?),
             Hop::Stripes => {
                 if leg > 0 {
-                    self.reduction.borrow(wave, arrived)?;
+                    self.reduction.sum_on_host(wave, arrived)?;
                 }
                 let stripes = self.reduction.stripes(wave, &[])?;
                 stripes.into_iter().map(Bytes::from).collect()
             }
             Hop::Sums => to_all(self.reduction.sum(wave, bytes_of(arrived))?),
-            Hop::Spread => to_all(bytes_of(arrived).concat()),
+            Hop::FromLeader => to_all(bytes_of(arrived).concat()),
         };
         for (receiver, message) in receivers.into_iter().zip(messages) {
             self.legs[leg].outbox[receiver].push(message);

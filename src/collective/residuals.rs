@@ -236,7 +236,7 @@ impl Entry {
         let stripe = slot.stripe(slot.owner(rank));
         let expected = (stripe.start, stripe.len() * self.dtype.bytes());
         self.owner.is_empty()
-            || slot.is_carried() && (self.owner_start, self.owner.len()) == expected
+            || slot.is_leader() && (self.owner_start, self.owner.len()) == expected
     }
 }
 

@@ -5,17 +5,17 @@ use std::sync::{Arc, Mutex};
 use burn::tensor::Device;
 use bytes::Bytes;
 
-use super::excess::{self, Divisors};
+use super::mask::NonzeroMask;
+use super::norm_ratio::{self, Divisors};
 use super::relay::Relay;
-use super::zeros::Live;
 use crate::backends::is_gpu;
 use crate::comm::{Bulk, Call, Hosts, lock, seal};
 use crate::model::Flat;
-use crate::reduce::{Factoring, Plan, Reduction, Residual, Schedule, Slot, Weighting, Work};
+use crate::reduce::{Factoring, Reduction, Residual, Schedule, Slot, SumPlan, Weighting, Work};
 use crate::{Result, Worker};
 
 /// One rank's residuals, if it has any. A sum holds the lock, so a panic in it shows as poison.
-pub(super) type Store = Arc<Mutex<Option<Plan>>>;
+pub(crate) type Store = Arc<Mutex<Option<SumPlan>>>;
 
 /// A sum that all ranks have agreed on, ready to run on any thread.
 pub(crate) struct Summation {
@@ -23,25 +23,25 @@ pub(crate) struct Summation {
     pub values: Flat,
     /// How many dense exchanges it takes the place of.
     pub steps: u64,
-    pub(super) schedule: Schedule,
-    pub(super) weighting: Weighting,
-    pub(super) divisors: Divisors,
-    pub(super) slots: Vec<Slot>,
-    pub(super) bucket_len: usize,
-    pub(super) device: Device,
-    pub(super) store: Store,
+    pub schedule: Schedule,
+    pub weighting: Weighting,
+    pub divisors: Divisors,
+    pub slots: Vec<Slot>,
+    pub bucket_len: usize,
+    pub device: Device,
+    pub store: Store,
     /// `None` on one level.
-    pub(super) hosts: Option<Arc<Hosts>>,
-    pub(super) news: News,
+    pub hosts: Option<Arc<Hosts>>,
+    pub news: StepFlags,
     /// With `keep_zeros`, the values that have had a gradient.
-    pub(super) live: Option<Live>,
+    pub live: Option<NonzeroMask>,
     /// Whether every rank has sent these very values during its backward pass.
-    pub(super) was_sent_early: bool,
+    pub was_sent_early: bool,
 }
 
 /// What an agreement has brought to light, beside the terms of its sum.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct News {
+pub(crate) struct StepFlags {
     /// Whether a rank has asked for this step to be the last.
     pub is_last: bool,
     /// Whether the tensors that have no gradient differ among the ranks.
@@ -53,27 +53,27 @@ pub(crate) struct News {
 }
 
 /// The first parameter whose values a rank cannot send, if any.
-pub(super) type Objection = Option<usize>;
+pub(crate) type FirstNonFinite = Option<usize>;
 
 #[derive(Default)]
 pub(crate) struct Sum {
     /// Empty if a rank has objected.
-    pub(super) results: Flat,
-    pub(super) objections: Vec<Objection>,
-    pub(super) work: Work,
+    pub results: Flat,
+    pub non_finite: Vec<FirstNonFinite>,
+    pub work: Work,
     /// The factor on this rank's values.
-    pub(super) share: f64,
-    pub(super) news: News,
+    pub share: f64,
+    pub news: StepFlags,
 }
 
 /// Whether this rank asks for sums with few waves and large buckets, as a GPU needs them.
-pub(super) fn plans_for_gpu(device: &Device, worker: &Worker) -> bool {
+pub(crate) fn plans_for_gpu(device: &Device, worker: &Worker) -> bool {
     is_gpu(device) || worker.poses_as_gpu()
 }
 
 impl Summation {
     /// On one level, with no residuals so far.
-    pub(super) fn new(values: Flat, slots: Vec<Slot>, bucket_len: usize, device: Device) -> Self {
+    pub fn new(values: Flat, slots: Vec<Slot>, bucket_len: usize, device: Device) -> Self {
         Self {
             values,
             steps: 1,
@@ -85,7 +85,7 @@ impl Summation {
             device,
             store: Store::default(),
             hosts: None,
-            news: News::default(),
+            news: StepFlags::default(),
             live: None,
             was_sent_early: false,
         }
@@ -96,11 +96,15 @@ impl Summation {
         &self.schedule.active
     }
 
-    /// The residuals change only if it succeeds and no rank objects. An objection is for values
+    /// The residuals change only if it succeeds and no rank objects. An non_finite is for values
     /// that were made after the agreement: all ranks give one or none does, and it travels with
     /// the first stripes.
-    pub fn run(mut self, objection: Option<Result<Objection>>, worker: &Worker) -> Result<Sum> {
-        excess::scale_down(&mut self.values, &self.divisors);
+    pub fn run(
+        mut self,
+        non_finite: Option<Result<FirstNonFinite>>,
+        worker: &Worker,
+    ) -> Result<Sum> {
+        norm_ratio::scale_down(&mut self.values, &self.divisors);
         // A lone worker's values are the sum, once any restored residual has been delivered.
         let has_unsent = lock(&self.store)
             .as_ref()
@@ -108,23 +112,23 @@ impl Summation {
         if worker.size() == 1 && self.weighting.momentum == 0.0 && !has_unsent {
             return Ok(Sum {
                 results: self.values,
-                objections: objection.into_iter().collect::<Result<_>>()?,
+                non_finite: non_finite.into_iter().collect::<Result<_>>()?,
                 work: Work::default(),
                 share: self.weighting.scale,
                 news: self.news,
             });
         }
-        self.run_stages(objection, worker)
+        self.run_stages(non_finite, worker)
     }
 
     /// The residuals in `store`, for the slots of this sum.
-    pub(super) fn plan<'a>(&self, store: &'a mut Option<Plan>, worker: &Worker) -> &'a mut Plan {
+    pub fn plan<'a>(&self, store: &'a mut Option<SumPlan>, worker: &Worker) -> &'a mut SumPlan {
         let plan = match store.take() {
             Some(plan) if plan.slots() == self.slots => plan,
             Some(plan) => plan.into_slots(self.slots.clone()),
             None => {
                 let (none, rank) = (vec![Residual::default(); self.slots.len()], worker.rank());
-                Plan::new(
+                SumPlan::new(
                     self.slots.clone(),
                     none,
                     self.bucket_len,
@@ -136,9 +140,9 @@ impl Summation {
         store.insert(plan)
     }
 
-    pub(super) fn run_stages(
+    pub fn run_stages(
         mut self,
-        objection: Option<Result<Objection>>,
+        non_finite: Option<Result<FirstNonFinite>>,
         worker: &Worker,
     ) -> Result<Sum> {
         let mut store = lock(&self.store);
@@ -152,9 +156,9 @@ impl Summation {
         let mut live_bytes = 0;
         if let Some(live) = &self.live {
             let place = (&self.slots[..], &self.device, worker.size());
-            match worker.alone(live.widen(&self.values, place, &mut bulk)) {
+            match worker.abort_on_error(live.widen(&self.values, place, &mut bulk)) {
                 Ok(bytes) => live_bytes = bytes,
-                Err(error) => return objection.transpose().and(Err(error)),
+                Err(error) => return non_finite.transpose().and(Err(error)),
             }
         }
         let mut schedule = Schedule {
@@ -169,20 +173,20 @@ impl Summation {
                 ..schedule.clone()
             };
             let mut first = Reduction::new(&mut plan, schedule, products, Weighting::NONE);
-            if let Err(error) = worker.alone(exchange(&mut first, None, &mut bulk)) {
-                return objection.transpose().and(Err(error));
+            if let Err(error) = worker.abort_on_error(exchange(&mut first, None, &mut bulk)) {
+                return non_finite.transpose().and(Err(error));
             }
             factoring.project(first.commit(), &mut self.values);
         }
         let mut reduction = Reduction::new(plan, schedule, self.values, self.weighting);
 
-        let note = objection
+        let note = non_finite
             .as_ref()
-            .map(|objection| seal(Call::Update, objection));
-        let notes = worker.alone(exchange(&mut reduction, note.as_deref(), &mut bulk));
-        let notes = objection.transpose().and(notes)?;
-        let objections: Vec<Objection> = worker.open(&notes)?;
-        let (results, mut work) = if objections.iter().all(Option::is_none) {
+            .map(|non_finite| seal(Call::Update, non_finite));
+        let notes = worker.abort_on_error(exchange(&mut reduction, note.as_deref(), &mut bulk));
+        let notes = non_finite.transpose().and(notes)?;
+        let non_finite: Vec<FirstNonFinite> = worker.open(&notes)?;
+        let (results, mut work) = if non_finite.iter().all(Option::is_none) {
             let (mut results, mut work) = reduction.commit();
             work += factoring.commit(plan, &mut results);
             self.live.inspect(|live| live.mask(&mut results));
@@ -199,7 +203,7 @@ impl Summation {
         work.exchange_time = bulk.time;
         Ok(Sum {
             results,
-            objections,
+            non_finite,
             work,
             share: self.weighting.scale,
             news: self.news,

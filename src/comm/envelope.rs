@@ -51,7 +51,7 @@ impl Worker {
                 .map_err(|error| Error::bytes_from(rank, error))
         };
         let opened = messages.iter().map(AsRef::as_ref).enumerate().map(open);
-        let opened = self.alone(opened.collect::<Result<Vec<_>>>())?;
+        let opened = self.abort_on_error(opened.collect::<Result<Vec<_>>>())?;
         odd_one_out(
             &opened,
             |(call, _)| *call,
@@ -60,7 +60,7 @@ impl Worker {
 
         let read = |(rank, (_, body))| match postcard::from_bytes::<Result<T, Report>>(body) {
             Ok(value) => value.map_err(|report| report.into_error(rank)),
-            Err(error) => self.alone(Err(Error::bytes_from(rank, error))),
+            Err(error) => self.abort_on_error(Err(Error::bytes_from(rank, error))),
         };
         opened.into_iter().enumerate().map(read).collect()
     }

@@ -31,12 +31,12 @@ impl Hosts {
     }
 
     /// Into how many shares a host's traffic is cut: one for each rank of the fullest host.
-    pub fn lanes(&self) -> usize {
+    pub fn rails(&self) -> usize {
         self.0.iter().map(Vec::len).max().unwrap_or(1)
     }
 
-    /// The rank of `host` that carries `lane` to the other hosts.
-    pub fn carrier(&self, host: usize, lane: usize) -> usize {
-        self.0[host][lane % self.0[host].len()]
+    /// The rank of `host` that carries `rail` to the other hosts.
+    pub fn leader(&self, host: usize, rail: usize) -> usize {
+        self.0[host][rail % self.0[host].len()]
     }
 }

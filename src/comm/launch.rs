@@ -143,7 +143,7 @@ pub(super) fn run_caught<T>(
     work: impl FnOnce(Worker) -> Result<T, BoxError>,
 ) -> Result<T, BoxError> {
     let result = catch_unwind(AssertUnwindSafe(|| work(worker.clone())));
-    worker.settle();
+    worker.wait_idle();
     result.unwrap_or_else(|panic| Err(panicked(&*panic).into()))
 }
 

@@ -11,7 +11,7 @@ use super::{Call, Hosts, seal};
 use crate::{Error, Result, Worker};
 
 /// The ranks that have just met.
-pub(crate) struct Company {
+pub(crate) struct Membership {
     pub hosts: Hosts,
     /// For each rank, the first one of its process.
     pub processes: Vec<usize>,
@@ -115,7 +115,7 @@ impl Worker {
         &self,
         call: Call,
         value: Result<T>,
-    ) -> Result<(Vec<T>, Company)> {
+    ) -> Result<(Vec<T>, Membership)> {
         static PROCESS: LazyLock<[u8; 8]> = LazyLock::new(random_bytes);
         let has_channel = self.size() > 1 && self.link.has_channel();
         let card = (
@@ -132,16 +132,16 @@ impl Worker {
             .store(all_have, Ordering::Relaxed);
         let labels: Vec<usize> = cards.iter().map(|&(_, host, ..)| host).collect();
         let first_of = |process| cards.iter().position(|card| card.2 == process);
-        let company = Company {
+        let membership = Membership {
             hosts: Hosts::new(&labels),
             processes: cards.iter().filter_map(|card| first_of(card.2)).collect(),
             id: u64::from_le_bytes(cards[0].3),
         };
-        Ok((values, company))
+        Ok((values, membership))
     }
 
     /// Gives this rank its own `result` back, unless any rank's is an error.
-    pub(crate) fn together<T>(&self, call: Call, result: Result<T>) -> Result<T> {
+    pub(crate) fn all_ok<T>(&self, call: Call, result: Result<T>) -> Result<T> {
         let mut value = None;
         self.all_gather(call, result.map(|own| value = Some(own)))?;
         Ok(value.expect("an error would have come back"))

@@ -57,8 +57,8 @@ impl Worker {
         self.all_gather(Call::Forecast, Ok(()))?;
         let (mut bulk, start) = (self.bulk(), Instant::now());
         for _ in 0..SERIES {
-            self.alone(bulk.send(vec![message.clone(); self.size()]))?;
-            self.alone(bulk.receive())?;
+            self.abort_on_error(bulk.send(vec![message.clone(); self.size()]))?;
+            self.abort_on_error(bulk.receive())?;
         }
         let own = start.elapsed();
         self.count(SERIES as usize * others * message.len(), own);

@@ -79,9 +79,9 @@ impl Worker {
             audience: audience.collect(),
             len,
         };
-        self.alone(self.follow(&route, &mut bytes))?;
+        self.abort_on_error(self.follow(&route, &mut bytes))?;
         if route.audience.contains(&self.rank()) && crc32fast::hash(&bytes) != checksum {
-            return self.alone(Err(Error::bytes_from(sender, "the checksum is wrong")));
+            return self.abort_on_error(Err(Error::bytes_from(sender, "the checksum is wrong")));
         }
         Ok(receives(self.rank()).then_some(bytes))
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::bulk::Bulk;
-use super::lane::{Lane, Pending};
+use super::job_queue::{JobQueue, Pending};
 use super::launch::panicked;
 use super::link::Link;
 use super::{Batches, Call, Communicator, lock, odd_one_out};
@@ -32,8 +32,8 @@ pub struct Worker {
     local_rank: usize,
     /// The background threads. A job's own worker lacks those that it must not wait for. They come
     /// before the link, so that they are the first to be dropped.
-    agreements: Option<Arc<Lane>>,
-    sums: Option<Arc<Lane>>,
+    agreements: Option<Arc<JobQueue>>,
+    sums: Option<Arc<JobQueue>>,
     pub(super) link: Arc<Link>,
     traffic: Arc<Mutex<Traffic>>,
     /// The ids handed out so far.
@@ -44,14 +44,17 @@ pub struct Worker {
 #[derive(Clone, Debug)]
 pub(crate) struct WeakWorker {
     local_rank: usize,
-    lanes: [Option<Weak<Lane>>; 2],
+    queues: [Option<Weak<JobQueue>>; 2],
     link: Weak<Link>,
     ids: Arc<AtomicU32>,
 }
 
 impl WeakWorker {
     pub fn upgrade(&self) -> Option<Worker> {
-        let [agreements, sums] = self.lanes.each_ref().map(|lane| lane.as_ref()?.upgrade());
+        let [agreements, sums] = self
+            .queues
+            .each_ref()
+            .map(|queue| queue.as_ref()?.upgrade());
         Some(Worker {
             local_rank: self.local_rank,
             agreements,
@@ -77,8 +80,8 @@ impl Worker {
         let rank = communicator.rank();
         Ok(Self {
             local_rank: communicator.local_rank(),
-            agreements: Some(Arc::new(Lane::new(format!("agree {rank}")))),
-            sums: Some(Arc::new(Lane::new(format!("reduce {rank}")))),
+            agreements: Some(Arc::new(JobQueue::new(format!("agree {rank}")))),
+            sums: Some(Arc::new(JobQueue::new(format!("reduce {rank}")))),
             link: Arc::new(Link::new(Box::new(communicator))?),
             traffic: Arc::default(),
             ids: Arc::default(),
@@ -183,7 +186,7 @@ impl Worker {
 
     /// If an exchange has failed, goes on with the ranks that are left. All of them must call it.
     pub(crate) fn mend(&self) -> Result<()> {
-        self.settle();
+        self.wait_idle();
         self.link.mend()
     }
 
@@ -204,8 +207,8 @@ impl Worker {
     /// [`Communicator::exchange`], counted. Only for ranks that agree on what comes next.
     pub(crate) fn exchange(&self, outgoing: &[&[u8]], incoming: &mut [Vec<u8>]) -> Result<()> {
         match (self.link.channel(), &self.agreements) {
-            (None, _) => self.settle(),
-            (Some(_), Some(agreements)) => agreements.settle(),
+            (None, _) => self.wait_idle(),
+            (Some(_), Some(agreements)) => agreements.wait_idle(),
             (Some(_), None) => {}
         }
         let start = Instant::now();
@@ -226,7 +229,7 @@ impl Worker {
 
     /// For the exchanges of one sum, after those of any sum in the background. They are not counted.
     pub(crate) fn bulk(&self) -> Bulk<'_> {
-        self.settle();
+        self.wait_idle();
         Bulk::new(&self.link, self.rank())
     }
 
@@ -237,12 +240,12 @@ impl Worker {
         job: impl FnOnce(&Worker) -> T + Send + 'static,
     ) -> Result<Pending<T>> {
         let mut worker = self.clone();
-        let lane = worker
+        let queue = worker
             .agreements
             .take()
             .expect("no agreement starts another");
         worker
-            .run_on(&lane, job)
+            .run_on(&queue, job)
             .inspect_err(|error| self.leave(&error.to_string()))
     }
 
@@ -254,18 +257,18 @@ impl Worker {
     ) -> Result<Pending<T>> {
         let mut worker = self.clone();
         worker.agreements = None;
-        let lane = worker.sums.take().expect("no sum starts another");
+        let queue = worker.sums.take().expect("no sum starts another");
         worker
-            .run_on(&lane, job)
+            .run_on(&queue, job)
             .inspect_err(|error| self.leave(&error.to_string()))
     }
 
     fn run_on<T: Send + 'static>(
         self,
-        lane: &Lane,
+        queue: &JobQueue,
         job: impl FnOnce(&Worker) -> T + Send + 'static,
     ) -> Result<Pending<T>> {
-        lane.submit(move || {
+        queue.submit(move || {
             catch_unwind(AssertUnwindSafe(|| job(&self))).unwrap_or_else(|panic| {
                 // The caller may not look for a long time, and the others are waiting now.
                 self.leave(&panicked(&*panic));
@@ -275,10 +278,10 @@ impl Worker {
     }
 
     /// Waits for all jobs in the background.
-    pub(crate) fn settle(&self) {
+    pub(crate) fn wait_idle(&self) {
         // In this order, since an agreement starts its sum.
-        for lane in self.agreements.iter().chain(&self.sums) {
-            lane.settle();
+        for queue in self.agreements.iter().chain(&self.sums) {
+            queue.wait_idle();
         }
     }
 
@@ -303,7 +306,7 @@ impl Worker {
     }
 
     /// For work that can fail on this rank alone, with no exchange after it to tell the others.
-    pub(crate) fn alone<T>(&self, result: Result<T>) -> Result<T> {
+    pub(crate) fn abort_on_error<T>(&self, result: Result<T>) -> Result<T> {
         result.inspect_err(|error| self.abort(error))
     }
 
@@ -318,7 +321,7 @@ impl Worker {
     pub(crate) fn downgrade(&self) -> WeakWorker {
         WeakWorker {
             local_rank: self.local_rank,
-            lanes: [&self.agreements, &self.sums].map(|lane| lane.as_ref().map(Arc::downgrade)),
+            queues: [&self.agreements, &self.sums].map(|queue| queue.as_ref().map(Arc::downgrade)),
             link: Arc::downgrade(&self.link),
             ids: Arc::clone(&self.ids),
         }

@@ -3,7 +3,7 @@
 use burn::optim::ModuleOptimizer;
 use burn::tensor::{Device, Tensor};
 
-use super::{Drift, Replica};
+use super::{LocalState, Replica};
 use crate::collective::{Contribution, Policy, Reducer, Summation};
 use crate::comm::{Call, Description};
 use crate::model::{Flat, Parameter, parameters};
@@ -114,7 +114,7 @@ pub(crate) struct State {
     /// Checkpoints store a name, so it is for good.
     pub arrays: Vec<(&'static str, Flat)>,
     /// Between two exchanges, a method with local steps has one.
-    pub drift: Option<Drift>,
+    pub drift: Option<LocalState>,
 }
 
 /// `N` tensors for each parameter of one model. They start afresh for another model, which a step

@@ -18,7 +18,7 @@ pub(crate) fn no_mean() -> Error {
 /// It drops them, and returns the index of the first such parameter.
 pub(super) fn screen(own: &mut Contribution, context: &mut Context) -> Option<usize> {
     let reducer = &mut *context.reducer;
-    let index = reducer.objection(own, &reducer.policy.slots(context.parameters))?;
+    let index = reducer.non_finite(own, &reducer.policy.slots(context.parameters))?;
     let skip = Skip::NonFinite {
         ranks: vec![context.worker.rank()],
         path: context.parameters[index].path.clone(),

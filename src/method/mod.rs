@@ -1,11 +1,10 @@
 //! The ways to train: what the ranks exchange, and what each does with the mean.
 
 mod algorithm;
-pub(crate) mod auto;
 pub(crate) mod delayed;
-mod drift;
 pub(crate) mod gradients;
 pub(crate) mod local;
+mod local_state;
 pub(crate) mod one_bit_adam;
 pub(crate) mod outer;
 mod replica;
@@ -15,7 +14,7 @@ use std::fmt;
 use std::str::FromStr;
 
 pub(crate) use algorithm::{Algorithm, Context, Standing, State};
-pub(crate) use drift::{Drift, Tally};
+pub(crate) use local_state::{LocalState, Tally};
 pub(crate) use replica::{LiveReplica, Replica, Stepper};
 use serde::de::value::{Error as NameError, StrDeserializer};
 use serde::{Deserialize, Serialize};

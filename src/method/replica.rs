@@ -80,13 +80,13 @@ impl<'a, M: Module> LiveReplica<'a, M> {
     /// Gives the chosen parameters the types that they have in `parameters`.
     fn cast(&mut self, chosen: &[bool], parameters: &[Parameter]) -> Result<()> {
         let weights = self.read(chosen);
-        self.write_as(self.worker.alone(weights)?, parameters)
+        self.write_as(self.worker.abort_on_error(weights)?, parameters)
     }
 
     fn write_as(&mut self, weights: Flat, parameters: &[Parameter]) -> Result<()> {
         let weights = self
             .worker
-            .alone(parameters::send_home(weights, parameters))?;
+            .abort_on_error(parameters::send_home(weights, parameters))?;
         let write = |model| parameters::write(model, parameters, weights);
         self.model = self.model.take().map(write);
         Ok(())
@@ -94,7 +94,7 @@ impl<'a, M: Module> LiveReplica<'a, M> {
 
     fn optimize(&mut self, gradients: Flat, parameters: &[Parameter]) -> Result<()> {
         let gradients = parameters::restore_gradients(self.model(), parameters, gradients);
-        let gradients = self.worker.alone(gradients)?;
+        let gradients = self.worker.abort_on_error(gradients)?;
         let Stepper { rate, optimize } = &self.stepper;
         let step = |model| optimize(model, self.inner, rate.clone(), gradients);
         self.model = self.model.take().map(step);

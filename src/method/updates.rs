@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 
 use super::algorithm::Arrays;
 use super::local::{self, Nesterov};
-use super::{Algorithm, Context, Drift, Replica, Standing, State, Tally};
+use super::{Algorithm, Context, LocalState, Replica, Standing, State, Tally};
 use crate::Result;
 use crate::collective::{Contribution, Policy, Share, Summation};
 use crate::comm::{Call, Description};
@@ -65,7 +65,7 @@ impl Round {
         let is_new =
             |(anchor, gradient): (&Option<_>, &Option<_>)| anchor.is_none() && gradient.is_some();
         let new: Vec<bool> = self.anchors.iter().zip(&gradients).map(is_new).collect();
-        let weights = context.worker.alone(replica.read(&new))?;
+        let weights = context.worker.abort_on_error(replica.read(&new))?;
         replica.step_inner(gradients)?;
         for (anchor, weights) in self.anchors.iter_mut().zip(weights) {
             *anchor = anchor.take().or(weights);
@@ -124,7 +124,8 @@ impl Updates {
         if is_there {
             return Ok(());
         }
-        let shared = worker.alone(local::shared(&anchors, replica, &are_present(&means)))?;
+        let shared =
+            worker.abort_on_error(local::shared(&anchors, replica, &are_present(&means)))?;
         let [velocities] = &mut self.velocity.of(parameters).flats;
 
         let mut weights = Flat::new();
@@ -217,10 +218,10 @@ impl Algorithm for Updates {
             samples: *samples as u64,
             has_moved: anchor.is_some(),
         };
-        let drift = || Drift {
+        let drift = || LocalState {
             anchors: anchors.clone(),
             tallies: anchors.iter().map(tally).collect(),
-            ..Drift::none(anchors.len())
+            ..LocalState::none(anchors.len())
         };
         State {
             age: *steps,
@@ -230,7 +231,7 @@ impl Algorithm for Updates {
     }
 
     fn load(&mut self, mut state: State, parameters: &[Parameter]) {
-        let resume = |drift: Drift| Round {
+        let resume = |drift: LocalState| Round {
             steps: state.age,
             samples: drift
                 .tallies

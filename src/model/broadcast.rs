@@ -11,6 +11,7 @@ use super::outline::Outline;
 use super::tensors::{Form, Replacer, for_each};
 use super::upload_into;
 use crate::comm::{Call, Receiver};
+use crate::compat::apply_running_updates;
 use crate::{Error, Result, Worker};
 
 /// One of rank 0's tensors, without its bytes.
@@ -56,8 +57,7 @@ pub(crate) fn run<M: Module>(model: &M, worker: &Worker) -> Result<M> {
 fn fetch(model: &impl Module, worker: &Worker) -> Result<Vec<TensorData>> {
     let outline = Outline::of(model);
     if outline.is_drawn() {
-        // Applies pending batch-norm updates, which would otherwise replace the new statistics.
-        model.valid();
+        apply_running_updates(model);
     }
     // This also holds rank 0 back until every rank is done seeding and building.
     let outlines = worker.all_gather(Call::Broadcast, Ok(outline))?;
@@ -95,7 +95,7 @@ fn fetch(model: &impl Module, worker: &Worker) -> Result<Vec<TensorData>> {
     };
     let bytes = worker.transfer(Call::Broadcast, 0, Receiver::All, join)?;
     // Rank 0 reads its own bytes too. Equal weights in another memory layout could sum differently.
-    worker.alone(split(&bytes.unwrap_or_default(), headers))
+    worker.abort_on_error(split(&bytes.unwrap_or_default(), headers))
 }
 
 fn split(mut bytes: &[u8], headers: Vec<Header>) -> Result<Vec<TensorData>> {

@@ -1,6 +1,5 @@
 //! Reads and writes the tensors of any Burn module.
 
-pub(crate) mod backward;
 pub(crate) mod broadcast;
 mod outline;
 pub(crate) mod parameters;

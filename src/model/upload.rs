@@ -22,7 +22,7 @@ pub(crate) fn upload_into<M: Module>(
     worker: &Worker,
 ) -> Result<M> {
     let before = Floats::of(model);
-    let uploaded = worker.together(call, upload(model, uploader));
+    let uploaded = worker.all_ok(call, upload(model, uploader));
     if uploaded.is_err() {
         before.put_back(model);
     }

@@ -2,12 +2,12 @@
 
 mod arguments;
 mod blocks;
-pub(crate) mod detour;
+pub(crate) mod custom_backward;
 pub(crate) mod device;
 mod display;
 mod extension;
 pub(crate) mod flat;
-pub(crate) mod handover;
+pub(crate) mod gradient_hook;
 mod integer;
 mod matrix;
 mod quantize;
@@ -16,7 +16,6 @@ pub(crate) mod scan;
 mod sparse;
 mod sparsifier;
 mod stored;
-pub(crate) mod tap;
 mod top_k;
 
 pub(crate) use blocks::{BlockOps, BlockWeights, ThroughBlocks};

@@ -8,8 +8,8 @@ use burn::tensor::Tensor;
 
 use crate::collective::{Contribution, Outcome, Reducer, Share, Summation};
 use crate::comm::{Call, Pending, lock};
+use crate::compat::for_another_thread;
 use crate::model::{Devices, Flat, Parameter, parameters};
-use crate::ops::handover::for_another_thread;
 use crate::{CompressedOptimizerConfig, Error, Residuals, Result, Skip, Stats, Worker};
 
 /// Sums or averages a list of tensors over all ranks, compressed, while you compute.
@@ -112,7 +112,7 @@ impl AllReduce {
                     .end_sum(sum)
                     .inspect_err(|_| reducer.counts.steps -= 1)?;
                 drop(reducer);
-                worker.alone(restore(results, &parameters, share))
+                worker.abort_on_error(restore(results, &parameters, share))
             })
         }))
     }
@@ -149,7 +149,7 @@ impl AllReduce {
     }
 
     fn reducer(&self) -> MutexGuard<'_, Reducer> {
-        self.worker.settle();
+        self.worker.wait_idle();
         lock(&self.reducer)
     }
 }

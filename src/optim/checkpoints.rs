@@ -6,8 +6,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::checkpoint::shards::{self, Save, Written};
-use crate::checkpoint::{Job, Leniency};
-use crate::comm::{Lane, Pending};
+use crate::checkpoint::{Job, LoadOptions};
+use crate::comm::{JobQueue, Pending};
 use crate::model::parameters;
 use crate::{CompressedOptimizer, Error, Extras, Result, StepError};
 
@@ -42,12 +42,12 @@ pub struct Checkpoints {
     folder: PathBuf,
     keep: usize,
     is_in_background: bool,
-    leniency: Leniency,
+    options: LoadOptions,
     /// The session of the ranks that began it, and the save.
     writing: Option<(u64, Pending<Written>)>,
     /// One thread writes every save, since CubeCL keeps a stream and its memory for each thread
     /// that has read from a GPU.
-    writer: Lane,
+    writer: JobQueue,
 }
 
 impl Checkpoints {
@@ -57,9 +57,9 @@ impl Checkpoints {
             folder: folder.into(),
             keep: 2,
             is_in_background: false,
-            leniency: Leniency::default(),
+            options: LoadOptions::default(),
             writing: None,
-            writer: Lane::new("checkpoint".into()),
+            writer: JobQueue::new("checkpoint".into()),
         }
     }
 
@@ -83,7 +83,7 @@ impl Checkpoints {
     /// residuals. Off by default.
     #[must_use]
     pub fn with_lost_parts(mut self, are_allowed: bool) -> Self {
-        self.leniency.lacks_parts = are_allowed;
+        self.options.lacks_parts = are_allowed;
         self
     }
 
@@ -111,8 +111,8 @@ impl Checkpoints {
         if let Err(error) = self.wait(optim) {
             return Err(StepError::new(error, model));
         }
-        self.leniency.passed_over = Some(Vec::new());
-        let loaded = optim.load_leniently(&self.folder, model, extras, &mut self.leniency);
+        self.options.passed_over = Some(Vec::new());
+        let loaded = optim.load_with_options(&self.folder, model, extras, &mut self.options);
         for fault in self
             .passed_over()
             .iter()
@@ -126,7 +126,7 @@ impl Checkpoints {
     /// What was wrong with each checkpoint that is newer than the one last loaded. A save that
     /// never came to an end is no checkpoint, and is only logged.
     pub fn passed_over(&self) -> &[Error] {
-        self.leniency.passed_over.as_deref().unwrap_or_default()
+        self.options.passed_over.as_deref().unwrap_or_default()
     }
 
     /// Saves what [`CompressedOptimizer::save_checkpoint`] does. Older checkpoints go only once
@@ -171,9 +171,9 @@ impl Checkpoints {
         if !self.is_in_background {
             return save
                 .write()
-                .confirm(self.keep, &self.leniency.verdicts, &worker);
+                .confirm(self.keep, &self.options.verdicts, &worker);
         }
-        let writing = worker.alone(self.writer.submit(|| save.write()))?;
+        let writing = worker.abort_on_error(self.writer.submit(|| save.write()))?;
         self.writing = Some((optim.reducer.session, writing));
         earlier
     }
@@ -189,7 +189,7 @@ impl Checkpoints {
             written.warn_of_failure();
             return Ok(());
         }
-        written.confirm(self.keep, &self.leniency.verdicts, &optim.worker.metered())
+        written.confirm(self.keep, &self.options.verdicts, &optim.worker.metered())
     }
 
     /// Saves this rank's last committed step from memory, after an exchange has failed. It needs no

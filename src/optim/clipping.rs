@@ -8,7 +8,7 @@ use burn::optim::ModuleOptimizer;
 use burn::tensor::Shape;
 
 use crate::Result;
-use crate::collective::{Contribution, Excess, Policy};
+use crate::collective::{Contribution, NormRatio, Policy};
 use crate::model::{Flat, Parameter, probe};
 use crate::ops::scan::{norms, total_norm};
 use crate::reduce::Slot;
@@ -41,7 +41,7 @@ impl Clipping {
         parameters: &[Parameter],
     ) -> Result<()> {
         if policy.slots(parameters).iter().any(Slot::is_lossy) {
-            own.excesses
+            own.norm_ratios
                 .extend(excess(None, total_norm(&own.values)?, limit));
         }
         Ok(())
@@ -92,7 +92,8 @@ impl Clipping {
             }
         }
         let norms = norms(&suspects)?.into_iter().enumerate();
-        (own.excesses).extend(norms.filter_map(|(index, norm)| excess(Some(index), norm?, limit)));
+        (own.norm_ratios)
+            .extend(norms.filter_map(|(index, norm)| excess(Some(index), norm?, limit)));
         Ok(())
     }
 
@@ -111,9 +112,9 @@ impl Clipping {
     }
 }
 
-fn excess(parameter: Option<usize>, norm: f64, limit: f64) -> Option<Excess> {
+fn excess(parameter: Option<usize>, norm: f64, limit: f64) -> Option<NormRatio> {
     let ratio = norm / limit;
-    (ratio > 1.0 && ratio.is_finite()).then_some(Excess { parameter, ratio })
+    (ratio > 1.0 && ratio.is_finite()).then_some(NormRatio { parameter, ratio })
 }
 
 fn scale_to(flat: &mut Flat, limit: f64, norm: f64) {

@@ -6,8 +6,9 @@ use burn::optim::ModuleOptimizer;
 use burn::optim::lr_scheduler::LrSchedulerRecord;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 
-use crate::checkpoint::{Extra, Shelf, Sleeve, Snapshot};
+use crate::checkpoint::{Extra, ExtraReader, ExtraWriter, Snapshot};
 use crate::comm::Call;
+use crate::compat::apply_running_updates;
 use crate::model::{Floats, parameters};
 use crate::replicas::Occasion;
 use crate::{CompressedOptimizer, Error, Result};
@@ -26,7 +27,7 @@ use crate::{CompressedOptimizer, Error, Result};
 /// let next_rate = || run_threads(2, |worker| {
 ///     let mut optim = CompressedOptimizerConfig::default().init(AdamConfig::new().init(), &worker)?;
 ///     let model = optim.broadcast(LinearConfig::new(8, 8).init(&Device::flex().autodiff()))?;
-///     let mut average = model.valid();
+///     let mut average = apply_running_updates(model);
 ///     let mut schedule = LinearLrSchedulerConfig::new(1.0, 0.0, 4).init()?;
 ///
 ///     let extras = Extras::new().scheduler("rate", &mut schedule).module("average", &mut average);
@@ -155,14 +156,14 @@ struct Schedule<'a> {
 }
 
 impl Extra for Schedule<'_> {
-    fn pack(&self, sleeve: Sleeve) -> Result<()> {
-        sleeve.scheduler(self.scheduler.to_record());
+    fn pack(&self, writer: ExtraWriter) -> Result<()> {
+        writer.scheduler(self.scheduler.to_record());
         Ok(())
     }
 
-    fn stage(&self, shelf: Shelf) -> Result<()> {
+    fn stage(&self, reader: ExtraReader) -> Result<()> {
         self.staged
-            .replace(Some(shelf.scheduler(self.scheduler.to_record())?));
+            .replace(Some(reader.scheduler(self.scheduler.to_record())?));
         Ok(())
     }
 
@@ -190,8 +191,7 @@ impl<'a, M: Module, T> Staged<'a, M, T> {
         let mut staged = self.read.borrow_mut();
         // A load may try several checkpoints.
         let (_, place) = staged.get_or_insert_with(|| {
-            // Applies pending batch-norm updates.
-            self.live.valid();
+            apply_running_updates(self.live);
             (Floats::of(self.live), None)
         });
         *place = Some(read(self.live)?);
@@ -213,13 +213,13 @@ struct Plain<'a, M> {
 }
 
 impl<M: Module> Extra for Plain<'_, M> {
-    fn pack(&self, sleeve: Sleeve) -> Result<()> {
-        sleeve.module(self.module.live, self.optimizer.as_deref())
+    fn pack(&self, writer: ExtraWriter) -> Result<()> {
+        writer.module(self.module.live, self.optimizer.as_deref())
     }
 
-    fn stage(&self, shelf: Shelf) -> Result<()> {
+    fn stage(&self, reader: ExtraReader) -> Result<()> {
         self.module
-            .stage(|module| shelf.module(module, self.optimizer.as_deref()))
+            .stage(|module| reader.module(module, self.optimizer.as_deref()))
     }
 
     fn end_load(&mut self, has_succeeded: bool) {
@@ -257,16 +257,16 @@ impl<M: Module> Extra for Compressed<'_, M> {
         Ok(())
     }
 
-    fn pack(&self, sleeve: Sleeve) -> Result<()> {
-        sleeve.job(
+    fn pack(&self, writer: ExtraWriter) -> Result<()> {
+        writer.job(
             &self.optimizer.job(&parameters::list(self.model.live)),
             self.model.live,
         )
     }
 
-    fn stage(&self, shelf: Shelf) -> Result<()> {
+    fn stage(&self, reader: ExtraReader) -> Result<()> {
         self.model
-            .stage(|model| shelf.job(&self.optimizer.job(&[]), model))
+            .stage(|model| reader.job(&self.optimizer.job(&[]), model))
     }
 
     fn end_load(&mut self, has_succeeded: bool) {

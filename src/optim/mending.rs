@@ -63,7 +63,7 @@ impl CompressedOptimizer {
         if weights.iter().all(Option::is_none) {
             return Ok(model.clone());
         }
-        let weights = worker.alone(parameters::send_home(weights, parameters))?;
+        let weights = worker.abort_on_error(parameters::send_home(weights, parameters))?;
         let mended = parameters::write(model.clone(), parameters, weights);
         Ok(ties::restore(mended, parameters))
     }

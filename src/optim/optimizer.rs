@@ -7,16 +7,16 @@ use burn::tensor::Tensor;
 
 use super::clipping::Clipping;
 use super::config::Settings;
-use super::overlap::Overlap;
-use super::seeds::Seeds;
 use super::signals::Signals;
 use super::widening::Widening;
 use crate::checkpoint::Base;
-use crate::collective::{Merger, Reducer, Share};
+use crate::collective::{Reducer, Share};
 use crate::comm::Call;
 use crate::method::{Algorithm, Stepper, local};
 use crate::model::{broadcast, parameters};
-use crate::replicas::{Occasion, ReplicaCheck};
+use crate::overlap::Overlap;
+use crate::replicas::Seeds;
+use crate::replicas::{BufferSync, Occasion, ReplicaCheck};
 use crate::{Compression, Error, Forecast, Method, Result, Skip, Stats, StepError, Worker};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
@@ -59,7 +59,7 @@ pub struct CompressedOptimizer {
     pub(super) check: ReplicaCheck,
     pub(super) overlap: Overlap,
     pub(super) clipping: Clipping,
-    pub(super) merger: Merger,
+    pub(super) buffers: BufferSync,
     pub(super) seeds: Seeds,
     pub(super) widening: Widening,
     /// What checkpoints may leave out, once a model has been seen.
@@ -88,7 +88,7 @@ impl CompressedOptimizer {
             check: ReplicaCheck::new(settings.replica_check && worker.size() > 1),
             overlap: Overlap::default(),
             clipping: Clipping::default(),
-            merger: Merger::default(),
+            buffers: BufferSync::default(),
             seeds: Seeds::default(),
             widening: Widening::default(),
             base: None,
@@ -114,7 +114,11 @@ impl CompressedOptimizer {
             return Err(StepError::new(Error::setting("call", reason), model));
         }
         let worker = self.worker.clone();
-        let begin = |model| worker.alone(self.begin_with(&model)).map(|()| model);
+        let begin = |model| {
+            worker
+                .abort_on_error(self.begin_with(&model))
+                .map(|()| model)
+        };
         let begun = broadcast::run(&model, &worker).and_then(begin);
         begun.map_err(|error| StepError::new(error, model))
     }

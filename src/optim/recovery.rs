@@ -4,10 +4,10 @@ use burn::module::Module;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::overlap::Overlap;
 use super::signals::Signals;
 use crate::checkpoint::Handover;
 use crate::model::parameters;
+use crate::overlap::Overlap;
 use crate::{CompressedOptimizer, Error, Result, StepError};
 
 impl CompressedOptimizer {
@@ -82,12 +82,14 @@ impl CompressedOptimizer {
         model: &M,
         progress: &P,
     ) -> Result<(M, P)> {
-        self.worker.clone().alone(self.prepare_save(model))?;
+        self.worker
+            .clone()
+            .abort_on_error(self.prepare_save(model))?;
         let job = self.job(&parameters::list(model));
         let handover = Handover::meet(&job)?;
         let policy = self
             .settings
-            .policy(handover.company.hosts.clone(), &self.worker);
+            .policy(handover.membership.hosts.clone(), &self.worker);
         let snapshot = handover.run(&job, &policy, model, progress)?;
         drop(job);
         if self.worker.rank() == 0 {
@@ -98,8 +100,8 @@ impl CompressedOptimizer {
         self.overlap = Overlap::default();
         let reducer = &mut self.reducer;
         (reducer.policy, reducer.session, reducer.is_stopping) =
-            (policy, handover.company.id, false);
-        reducer.processes = handover.company.processes;
+            (policy, handover.membership.id, false);
+        reducer.processes = handover.membership.processes;
         reducer.forget_agreed_model();
         Ok(self.adopt(snapshot))
     }

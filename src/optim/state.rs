@@ -6,7 +6,7 @@ use burn::module::Module;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::checkpoint::{self, Base, Job, Leniency, Snapshot};
+use crate::checkpoint::{self, Base, Job, LoadOptions, Snapshot};
 use crate::collective::LIVE;
 use crate::comm::Call;
 use crate::model::{Parameter, parameters};
@@ -85,7 +85,7 @@ impl CompressedOptimizer {
         self.meet(Call::Save, &parameters, &worker)?;
         let model = self.mend(Occasion::End, model, &parameters, &worker)?;
         extras.each(|extra| extra.meet())?;
-        worker.alone(
+        worker.abort_on_error(
             self.prepare_save(&model)
                 .and_then(|()| extras.each(|extra| extra.prepare())),
         )?;
@@ -129,15 +129,15 @@ impl CompressedOptimizer {
         model: M,
         extras: Extras,
     ) -> Result<(M, Option<P>), StepError<M>> {
-        self.load_leniently(folder.as_ref(), model, extras, &mut Leniency::default())
+        self.load_with_options(folder.as_ref(), model, extras, &mut LoadOptions::default())
     }
 
-    pub(super) fn load_leniently<M: Module, P: DeserializeOwned>(
+    pub(super) fn load_with_options<M: Module, P: DeserializeOwned>(
         &mut self,
         folder: &Path,
         model: M,
         extras: Extras,
-        leniency: &mut Leniency,
+        options: &mut LoadOptions,
     ) -> Result<(M, Option<P>), StepError<M>> {
         let loaded = extras.check().and_then(|()| {
             // Listing the parameters would draw their weights, which a broadcast may yet replace.
@@ -145,7 +145,7 @@ impl CompressedOptimizer {
                 extras: &extras.0,
                 ..self.job(&[])
             };
-            checkpoint::load(&job, folder, &model, leniency)
+            checkpoint::load(&job, folder, &model, options)
         });
         match loaded {
             Ok(Some(snapshot)) => {
@@ -169,10 +169,10 @@ impl CompressedOptimizer {
         self.drop_delayed();
         self.check.forget();
         self.check.adopt(&snapshot.parameters);
-        (self.merger, self.widening, self.reducer.news) = Default::default();
+        (self.buffers, self.widening, self.reducer.news) = Default::default();
         self.reducer.replicas_differ = false;
         // The last steps would have left this for a delayed mean. It costs one exchange at most.
-        self.merger.is_busy = self.merges_state();
+        self.buffers.is_busy = self.merges_state();
         // A tensor that was trained before the save must not pass for one that a new run would build.
         self.base = snapshot.base.or(self.base.take()).or(Some(Base::default()));
         self.seeds.key = snapshot.seed.filter(|_| self.settings.rank_seeds);

@@ -5,11 +5,11 @@ use burn::optim::{GradientsParams, ModuleOptimizer};
 
 use super::clipping::Clipping;
 use crate::checkpoint::Base;
-use crate::collective::{Contribution, Share, statistics};
+use crate::collective::{Contribution, Share};
 use crate::comm::Call;
 use crate::method::{Algorithm, Context, LiveReplica, Replica, Stepper};
 use crate::model::{Flat, Parameter, parameters};
-use crate::replicas::{Occasion, ReplicaCheck};
+use crate::replicas::{Occasion, ReplicaCheck, statistics};
 use crate::{CompressedOptimizer, Method, Result, StepError, Worker};
 
 impl CompressedOptimizer {
@@ -99,7 +99,7 @@ impl CompressedOptimizer {
         if let Some(live) = self.reducer.live.as_ref().filter(|_| !standing.steps_alone) {
             self.reducer.check(parameters)?;
             // A sum in the background still needs the mask as it is.
-            self.worker.settle();
+            self.worker.wait_idle();
             let trained: Vec<bool> = parameters.iter().map(|one| one.is_trained).collect();
             live.forget_zeros(parameters::read(model, parameters, &trained)?);
         }
@@ -151,7 +151,7 @@ impl CompressedOptimizer {
                 self.widening.decide(&self.inner, parameters)?;
                 if self.merges_state() {
                     let is_thorough = ReplicaCheck::is_due(self.reducer.counts.steps);
-                    own.state = self.merger.digest(&model, parameters, is_thorough)?;
+                    own.state = self.buffers.digest(&model, parameters, is_thorough)?;
                 }
                 Ok(own)
             });
@@ -164,17 +164,17 @@ impl CompressedOptimizer {
                 let means = this.algorithm.mean(own, context)?;
                 this.apply(means, replica, context)
             })?;
-        if std::mem::take(&mut self.reducer.news.state_differs) || self.merger.is_busy {
+        if std::mem::take(&mut self.reducer.news.state_differs) || self.buffers.is_busy {
             // The step is committed, so it is the next call that fails.
             match self
                 .worker
-                .alone(self.merger.merged(&model, parameters, &self.worker))
+                .abort_on_error(self.buffers.merged(&model, parameters, &self.worker))
             {
                 Ok(merged) => model = merged,
                 Err(error) => log::warn!("cannot merge the tensors that have no gradient: {error}"),
             }
         }
-        self.merger.note(&model);
+        self.buffers.note(&model);
         self.seeds.advance(parameters, &self.reducer);
         Ok(model)
     }
@@ -212,7 +212,7 @@ impl CompressedOptimizer {
         let eligible: Vec<bool> = (0..parameters.len()).map(is_statistic).collect();
         let means = statistics::means(model, parameters, &eligible, &self.worker)?;
         let merged = self
-            .merger
+            .buffers
             .with_equal_integers(model, parameters, &self.worker)?;
         self.widening.decide(&self.inner, parameters)?;
         Ok((means, merged))
@@ -284,7 +284,7 @@ impl CompressedOptimizer {
         let restore = |means| {
             let means = driver.finished(means, &mut context)?;
             let restored = parameters::restore_gradients(model, parameters, means);
-            context.worker.alone(restored)
+            context.worker.abort_on_error(restored)
         };
         means.map(restore).transpose()
     }
@@ -302,7 +302,7 @@ impl Driver<'_> {
         if let Some(limit) = self.limit {
             let divisor = context.reducer.news.divisor;
             let clipped = self.clipping.clip_mean(&mut means, limit, divisor);
-            context.worker.alone(clipped)?;
+            context.worker.abort_on_error(clipped)?;
         }
         context.check.note(context.parameters, &means);
         Ok(means)

@@ -15,7 +15,7 @@ pub(super) struct Part {
     pub number: usize,
 }
 
-/// Parts that have the same codecs and lane. Every rank has the same parts in it.
+/// Parts that have the same codecs and rail. Every rank has the same parts in it.
 pub(super) struct Batch {
     pub parts: Vec<Part>,
     /// The values that a rank owns of it, on average.

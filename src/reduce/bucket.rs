@@ -81,7 +81,7 @@ impl Bucket {
     }
 }
 
-/// Groups the active slots by their codecs and lanes, in buckets of up to `limit(slot)` values.
+/// Groups the active slots by their codecs and rails, in buckets of up to `limit(slot)` values.
 ///
 /// A tensor of a quarter of that stays alone, and is then encoded where it lies with no copy.
 pub(super) fn group(

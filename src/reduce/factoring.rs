@@ -9,7 +9,7 @@ use std::time::Instant;
 use burn::tensor::Tensor;
 
 use super::joined::split;
-use super::{Plan, Residual, Schedule, Weighting, Work};
+use super::{Residual, Schedule, SumPlan, Weighting, Work};
 use crate::layout::{Basis, LowRank, WriteMode};
 use crate::ops::flat;
 
@@ -30,7 +30,7 @@ pub(crate) struct Factoring {
 struct Matrix {
     slot: usize,
     /// The slot of its right factor.
-    carrier: usize,
+    factor_slot: usize,
     format: LowRank,
     /// All that this rank has to send, and after `project` what it leaves.
     values: Tensor<1>,
@@ -40,9 +40,9 @@ struct Matrix {
 }
 
 impl Factoring {
-    /// Takes the low-rank matrices out of `tensors`, and makes `schedule` name their carriers instead.
+    /// Takes the low-rank matrices out of `tensors`, and makes `schedule` name their factor slots instead.
     pub fn new(
-        plan: &Plan,
+        plan: &SumPlan,
         schedule: &mut Schedule,
         tensors: &mut Vec<Option<Tensor<1>>>,
         weighting: Weighting,
@@ -52,30 +52,31 @@ impl Factoring {
         let (mut active, mut rights) = (Vec::new(), Vec::new());
         let formats = plan.slots().iter().enumerate();
         for (slot, format) in formats.filter_map(|(index, slot)| Some((index, slot.low_rank()?))) {
-            let (carrier, is_active) = (tensors.len(), std::mem::take(&mut schedule.active[slot]));
+            let (factor_slot, is_active) =
+                (tensors.len(), std::mem::take(&mut schedule.active[slot]));
             tensors.push(None);
             schedule.active.push(is_active);
             if is_active {
                 let right = plan.parked[slot].factor.clone();
                 let right = right.unwrap_or_else(|| zeros(format.right_len(), format));
                 rights.push((right, basis(format.width, NOISE, format)));
-                active.push((slot, carrier, format));
+                active.push((slot, factor_slot, format));
             }
         }
-        for ((slot, carrier, format), right) in active.into_iter().zip(orthonormal(rights)) {
+        for ((slot, factor_slot, format), right) in active.into_iter().zip(orthonormal(rights)) {
             let (old, len) = (&plan.parked[slot], format.rows * format.width);
             let values = tensors[slot].take().unwrap_or_else(|| zeros(len, format));
             let (input, velocity) = weighting.apply(values, &old.velocity, &old.sender);
             let (left, values) = flat::multiply_rows(input.into_operands(), right, format);
             matrices.push(Matrix {
                 slot,
-                carrier,
+                factor_slot,
                 format,
                 values,
                 velocity,
                 left,
             });
-            if plan.slots()[slot].is_carried() {
+            if plan.slots()[slot].is_leader() {
                 work.dense_payload_bytes += plan.slots()[slot].dense_bytes(plan.rank);
             }
         }
@@ -84,16 +85,17 @@ impl Factoring {
     }
 
     /// The plan and the tensors of the sum that must come first, if there is any matrix.
-    pub fn first_sum(&self, plan: &Plan) -> Option<(Plan, Vec<Option<Tensor<1>>>)> {
+    pub fn first_sum(&self, plan: &SumPlan) -> Option<(SumPlan, Vec<Option<Tensor<1>>>)> {
         self.matrices.first()?;
         let carry = |matrix: &Matrix| {
-            let slot = plan.slots()[matrix.slot].carrier(matrix.format.left_len(), plan.bucket_len);
+            let slot =
+                plan.slots()[matrix.slot].for_factor(matrix.format.left_len(), plan.bucket_len);
             (slot, Some(matrix.left.clone()))
         };
         let (slots, tensors): (Vec<_>, _) = self.matrices.iter().map(carry).unzip();
         let (none, device) = (vec![Residual::default(); slots.len()], plan.device.clone());
         Some((
-            Plan::new(slots, none, plan.bucket_len, plan.rank, device),
+            SumPlan::new(slots, none, plan.bucket_len, plan.rank, device),
             tensors,
         ))
     }
@@ -112,7 +114,10 @@ impl Factoring {
         let project = |(matrix, left): (Matrix, Tensor<1>)| {
             let Matrix { format, values, .. } = matrix;
             let right = flat::multiply_columns(values.clone(), left.clone(), format);
-            let factors = [left.clone(), tensors[matrix.carrier].insert(right).clone()];
+            let factors = [
+                left.clone(),
+                tensors[matrix.factor_slot].insert(right).clone(),
+            ];
             Matrix {
                 values: flat::expand(factors, -GAIN, values, format, WriteMode::Add),
                 left,
@@ -130,13 +135,13 @@ impl Factoring {
     }
 
     /// Moves the residuals on, and turns the right factors in `results` into their matrices.
-    pub fn commit(mut self, plan: &mut Plan, results: &mut Vec<Option<Tensor<1>>>) -> Work {
+    pub fn commit(mut self, plan: &mut SumPlan, results: &mut Vec<Option<Tensor<1>>>) -> Work {
         let start = Instant::now();
         for matrix in self.matrices {
             let Matrix { slot, format, .. } = matrix;
-            let right = results[matrix.carrier]
+            let right = results[matrix.factor_slot]
                 .take()
-                .expect("its carrier was active");
+                .expect("its factor slot was active");
             let residual = &mut plan.parked[slot];
             let spare = residual.sender.replace(matrix.values).unwrap_or_else(|| {
                 flat::scratch(format.rows * format.width, right.dtype(), &plan.device)

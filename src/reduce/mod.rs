@@ -15,7 +15,7 @@ mod tests;
 mod weighting;
 
 pub(crate) use factoring::Factoring;
-pub(crate) use plan::{Plan, Schedule};
+pub(crate) use plan::{Schedule, SumPlan};
 pub(crate) use reduction::{Reduction, Uncommitted, Work};
 pub(crate) use slot::{Residual, Seat, Sizes, Slot, TensorSpec};
 pub(crate) use weighting::Weighting;

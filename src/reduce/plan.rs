@@ -35,8 +35,8 @@ pub(super) struct Wave {
     pub new_buckets: Vec<usize>,
 }
 
-pub(crate) struct Plan {
-    /// Those of the tensors, and then a carrier for the right factor of each low-rank matrix.
+pub(crate) struct SumPlan {
+    /// Those of the tensors, and then a slot for the right factor of each low-rank matrix.
     slots: Vec<Slot>,
     tensors: usize,
     pub(super) bucket_len: usize,
@@ -51,7 +51,7 @@ pub(crate) struct Plan {
     pub(super) parked: Vec<Residual>,
 }
 
-impl Plan {
+impl SumPlan {
     /// `residuals` has one entry per slot, on `device`.
     pub fn new(
         mut slots: Vec<Slot>,
@@ -65,7 +65,7 @@ impl Plan {
         for index in 0..tensors {
             if let Some(format) = slots[index].low_rank() {
                 residuals[index].disown(&slots[index], rank);
-                slots.push(slots[index].carrier(format.right_len(), bucket_len));
+                slots.push(slots[index].for_factor(format.right_len(), bucket_len));
                 residuals.push(Residual::default());
             }
         }

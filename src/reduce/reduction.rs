@@ -3,7 +3,7 @@
 //! For every wave in order, the caller sends [`stripes`](Reduction::stripes), gives what it
 //! receives to [`sum`](Reduction::sum), sends that to all, and gives what it receives to
 //! [`accept`](Reduction::accept). Waves need not wait for each other. With two levels, only the
-//! carrier of a wave makes the first two calls, after those in `host_sum.rs`.
+//! leader of a wave makes the first two calls, after those in `host_sum.rs`.
 //!
 //! No residual changes before [`commit`](Reduction::commit), and that costs little memory. A new
 //! sender residual is written over the tensor that was given, and the result over the old residual.
@@ -17,7 +17,7 @@ use bytes::Bytes;
 use super::batch::{Batch, Part};
 use super::bucket::Bucket;
 use super::stripes::{Stripe, Stripes};
-use super::{Plan, Schedule, Weighting};
+use super::{Schedule, SumPlan, Weighting};
 use crate::codec::{Encoded, Payload};
 use crate::ops::flat;
 use crate::{Error, Result};
@@ -55,7 +55,7 @@ impl AddAssign for Work {
 
 /// What a bucket holds while its sum is under way.
 #[derive(Default)]
-pub(super) struct Flight {
+pub(super) struct BucketState {
     /// With two levels, the sum of this host's values, until it is encoded.
     pub host_sum: Option<Tensor<1>>,
     /// How many of its parts have gone to their owners.
@@ -77,10 +77,10 @@ enum OwnerUpdate {
 }
 
 pub(crate) struct Reduction<'a> {
-    pub(super) plan: &'a mut Plan,
+    pub(super) plan: &'a mut SumPlan,
     pub(super) tensors: Vec<Option<Tensor<1>>>,
     pub(super) weighting: Weighting,
-    pub(super) flights: Vec<Flight>,
+    pub(super) states: Vec<BucketState>,
     /// One for each batch.
     updates: Vec<OwnerUpdate>,
     /// A residual that is of no more use, whose memory the next sum can take.
@@ -91,19 +91,19 @@ pub(crate) struct Reduction<'a> {
 /// A reduction that has all its sums, and has let go of its plan for a while.
 pub(crate) struct Uncommitted {
     weighting: Weighting,
-    flights: Vec<Flight>,
+    states: Vec<BucketState>,
     updates: Vec<OwnerUpdate>,
     pub work: Work,
 }
 
 impl Uncommitted {
     /// [`Reduction::commit`]. Nothing may have changed `plan` meanwhile.
-    pub fn commit(self, plan: &mut Plan) -> (Vec<Option<Tensor<1>>>, Work) {
+    pub fn commit(self, plan: &mut SumPlan) -> (Vec<Option<Tensor<1>>>, Work) {
         let resumed = Reduction {
             tensors: vec![None; plan.slots().len()],
             plan,
             weighting: self.weighting,
-            flights: self.flights,
+            states: self.states,
             updates: self.updates,
             spare: None,
             work: self.work,
@@ -115,18 +115,18 @@ impl Uncommitted {
 impl<'a> Reduction<'a> {
     /// `tensors` has one entry per slot, where a missing tensor is zero.
     pub fn new(
-        plan: &'a mut Plan,
+        plan: &'a mut SumPlan,
         schedule: Schedule,
         tensors: Vec<Option<Tensor<1>>>,
         weighting: Weighting,
     ) -> Self {
         plan.arrange(schedule);
-        let flight = |bucket: &Bucket| Flight {
+        let state = |bucket: &Bucket| BucketState {
             sums: vec![Vec::new(); bucket.to_all.parts.len()],
-            ..Flight::default()
+            ..BucketState::default()
         };
         Self {
-            flights: plan.buckets.iter().map(flight).collect(),
+            states: plan.buckets.iter().map(state).collect(),
             updates: plan
                 .batches
                 .iter()
@@ -150,8 +150,8 @@ impl<'a> Reduction<'a> {
         self.tensors[slot] = Some(tensor);
     }
 
-    pub fn lane_of(&self, wave: usize) -> usize {
-        self.plan.slot_in(wave).lane()
+    pub fn rail_of(&self, wave: usize) -> usize {
+        self.plan.slot_in(wave).rail()
     }
 
     /// At least one.
@@ -202,7 +202,7 @@ impl<'a> Reduction<'a> {
         let new = self.buckets_new_in(wave);
         let payloads = new.iter().map(|&bucket| self.encode(bucket)).collect();
         for (bucket, payload) in new.into_iter().zip(Payload::download(payloads)?) {
-            self.flights[bucket].payload = Some(payload);
+            self.states[bucket].payload = Some(payload);
         }
 
         let len = |rank: usize| {
@@ -219,9 +219,9 @@ impl<'a> Reduction<'a> {
         for part in parts {
             self.count_bytes(part);
             let all = &self.plan.buckets[part.bucket].to_owners.parts;
-            let Flight {
+            let BucketState {
                 payload, parts_cut, ..
-            } = &mut self.flights[part.bucket];
+            } = &mut self.states[part.bucket];
             *parts_cut += 1;
             let bytes = payload.as_ref().expect("the first part encodes").as_bytes();
             for (stripe, message) in all[part.number].iter().zip(&mut messages) {
@@ -253,7 +253,7 @@ impl<'a> Reduction<'a> {
 
     fn encode(&mut self, index: usize) -> Payload {
         let weighting = self.weighting_of(index);
-        let (input, keeps_residual) = match self.flights[index].host_sum.take() {
+        let (input, keeps_residual) = match self.states[index].host_sum.take() {
             Some(sum) => (
                 weighting.input(sum, 1.0, &self.plan.buckets[index].residual),
                 true,
@@ -261,13 +261,13 @@ impl<'a> Reduction<'a> {
             None => {
                 let (values, bucket) = (self.take_values(index), &self.plan.buckets[index]);
                 let (input, velocity) = weighting.apply(values, &bucket.velocity, &bucket.residual);
-                self.flights[index].velocity = velocity;
-                (input, self.flights[index].velocity.is_none())
+                self.states[index].velocity = velocity;
+                (input, self.states[index].velocity.is_none())
             }
         };
         let bucket = &self.plan.buckets[index];
         let Encoded { payload, residual } = bucket.to_owners.codec.encode(input, &bucket.columns);
-        self.flights[index].residual = residual.filter(|_| keeps_residual);
+        self.states[index].residual = residual.filter(|_| keeps_residual);
         payload
     }
 
@@ -380,7 +380,7 @@ impl<'a> Reduction<'a> {
                 if self.makes_own_sums_again(index) {
                     sums[self.plan.rank] = Bytes::new();
                 }
-                self.flights[part.bucket].sums[part.number] = sums;
+                self.states[part.bucket].sums[part.number] = sums;
             }
         }
         self.work.decode_time += start.elapsed();
@@ -400,7 +400,7 @@ impl<'a> Reduction<'a> {
     pub fn set_aside(self) -> Uncommitted {
         Uncommitted {
             weighting: self.weighting,
-            flights: self.flights,
+            states: self.states,
             updates: self.updates,
             work: self.work,
         }
@@ -415,12 +415,12 @@ impl<'a> Reduction<'a> {
         }
         self.spare = None;
         let (start, is_flat) = (Instant::now(), self.plan.slots()[0].seat.is_none());
-        for (bucket, flight) in self.plan.buckets.iter_mut().zip(self.flights) {
-            let spare = match flight.velocity {
+        for (bucket, state) in self.plan.buckets.iter_mut().zip(self.states) {
+            let spare = match state.velocity {
                 Some(velocity) if is_flat => self.weighting.commit_velocity(bucket, velocity),
                 velocity => {
                     bucket.velocity = velocity.or(bucket.velocity.take());
-                    std::mem::replace(&mut bucket.residual, flight.residual)
+                    std::mem::replace(&mut bucket.residual, state.residual)
                 }
             };
 
@@ -431,7 +431,7 @@ impl<'a> Reduction<'a> {
                     bytes,
                 },
                 mut sums,
-            ) = (&bucket.to_all, flight.sums);
+            ) = (&bucket.to_all, state.sums);
             let paste = |_, payload: &mut [u8]| {
                 for (stripe, sum) in parts.iter().flatten().zip(sums.drain(..).flatten()) {
                     stripe.paste(&sum, payload);
@@ -458,7 +458,7 @@ impl<'a> Reduction<'a> {
                     let mut sums = Bytes::copy_from_slice(payload.into_host().as_bytes());
                     for &part in &self.plan.batches[index].parts {
                         let own = sums.split_to(self.stripes_of(part).1[self.plan.rank].bytes());
-                        self.flights[part.bucket].sums[part.number][self.plan.rank] = own;
+                        self.states[part.bucket].sums[part.number][self.plan.rank] = own;
                     }
                 }
                 residual

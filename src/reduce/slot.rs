@@ -40,9 +40,9 @@ pub(crate) struct Slot {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Seat {
     pub host: usize,
-    /// On each host, one rank carries all tensors of a lane.
-    pub lane: usize,
-    pub is_carrier: bool,
+    /// On each host, one rank carries all tensors of a rail.
+    pub rail: usize,
+    pub is_leader: bool,
 }
 
 /// The settings that cut and group tensors. Each counts values.
@@ -109,17 +109,17 @@ impl Slot {
     }
 
     /// Whether this rank encodes it for the other owners, and sums a stripe of it.
-    pub fn is_carried(&self) -> bool {
-        self.seat.is_none_or(|seat| seat.is_carrier)
+    pub fn is_leader(&self) -> bool {
+        self.seat.is_none_or(|seat| seat.is_leader)
     }
 
-    pub(super) fn lane(&self) -> usize {
-        self.seat.map_or(0, |seat| seat.lane)
+    pub(super) fn rail(&self) -> usize {
+        self.seat.map_or(0, |seat| seat.rail)
     }
 
     /// Whether the two can share a bucket or a batch.
     pub(super) fn goes_with(&self, other: &Self) -> bool {
-        self.spec.codecs == other.spec.codecs && self.lane() == other.lane()
+        self.spec.codecs == other.spec.codecs && self.rail() == other.rail()
     }
 
     pub fn low_rank(&self) -> Option<LowRank> {
@@ -127,7 +127,7 @@ impl Slot {
     }
 
     /// The slot of a factor of `len` values, which travels in place of this low-rank matrix.
-    pub(super) fn carrier(&self, len: usize, bucket_len: usize) -> Self {
+    pub(super) fn for_factor(&self, len: usize, bucket_len: usize) -> Self {
         let spec = TensorSpec {
             shape: Shape::new([len]),
             precision: self.spec.precision,

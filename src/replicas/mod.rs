@@ -5,9 +5,14 @@
 //! finds any difference. The ranks then copy rank 0's weights if rounding explains it, and end with
 //! an error if it does not.
 
+mod buffers;
 mod check;
 mod reconcile;
+mod seeds;
+pub(crate) mod statistics;
 mod tolerance;
 
+pub(crate) use buffers::BufferSync;
 pub(crate) use check::ReplicaCheck;
 pub(crate) use reconcile::Occasion;
+pub(crate) use seeds::Seeds;

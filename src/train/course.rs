@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::dealer::{Way, has_threads};
 use super::fit::Rank;
 use super::post::{Address, Post};
-use crate::collective::statistics::is_of_batch_norm;
 use crate::comm::{Call, odd_one_out};
 use crate::model::{Parameter, parameters};
+use crate::replicas::statistics::is_of_batch_norm;
 use crate::{Error, Result};
 
 /// An output of this size is always worth sending.
@@ -87,7 +87,7 @@ impl<M: LearnerModel> Course<M> {
             epochs,
             device: format!("{plain_device:?}"),
         };
-        let (cards, company) = worker.introduce(Call::Learner, Ok(card))?;
+        let (cards, membership) = worker.introduce(Call::Learner, Ok(card))?;
         odd_one_out(
             &cards,
             |card| (card.epochs, card.accumulation, card.has_own_data),
@@ -110,7 +110,7 @@ impl<M: LearnerModel> Course<M> {
         let parameters = parameters::list(model);
         // Threads that share one loader take turns at its generator.
         let is_unordered = |split: usize| {
-            let places = cards.iter().zip(&company.processes);
+            let places = cards.iter().zip(&membership.processes);
             let loaders: HashSet<_> = places
                 .map(|(card, process)| (process, card.addresses[split]))
                 .collect();
@@ -164,9 +164,9 @@ impl<M: LearnerModel> Course<M> {
             .map(|one| one.len())
             .sum();
         let address = Address {
-            job: company.id,
+            job: membership.id,
             rank: worker.rank(),
-            is_beside_first: company.processes[worker.rank()] == 0
+            is_beside_first: membership.processes[worker.rank()] == 0
                 && cards[worker.rank()].device == cards[0].device,
             device: plain_device,
             limit: SMALL_OUTPUT.max(values / PARAMETERS_PER_BYTE / rank.optim.local_steps()),

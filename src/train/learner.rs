@@ -210,10 +210,7 @@ impl<M: LearnerModel> CompressedLearner<M> {
                     "training",
                     format!("Burn cannot start it: {}", message_of(&*panic)),
                 );
-                let told = rank
-                    .optim
-                    .worker()
-                    .together::<()>(Call::Learner, Err(error));
+                let told = rank.optim.worker().all_ok::<()>(Call::Learner, Err(error));
                 return Err(StepError::new(
                     told.expect_err("it was an error"),
                     model.into_model(),
@@ -227,7 +224,7 @@ impl<M: LearnerModel> CompressedLearner<M> {
                     .error
                     .clone()
                     .map_or(Ok(()), |error| Err(rank.failure(error)));
-                rank.optim.worker().together(Call::Learner, own)
+                rank.optim.worker().all_ok(Call::Learner, own)
             },
             Err,
         );

@@ -68,7 +68,7 @@ impl Rank {
         parts: &TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {
         // A rank on which Burn's load has failed says so here.
-        if let Err(error) = self.optim.worker().together(Call::Learner, Ok(())) {
+        if let Err(error) = self.optim.worker().all_ok(Call::Learner, Ok(())) {
             return Err(StepError::new(error, model.into_model()));
         }
         let Some(epochs) = parts

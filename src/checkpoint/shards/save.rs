@@ -109,7 +109,7 @@ impl Written {
 
     /// Collective. If every part is safe, all but the newest `keep` checkpoints go.
     pub fn confirm(self, keep: usize, verdicts: &Verdicts, worker: &Worker) -> Result<()> {
-        let result = worker.together(Call::Save, self.result);
+        let result = worker.all_ok(Call::Save, self.result);
         match result {
             _ if !self.is_keeper => {}
             Ok(()) => disk::confirm(self.key, &self.root, keep, verdicts),

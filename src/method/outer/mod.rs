@@ -4,13 +4,13 @@
 //! A fragment lands after a fixed number of steps, however early its mean has come. So the link's
 //! speed changes how long a step waits, and never what it computes.
 
-mod ledger;
-mod timetable;
+mod schedule;
+mod state;
 
 use burn::tensor::Tensor;
 
-use self::ledger::{Ledger, Receipt};
-pub(crate) use self::timetable::Timetable;
+pub(crate) use self::schedule::FragmentSchedule;
+use self::state::{OuterState, Receipt};
 use super::local::{self, Nesterov};
 use super::{Algorithm, Context, Replica, Standing, State};
 use crate::collective::{Contribution, Flight, Outcome, Policy, Proposal, Reducer, Share};
@@ -19,9 +19,9 @@ use crate::model::{Flat, Parameter, are_present};
 use crate::{Error, Result, Worker};
 
 pub(crate) struct Outer {
-    timetable: Timetable,
+    schedule: FragmentSchedule,
     outer: Nesterov,
-    ledger: Ledger,
+    state: OuterState,
     /// The exchange under way, and how to take it back.
     flight: Option<(Flight, Receipt)>,
     /// This rank's steps in a row, up to the last, whose gradients were not finite.
@@ -32,25 +32,25 @@ impl Outer {
     /// It doubles a steady update. On `char_lm`, more did worse with 4 ranks and with 16.
     pub const USUAL_MOMENTUM: f64 = 0.5;
 
-    pub fn new(timetable: Timetable, outer: Nesterov) -> Self {
+    pub fn new(schedule: FragmentSchedule, outer: Nesterov) -> Self {
         Self {
-            timetable,
+            schedule,
             outer,
-            ledger: Ledger::default(),
+            state: OuterState::default(),
             flight: None,
             non_finite_run: 0,
         }
     }
 
-    /// If `work` fails, the caller gets back the model as it is now, and the ledger fits that.
+    /// If `work` fails, the caller gets back the model as it is now, and the state fits that.
     fn atomically(
         &mut self,
         replica: &mut dyn Replica,
         work: impl FnOnce(&mut Self, &mut dyn Replica) -> Result<()>,
     ) -> Result<()> {
         replica.keep_copy();
-        let before = self.ledger.clone();
-        work(self, replica).inspect_err(|_| self.ledger = before)
+        let before = self.state.clone();
+        work(self, replica).inspect_err(|_| self.state = before)
     }
 
     fn step_alone(
@@ -73,8 +73,8 @@ impl Outer {
             self.non_finite_run = 0;
         }
         let samples = local::samples_in(own.share) as u64;
-        let stepped = self.ledger.step(replica, own.values, samples);
-        context.worker.alone(stepped)
+        let stepped = self.state.step(replica, own.values, samples);
+        context.worker.abort_on_error(stepped)
     }
 
     fn land(
@@ -83,12 +83,12 @@ impl Outer {
         outer: Nesterov,
         context: &mut Context,
     ) -> Result<()> {
-        let Some(means) = self.ledger.arrived.take() else {
+        let Some(means) = self.state.arrived.take() else {
             return Ok(());
         };
         context.check.note(context.parameters, &means);
-        let landed = self.ledger.land(replica, means, outer);
-        context.worker.alone(landed)
+        let landed = self.state.land(replica, means, outer);
+        context.worker.abort_on_error(landed)
     }
 
     /// This rank's side of an exchange of the chosen parameters.
@@ -99,22 +99,22 @@ impl Outer {
         rates: Vec<u64>,
         context: &mut Context,
     ) -> (Proposal, Receipt) {
-        let (parameters, ledger) = (context.parameters, &mut self.ledger);
+        let (parameters, state) = (context.parameters, &mut self.state);
         let (mut receipt, mut steps) = (Receipt::default(), 1);
         let contribute = || {
             let (exchanges, read) = (context.reducer.policy.exchanges, |chosen: &_| {
-                ledger.shared(replica, chosen)
+                state.shared(replica, chosen)
             });
             let checksum = context.check.checksum(parameters, exchanges, read)?;
             let updates;
-            (updates, receipt) = ledger.send(replica, chosen)?;
+            (updates, receipt) = state.send(replica, chosen)?;
             let samples;
             (samples, steps) = receipt.samples_and_steps(parameters);
             let share = Share::Samples(samples as usize);
             let mut own = Contribution::scanned(updates, share)?;
             if local::screen(&mut own, context).is_some() {
                 // This rank's weights have overflowed.
-                ledger.revert(replica, std::mem::take(&mut receipt))?;
+                state.revert(replica, std::mem::take(&mut receipt))?;
             }
             (own.rates, own.checksum) = (rates, checksum);
             Ok(own)
@@ -134,10 +134,7 @@ impl Outer {
         context: &mut Context,
     ) -> Result<()> {
         self.land(replica, self.outer, context)?;
-        let Some(chosen) = self
-            .timetable
-            .departure(context.parameters, self.ledger.age)
-        else {
+        let Some(chosen) = self.schedule.departure(context.parameters, self.state.age) else {
             return Ok(());
         };
         let (proposal, receipt) = self.propose(replica, &chosen, rates, context);
@@ -155,23 +152,23 @@ impl Outer {
     ) -> Result<()> {
         let outer = self.outer.under(&context.reducer.policy);
         self.land(replica, outer, context)?;
-        self.ledger.include_resting(context.parameters);
+        self.state.include_resting(context.parameters);
         let all = vec![true; context.parameters.len()];
         let (proposal, _) = self.propose(replica, &all, rates, context);
         // With no samples on any rank there is nothing to send, and no step was skipped for it.
         if let Outcome::Agreed(summation) = proposal.agree(context.worker)? {
             let own_skip = context.reducer.last_skip.take();
-            self.ledger.arrived = Some(context.sum(*summation)?);
+            self.state.arrived = Some(context.sum(*summation)?);
             context.reducer.last_skip = own_skip;
         }
         self.land(replica, outer, context)?;
-        self.ledger.close(replica)
+        self.state.close(replica)
     }
 
     /// A lone worker's anchor and update would add up to its weights only but for rounding.
     fn has_nothing_to_add(&self, context: &Context) -> Result<bool> {
         Ok(context.worker.size() == 1
-            && self.ledger.age == 0
+            && self.state.age == 0
             && context.reducer.residual_norm(context.worker)? == 0.0)
     }
 }
@@ -188,13 +185,13 @@ impl Algorithm for Outer {
         context: &mut Context,
     ) -> Result<()> {
         let mut own = local::leave_on_fault(own, context)?;
-        self.ledger.adopt(context.parameters)?;
-        let (rates, age) = (std::mem::take(&mut own.rates), self.ledger.age + 1);
+        self.state.adopt(context.parameters)?;
+        let (rates, age) = (std::mem::take(&mut own.rates), self.state.age + 1);
         let is_warming_up = context.reducer.policy.is_warming_up();
         if self.has_nothing_to_add(context)? {
             self.step_alone(replica, own, context)?;
-            self.ledger.forget();
-        } else if is_warming_up || self.timetable.has_landing(context.parameters, age) {
+            self.state.forget();
+        } else if is_warming_up || self.schedule.has_landing(context.parameters, age) {
             self.settle(context.reducer, context.worker)?;
             self.atomically(replica, |this, replica| {
                 this.step_alone(replica, own, context)?;
@@ -214,13 +211,13 @@ impl Algorithm for Outer {
         Standing {
             steps_alone: true,
             has_moments: self.outer.momentum > 0.0,
-            is_behind: self.flight.is_some() || self.ledger.arrived.is_some(),
-            moved: (self.ledger.age > 0).then(|| are_present(&self.ledger.drift.anchors)),
+            is_behind: self.flight.is_some() || self.state.arrived.is_some(),
+            moved: (self.state.age > 0).then(|| are_present(&self.state.drift.anchors)),
         }
     }
 
     fn local_steps(&self, policy: &Policy) -> u64 {
-        policy.steps_in_round(self.timetable.local_steps)
+        policy.steps_in_round(self.schedule.local_steps)
     }
 
     fn settle(&mut self, reducer: &mut Reducer, worker: &Worker) -> Result<()> {
@@ -229,34 +226,34 @@ impl Algorithm for Outer {
         };
         let means = reducer.land(flight, worker);
         if !matches!(means, Ok(Some(_))) {
-            self.ledger.unsend(receipt);
+            self.state.unsend(receipt);
         }
-        self.ledger.arrived = means?;
-        if let Some(means) = &self.ledger.arrived {
-            self.ledger.drift.held_back = reducer.held_back(&are_present(means), worker)?;
+        self.state.arrived = means?;
+        if let Some(means) = &self.state.arrived {
+            self.state.drift.held_back = reducer.held_back(&are_present(means), worker)?;
         }
         Ok(())
     }
 
     fn anchors(&mut self) -> &mut [Option<Tensor<1>>] {
-        &mut self.ledger.drift.anchors
+        &mut self.state.drift.anchors
     }
 
     fn converge(&mut self, replica: &mut dyn Replica, context: &mut Context) -> Result<()> {
-        if self.ledger.age == 0 {
+        if self.state.age == 0 {
             return Ok(());
         }
-        self.ledger.adopt(context.parameters)?;
+        self.state.adopt(context.parameters)?;
         self.atomically(replica, |this, replica| {
             this.exchange_all(replica, Vec::new(), context)
         })
     }
 
     fn save(&self, parameters: &[Parameter]) -> State {
-        self.ledger.save(parameters)
+        self.state.save(parameters)
     }
 
     fn load(&mut self, state: State, parameters: &[Parameter]) {
-        (self.ledger, self.non_finite_run) = (Ledger::load(state, parameters), 0);
+        (self.state, self.non_finite_run) = (OuterState::load(state, parameters), 0);
     }
 }

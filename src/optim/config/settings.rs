@@ -4,16 +4,16 @@ use burn::module::ParamGroup;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::auto::{self, Auto};
 use crate::collective::{Group, Policy, Reducer};
 use crate::comm::{Description, Hosts};
 use crate::layout::Version;
 use crate::method::Algorithm;
-use crate::method::auto::{self, Auto};
 use crate::method::delayed::Delayed;
 use crate::method::gradients::Gradients;
 use crate::method::local::Nesterov;
 use crate::method::one_bit_adam::OneBitAdam;
-use crate::method::outer::{Outer, Timetable};
+use crate::method::outer::{FragmentSchedule, Outer};
 use crate::method::updates::Updates;
 use crate::reduce::Sizes;
 use crate::{Compression, Error, Method, Result, ValueFormat, Worker};
@@ -159,7 +159,7 @@ impl Settings {
                 // With nothing to average, there is no slowness to make up for.
                 let outer = if ranks == 1 { Nesterov::PLAIN } else { outer };
                 Box::new(Outer::new(
-                    Timetable::new(self.local_steps, self.overlap_steps),
+                    FragmentSchedule::new(self.local_steps, self.overlap_steps),
                     outer,
                 ))
             }
@@ -200,7 +200,7 @@ impl Settings {
             values_are_squared: self.method != Method::Gradients,
             rank: worker.rank(),
             ranks: worker.size(),
-            hosts: (self.two_level && hosts.lanes() > 1).then(|| hosts.into()),
+            hosts: (self.two_level && hosts.rails() > 1).then(|| hosts.into()),
             chosen: None,
             exchanges: 0,
         }

@@ -5,7 +5,7 @@ mod plans;
 use burn::tensor::{Device, Shape, Tensor, TensorData};
 use bytes::Bytes;
 
-use super::{Plan, Reduction, Residual, Schedule, Sizes, Slot, TensorSpec, Weighting};
+use super::{Reduction, Residual, Schedule, Sizes, Slot, SumPlan, TensorSpec, Weighting};
 use crate::codec::{Stage, Subject};
 use crate::layout::{Precision, ValueFormat};
 use crate::{Compression, Result};
@@ -49,11 +49,11 @@ fn slots(codec: &str, shapes: &[[usize; 2]], ranks: usize) -> Vec<Slot> {
     Slot::list(shapes.iter().map(spec), SIZES, ranks)
 }
 
-fn plans(codec: &str, ranks: usize) -> Vec<Plan> {
+fn plans(codec: &str, ranks: usize) -> Vec<SumPlan> {
     let slots = slots(codec, &SHAPES, ranks);
     let plan = |rank| {
         let residuals = vec![Residual::default(); SHAPES.len()];
-        Plan::new(slots.clone(), residuals, SIZES.bucket, rank, Device::flex())
+        SumPlan::new(slots.clone(), residuals, SIZES.bucket, rank, Device::flex())
     };
     (0..ranks).map(plan).collect()
 }
@@ -72,7 +72,7 @@ fn read(tensors: impl IntoIterator<Item = Option<Tensor<1>>>) -> Values {
         .collect()
 }
 
-fn residuals(plans: &[Plan]) -> Vec<Values> {
+fn residuals(plans: &[SumPlan]) -> Vec<Values> {
     let tensors = |residual: Residual| {
         let owned = residual.owner.into_iter().flatten().map(Some);
         [residual.sender, residual.velocity]
@@ -96,7 +96,7 @@ fn schedule(overlaps: bool) -> Schedule {
 
 /// Runs every wave. `damage` gets the last wave's sums.
 fn exchange<'a>(
-    plans: &'a mut [Plan],
+    plans: &'a mut [SumPlan],
     schedule: &Schedule,
     weighting: Weighting,
     step: usize,
@@ -140,7 +140,7 @@ fn exchange<'a>(
 }
 
 /// The result, which must be the same on every rank.
-fn sum(plans: &mut [Plan], schedule: &Schedule, weighting: Weighting, step: usize) -> Values {
+fn sum(plans: &mut [SumPlan], schedule: &Schedule, weighting: Weighting, step: usize) -> Values {
     let ranks = exchange(plans, schedule, weighting, step, |_| {}).unwrap();
     let results: Vec<Values> = ranks
         .into_iter()
@@ -173,7 +173,7 @@ fn what_is_delivered_and_what_is_left_add_up_to_what_came_in() {
                 .sum()
         };
         for (step, codec) in codecs.into_iter().enumerate() {
-            let switch = |plan: Plan| plan.into_slots(slots(codec, &SHAPES, ranks));
+            let switch = |plan: SumPlan| plan.into_slots(slots(codec, &SHAPES, ranks));
             plans = plans.into_iter().map(switch).collect();
             let mut schedule = schedule(true);
             schedule.active[step] = false;
@@ -233,7 +233,7 @@ fn momentum_and_decay_together_lose_only_what_decays() {
             .flat_map(|rank| (0..SHAPES.len()).map(move |tensor| Some(input(tensor, rank, step))));
         velocity = weighting.momentum * velocity + weighting.scale * total(inputs.collect());
         let delivered = total(sum(&mut plans, &schedule, weighting, step));
-        let residuals = plans.iter().flat_map(Plan::residuals);
+        let residuals = plans.iter().flat_map(SumPlan::residuals);
         let held: Vec<_> = residuals
             .flat_map(|one| Vec::from_iter(one.unsent().cloned().map(Some)))
             .collect();

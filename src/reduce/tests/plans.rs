@@ -5,17 +5,17 @@ use super::*;
 use crate::reduce::Seat;
 use crate::reduce::reduction::is_summed_again;
 
-fn arranged(slots: Vec<Slot>, schedule: Schedule) -> Plan {
+fn arranged(slots: Vec<Slot>, schedule: Schedule) -> SumPlan {
     let (residuals, active) = (
         vec![Residual::default(); slots.len()],
         vec![true; slots.len()],
     );
-    let mut plan = Plan::new(slots, residuals, SIZES.bucket, 0, Device::flex());
+    let mut plan = SumPlan::new(slots, residuals, SIZES.bucket, 0, Device::flex());
     plan.arrange(Schedule { active, ..schedule });
     plan
 }
 
-fn members_by_wave(plan: &Plan) -> Vec<Vec<usize>> {
+fn members_by_wave(plan: &SumPlan) -> Vec<Vec<usize>> {
     (0..plan.waves.len())
         .map(|wave| plan.members_of(wave).collect())
         .collect()
@@ -52,7 +52,7 @@ fn only_a_codec_of_many_launches_on_a_gpu_gets_larger_buckets() {
 }
 
 #[test]
-fn waves_leave_as_their_tensors_arrive_and_never_mix_two_lanes() {
+fn waves_leave_as_their_tensors_arrive_and_never_mix_two_rails() {
     let mut slots = slots("4bit", &[[10, 16]; 3], 2);
     let arriving = Schedule {
         arrivals: vec![7, 9, 2],
@@ -63,11 +63,11 @@ fn waves_leave_as_their_tensors_arrive_and_never_mix_two_lanes() {
         [[2], [0], [1]]
     );
 
-    for (lane, slot) in slots.iter_mut().enumerate() {
+    for (rail, slot) in slots.iter_mut().enumerate() {
         slot.seat = Some(Seat {
             host: 0,
-            lane,
-            is_carrier: true,
+            rail,
+            is_leader: true,
         });
     }
     assert_eq!(
@@ -103,7 +103,7 @@ fn a_slot_knows_the_bytes_that_a_rank_sends() {
 #[test]
 fn a_factor_is_cut_evenly_whatever_the_blocks_and_parts_of_its_matrix() {
     let matrix = slots("lowrank:1", &[[64, 32]], 4).remove(0);
-    let factor = matrix.carrier(32, SIZES.bucket);
+    let factor = matrix.for_factor(32, SIZES.bucket);
     assert_eq!([0, 1, 2, 3].map(|rank| factor.stripe(rank).len()), [8; 4]);
     assert_eq!((matrix.parts, factor.parts), (6, 1));
 }

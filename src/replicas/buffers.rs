@@ -12,6 +12,7 @@ use burn::tensor::{Tensor, TensorData};
 
 use super::statistics;
 use crate::comm::{Call, Receiver, odd_one_out};
+use crate::compat::apply_running_updates;
 use crate::model::tensors::{Form, Replacer, for_each};
 use crate::model::walk::{Kind, Visit, address_of, walk};
 use crate::model::{Parameter, parameters};
@@ -20,7 +21,7 @@ use crate::ops::scan;
 use crate::{Error, Result, Worker};
 
 #[derive(Default)]
-pub(crate) struct Merger {
+pub(crate) struct BufferSync {
     /// For each tensor of the model, of any kind.
     tensors: Vec<Watched>,
     /// Whether the last merge found any to differ. The next step is then likely to change it again.
@@ -72,7 +73,7 @@ impl Visit for Looker {
     }
 }
 
-impl Merger {
+impl BufferSync {
     /// A checksum of all such tensors, if there are any. Unless it is `thorough`, it passes over those
     /// that have never changed and that the loop has not replaced, such as a frozen base.
     pub fn digest(
@@ -115,8 +116,7 @@ impl Merger {
         if !is_due.contains(&true) {
             return Ok(kinds);
         }
-        // Applies the pending updates of any `RunningState`.
-        model.valid();
+        apply_running_updates(model);
         let mut floats = checksums(model, parameters, &of_floats(&is_due, &kinds))?.into_iter();
         for ((tensor, sighting), is_due) in self.tensors.iter_mut().zip(sightings).zip(is_due) {
             let new = match sighting.kind {
@@ -145,7 +145,7 @@ impl Merger {
             return Ok(model);
         }
         let means = statistics::means(&model, parameters, &floats, worker)?;
-        let means = worker.alone(parameters::send_home(means, parameters))?;
+        let means = worker.abort_on_error(parameters::send_home(means, parameters))?;
         Ok(parameters::write(model, parameters, means))
     }
 
@@ -252,5 +252,5 @@ fn with_first_integers<M: Module>(
             .map_err(|error| Error::bytes_from(0, error))?;
         catch_fault(|| model.clone().map(&mut Replacer::new(tensors, Form::Live)))
     };
-    worker.alone(replace())
+    worker.abort_on_error(replace())
 }

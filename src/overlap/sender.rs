@@ -1,6 +1,6 @@
-//! Sends each gradient off at its cue, in the middle of a backward pass.
+//! Sends each gradient off at its ready point, in the middle of a backward pass.
 //!
-//! A cue is a guess from an earlier pass. The step checks what was sent, and if the guess was wrong,
+//! A ready point is a guess from an earlier pass. The step checks what was sent, and if the guess was wrong,
 //! a pass is studied again.
 
 use std::collections::HashMap;
@@ -10,27 +10,27 @@ use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
 
+use super::ready::{self, ReadyPoint, ReadyPoints};
 use crate::collective::{Delivery, Reducer, Share};
 use crate::comm::Description;
-use crate::model::backward::{self, Cue, Cues};
+use crate::compat::for_another_thread;
 use crate::model::{Flat, Parameter, parameters};
 use crate::ops::flat;
-use crate::ops::handover::for_another_thread;
+use crate::ops::gradient_hook::Gradient;
 use crate::ops::scan::{self, are_equal};
-use crate::ops::tap::Gradient;
 use crate::{Result, Worker};
 
 /// After each lost bet in a row, twice as many passes go without one, up to two to this power.
 const MOST_DOUBLINGS: u32 = 8;
 const LOSSES_TO_WARN_OF: u32 = 4;
-/// A gradient whose cue has moved in this many studies waits for the end of the pass.
+/// A gradient whose ready point has moved in this many studies waits for the end of the pass.
 const MOST_MOVES: u32 = 2;
 
 #[derive(Default)]
-pub(super) struct Overlap {
+pub(crate) struct Overlap {
     model: Description,
-    cues: Cues,
-    /// For each parameter, how often a study has moved its cue.
+    ready_points: ReadyPoints,
+    /// For each parameter, how often a study has moved its ready point.
     moves: Vec<u32>,
     is_studied: bool,
     bet: Option<Bet>,
@@ -46,10 +46,10 @@ struct Bet {
 }
 
 /// Picks the gradients out of a pass, and sends them to the sum.
-struct Courier {
+struct GradientSender {
     parameters: Vec<Parameter>,
-    /// The parameters that each cue is for.
-    cues: HashMap<Cue, Vec<usize>>,
+    /// The parameters that each ready point is for.
+    ready_points: HashMap<ReadyPoint, Vec<usize>>,
     earlier: Flat,
     sender: Sender<Delivery>,
     bet: Bet,
@@ -59,9 +59,9 @@ struct Courier {
     fewest_values: usize,
 }
 
-impl Courier {
-    fn see(&mut self, cue: Cue, gradient: Gradient) {
-        let Some(indices) = self.cues.remove(&cue) else {
+impl GradientSender {
+    fn see(&mut self, ready_point: ReadyPoint, gradient: Gradient) {
+        let Some(indices) = self.ready_points.remove(&ready_point) else {
             return;
         };
         let gradient = gradient.into_flat();
@@ -131,26 +131,26 @@ impl Overlap {
             worker.size() > 1 && share != Share::Samples(0) && self.passes_to_sit_out == 0;
         self.passes_to_sit_out = self.passes_to_sit_out.saturating_sub(1);
         if takes_part && !self.is_studied {
-            let (new, cues) = backward::studied(loss, model, &parameters);
-            self.learn(cues);
-            return Ok(backward::added(earlier, new, model));
+            let (new, ready_points) = ready::studied(loss, model, &parameters);
+            self.learn(ready_points);
+            return Ok(ready::added(earlier, new, model));
         }
-        let cues = (0..parameters.len()).map(|index| self.cue_of(index));
-        let arrivals = cues
-            .map(|cue| cue.map_or(u32::MAX, |&(place, _)| place))
+        let ready_points = (0..parameters.len()).map(|index| self.ready_point_of(index));
+        let arrivals = ready_points
+            .map(|ready_point| ready_point.map_or(u32::MAX, |&(place, _)| place))
             .collect();
         let started = takes_part.then(|| reducer.start_early(&parameters, share, arrivals, worker));
         let Some(sender) = started.transpose()?.flatten() else {
             let new = GradientsParams::from_grads(loss.backward(), model);
-            return Ok(backward::added(earlier, new, model));
+            return Ok(ready::added(earlier, new, model));
         };
 
         let copy = |gradients: &_, chosen: Vec<bool>| {
             parameters::copy_gradients(model, &parameters, gradients, &chosen)
         };
-        let courier = Courier {
+        let gradient_sender = GradientSender {
             parameters: parameters.clone(),
-            cues: self.parameters_by_cue(),
+            ready_points: self.parameters_by_ready_point(),
             earlier: copy(&earlier, vec![true; parameters.len()]),
             sender,
             bet: Bet {
@@ -161,35 +161,41 @@ impl Overlap {
             unsent: Vec::new(),
             fewest_values: reducer.policy.sizes.bucket.div_ceil(2),
         };
-        let (new, mut courier) = backward::watched(loss, model, courier, Courier::see);
-        let all = backward::added(earlier, new, model);
+        let (new, mut gradient_sender) =
+            ready::watched(loss, model, gradient_sender, GradientSender::see);
+        let all = ready::added(earlier, new, model);
         let rest = copy(
             &all,
-            courier.bet.gradients.iter().map(Option::is_none).collect(),
+            gradient_sender
+                .bet
+                .gradients
+                .iter()
+                .map(Option::is_none)
+                .collect(),
         );
         for (index, flat) in rest
             .into_iter()
             .enumerate()
             .filter_map(|(index, flat)| Some((index, flat?)))
         {
-            courier.take(index, flat);
+            gradient_sender.take(index, flat);
         }
-        courier.deliver();
-        self.bet = Some(courier.bet);
+        gradient_sender.deliver();
+        self.bet = Some(gradient_sender.bet);
         Ok(all)
     }
 
-    fn cue_of(&self, index: usize) -> Option<&(u32, Cue)> {
-        self.cues[index]
+    fn ready_point_of(&self, index: usize) -> Option<&(u32, ReadyPoint)> {
+        self.ready_points[index]
             .as_ref()
             .filter(|_| self.moves[index] < MOST_MOVES)
     }
 
-    fn parameters_by_cue(&self) -> HashMap<Cue, Vec<usize>> {
+    fn parameters_by_ready_point(&self) -> HashMap<ReadyPoint, Vec<usize>> {
         let mut all = HashMap::<_, Vec<_>>::new();
-        for index in 0..self.cues.len() {
-            if let Some((_, cue)) = self.cue_of(index) {
-                all.entry(cue.clone()).or_default().push(index);
+        for index in 0..self.ready_points.len() {
+            if let Some((_, ready_point)) = self.ready_point_of(index) {
+                all.entry(ready_point.clone()).or_default().push(index);
             }
         }
         all
@@ -209,7 +215,7 @@ impl Overlap {
         if model != self.model {
             *self = Self {
                 model,
-                cues: vec![None; parameters.len()],
+                ready_points: vec![None; parameters.len()],
                 moves: vec![0; parameters.len()],
                 ..Self::default()
             };
@@ -237,10 +243,15 @@ impl Overlap {
         }
     }
 
-    fn learn(&mut self, cues: Cues) {
-        for ((old, new), moves) in self.cues.iter().zip(&cues).zip(&mut self.moves) {
+    fn learn(&mut self, ready_points: ReadyPoints) {
+        for ((old, new), moves) in self
+            .ready_points
+            .iter()
+            .zip(&ready_points)
+            .zip(&mut self.moves)
+        {
             *moves += u32::from(matches!((old, new), (Some(old), Some(new)) if old.1 != new.1));
         }
-        (self.cues, self.is_studied) = (cues, true);
+        (self.ready_points, self.is_studied) = (ready_points, true);
     }
 }

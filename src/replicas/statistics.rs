@@ -2,9 +2,9 @@
 
 use burn::module::Module;
 
-use super::Summation;
-use super::summation::plans_for_gpu;
+use crate::collective::{Summation, plans_for_gpu};
 use crate::comm::{Call, odd_one_out};
+use crate::compat::apply_running_updates;
 use crate::model::{Flat, Parameter, parameters};
 use crate::ops::scan::checksums_and_finiteness;
 use crate::reduce::{Schedule, Sizes, Slot, TensorSpec, Weighting};
@@ -36,8 +36,7 @@ pub(crate) fn means(
     if worker.size() == 1 {
         return Ok(Flat::new());
     }
-    // Applies pending batch-norm updates.
-    model.valid();
+    apply_running_updates(model);
     let mut own = Flat::new();
     let summaries = parameters::read(model, parameters, eligible).and_then(|tensors| {
         own = tensors;

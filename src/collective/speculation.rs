@@ -116,8 +116,9 @@ impl Reducer {
         let agree = |worker: &Worker| {
             let all = worker.gather_if_in_backward(terms)?;
             let agreed = all.and_then(|all| summation.on_terms(&all, worker.rank()));
-            let run =
-                |sum: Summation| worker.spawn_sum(|worker| worker.alone(sum.bet(supply, worker)));
+            let run = |sum: Summation| {
+                worker.spawn_sum(|worker| worker.abort_on_error(sum.bet(supply, worker)))
+            };
             agreed.map(run).transpose()
         };
         self.early.agreement = Some(worker.spawn_agreement(agree)?);
@@ -168,7 +169,7 @@ impl Reducer {
         (self.early.steps, self.early.was_used) = (self.early.steps + 1, Some(true));
         Ok(Some(Sum {
             results,
-            objections: Vec::new(),
+            non_finite: Vec::new(),
             work,
             share: bet.scale,
             news: agreed.news,

@@ -21,7 +21,7 @@ pub(super) struct Pace {
     pub exchange: Duration,
 }
 
-pub(super) struct Judge {
+pub(super) struct CodecSelector {
     /// Whether the exchange runs while the next step computes.
     is_delayed: bool,
     /// For the candidates, at the last look. A resumed run has none.
@@ -31,7 +31,7 @@ pub(super) struct Judge {
     patience: u32,
 }
 
-impl Judge {
+impl CodecSelector {
     pub fn new(is_delayed: bool) -> Self {
         Self {
             is_delayed,
@@ -146,22 +146,25 @@ mod tests {
     }
 
     /// How many reviews at this pace it takes to look again, after picking 4 bits for 500 ms steps.
-    fn reviews_to_look(judge: &mut Judge, compute: u64, exchange: u64) -> usize {
+    fn reviews_to_look(selector: &mut CodecSelector, compute: u64, exchange: u64) -> usize {
         let pace = Pace {
             compute: ms(compute),
             exchange: ms(exchange),
         };
         assert_eq!(
-            judge.choose(Some(FOUR_BITS), forecast(), ms(500)).0,
+            selector.choose(Some(FOUR_BITS), forecast(), ms(500)).0,
             FOUR_BITS
         );
-        (1..).find(|_| judge.review(Some(FOUR_BITS), pace)).unwrap()
+        (1..)
+            .find(|_| selector.review(Some(FOUR_BITS), pace))
+            .unwrap()
     }
 
     #[test]
     fn it_takes_the_mildest_within_a_tenth_or_else_signs() {
-        let choose =
-            |is_delayed, compute| Judge::new(is_delayed).choose(None, forecast(), ms(compute));
+        let choose = |is_delayed, compute| {
+            CodecSelector::new(is_delayed).choose(None, forecast(), ms(compute))
+        };
         let picks = [3200, 3199, 800, 400, 399, 99].map(|compute| choose(false, compute).0);
         assert_eq!(picks, [0, 1, 2, FOUR_BITS, SIGNS, SIGNS]);
         assert_eq!(
@@ -182,21 +185,22 @@ mod tests {
 
     #[test]
     fn it_looks_again_after_a_lasting_change_of_link_or_compute() {
-        let reviews =
-            |(compute, exchange)| reviews_to_look(&mut Judge::new(false), compute, exchange);
+        let reviews = |(compute, exchange)| {
+            reviews_to_look(&mut CodecSelector::new(false), compute, exchange)
+        };
         let paces = [(500, 45), (500, 100), (500, 20), (900, 40), (300, 40)];
         assert_eq!(paces.map(reviews), [64, 2, 2, 2, 2]);
     }
 
     #[test]
     fn a_short_change_is_ignored_and_false_alarms_grow_rare() {
-        let mut judge = Judge::new(false);
-        judge.choose(None, forecast(), ms(500));
+        let mut selector = CodecSelector::new(false);
+        selector.choose(None, forecast(), ms(500));
         for exchange in [400, 40, 400, 40] {
             let (compute, exchange) = (ms(500), ms(exchange));
-            assert!(!judge.review(Some(FOUR_BITS), Pace { compute, exchange }));
+            assert!(!selector.review(Some(FOUR_BITS), Pace { compute, exchange }));
         }
-        let gaps = [(); 7].map(|()| reviews_to_look(&mut judge, 500, 100));
+        let gaps = [(); 7].map(|()| reviews_to_look(&mut selector, 500, 100));
         assert_eq!(gaps, [2, 4, 8, 16, 32, 64, 64]);
     }
 }

@@ -11,7 +11,7 @@ use crate::model::{Devices, Parameter};
 use crate::ops::device::download;
 
 #[derive(Default)]
-pub(super) struct Seeds {
+pub(crate) struct Seeds {
     pub key: Option<u64>,
 }
 

@@ -8,7 +8,7 @@ use crate::model::Flat;
 
 /// How one rank's weights have left those that all ranks share. It has an entry for each parameter.
 #[derive(Clone, Default)]
-pub(crate) struct Drift {
+pub(crate) struct LocalState {
     /// The shared weights, where this rank may have left them.
     pub anchors: Flat,
     /// Where its next update counts from, if not from the anchor.
@@ -37,7 +37,7 @@ impl AddAssign for Tally {
     }
 }
 
-impl Drift {
+impl LocalState {
     pub fn none(parameters: usize) -> Self {
         Self {
             anchors: vec![None; parameters],

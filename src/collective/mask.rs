@@ -21,12 +21,12 @@ pub(crate) const LIVE: &str = "live";
 
 /// For each parameter that has been compressed, 1 where it has had a gradient, and 0 elsewhere.
 #[derive(Clone, Default)]
-pub(crate) struct Live(Arc<Mutex<Flat>>);
+pub(crate) struct NonzeroMask(Arc<Mutex<Flat>>);
 
 /// A parameter's index, and the lengths of its runs of other and of new values, in turn.
 type Awakening = (usize, Vec<usize>);
 
-impl Live {
+impl NonzeroMask {
     pub fn get(&self) -> Flat {
         lock(&self.0).clone()
     }

@@ -27,11 +27,11 @@ impl Gradient {
 
 /// Burn holds the graph's lock when it calls this, so it must record no op.
 #[derive(Clone)]
-pub(crate) struct Hook(pub Arc<dyn Fn(Gradient) + Send + Sync>);
+pub(crate) struct GradientHook(pub Arc<dyn Fn(Gradient) + Send + Sync>);
 
-impl fmt::Debug for Hook {
+impl fmt::Debug for GradientHook {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Hook")
+        f.write_str("GradientHook")
     }
 }
 
@@ -42,14 +42,14 @@ impl fmt::Debug for Hook {
     Cube: cfg(feature = "_cube"),
     Fusion: cfg(feature = "_cube"),
 )]
-pub(crate) trait Tap: Backend {
+pub(crate) trait HookOps: Backend {
     #[fusion(default)]
-    fn tap(loss: FloatTensor<Self>, _hook: Hook) -> FloatTensor<Self> {
+    fn gradient_hook(loss: FloatTensor<Self>, _hook: GradientHook) -> FloatTensor<Self> {
         loss
     }
 }
 
 /// `loss`, with a backward pass that calls `hook`. The pass must start from this very tensor.
-pub(crate) fn tapped(loss: Tensor<1>, hook: Hook) -> Tensor<1> {
-    Tensor::from_dispatch(Dispatch::tap(loss.into_dispatch(), hook))
+pub(crate) fn with_gradient_hook(loss: Tensor<1>, hook: GradientHook) -> Tensor<1> {
+    Tensor::from_dispatch(Dispatch::gradient_hook(loss.into_dispatch(), hook))
 }

@@ -6,9 +6,8 @@ use burn::tensor::{Tensor, TensorData};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 use serde::{Deserialize, Serialize};
 
-use super::summation::Store;
-use super::{Policy, Summation};
 use crate::backends::{check_support, is_gpu};
+use crate::collective::{Policy, Store, Summation};
 use crate::model::Parameter;
 use crate::ops::device::wait_for;
 use crate::reduce::{Schedule, Slot, Weighting};

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::Reducer;
 use super::rehearsal::{self, Cost};
+use crate::collective::Reducer;
 use crate::comm::{Call, LinkSpeed, odd_one_out};
 use crate::model::Parameter;
 use crate::{Compression, Result, Worker};
@@ -60,7 +60,7 @@ impl Costs {
         worker: &Worker,
     ) -> Result<Self> {
         // A sum in the background would slow the codecs down.
-        worker.settle();
+        worker.wait_idle();
         let own = (reducer.check(parameters))
             .and_then(|_| rehearsal::costs(compressions, &reducer.policy, parameters));
         let all = worker.all_gather(Call::Forecast, own)?;

@@ -14,13 +14,13 @@ use burn::backend::{
 };
 use burn::tensor::container::TensorContainer;
 
-use crate::ops::tap::{Gradient, Hook, Tap};
+use crate::ops::gradient_hook::{Gradient, GradientHook, HookOps};
 
-impl<B: Backend, C: CheckpointStrategy> Tap for Autodiff<B, C>
+impl<B: Backend, C: CheckpointStrategy> HookOps for Autodiff<B, C>
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
-    fn tap(loss: FloatTensor<Self>, hook: Hook) -> FloatTensor<Self> {
+    fn gradient_hook(loss: FloatTensor<Self>, hook: GradientHook) -> FloatTensor<Self> {
         let op = TapBackward.prepare::<C>([loss.node()]);
         match op.compute_bound().stateful() {
             OpsKind::Tracked(op) => op.finish(hook, loss.into_primitive()),
@@ -36,9 +36,9 @@ impl<B: Backend> Backward<B, 1> for TapBackward
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
-    type State = Hook;
+    type State = GradientHook;
 
-    fn backward(self, ops: Ops<Hook, 1>, grads: &mut Gradients, _: &mut Checkpointer) {
+    fn backward(self, ops: Ops<GradientHook, 1>, grads: &mut Gradients, _: &mut Checkpointer) {
         let ones = grads.consume::<B>(&ops.node);
         if let [Some(loss)] = ops.parents {
             let reporter = Reporter::<B>(ops.state, PhantomData);
@@ -47,7 +47,7 @@ where
     }
 }
 
-struct Reporter<B>(Hook, PhantomData<B>);
+struct Reporter<B>(GradientHook, PhantomData<B>);
 
 impl<B: Backend> DistributedRegistration for Reporter<B>
 where

@@ -13,7 +13,7 @@ use crate::model::Flat;
 
 /// Gradients of one rank whose norm is over a limit.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Excess {
+pub(crate) struct NormRatio {
     /// `None` for all of them together.
     pub parameter: Option<usize>,
     /// The norm, as a multiple of the limit.
@@ -21,16 +21,16 @@ pub(crate) struct Excess {
 }
 
 /// Tells the sum what to divide its values by. `shares` has each rank's weight in the mean, and its
-/// excesses.
+/// norm_ratios.
 pub(super) fn find_divisors<'a>(
     summation: &mut Summation,
-    shares: impl Iterator<Item = (f64, &'a [Excess])>,
+    shares: impl Iterator<Item = (f64, &'a [NormRatio])>,
 ) {
     // The norm that the mean would have if the ranks' gradients were at right angles. They agree
     // more than that as a rule, so the mean still reaches the limit, and is clipped as it would be.
     let mut norms = BTreeMap::<_, f64>::new();
-    for (share, excesses) in shares {
-        for excess in excesses {
+    for (share, norm_ratios) in shares {
+        for excess in norm_ratios {
             let norm = norms.entry(excess.parameter).or_default();
             *norm = norm.hypot(share * excess.ratio);
         }
@@ -42,7 +42,7 @@ pub(super) fn find_divisors<'a>(
 }
 
 /// By parameter, where `None` stands for all of them.
-pub(super) type Divisors = BTreeMap<Option<usize>, f64>;
+pub(crate) type Divisors = BTreeMap<Option<usize>, f64>;
 
 pub(super) fn scale_down(values: &mut Flat, divisors: &Divisors) {
     for (index, values) in values.iter_mut().enumerate() {

@@ -10,12 +10,12 @@ const STEPS_PER_OVERLAP: u64 = 25;
 
 /// Each fragment has one turn in a round, and the turns are evenly spaced.
 #[derive(Clone, Copy)]
-pub(crate) struct Timetable {
+pub(crate) struct FragmentSchedule {
     pub local_steps: u64,
     overlap_steps: u64,
 }
 
-impl Timetable {
+impl FragmentSchedule {
     /// An overlap of zero stands for the default.
     pub fn new(local_steps: u64, overlap_steps: u64) -> Self {
         let usual = local_steps.div_ceil(STEPS_PER_OVERLAP);

@@ -11,7 +11,7 @@ use crate::{CommError, Result};
 type Job = Box<dyn FnOnce() + Send>;
 
 /// Its thread starts with the first job. Dropping it waits for the jobs that are left.
-pub(crate) struct Lane {
+pub(crate) struct JobQueue {
     name: String,
     thread: Mutex<Option<(Sender<Job>, JoinHandle<()>)>>,
     /// Each unfinished job holds a clone.
@@ -22,7 +22,7 @@ pub(crate) struct Lane {
 #[derive(Debug)]
 pub(crate) struct Pending<T>(Receiver<thread::Result<T>>);
 
-impl Lane {
+impl JobQueue {
     pub fn new(name: String) -> Self {
         Self {
             name,
@@ -52,7 +52,7 @@ impl Lane {
     }
 
     /// Waits for every job submitted so far.
-    pub fn settle(&self) {
+    pub fn wait_idle(&self) {
         if Arc::strong_count(&self.unfinished) > 1
             && let Ok(last) = self.submit(|| ())
         {
@@ -71,7 +71,7 @@ impl Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for JobQueue {
     fn drop(&mut self) {
         if let Some((jobs, thread)) = lock(&self.thread).take() {
             drop(jobs);
@@ -89,6 +89,6 @@ impl<T> Pending<T> {
 
     /// Like [`wait`](Self::wait), and the job's panic is an error.
     pub fn join(self) -> thread::Result<T> {
-        self.0.recv().expect("a lane runs all its jobs")
+        self.0.recv().expect("a queue runs all its jobs")
     }
 }

@@ -13,11 +13,11 @@ use burn::tensor::{Tensor, TensorData};
 /// From the output's gradient to the input's. Burn holds the graph's lock when it calls this, so it
 /// must record no op.
 #[derive(Clone)]
-pub(crate) struct WayBack(pub Arc<dyn Fn(Tensor<1>) -> TensorData + Send + Sync>);
+pub(crate) struct CustomBackward(pub Arc<dyn Fn(Tensor<1>) -> TensorData + Send + Sync>);
 
-impl fmt::Debug for WayBack {
+impl fmt::Debug for CustomBackward {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("WayBack")
+        f.write_str("CustomBackward")
     }
 }
 
@@ -28,20 +28,24 @@ impl fmt::Debug for WayBack {
     Cube: cfg(feature = "_cube"),
     Fusion: cfg(feature = "_cube"),
 )]
-pub(crate) trait Detour: Backend {
+pub(crate) trait CustomBackwardOps: Backend {
     #[fusion(default)]
-    fn detour(
+    fn custom_backward(
         output: FloatTensor<Self>,
         _input: FloatTensor<Self>,
-        _back: WayBack,
+        _back: CustomBackward,
     ) -> FloatTensor<Self> {
         output
     }
 }
 
 /// Returns `output`, whose gradient from now on reaches `input` by way of `back`.
-pub(crate) fn with_way_back(output: Tensor<1>, input: Tensor<1>, back: WayBack) -> Tensor<1> {
-    Tensor::from_dispatch(Dispatch::detour(
+pub(crate) fn with_custom_backward(
+    output: Tensor<1>,
+    input: Tensor<1>,
+    back: CustomBackward,
+) -> Tensor<1> {
+    Tensor::from_dispatch(Dispatch::custom_backward(
         output.into_dispatch(),
         input.into_dispatch(),
         back,

@@ -1,13 +1,12 @@
 //! Times the steps of a method, and picks their codec while the compression is `auto`.
 
-mod judge;
-
 use std::time::{Duration, Instant};
 
-use self::judge::{Judge, Pace};
-use super::{Algorithm, Context, Standing, State};
-use crate::collective::{Contribution, Costs, Reducer};
+use super::forecast::Costs;
+use super::selector::{CodecSelector, Pace};
+use crate::collective::{Contribution, Reducer};
 use crate::comm::{Call, Description};
+use crate::method::{Algorithm, Context, Standing, State};
 use crate::model::{Flat, Parameter, parameters};
 use crate::{Compression, Error, Method, Result, Worker};
 
@@ -33,7 +32,7 @@ pub(crate) struct Auto<A> {
 }
 
 struct Watch {
-    judge: Judge,
+    selector: CodecSelector,
     /// By the count of steps, which all ranks share even after an error.
     next_review: u64,
     /// When the last exchange ended.
@@ -61,7 +60,7 @@ impl Watch {
             None => STEPS_TO_FIRST_PICK,
         };
         Self {
-            judge: Judge::new(is_delayed),
+            selector: CodecSelector::new(is_delayed),
             next_review: reducer.counts.steps + wait,
             left_at: None,
             computes: Vec::new(),
@@ -87,7 +86,7 @@ impl Watch {
         };
         let (reducer, worker) = (&mut *context.reducer, context.worker);
         let old = reducer.policy.current().pick();
-        if self.judge.review(old, pace) {
+        if self.selector.review(old, pace) {
             let costs = match self.costs.take().filter(|_| all.iter().all(|rank| rank.2)) {
                 Some((costs, _)) => costs,
                 None => Costs::measure(
@@ -98,7 +97,7 @@ impl Watch {
                 )?,
             };
             let (pick, reason) = self
-                .judge
+                .selector
                 .choose(old, costs.forecast(worker)?, pace.compute);
             if worker.rank() == 0 {
                 let is_news = old != Some(pick);

@@ -5,18 +5,18 @@ use burn::tensor::Tensor;
 use crate::Result;
 use crate::comm::Description;
 use crate::method::local::{self, Nesterov};
-use crate::method::{Drift, Replica, State, Tally};
+use crate::method::{LocalState, Replica, State, Tally};
 use crate::model::{Flat, Parameter, are_present, parameters};
 
 /// The name in a checkpoint of the means that have arrived.
 const ARRIVED: &str = "outer-mean";
 
 #[derive(Clone, Default)]
-pub(super) struct Ledger {
+pub(super) struct OuterState {
     model: Description,
     /// The steps since the replicas were last equal.
     pub age: u64,
-    pub drift: Drift,
+    pub drift: LocalState,
     /// The mean update of the fragment that was sent last, until it lands.
     pub arrived: Option<Flat>,
     velocities: Flat,
@@ -39,12 +39,12 @@ impl Receipt {
     }
 }
 
-impl Ledger {
+impl OuterState {
     fn new(parameters: &[Parameter]) -> Self {
         Self {
             model: parameters::describe(parameters),
             age: 0,
-            drift: Drift::none(parameters.len()),
+            drift: LocalState::none(parameters.len()),
             arrived: None,
             velocities: vec![None; parameters.len()],
         }
@@ -70,7 +70,7 @@ impl Ledger {
     pub fn step(&mut self, replica: &mut dyn Replica, gradients: Flat, samples: u64) -> Result<()> {
         let shared = self.shared(replica, &are_present(&gradients))?;
         replica.step_inner(gradients)?;
-        let Drift {
+        let LocalState {
             anchors, tallies, ..
         } = &mut self.drift;
         for ((anchor, tally), shared) in anchors.iter_mut().zip(tallies).zip(shared) {
@@ -108,7 +108,7 @@ impl Ledger {
     /// Makes the next exchange send every anchored parameter that is still trained, so that a flush
     /// delivers residuals too.
     pub fn include_resting(&mut self, parameters: &[Parameter]) {
-        let Drift {
+        let LocalState {
             anchors, tallies, ..
         } = &mut self.drift;
         for ((tally, anchor), parameter) in tallies.iter_mut().zip(anchors).zip(parameters) {
@@ -141,7 +141,7 @@ impl Ledger {
     pub fn land(&mut self, replica: &mut dyn Replica, means: Flat, outer: Nesterov) -> Result<()> {
         let active = are_present(&means);
         let (shared, mut weights) = (self.shared(replica, &active)?, replica.read(&active)?);
-        let Drift {
+        let LocalState {
             anchors,
             starts,
             held_back,
@@ -169,9 +169,9 @@ impl Ledger {
     }
 
     /// Takes this rank's weights for the shared ones.
-    pub fn forget(&mut self) -> Drift {
+    pub fn forget(&mut self) -> LocalState {
         self.age = 0;
-        std::mem::replace(&mut self.drift, Drift::none(self.velocities.len()))
+        std::mem::replace(&mut self.drift, LocalState::none(self.velocities.len()))
     }
 
     pub fn save(&self, parameters: &[Parameter]) -> State {

@@ -10,16 +10,16 @@ use burn::backend::{
 };
 use burn::tensor::Tensor;
 
-use crate::ops::detour::{Detour, WayBack};
+use crate::ops::custom_backward::{CustomBackward, CustomBackwardOps};
 
-impl<B: Backend, C: CheckpointStrategy> Detour for Autodiff<B, C>
+impl<B: Backend, C: CheckpointStrategy> CustomBackwardOps for Autodiff<B, C>
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
-    fn detour(
+    fn custom_backward(
         output: FloatTensor<Self>,
         input: FloatTensor<Self>,
-        back: WayBack,
+        back: CustomBackward,
     ) -> FloatTensor<Self> {
         let op = DetourBackward.prepare::<C>([input.node()]);
         match op.compute_bound().stateful() {
@@ -36,9 +36,9 @@ impl<B: Backend> Backward<B, 1> for DetourBackward
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
-    type State = WayBack;
+    type State = CustomBackward;
 
-    fn backward(self, ops: Ops<WayBack, 1>, grads: &mut Gradients, _: &mut Checkpointer) {
+    fn backward(self, ops: Ops<CustomBackward, 1>, grads: &mut Gradients, _: &mut Checkpointer) {
         let gradient = grads.consume::<B>(&ops.node);
         if let [Some(input)] = ops.parents {
             let device = gradient.device();
