@@ -18,11 +18,16 @@ use crate::{CompressedOptimizer, Compression, Method, Result, ValueFormat, Worke
 /// It is a Burn `Config`. Each key in its JSON is the name of a `with_` method, or `groups`, and
 /// may be left out.
 ///
+/// An unknown key, a value out of range, and a setting that the method would ignore each give an
+/// error that names the key. A group's `parameters` are in Burn's own form. Use paths there,
+/// because ids change with each process. A saved file has its method's `outer_momentum` and
+/// `dense_below` written out, so delete those two keys when you change its method.
+///
 /// ```
 /// use burn::config::Config;
 /// use burn_compress::CompressedOptimizerConfig;
 ///
-/// let json = r#"{ "compression": "1bit", "method": "updates", "local_steps": 8 }"#;
+/// let json = r#"{ "compression": "signs", "method": "updates", "local_steps": 8 }"#;
 /// assert!(CompressedOptimizerConfig::load_binary(json.as_bytes()).is_ok());
 ///
 /// let error = CompressedOptimizerConfig::load_binary(br#"{ "local_step": 8 }"#).unwrap_err();
@@ -44,7 +49,39 @@ impl CompressedOptimizerConfig {
         self
     }
 
-    /// What is compressed. The default is the gradients.
+    /// What is compressed. The default is the gradients, and only that method allows delayed steps
+    /// and local momentum.
+    ///
+    /// Under [`Method::Updates`]:
+    ///
+    /// - A flush ends the round early and applies a whole step of outer momentum, so call it at
+    ///   multiples of the local steps where you can.
+    /// - In a local step, a rank with a NaN gradient skips the step alone. In a step with an
+    ///   exchange, all ranks skip, and the exchange moves to the next step.
+    /// - If a rank's weights overflow, all ranks go back to the weights of the last exchange.
+    /// - If an exchange fails, you get the model back as it was, but the inner optimizer has taken
+    ///   the step.
+    /// - With bf16 or f16 parameters, the part of a mean update that the type cannot hold is lost.
+    ///
+    /// Under [`Method::Outer`]:
+    ///
+    /// - A rank with a NaN gradient skips that step alone. After too many in a row it gets
+    ///   [`Error::Diverged`](crate::Error::Diverged), and the others hear that it has left.
+    /// - Weights that have overflowed are never sent. At their turn, the rank goes back to the
+    ///   shared ones.
+    /// - A failed exchange, or a rank that differs, shows in the step where the fragment would
+    ///   land. That step changes nothing, and the fragment's next turn sends what was not
+    ///   delivered.
+    /// - A parameter that no rank has stepped since its last turn is left alone.
+    ///
+    /// Under [`Method::OneBitAdam`]:
+    ///
+    /// - The momentum over the root of the variance is limited to about 1. So a weight that had no
+    ///   gradient in the warm-up moves by the sign of its gradient, at about the learning rate.
+    /// - If a whole tensor has its first gradient later, as in a layer that is added or thawed, the
+    ///   method drops its residuals and warms up again.
+    /// - An inner optimizer with state or with clipping is refused, so clip with
+    ///   [`with_clip_norm`](Self::with_clip_norm).
     #[must_use]
     pub fn with_method(mut self, method: Method) -> Self {
         self.0.method = method;
@@ -95,6 +132,10 @@ impl CompressedOptimizerConfig {
     ///
     /// A steady update grows by `1 / (1 - momentum)`. The default is 0 for `Updates`, and 0.5 for
     /// `Outer`. A lone worker under `Outer` uses neither it nor the outer rate.
+    ///
+    /// `Outer` needs momentum because Adam divides a gradient by its size, and one rank's gradient
+    /// is larger than the mean by its noise. So a rank goes downhill more slowly than dense
+    /// training does.
     #[must_use]
     pub fn with_outer_momentum(mut self, momentum: f64) -> Self {
         self.0.outer_momentum = Some(momentum);
@@ -113,6 +154,10 @@ impl CompressedOptimizerConfig {
     ///
     /// More steps hide a slower link, and cost some accuracy. A fragment always lands before the
     /// next one leaves, so more than a quarter of the local steps is of no use.
+    ///
+    /// A step does not wait if three latencies and a quarter of one exchange of the whole model fit
+    /// into these steps. Raise them if [`Stats::exchange_time`](crate::Stats::exchange_time) shows
+    /// that steps wait.
     #[must_use]
     pub fn with_overlap_steps(mut self, steps: u64) -> Self {
         self.0.overlap_steps = steps;
@@ -134,8 +179,11 @@ impl CompressedOptimizerConfig {
         self
     }
 
-    /// Tensors with fewer values than this go uncompressed. The default, 1,024, spares most
-    /// biases and normalisation weights, which cost little to send. For [`Method::Outer`] it is 0.
+    /// Tensors with fewer values than this go uncompressed. The default, 1,024, spares most biases
+    /// and normalisation weights, which cost little to send.
+    ///
+    /// For [`Method::Outer`] the default is 0, because those tensors would take a fifth of the
+    /// bytes beside signs. They then go at 4 bits.
     #[must_use]
     pub fn with_dense_below(mut self, dense_below: usize) -> Self {
         self.0.dense_below = Some(dense_below);
@@ -164,6 +212,9 @@ impl CompressedOptimizerConfig {
     }
 
     /// How top-K sends its values. The default is bf16.
+    ///
+    /// A tensor goes whole if that takes no more bytes: as bf16, or dense with f32 values, or at 4
+    /// bits with 3-bit values.
     #[must_use]
     pub fn with_top_k_values(mut self, top_k_values: ValueFormat) -> Self {
         self.0.top_k_values = top_k_values;
@@ -175,6 +226,11 @@ impl CompressedOptimizerConfig {
     ///
     /// Ranks pick different values, so a sum has more than any one of them. A lower quota sends
     /// less and delays more.
+    ///
+    /// In one step, a rank sends at most `(1 + quota) * payload + (ranks - 1) * overhead`, where
+    /// `payload` is the size of one rank's encoded gradients. The `overhead` is the agreement and
+    /// one block of sums, because blocks do not divide evenly among the owners. If some parameters
+    /// have no gradient, it can be one block for each parameter.
     #[must_use]
     pub fn with_gather_quota(mut self, gather_quota: usize) -> Self {
         self.0.gather_quota = gather_quota;
@@ -193,32 +249,42 @@ impl CompressedOptimizerConfig {
     /// does, but without its masking of what was sent. It is from 0, the default, to below 1.
     ///
     /// Wrap an SGD that has no momentum of its own. It then gets, and clips, the mean velocity.
+    ///
+    /// Without compression the result equals ordinary momentum. Each rank keeps one more copy of
+    /// the gradients, and encodes twice.
     #[must_use]
     pub fn with_local_momentum(mut self, momentum: f64) -> Self {
         self.0.local_momentum = momentum;
         self
     }
 
-    /// Exchanges each step's gradients while the next step computes, as CNTK's buffered mode
-    /// does. Off by default.
+    /// Exchanges each step's gradients while the next step computes, as CNTK's buffered mode does.
+    /// Off by default.
     ///
-    /// A step then applies the mean of the step before, and the first applies nothing. End with
-    /// [`flush`](CompressedOptimizer::flush). Stale gradients act like extra momentum, so a rate
-    /// at the edge of stability must come down.
+    /// A step then applies the mean of the step before at its own learning rate, and the first
+    /// applies nothing. End with [`flush`](CompressedOptimizer::flush), or with
+    /// [`reduce_flush`](CompressedOptimizer::reduce_flush) if you call `reduce`. Stale gradients
+    /// act like extra momentum, so a rate at the edge of stability must come down.
     ///
-    /// The step still waits for the agreement, which takes one delay of the link, unless that is
-    /// [delayed too](Self::with_delayed_agreement).
+    /// - A step still waits for the agreement, which pays the link's latency once, unless that is
+    ///   [delayed too](Self::with_delayed_agreement).
+    /// - A skipped step applies nothing, and the waiting mean stays.
+    /// - The error of a failed exchange comes from the next step, flush or save.
+    /// - [`Worker::mean`], [`Worker::barrier`] and the Learner's polls do not wait for the
+    ///   exchange, but only for the bytes that the network has already queued.
+    /// - The background thread runs its kernels on Rayon's global pool.
     #[must_use]
     pub fn with_delay(mut self, delay: bool) -> Self {
         self.0.delay = delay;
         self
     }
 
-    /// With a [delay](Self::with_delay): the agreement runs in the background too, so a step waits
-    /// for no other rank. Off by default.
+    /// With [delayed steps](Self::with_delay): the agreement runs in the background too, so a step
+    /// waits for no other rank once the last exchange has finished. Off by default.
     ///
     /// A skip or an error then shows one call late. The call that brings a NaN applies the mean
-    /// before it as usual, and the next one applies nothing and reports the skip.
+    /// before it as usual, and the next one applies nothing and reports the skip. Only a call with
+    /// another model is refused at once, and on that rank alone.
     #[must_use]
     pub fn with_delayed_agreement(mut self, delayed_agreement: bool) -> Self {
         self.0.delayed_agreement = delayed_agreement;
@@ -228,8 +294,14 @@ impl CompressedOptimizerConfig {
     /// The ranks of each host first add their values exactly, and only the host's sum is compressed
     /// and crosses the network. Off by default.
     ///
-    /// A host then sends as much as one rank would. Each of its ranks carries some of the tensors,
-    /// and has their residuals. With a single host, nothing is compressed.
+    /// A host then sends as much as one rank would. It works with every method, with overlap and
+    /// with delayed steps, but not with [`Compression::auto`]. A forecast is for one level.
+    ///
+    /// - Hosts are found from MPI, and may have different numbers of ranks. With a single host, as
+    ///   on threads, nothing is compressed.
+    /// - Each rank of a host carries some of the tensors, and has their residuals. A tensor is
+    ///   never split among them, so one that is most of the model loads one rank.
+    /// - A GPU's gradients go through host memory uncompressed.
     #[must_use]
     pub fn with_two_level(mut self, two_level: bool) -> Self {
         self.0.two_level = two_level;
@@ -238,18 +310,60 @@ impl CompressedOptimizerConfig {
 
     /// How many steps in a row may be skipped for NaN or infinite gradients. The next one is
     /// [`Error::Diverged`](crate::Error::Diverged). The default is 10.
+    ///
+    /// A finite value counts as infinite if it could overflow in its codec. In f32 the limit is
+    /// 1.7e38 for bf16, 5e30 for every other compression, and 9e18 for any codec under the other
+    /// methods than [`Method::Gradients`].
     #[must_use]
     pub fn with_max_skipped_steps(mut self, max_skipped_steps: u64) -> Self {
         self.0.max_skipped_steps = max_skipped_steps;
         self
     }
 
-    /// Whether ranks compare their trained weights after 1, 2, 4, ... 256 steps, after every 256
-    /// more, and in each flush and save. On by default.
+    /// Whether the ranks compare their trained weights, and mend what rounding has parted with rank
+    /// 0's weights. On by default. A real difference, as from a missing broadcast, is an
+    /// [`Error::RankMismatch`](crate::Error::RankMismatch) that names the rank and the parameter.
     ///
-    /// What rounding has parted, as on GPUs, is mended with rank 0's weights. That sends one copy of
-    /// them at first, one in 1,024 steps, and one in each flush or save. A real difference, as from a missing
-    /// broadcast, is an [`Error::RankMismatch`](crate::Error::RankMismatch) that names the parameter.
+    /// Turn it off if each rank trains a part of the model by itself, or if two optimizers with
+    /// local steps share one model.
+    ///
+    /// # When replicas are compared
+    ///
+    /// The ranks compare checksums at the start, after 1, 2, 4, ... 256 steps, and then after every
+    /// 256. Under local steps, they count exchanges and compare the weights that they share. The
+    /// checksum travels with the agreement, so equal replicas cost no exchange. If the checksums
+    /// differ, the next call acts before it changes anything.
+    ///
+    /// A step mends or refuses the first difference. It does so again once 1,024 more steps have
+    /// passed, and whenever a sample shows a gap of over 1/4,096 of the norm. It looks only at the
+    /// weights that its optimizer has updated.
+    ///
+    /// Every flush and save compares all weights that need a gradient, in one exchange. A flush
+    /// mends them, and a save stores those of rank 0. A rescue meets no other rank, and compares
+    /// nothing. `reduce` and `reduce_flush` only borrow the model, so they refuse a real difference
+    /// and mend nothing.
+    ///
+    /// # What counts as rounding
+    ///
+    /// A gap in a tensor counts as rounding, whatever its cause, if all of these hold:
+    ///
+    /// - Its norm is at most 1/32 of the tensor's, or 1/8 in f16 and bf16. That leaves room for a
+    ///   device whose products are in TF32 beside one that has f32.
+    /// - No value differs by more than 1/4 of the tensor's largest.
+    /// - In a run's first 64 steps, a sample of the gap is at most 1/8 of how far that sample has
+    ///   moved, beside 512 units in the last place. So different optimizers show at any learning
+    ///   rate. The first two limits then grow with that movement too.
+    ///
+    /// The inner optimizer's state is not compared or mended. Its drift stays in the last bits,
+    /// since it follows the same gradients on all ranks.
+    ///
+    /// # What mending costs
+    ///
+    /// A mend sends one copy of each tensor that differs, at 4 bytes for a value or 8 in f64, and
+    /// no rank sends more than that. Once in 1,024 steps, that is 0.7% of the default codec's
+    /// payload, and 3% of that of signs. Drift that grows fast, as between TF32 and f32, is mended
+    /// at every comparison. A comparison that finds a difference also sends under 300 bytes for
+    /// each tensor to each other rank.
     #[must_use]
     pub fn with_replica_check(mut self, replica_check: bool) -> Self {
         self.0.replica_check = replica_check;
@@ -261,6 +375,16 @@ impl CompressedOptimizerConfig {
     ///
     /// With local momentum, and under the other methods than [`Method::Gradients`], there is no mean
     /// gradient, and each rank clips its own.
+    ///
+    /// A huge gradient would leave a huge error in the residuals, which would arrive in later
+    /// steps. So with this setting, or with clipping in the inner optimizer, gradients over the
+    /// limit are scaled down before they are encoded, and that step does not
+    /// [overlap](CompressedOptimizer::backward). All ranks use one factor, which they estimate from
+    /// their gradients' norms by taking the gradients to be orthogonal. Under clipping by value, a
+    /// rank limits each value to twice the limit times the number of ranks.
+    ///
+    /// Burn shows only the clipping of an optimizer's first group, so a limit that only another
+    /// group has does not protect the residuals.
     #[must_use]
     pub fn with_clip_norm(mut self, norm: f64) -> Self {
         self.0.clip_norm = Some(norm);
@@ -272,6 +396,14 @@ impl CompressedOptimizerConfig {
     ///
     /// It takes one more exchange in each step and one more copy of the gradients, and steps do not
     /// [overlap](CompressedOptimizer::backward).
+    ///
+    /// In that exchange the ranks tell each other which values have their first gradient. The first
+    /// one takes about half a byte for each value of a random mask.
+    ///
+    /// Weights that you prune in mid-run count as having had no gradient, since they are zero.
+    /// Under [`Method::Updates`] and [`Method::Outer`], call `flush` and `reset_residuals` after
+    /// you prune. The inner optimizer's momentum still moves such weights, as it does on one
+    /// device.
     #[must_use]
     pub fn with_keep_zeros(mut self, keep_zeros: bool) -> Self {
         self.0.keep_zeros = keep_zeros;
@@ -279,9 +411,16 @@ impl CompressedOptimizerConfig {
     }
 
     /// Whether a step makes equal the tensors that ranks have changed without a gradient, such as a
-    /// codebook. Floats become their mean, and integers those of rank 0. On by default.
+    /// codebook. Floats become their mean. Integers and booleans become those of rank 0, because a
+    /// mean of indices is no index. On by default.
     ///
-    /// Turn it off if each rank is to keep its own until a [`flush`](CompressedOptimizer::flush).
+    /// Turn it off if each rank is to keep its own until a [`flush`](CompressedOptimizer::flush),
+    /// as for a recurrent network's memory. The merge also waits for the flush under
+    /// [`Method::Updates`] and [`Method::Outer`], and when you use `reduce`. With delayed steps,
+    /// the first merge comes one step late.
+    ///
+    /// A checksum in the agreement finds a difference, so a step in which nothing differs takes no
+    /// more exchanges. Otherwise it takes at least four more, and the tensors go uncompressed.
     #[must_use]
     pub fn with_state_merging(mut self, state_merging: bool) -> Self {
         self.0.state_merging = state_merging;
@@ -292,6 +431,10 @@ impl CompressedOptimizerConfig {
     /// from your seed, and a checkpoint resumes them. On by default.
     ///
     /// The broadcast and each step then seed the model's device. Turn it off if you do that yourself.
+    ///
+    /// A save changes the later bits of a process that has drawn random numbers since its last
+    /// step, because it draws those again. A single rank draws what plain Burn draws, and its
+    /// checkpoint does not hold the generator.
     #[must_use]
     pub fn with_rank_seeds(mut self, rank_seeds: bool) -> Self {
         self.0.rank_seeds = rank_seeds;
@@ -302,6 +445,11 @@ impl CompressedOptimizerConfig {
     /// under LoRA. On by default.
     ///
     /// Without them a checkpoint has their checksums, and loads only into a model with the same values.
+    ///
+    /// A tensor is left out only if it is still as it was at the broadcast, so batch-norm
+    /// statistics and layers that you froze after training them are saved. Build the model with its
+    /// base, broadcast it, and then load. A run that loads a whole checkpoint with no broadcast
+    /// before it goes on saving everything.
     #[must_use]
     pub fn with_save_frozen(mut self, save_frozen: bool) -> Self {
         self.0.save_frozen = save_frozen;
