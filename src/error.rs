@@ -189,6 +189,11 @@ impl Error {
         Self::RankFailed { rank, cause }
     }
 
+    /// The error for a job in which `rank` failed with `cause`.
+    pub(crate) fn blame(rank: usize, cause: BoxError) -> Self {
+        Self::rank_failed(culprit(&cause).unwrap_or(rank), cause)
+    }
+
     pub(crate) fn launch(reason: impl Into<String>) -> Self {
         let reason = reason.into();
         Self::Launch { reason }
@@ -212,6 +217,16 @@ impl Error {
     pub(crate) fn bytes_from(rank: usize, reason: impl std::fmt::Display) -> Self {
         Self::bytes(format!("in the message from rank {rank}, {reason}"))
     }
+}
+
+/// The rank that a worker's error lays the fault on, if it names one.
+pub(crate) fn culprit(error: &BoxError) -> Option<usize> {
+    let error: &(dyn std::error::Error + 'static) = &**error;
+    let mut chain = std::iter::successors(Some(error), |error| error.source());
+    chain.find_map(|error| match error.downcast_ref() {
+        Some(&Culprit(rank)) => Some(rank),
+        None => error.downcast_ref::<Error>()?.culprit(),
+    })
 }
 
 /// What a caught panic said.

@@ -1,18 +1,25 @@
-//! The backward pass of an integer product: that of a float linear layer.
+//! The backward passes of [`GradientOps`].
+
+use std::marker::PhantomData;
 
 use burn::backend::autodiff::NodeId;
 use burn::backend::autodiff::checkpoint::base::Checkpointer;
 use burn::backend::autodiff::checkpoint::strategy::CheckpointStrategy;
-use burn::backend::autodiff::grads::Gradients;
+use burn::backend::autodiff::grads::{DistributedRegistration, GradID, Gradients};
 use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
 use burn::backend::tensor::{FloatTensor, IntTensor};
-use burn::backend::{Autodiff, Backend, TensorMetadata};
-use burn::tensor::IntDType;
+use burn::backend::{Autodiff, Backend, BackendTensor, TensorMetadata, TensorPrimitive};
+use burn::backend::{DispatchKindConversion, DispatchTensor};
+use burn::tensor::container::TensorContainer;
+use burn::tensor::{IntDType, Tensor};
 
+use super::{BlockOps, CustomBackward, Gradient, GradientHook, GradientOps};
 use crate::layout::Blocks;
-use crate::ops::{BlockOps, StraightThrough, ThroughBlocks};
 
-impl<B: Backend, C: CheckpointStrategy> StraightThrough for Autodiff<B, C> {
+impl<B: BlockOps, C: CheckpointStrategy> GradientOps for Autodiff<B, C>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
     fn as_linear(
         output: FloatTensor<Self>,
         input: FloatTensor<Self>,
@@ -22,31 +29,69 @@ impl<B: Backend, C: CheckpointStrategy> StraightThrough for Autodiff<B, C> {
         let op = LinearBackward.prepare::<C>([input.node(), weight.node(), bias.node()]);
         match op.compute_bound().stateful() {
             OpsKind::Tracked(mut op) => {
-                let kept = Kept {
+                let saved = Saved {
                     input: weight.is_tracked().then(|| op.checkpoint(&input)),
                     weight: input.is_tracked().then(|| op.checkpoint(&weight)),
                 };
-                op.finish(kept, output.into_primitive())
+                op.finish(saved, output.into_primitive())
             }
             OpsKind::UnTracked(op) => op.finish(output.into_primitive()),
         }
+    }
+
+    fn as_product(
+        output: FloatTensor<Self>,
+        input: FloatTensor<Self>,
+        codes: IntTensor<Self>,
+        scales: IntTensor<Self>,
+        terms: IntTensor<Self>,
+        format: Blocks,
+    ) -> FloatTensor<Self> {
+        let weights = ([codes, scales, terms], format);
+        record::<B, C, _>(BlocksBackward, weights, input, output)
+    }
+
+    fn custom_backward(
+        output: FloatTensor<Self>,
+        input: FloatTensor<Self>,
+        back: CustomBackward,
+    ) -> FloatTensor<Self> {
+        record::<B, C, _>(ClosureBackward, back, input, output)
+    }
+
+    fn gradient_hook(loss: FloatTensor<Self>, hook: GradientHook) -> FloatTensor<Self> {
+        record::<B, C, _>(HookBackward, hook, loss.clone(), loss)
+    }
+}
+
+/// Records `output` in the graph as the result of an op on `input` alone.
+fn record<B: Backend, C: CheckpointStrategy, T: Backward<B, 1>>(
+    backward: T,
+    state: T::State,
+    input: FloatTensor<Autodiff<B, C>>,
+    output: FloatTensor<Autodiff<B, C>>,
+) -> FloatTensor<Autodiff<B, C>> {
+    let op = backward.prepare::<C>([input.node()]);
+    match op.compute_bound().stateful() {
+        OpsKind::Tracked(op) => op.finish(state, output.into_primitive()),
+        OpsKind::UnTracked(op) => op.finish(output.into_primitive()),
     }
 }
 
 #[derive(Debug)]
 struct LinearBackward;
 
-/// Each factor is kept only if the other needs a gradient.
+/// Each factor is saved only if the other needs a gradient.
 #[derive(Clone, Debug)]
-struct Kept {
+struct Saved {
     input: Option<NodeId>,
     weight: Option<NodeId>,
 }
 
 impl<B: Backend> Backward<B, 3> for LinearBackward {
-    type State = Kept;
+    type State = Saved;
 
-    fn backward(self, ops: Ops<Kept, 3>, grads: &mut Gradients, checkpointer: &mut Checkpointer) {
+    fn backward(self, ops: Ops<Saved, 3>, grads: &mut Gradients, checkpointer: &mut Checkpointer) {
         let [input, weight, bias] = ops.parents;
         let grad = grads.consume::<B>(&ops.node);
         if let Some((input, weight)) = input.zip(ops.state.weight) {
@@ -59,25 +104,6 @@ impl<B: Backend> Backward<B, 3> for LinearBackward {
         }
         if let Some(bias) = bias {
             grads.register::<B>(bias.id, B::linear_bias_backward(grad));
-        }
-    }
-}
-
-impl<B: BlockOps, C: CheckpointStrategy> ThroughBlocks for Autodiff<B, C> {
-    fn as_product(
-        output: FloatTensor<Self>,
-        input: FloatTensor<Self>,
-        codes: IntTensor<Self>,
-        scales: IntTensor<Self>,
-        terms: IntTensor<Self>,
-        format: Blocks,
-    ) -> FloatTensor<Self> {
-        let op = BlocksBackward.prepare::<C>([input.node()]);
-        match op.compute_bound().stateful() {
-            OpsKind::Tracked(op) => {
-                op.finish(([codes, scales, terms], format), output.into_primitive())
-            }
-            OpsKind::UnTracked(op) => op.finish(output.into_primitive()),
         }
     }
 }
@@ -95,6 +121,60 @@ impl<B: BlockOps> Backward<B, 1> for BlocksBackward {
             let all = B::int_arange(0..channels as i64, &grad.device(), IntDType::I32);
             let rows = B::decode_blocks(all, codes, scales, terms, channels, format);
             grads.register::<B>(input.id, B::float_matmul(grad, rows));
+        }
+    }
+}
+
+#[derive(Debug)]
+struct ClosureBackward;
+
+impl<B: Backend> Backward<B, 1> for ClosureBackward
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    type State = CustomBackward;
+
+    fn backward(self, ops: Ops<CustomBackward, 1>, grads: &mut Gradients, _: &mut Checkpointer) {
+        let gradient = grads.consume::<B>(&ops.node);
+        if let [Some(input)] = ops.parents {
+            let device = gradient.device();
+            let gradient = DispatchTensor::from_backend(BackendTensor::<B>::Float(gradient));
+            let data = (ops.state.0)(Tensor::from_dispatch(gradient));
+            grads.register::<B>(input.id, B::float_from_data(data, &device));
+        }
+    }
+}
+
+/// Runs first, and swaps Burn's store of gradients for one that reports each entry, as Burn's own
+/// data parallelism does.
+#[derive(Debug)]
+struct HookBackward;
+
+impl<B: Backend> Backward<B, 1> for HookBackward
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    type State = GradientHook;
+
+    fn backward(self, ops: Ops<GradientHook, 1>, grads: &mut Gradients, _: &mut Checkpointer) {
+        let ones = grads.consume::<B>(&ops.node);
+        if let [Some(loss)] = ops.parents {
+            let reporter = Reporter::<B>(ops.state, PhantomData);
+            *grads = Gradients::new_distributed::<B>(loss, ones, Box::new(reporter));
+        }
+    }
+}
+
+struct Reporter<B>(GradientHook, PhantomData<B>);
+
+impl<B: Backend> DistributedRegistration for Reporter<B>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    fn on_register(&mut self, node: &NodeId, store: &mut TensorContainer<GradID>) {
+        if let Some(TensorPrimitive::<B>::Float(gradient)) = store.get(&node.value) {
+            let gradient = DispatchTensor::from_backend(BackendTensor::<B>::Float(gradient));
+            (self.0.0)(Gradient(gradient));
         }
     }
 }

@@ -1,6 +1,7 @@
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 
+use super::{BlockOps, CompressionOps, GradientOps, IntegerOps};
 use crate::kernels::cube::{
     basis, bf16, blocks, dense, low_rank, matmul, quantize, scan, signs, symmetric, top_k,
     unquantize,
@@ -9,9 +10,6 @@ use crate::layout::{
     Basis, Blocks, Columns, Encoding, LowRank, Precision, Product, RecordFormat, ScanSum,
     SignFormat, SparseFormat, Statistic, WriteMode,
 };
-use crate::ops::custom_backward::CustomBackwardOps;
-use crate::ops::gradient_hook::HookOps;
-use crate::ops::{BlockOps, CompressionOps, IntegerOps, StraightThrough, ThroughBlocks};
 
 impl CompressionOps for CubeBackend {
     fn quantize_columns(
@@ -200,8 +198,4 @@ impl BlockOps for CubeBackend {
     }
 }
 
-impl ThroughBlocks for CubeBackend {}
-impl StraightThrough for CubeBackend {}
-impl HookOps for CubeBackend {}
-
-impl CustomBackwardOps for CubeBackend {}
+impl GradientOps for CubeBackend {}

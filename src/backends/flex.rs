@@ -5,16 +5,10 @@ use burn::backend::flex::FlexTensor;
 use burn::tensor::{Element, TensorData};
 use bytemuck::Pod;
 
+use super::GradientOps;
 use super::host::HostBackend;
-use crate::ops::custom_backward::CustomBackwardOps;
-use crate::ops::gradient_hook::HookOps;
-use crate::ops::{StraightThrough, ThroughBlocks};
 
-impl StraightThrough for Flex {}
-impl HookOps for Flex {}
-
-impl CustomBackwardOps for Flex {}
-impl ThroughBlocks for Flex {}
+impl GradientOps for Flex {}
 
 impl HostBackend for Flex {
     type Tensor = FlexTensor;

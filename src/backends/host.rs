@@ -8,12 +8,12 @@ use burn::tensor::{Element, Shape, TensorData};
 use bytemuck::Pod;
 use fearless_simd::Level;
 
+use super::CompressionOps;
 use crate::kernels::cpu::{Input, Real, Word, bf16, dense, low_rank, quantize, scan, signs, top_k};
 use crate::layout::{
     Basis, Columns, LowRank, Precision, RecordFormat, ScanSum, SignFormat, SparseFormat, Statistic,
     WriteMode,
 };
-use crate::ops::CompressionOps;
 
 /// A backend whose tensors can be seen as slices. `E` is always the tensor's own type.
 pub(crate) trait HostBackend:

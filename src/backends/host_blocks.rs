@@ -4,11 +4,11 @@ use burn::backend::TensorMetadata;
 use burn::tensor::Shape;
 use fearless_simd::Level;
 
+use super::BlockOps;
 use super::host::HostBackend;
 use crate::kernels::cpu::blocks::{self, Weights};
 use crate::kernels::cpu::isa::Cpu;
 use crate::layout::Blocks;
-use crate::ops::BlockOps;
 
 fn with_weights<B: HostBackend, T>(
     [codes, scales, terms]: [B::Tensor; 3],

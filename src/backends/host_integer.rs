@@ -3,13 +3,13 @@
 use burn::backend::TensorMetadata;
 use fearless_simd::Level;
 
+use super::IntegerOps;
 use super::host::{HostBackend, with_float};
 use crate::kernels::cpu::isa::Cpu;
 use crate::kernels::cpu::matmul::{Weights, multiply_codes, multiply_floats};
 use crate::kernels::cpu::panels::{self, Panels};
 use crate::kernels::cpu::symmetric;
 use crate::layout::{Encoding, Precision, Product, Width};
-use crate::ops::IntegerOps;
 
 /// A view, which keeps their alignment.
 fn from_panels<B: HostBackend>(panels: Panels) -> B::Tensor {

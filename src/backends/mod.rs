@@ -1,12 +1,11 @@
-//! Thin glue from the extension trait to the kernels.
+//! The backend-extension traits, their glue to the kernels, and the backward passes.
 
 mod autodiff;
 #[cfg(feature = "_cube")]
 mod cube;
-mod custom_backward;
+mod extension;
 #[cfg(feature = "flex")]
 mod flex;
-mod gradient_hook;
 #[cfg(any(feature = "flex", feature = "ndarray"))]
 mod host;
 #[cfg(any(feature = "flex", feature = "ndarray"))]
@@ -17,4 +16,6 @@ mod host_integer;
 mod ndarray;
 mod support;
 
+pub(crate) use extension::gradients::{CustomBackward, Gradient, GradientHook, GradientOps};
+pub(crate) use extension::{blocks::BlockOps, compression::CompressionOps, integer::IntegerOps};
 pub(crate) use support::{check_support, is_gpu, len_limit, share_memory};

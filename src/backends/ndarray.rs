@@ -8,16 +8,10 @@ use burn::backend::ndarray::NdArrayTensor;
 use burn::tensor::{Element, TensorData};
 use bytemuck::Pod;
 
+use super::GradientOps;
 use super::host::HostBackend;
-use crate::ops::custom_backward::CustomBackwardOps;
-use crate::ops::gradient_hook::HookOps;
-use crate::ops::{StraightThrough, ThroughBlocks};
 
-impl StraightThrough for NdArray {}
-impl HookOps for NdArray {}
-
-impl CustomBackwardOps for NdArray {}
-impl ThroughBlocks for NdArray {}
+impl GradientOps for NdArray {}
 
 /// Evaluates `$body` with the storage of any type that the ops use.
 macro_rules! with_storage {

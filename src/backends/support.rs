@@ -3,8 +3,11 @@
 use burn::backend::DispatchDevice;
 use burn::tensor::{Device, Tensor};
 
+#[cfg(feature = "_cube")]
+use crate::Error;
+use crate::Result;
+use crate::compat::missing_backend;
 use crate::layout::Precision;
-use crate::{Error, Result};
 
 /// CubeCL kernels index with 32 bits, and their scratch can have four entries per value.
 #[cfg(feature = "_cube")]
@@ -66,55 +69,5 @@ fn check_cube(device: &Device, precision: Precision, len: usize) -> Result<()> {
             dtype.name()
         ))),
         None => Ok(()),
-    }
-}
-
-/// The variant of a backend that we were built without cannot be named, only printed.
-fn missing_backend(device: &DispatchDevice) -> Error {
-    const FEATURES: [(&str, &str); 7] = [
-        ("Flex", "flex"),
-        ("NdArray", "ndarray"),
-        ("Cube(Wgpu", "wgpu"),
-        ("Cube(Metal", "metal"),
-        ("Cube(Cuda", "cuda"),
-        ("Cube(Hip", "rocm"),
-        ("Cube(Cpu", "cpu"),
-    ];
-    let device = format!("{device:?}");
-    match FEATURES.iter().find(|(name, _)| device.starts_with(name)) {
-        Some(&(_, feature)) => Error::FeatureDisabled { feature, device },
-        None => Error::unsupported(format!("burn-compress has no kernels for {device}")),
-    }
-}
-
-#[cfg(all(test, any(feature = "flex", feature = "ndarray", feature = "_cube")))]
-mod tests {
-    use super::*;
-
-    /// Burn's `Debug` output is no promise, so this pins what `missing_backend` relies on.
-    #[test]
-    #[allow(deprecated)]
-    fn each_backend_is_recognised_by_its_printed_name() {
-        let devices = [
-            #[cfg(feature = "flex")]
-            (Device::flex(), "flex"),
-            #[cfg(feature = "ndarray")]
-            (Device::ndarray(), "ndarray"),
-            #[cfg(feature = "wgpu")]
-            (Device::wgpu(Default::default()), "wgpu"),
-            #[cfg(feature = "cuda")]
-            (Device::cuda(0), "cuda"),
-            #[cfg(feature = "rocm")]
-            (Device::rocm(0), "rocm"),
-            #[cfg(feature = "cpu")]
-            (Device::cpu(), "cpu"),
-        ];
-        for (device, expected) in devices {
-            let error = missing_backend(device.as_dispatch());
-            assert!(
-                matches!(error, Error::FeatureDisabled { feature, .. } if feature == expected),
-                "{error}"
-            );
-        }
     }
 }

@@ -1,9 +1,7 @@
 use burn::tensor::{DType, Tensor};
 
-use super::{
-    Choice, Codec, Compression, Encoded, Family, Input, Payload, decode_with, encode_with,
-    validate_finite,
-};
+use super::interface::{decode_with, encode_with, validate_finite};
+use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload};
 use crate::Result;
 use crate::layout::{Columns, Precision, WriteMode};
 use crate::ops::flat;

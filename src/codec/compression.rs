@@ -1,13 +1,12 @@
 use std::fmt;
 use std::panic::RefUnwindSafe;
-use std::str::FromStr;
 
 use burn::tensor::Shape;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::{Codec, FAMILIES};
+use super::Codec;
+use crate::Result;
 use crate::layout::{Columns, LowRank, Precision, ValueFormat};
-use crate::{Error, Result};
 
 /// How gradients travel between ranks. What a codec drops is kept and sent in later steps.
 ///
@@ -30,7 +29,7 @@ pub struct Compression {
 }
 
 /// The compressions that differ in one number at most, such as their bits or their density.
-pub(super) trait Family: Sync + RefUnwindSafe {
+pub(crate) trait Family: Sync + RefUnwindSafe {
     /// All its names, as an error lists them.
     fn names(&self) -> &'static str;
 
@@ -180,19 +179,6 @@ impl<'de> Deserialize<'de> for Compression {
         String::deserialize(deserializer)?
             .parse()
             .map_err(de::Error::custom)
-    }
-}
-
-impl FromStr for Compression {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let parsed = FAMILIES.iter().find_map(|family| family.parse(name));
-        parsed.unwrap_or_else(|| {
-            let names: Vec<_> = FAMILIES.iter().map(|family| family.names()).collect();
-            let reason = format!("`{name}` is not one of {}", names.join(", "));
-            Err(Error::setting("compression", reason))
-        })
     }
 }
 

@@ -1,6 +1,7 @@
 use burn::tensor::{DType, Tensor};
 
-use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload, validate_finite};
+use super::interface::validate_finite;
+use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload};
 use crate::Result;
 use crate::layout::{Columns, Precision};
 use crate::ops::flat;

@@ -1,5 +1,6 @@
 use super::dense::Dense;
-use super::{Choice, Codec, Compression, Family, HEADROOM, Subject};
+use super::interface::HEADROOM;
+use super::{Choice, Codec, Compression, Family, Subject};
 use crate::layout::LowRank;
 use crate::{Error, Result};
 

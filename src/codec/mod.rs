@@ -4,23 +4,21 @@ mod auto;
 mod bf16;
 mod compression;
 mod dense;
+mod interface;
 mod low_rank;
 mod payload;
 mod quantized;
 mod signs;
 mod sparse;
 
-use std::ops::BitAnd;
+use std::str::FromStr;
 
-use burn::tensor::{DType, Int, Tensor};
-use bytemuck::Pod;
 pub use compression::Compression;
-use compression::Family;
-pub(crate) use compression::{Choice, Stage, Subject};
+pub(crate) use compression::{Choice, Family, Stage, Subject};
+pub(crate) use interface::{Codec, Encoded, Input};
 pub(crate) use payload::Payload;
 
-use crate::layout::Columns;
-use crate::ops::flat::{self, Operands};
+use crate::{Error, Result};
 
 const FAMILIES: &[&dyn Family] = &[
     &dense::DenseFamily,
@@ -33,111 +31,15 @@ const FAMILIES: &[&dyn Family] = &[
     &auto::AutoFamily,
 ];
 
-/// A way to send flat tensors of one precision.
-///
-/// A payload is its columns' bytes back to back, and a column's size follows from its length
-/// alone. So the all-reduce can cut and join payloads without knowing the codec.
-pub(crate) trait Codec: Send {
-    fn column_bytes(&self, len: usize) -> usize;
+impl FromStr for Compression {
+    type Err = Error;
 
-    /// The values in a block of a tensor of `len`, if the codec cannot take the usual size.
-    fn own_block(&self, _len: usize, _ranks: usize) -> Option<usize> {
-        None
+    fn from_str(name: &str) -> Result<Self> {
+        let parsed = FAMILIES.iter().find_map(|family| family.parse(name));
+        parsed.unwrap_or_else(|| {
+            let names: Vec<_> = FAMILIES.iter().map(|family| family.names()).collect();
+            let reason = format!("`{name}` is not one of {}", names.join(", "));
+            Err(Error::setting("compression", reason))
+        })
     }
-
-    /// The type of the tensor that holds a payload.
-    fn payload_type(&self) -> DType;
-
-    /// The largest magnitude that is sure not to overflow inside the codec.
-    fn largest_input(&self) -> f64;
-
-    /// Whether a GPU needs more than one launch to encode or decode.
-    fn takes_many_launches(&self) -> bool {
-        false
-    }
-
-    /// It may write over the values, and never over the old residual.
-    fn encode(&self, input: Input, columns: &Columns) -> Encoded;
-
-    /// Says why a payload of the right length cannot have come from `encode`.
-    fn validate(&self, payload: &[u8], columns: &Columns) -> Result<(), String>;
-
-    /// The sum of one or more payloads that lie back to back, added in that order. `spare` is a
-    /// tensor of that size whose memory it may take.
-    fn decode(&self, payloads: Payload, columns: &Columns, spare: Option<Tensor<1>>) -> Tensor<1>;
-}
-
-/// Stands for `scale * values + residual`, where no residual is zero.
-pub(crate) struct Input {
-    pub values: Tensor<1>,
-    pub scale: f64,
-    pub residual: Option<Tensor<1>>,
-}
-
-impl Input {
-    pub fn into_operands(self) -> Operands {
-        let Self {
-            values,
-            scale,
-            residual,
-        } = self;
-        let zeros = || flat::zeros(values.dims()[0], values.dtype(), &values.device());
-        let addend = residual.unwrap_or_else(zeros);
-        Operands {
-            values,
-            scale,
-            addend,
-        }
-    }
-}
-
-pub(crate) struct Encoded {
-    pub payload: Payload,
-    /// What the payload lacks, if anything.
-    pub residual: Option<Tensor<1>>,
-}
-
-/// Room in a float for a block's sum, and for residuals far above the gradients.
-const HEADROOM: f64 = (1u64 << 26) as f64;
-
-/// [`Codec::validate`] for bare floats, whose `exponent` bits are all set unless they are finite.
-fn validate_finite<W>(payload: &[u8], exponent: W) -> Result<(), String>
-where
-    W: Pod + PartialEq + BitAnd<Output = W>,
-{
-    let words = payload
-        .chunks_exact(size_of::<W>())
-        .map(bytemuck::pod_read_unaligned::<W>);
-    // No early exit, so that it vectorises.
-    if words.fold(false, |found, word| found | (word & exponent == exponent)) {
-        return Err("a value is not finite".into());
-    }
-    Ok(())
-}
-
-/// [`Codec::encode`] for a kernel that returns its records and the new residual.
-fn encode_with(
-    input: Input,
-    kernel: impl FnOnce(Operands) -> (Tensor<1, Int>, Tensor<1>),
-) -> Encoded {
-    let (records, residual) = kernel(input.into_operands());
-    Encoded {
-        payload: Payload::Words(records),
-        residual: Some(residual),
-    }
-}
-
-/// [`Codec::decode`] for a kernel that takes records and a tensor of `dtype` to write over.
-fn decode_with(
-    payloads: Payload,
-    spare: Option<Tensor<1>>,
-    columns: &Columns,
-    dtype: DType,
-    kernel: impl FnOnce(Tensor<1, Int>, Tensor<1>) -> Tensor<1>,
-) -> Tensor<1> {
-    let Payload::Words(records) = payloads else {
-        unreachable!("the codec's payload type is an integer");
-    };
-    let values = spare.unwrap_or_else(|| flat::scratch(columns.values(), dtype, &records.device()));
-    kernel(records, values)
 }

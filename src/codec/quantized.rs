@@ -1,8 +1,7 @@
 use burn::tensor::{DType, Tensor};
 
-use super::{
-    Choice, Codec, Compression, Encoded, Family, HEADROOM, Input, Payload, decode_with, encode_with,
-};
+use super::interface::{HEADROOM, decode_with, encode_with};
+use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload};
 use crate::layout::{Columns, RecordFormat, Statistic, WriteMode};
 use crate::ops::flat;
 use crate::{Error, Quantization, Result};

@@ -1,9 +1,7 @@
 use burn::tensor::{DType, Tensor};
 
-use super::{
-    Choice, Codec, Compression, Encoded, Family, HEADROOM, Input, Payload, Subject, decode_with,
-    encode_with,
-};
+use super::interface::{HEADROOM, decode_with, encode_with};
+use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload, Subject};
 use crate::Result;
 use crate::layout::{Columns, Precision, SignFormat};
 use crate::ops::flat;

@@ -29,7 +29,7 @@ impl<'a> Bulk<'a> {
         }
     }
 
-    /// Whether exchanges that are under way together pay the link's delay only once.
+    /// Whether exchanges that are under way together pay the link's latency only once.
     pub fn overlaps(&self) -> bool {
         self.link.channel().is_some()
     }

@@ -3,40 +3,11 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::odd_one_out;
+use super::{Call, odd_one_out};
 use crate::{Error, Result, Worker};
 
-/// The collective call that a message opens. New calls go at the end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Call {
-    Barrier,
-    Mean,
-    Init,
-    Build,
-    Broadcast,
-    Step,
-    Flush,
-    AllReduce,
-    Save,
-    Load,
-    Update,
-    Learner,
-    Forecast,
-    Backward,
-    Recover,
-    Gather,
-    Merge,
-    Compare,
-}
-
-impl Call {
-    pub(super) fn opens(self, message: &[u8]) -> bool {
-        postcard::take_from_bytes::<Self>(message).is_ok_and(|(call, _)| call == self)
-    }
-}
-
 pub(crate) fn seal<T: Serialize>(call: Call, value: &Result<T>) -> Vec<u8> {
-    let shared = value.as_ref().map_err(Report::from);
+    let shared = value.as_ref().map_err(RemoteError::from);
     postcard::to_allocvec(&(call, shared)).expect("plain data serializes")
 }
 
@@ -58,8 +29,8 @@ impl Worker {
             |odd, usual| format!("it called {odd:?}, not {usual:?}").to_lowercase(),
         )?;
 
-        let read = |(rank, (_, body))| match postcard::from_bytes::<Result<T, Report>>(body) {
-            Ok(value) => value.map_err(|report| report.into_error(rank)),
+        let read = |(rank, (_, body))| match postcard::from_bytes::<Result<T, RemoteError>>(body) {
+            Ok(value) => value.map_err(|error| error.into_error(rank)),
             Err(error) => self.abort_on_error(Err(Error::bytes_from(rank, error))),
         };
         opened.into_iter().enumerate().map(read).collect()
@@ -68,7 +39,7 @@ impl Worker {
 
 /// One rank's error, as the others hear it.
 #[derive(Serialize, Deserialize)]
-enum Report {
+enum RemoteError {
     /// All ranks get the same variant, so that they can all decide to go on.
     Checkpoint {
         path: String,
@@ -77,7 +48,7 @@ enum Report {
     Other(String),
 }
 
-impl From<&Error> for Report {
+impl From<&Error> for RemoteError {
     fn from(error: &Error) -> Self {
         match error {
             Error::Checkpoint { path, reason } => Self::Checkpoint {
@@ -89,7 +60,7 @@ impl From<&Error> for Report {
     }
 }
 
-impl Report {
+impl RemoteError {
     fn into_error(self, rank: usize) -> Error {
         match self {
             Self::Checkpoint { path, reason } => Error::checkpoint(path.as_ref(), reason),

@@ -1,13 +1,11 @@
 //! Starts the workers, and finds which one failed first.
 
-use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 use std::time::Duration;
 
 use super::launcher::refuse_separate_runs;
-use super::{LEFT_EARLY, STACK_BYTES};
-use crate::error::{Culprit, message_of};
+use super::{LEFT_EARLY, STACK_BYTES, panicked};
+use crate::error::culprit;
 use crate::{BoxError, Communicator, Error, Result, ThreadCommunicator, Worker};
 
 /// Runs `work` on `workers` threads, and returns their results in rank order.
@@ -52,7 +50,7 @@ where
         let rank = communicator.rank();
         // Outlives `work`, so that the peers hear the outcome and not a mere drop.
         let worker = Worker::new(communicator)?;
-        let result = run_caught(&worker, &work);
+        let result = worker.run_caught(&work);
         match &result {
             Ok(_) => hub.leave(rank, LEFT_EARLY),
             Err(error) => hub.leave(rank, &error.to_string()),
@@ -88,7 +86,7 @@ where
     if let Some(rank) = ranks.into_iter().find(|&rank| results[rank].is_err())
         && let Err(cause) = results.swap_remove(rank)
     {
-        return Err(blame(rank, cause));
+        return Err(Error::blame(rank, cause));
     }
     Ok(results.into_iter().flatten().collect())
 }
@@ -135,33 +133,4 @@ where
             "this program was built without the `mpi` feature of burn-compress",
         ))
     }
-}
-
-/// Runs one rank's work to its end, that of its background exchanges included.
-pub(super) fn run_caught<T>(
-    worker: &Worker,
-    work: impl FnOnce(Worker) -> Result<T, BoxError>,
-) -> Result<T, BoxError> {
-    let result = catch_unwind(AssertUnwindSafe(|| work(worker.clone())));
-    worker.wait_idle();
-    result.unwrap_or_else(|panic| Err(panicked(&*panic).into()))
-}
-
-/// The error for a job in which `rank` failed with `cause`.
-pub(super) fn blame(rank: usize, cause: BoxError) -> Error {
-    Error::rank_failed(culprit(&cause).unwrap_or(rank), cause)
-}
-
-/// The rank that a worker's error lays the fault on, if it names one.
-fn culprit(error: &BoxError) -> Option<usize> {
-    let error: &(dyn std::error::Error + 'static) = &**error;
-    let mut chain = std::iter::successors(Some(error), |error| error.source());
-    chain.find_map(|error| match error.downcast_ref() {
-        Some(&Culprit(rank)) => Some(rank),
-        None => error.downcast_ref::<Error>()?.culprit(),
-    })
-}
-
-pub(crate) fn panicked(panic: &(dyn Any + Send)) -> String {
-    format!("panicked: {}", message_of(panic))
 }

@@ -1,7 +1,9 @@
 //! Moves bytes between ranks. Knows nothing of tensors.
 
+mod all_gather;
 mod batches;
 mod bulk;
+mod call;
 mod channels;
 mod communicator;
 mod consensus;
@@ -12,7 +14,6 @@ mod job_queue;
 mod launch;
 mod launcher;
 mod link;
-mod meeting;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod probe;
@@ -20,22 +21,23 @@ mod threads;
 mod transfer;
 mod worker;
 
+use std::any::Any;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[cfg(feature = "mpi")]
 pub use self::mpi::MpiCommunicator;
+pub(crate) use all_gather::Membership;
 pub use batches::Batches;
 pub(crate) use bulk::Bulk;
+pub(crate) use call::Call;
 pub use communicator::{BulkChannel, Communicator};
 pub(crate) use consensus::{Description, odd_one_out};
-pub(crate) use envelope::{Call, seal};
+pub(crate) use envelope::seal;
 pub(crate) use hosts::Hosts;
 pub(crate) use job_queue::{JobQueue, Pending};
-pub(crate) use launch::panicked;
 pub use launch::{run_mpi, run_threads};
 #[cfg(all(unix, feature = "train"))]
 pub(crate) use launcher::is_launched;
-pub(crate) use meeting::Membership;
 pub(crate) use probe::LinkSpeed;
 pub use threads::ThreadCommunicator;
 pub(crate) use transfer::Receiver;
@@ -54,6 +56,10 @@ fn reason_for_drop() -> &'static str {
     } else {
         LEFT_EARLY
     }
+}
+
+pub(crate) fn panicked(panic: &(dyn Any + Send)) -> String {
+    format!("panicked: {}", crate::error::message_of(panic))
 }
 
 /// Ignores poisoning. State that a panic can damage marks that itself.

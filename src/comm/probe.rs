@@ -9,8 +9,8 @@ use crate::{Result, Worker};
 
 const FEWEST_BYTES: usize = 1 << 14;
 const MOST_BYTES: usize = 1 << 25;
-/// Bytes that take this long, and twice the delay, stand out from the noise of both.
-const TELLING_TIME: Duration = Duration::from_millis(25);
+/// Bytes that take this long, and twice the latency, stand out from the noise of both.
+const MEASURABLE_TIME: Duration = Duration::from_millis(25);
 /// Exchanges that are timed in series, which evens out when the ranks started.
 const SERIES: u32 = 2;
 
@@ -24,24 +24,24 @@ pub(crate) struct LinkSpeed {
 }
 
 impl Worker {
-    /// Collective, and all ranks get the same result. Messages grow until they take a telling time,
+    /// Collective, and all ranks get the same result. Messages grow until they take a measurable time,
     /// or until a rank sends `enough` bytes, which must be the same on all.
     pub(crate) fn probe(&self, enough: usize) -> Result<LinkSpeed> {
         // The first may have to connect, or to wait for a sum in the background.
-        let delay = self.time(0)?.min(self.time(0)?).min(self.time(0)?);
-        let telling = delay.saturating_add(TELLING_TIME.max(delay.saturating_mul(2)));
+        let latency = self.time(0)?.min(self.time(0)?).min(self.time(0)?);
+        let measurable = latency.saturating_add(MEASURABLE_TIME.max(latency.saturating_mul(2)));
         let most = enough.clamp(FEWEST_BYTES, MOST_BYTES);
         let mut bytes = FEWEST_BYTES;
         loop {
             let mut time = self.time(bytes)?;
-            if time >= telling || bytes == most {
+            if time >= measurable || bytes == most {
                 // One slow exchange may be a hiccup.
                 time = time.min(self.time(bytes)?);
             }
-            if time >= telling || bytes == most {
-                let on_the_wire = time.saturating_sub(delay).max(Duration::from_micros(1));
+            if time >= measurable || bytes == most {
+                let on_the_wire = time.saturating_sub(latency).max(Duration::from_micros(1));
                 return Ok(LinkSpeed {
-                    delay,
+                    delay: latency,
                     bytes_per_second: bytes as f64 / on_the_wire.as_secs_f64(),
                 });
             }

@@ -6,10 +6,9 @@ use std::time::{Duration, Instant};
 
 use super::bulk::Bulk;
 use super::job_queue::{JobQueue, Pending};
-use super::launch::panicked;
 use super::link::Link;
-use super::{Batches, Call, Communicator, lock, odd_one_out};
-use crate::{Error, Result};
+use super::{Batches, Call, Communicator, lock, odd_one_out, panicked};
+use crate::{BoxError, Error, Result};
 
 /// One rank of a data-parallel job, with what a training loop needs beside the optimizer.
 ///
@@ -275,6 +274,16 @@ impl Worker {
                 resume_unwind(panic)
             })
         })
+    }
+
+    /// Runs this rank's work and its background exchanges to their end. A panic becomes an error.
+    pub(super) fn run_caught<T>(
+        &self,
+        work: impl FnOnce(Worker) -> Result<T, BoxError>,
+    ) -> Result<T, BoxError> {
+        let result = catch_unwind(AssertUnwindSafe(|| work(self.clone())));
+        self.wait_idle();
+        result.unwrap_or_else(|panic| Err(panicked(&*panic).into()))
     }
 
     /// Waits for all jobs in the background.

@@ -1,19 +1,16 @@
-//! Turns a tensor of the wrong type in a file into an error of the loader that reads it.
-//!
-//! `Module::map` cannot fail, and Burn's loaders check only names and shapes. So after a misfit the
-//! loader is asked again, for a tensor that it cannot have.
+//! Checks the type of a loaded tensor, since Burn's loaders check only names and shapes.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use burn::module::{Module, ModuleMapper, Param, Parameter};
 use burn::tensor::kind::Basic;
-use burn::tensor::{DType, Device, Shape, Tensor};
+use burn::tensor::{DType, Tensor};
 
-use super::modules::map_field;
+use crate::compat::fail_load;
 use crate::error::message_of;
 use crate::ops::check_range;
 
-/// Like [`map_field`], for a tensor whose values must fit `dtype`. If they do not, it stays as it was.
+/// Maps a field whose values must fit `dtype`. If they do not, the field stays as it was.
 ///
 /// # Panics
 ///
@@ -28,11 +25,6 @@ where
     Tensor<D, K>: Parameter,
     Param<Tensor<D, K>>: Module,
 {
-    let (id, device, dims) = (
-        param.id,
-        param.lazy_device(),
-        param.lazy_shape().dims::<D>(),
-    );
     mapper.enter_module(name, container);
     let mapped = catch_unwind(AssertUnwindSafe(|| Module::map(param.clone(), mapper)));
     mapper.exit_module(name, container);
@@ -41,11 +33,8 @@ where
             return mapped;
         }
         Ok(mapped) if mapped.dtype().is_float() || mapped.dtype().size() < dtype.size() => {
-            format!(
-                "it is {}, and must be {}",
-                mapped.dtype().name(),
-                dtype.name()
-            )
+            let (found, wanted) = (mapped.dtype().name(), dtype.name());
+            format!("it is {found}, and must be {wanted}")
         }
         Ok(mapped) => match check_range(&mapped.val().into_data(), dtype) {
             Ok(()) => return mapped,
@@ -53,13 +42,7 @@ where
         },
         Err(panic) => format!("it must be {}: {}", dtype.name(), message_of(&*panic)),
     };
-    let mut ask_for = |name: &str| {
-        let shape = Shape::new(dims.map(|len| len + 1));
-        let make = move |device: &Device, _| Tensor::<D, K>::zeros(dims, device);
-        let decoy = Param::uninitialized(id, make, device.clone(), false, shape);
-        map_field(mapper, [name, container], decoy).is_initialized()
-    };
-    let is_loader = !ask_for(name) && !ask_for(&format!("{name} ({reason})"));
+    let is_loader = fail_load(mapper, [name, container], &param, &reason);
     assert!(is_loader, "{container}: `{name}` does not fit: {reason}");
     // A loader that allows missing tensors says nothing.
     log::error!("`{name}` was not loaded: {reason}");

@@ -6,13 +6,15 @@ mod linear;
 mod loading;
 pub(crate) mod modules;
 mod multiplier;
+mod precision;
 mod rounded;
 mod weights;
 
-pub use config::{LinearPrecision, QuantizedLinearConfig};
+pub use config::QuantizedLinearConfig;
 pub use frozen::FrozenLinear;
 pub use linear::QuantizedLinear;
 pub use multiplier::QuantizedMultiplier;
+pub use precision::LinearPrecision;
 pub(crate) use rounded::Rounded;
 
 use crate::Result;

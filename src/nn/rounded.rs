@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param};
+use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor};
 use burn::nn::{Embedding, Linear};
 use burn::tensor::module::linear;
 use burn::tensor::{Device, Int, Tensor};
@@ -10,6 +10,7 @@ use burn::tensor::{Device, Int, Tensor};
 use super::weights::Weights;
 use super::{FrozenLinear, LinearPrecision, or_panic};
 use crate::Result;
+use crate::compat::weight_dims;
 use crate::ops::flat::cast;
 use crate::ops::with_linear_gradients;
 
@@ -62,12 +63,11 @@ impl Rounded {
 
     /// The inputs, then the outputs. It does not draw the weights.
     pub fn dims(&self) -> [usize; 2] {
-        let weight = &self.floats.weight;
-        let [rows, columns] = weight.lazy_shape().dims();
-        if self.is_table || (!weight.is_initialized() && loads_transposed(weight)) {
+        if self.is_table {
+            let [rows, columns] = self.floats.weight.lazy_shape().dims();
             return [columns, rows];
         }
-        [rows, columns]
+        weight_dims(&self.floats)
     }
 
     /// The weights with a column for each output.
@@ -139,12 +139,6 @@ impl Rounded {
         }
         Ok(self.integers.get_or_init(|| integers))
     }
-}
-
-/// Until they are drawn, the weights of `LinearLayout::Col` give the shape that they have in files.
-fn loads_transposed(weight: &Param<Tensor<2>>) -> bool {
-    let probe = Tensor::zeros([1, 2], &weight.lazy_device());
-    weight.clone().transform_for_load(probe, weight.id).dims() == [2, 1]
 }
 
 // Visitors see Burn's own `Linear` or `Embedding`.

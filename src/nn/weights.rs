@@ -2,8 +2,7 @@
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
-use super::LinearPrecision;
-use super::config::Scheme;
+use super::precision::{LinearPrecision, Scheme};
 use crate::Result;
 use crate::layout::{Encoding, Precision, Product};
 use crate::ops::{BlockWeights, PackedWeights, with_linear_gradients};

@@ -1,11 +1,10 @@
-//! The extension's ops on flat tensors, for callers that have checked their arguments.
+//! The backends' ops on flat tensors, for callers that have checked their arguments.
 
 use burn::backend::{Dispatch, DispatchTensor};
 use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
-use super::CompressionOps;
-use crate::backends::is_gpu;
+use crate::backends::{CompressionOps, is_gpu};
 use crate::layout::{
     Basis, Columns, LowRank, Precision, RecordFormat, SignFormat, SparseFormat, Statistic,
     WriteMode,

@@ -1,11 +1,10 @@
-//! Tensor operations: the backend extension, and the public functions that check arguments.
+//! Functions on tensors, which check their arguments and call the ops of `backends`.
 
 mod arguments;
 mod blocks;
 pub(crate) mod custom_backward;
 pub(crate) mod device;
 mod display;
-mod extension;
 pub(crate) mod flat;
 pub(crate) mod gradient_hook;
 mod integer;
@@ -18,11 +17,8 @@ mod sparsifier;
 mod stored;
 mod top_k;
 
-pub(crate) use blocks::{BlockOps, BlockWeights, ThroughBlocks};
-pub(crate) use extension::CompressionOps;
-pub(crate) use integer::{
-    IntegerOps, PackedWeights, StraightThrough, check_range, with_linear_gradients,
-};
+pub(crate) use blocks::BlockWeights;
+pub(crate) use integer::{PackedWeights, check_range, with_linear_gradients};
 pub use integer::{SymmetricQuantizer, SymmetricTensor};
 pub use matrix::QuantizedMatrix;
 pub use quantize::{quantize, unquantize, unquantize_add, unquantize_into};

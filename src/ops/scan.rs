@@ -6,9 +6,8 @@
 use burn::backend::Dispatch;
 use burn::tensor::{Int, Tensor, Transaction};
 
-use super::CompressionOps;
 use crate::Result;
-use crate::backends::share_memory;
+use crate::backends::{CompressionOps, share_memory};
 use crate::layout::{Precision, SCAN_GROUP, ScanSum, scan_parts};
 use crate::ops::device::download_all;
 

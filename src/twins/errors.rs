@@ -1,16 +1,14 @@
 //! Measures what rounding does to each layer.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use burn::module::Module;
-use burn::tensor::{DType, Tensor};
 
 use super::Plan;
-use super::layer::{Form, Mode};
-use super::tour::{field_path, with_layers};
-use crate::ops::device::download;
-use crate::ops::flat::cast;
+use super::layer::{Form, Mode, field_path};
+use super::meter::Meters;
+use crate::compat::with_layers;
 use crate::{Error, LinearPrecision, Result};
 
 /// How far one layer's integer outputs are from its float ones.
@@ -27,13 +25,8 @@ pub struct LayerError {
 
 impl fmt::Display for LayerError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{:6.2}% {} ({:?})",
-            100.0 * self.error,
-            self.path,
-            self.precision
-        )
+        let percent = 100.0 * self.error;
+        write!(f, "{percent:6.2}% {} ({:?})", self.path, self.precision)
     }
 }
 
@@ -64,9 +57,9 @@ impl Plan {
     ) -> Result<Vec<LayerError>> {
         let mut measured = Vec::new();
         let layers = self.layers(model, |path, weights| {
-            let tallies = Arc::new(Tallies::default());
-            measured.push((path.to_owned(), weights.precision(), tallies.clone()));
-            Ok(Form::Floats(weights, Mode::Measured(tallies)))
+            let meters = Arc::new(Meters::default());
+            measured.push((path.to_owned(), weights.precision(), meters.clone()));
+            Ok(Form::Floats(weights, Mode::Measured(meters)))
         })?;
         if let Some((path, _)) = layers
             .iter()
@@ -78,8 +71,8 @@ impl Plan {
         run(&with_layers(model, layers));
 
         let mut errors = Vec::new();
-        for (path, precision, tallies) in measured {
-            let uses = [tallies.products.error()?, tallies.rows.error()?];
+        for (path, precision, meters) in measured {
+            let uses = [meters.products.error()?, meters.rows.error()?];
             if let Some(error) = uses.into_iter().flatten().max_by(f64::total_cmp) {
                 errors.push(LayerError {
                     path,
@@ -90,49 +83,5 @@ impl Plan {
         }
         errors.sort_by(|a, b| b.error.total_cmp(&a.error));
         Ok(errors)
-    }
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Tallies {
-    pub products: Tally,
-    pub rows: Tally,
-}
-
-/// For each call, the squared distance and the squared size of the exact result.
-#[derive(Debug, Default)]
-pub(super) struct Tally(Mutex<Vec<Tensor<1>>>);
-
-impl Tally {
-    /// Returns `exact`.
-    pub fn add<const D: usize>(&self, exact: Tensor<D>, rounded: Tensor<D>) -> Tensor<D> {
-        if exact.shape().num_elements() > 0 {
-            let [plain, rounded] =
-                [exact.clone(), rounded].map(|output| cast(output.without_autodiff(), DType::F32));
-            let squares = [rounded - plain.clone(), plain].map(|values| values.square().sum());
-            let squares = Tensor::cat(squares.into(), 0);
-            self.0
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .push(squares);
-        }
-        exact
-    }
-
-    /// NaN is positive, so that it sorts as the worst.
-    fn error(&self) -> Result<Option<f64>> {
-        let calls = self
-            .0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .clone();
-        let Some(squares) = calls.into_iter().reduce(|sum, call| sum + call) else {
-            return Ok(None);
-        };
-        let squares: Vec<f64> = download(squares)?.iter().collect();
-        Ok(Some(match squares[0] {
-            0.0 => 0.0,
-            distance => (distance / squares[1]).sqrt().abs(),
-        }))
     }
 }

@@ -8,9 +8,9 @@ use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Tensor};
 use burn_pack::Reader;
 
-use super::layer::{Form, Mode};
+use super::layer::{Form, Mode, codes_name, field_path, layers_of};
 use super::plan::check;
-use super::tour::{field_path, layers_of, with_layers};
+use crate::compat::with_layers;
 use crate::model::walk::{Kind, Visit, walk};
 use crate::{Error, FrozenLinear, LinearPrecision, Result};
 
@@ -21,14 +21,6 @@ const PRECISIONS: [LinearPrecision; 5] = [
     LinearPrecision::Int8Blocks,
     LinearPrecision::Int4Blocks,
 ];
-
-/// In a twin, the name of the codes tells every precision from the others.
-pub(super) fn codes_name(precision: LinearPrecision) -> &'static str {
-    match precision {
-        LinearPrecision::Int8Weights => "int8_weights_v1",
-        _ => precision.codes_name(),
-    }
-}
 
 /// Loads what Burn's `save_file` wrote of a frozen model.
 ///

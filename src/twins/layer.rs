@@ -6,12 +6,12 @@ use burn::module::{Devices, LoraAdapter, Module, ModuleMapper, ModuleVisitor, Pa
 use burn::tensor::module::linear;
 use burn::tensor::{Device, Int, Tensor};
 
-use super::errors::Tallies;
-use super::{files, tour};
+use super::meter::Meters;
+use crate::compat::{find_layers, register_layer, replacement_layer};
 use crate::nn::modules::{map_field, visit_field};
 use crate::nn::{Rounded, or_panic};
 use crate::ops::flat::cast;
-use crate::{FrozenLinear, LinearPrecision};
+use crate::{Error, FrozenLinear, LinearPrecision, Result};
 
 /// Where Burn's own LoRA keeps its adapter, so that each loads the other's.
 const WEIGHT: [&str; 2] = ["weight", "Struct:Linear"];
@@ -44,13 +44,42 @@ pub(super) enum Mode {
     /// As `Rounded`, and it freezes once a load has given it all its tensors.
     Awaited,
     /// As `Exact`, and it notes how far off the rounded result would be.
-    Measured(Arc<Tallies>),
+    Measured(Arc<Meters>),
 }
 
 impl Form {
     pub fn frozen(layer: FrozenLinear) -> Self {
-        let name = files::codes_name(layer.precision());
+        let name = codes_name(layer.precision());
         Self::Frozen(layer.with_codes_name(name))
+    }
+}
+
+/// In a twin, the name of the codes tells every precision from the others.
+pub(super) fn codes_name(precision: LinearPrecision) -> &'static str {
+    match precision {
+        LinearPrecision::Int8Weights => "int8_weights_v1",
+        _ => precision.codes_name(),
+    }
+}
+
+/// Layers with their paths.
+pub(super) type Layers = Vec<(String, Layer)>;
+
+/// Returns the twin layers of `model` in its order, or an error if it has none.
+pub(super) fn layers_of(model: &impl Module) -> Result<Layers> {
+    let layers = find_layers(model);
+    if layers.is_empty() {
+        let reason = "it has no layer of `burn_compress::twins`; use those in place of Burn's";
+        return Err(Error::setting("model", reason));
+    }
+    Ok(layers)
+}
+
+/// The path of a layer's tensor.
+pub(super) fn field_path(layer: &str, field: &str) -> String {
+    match layer {
+        "" => field.into(),
+        _ => format!("{layer}.{field}"),
     }
 }
 
@@ -132,11 +161,9 @@ impl Layer {
             Form::Frozen(weights) => weights.forward(input),
             Form::Floats(weights, Mode::Rounded | Mode::Awaited) => weights.forward(input),
             Form::Floats(weights, Mode::Exact) => weights.forward_exactly(input),
-            Form::Floats(weights, Mode::Measured(tallies)) => {
+            Form::Floats(weights, Mode::Measured(meters)) => {
                 let rounded = weights.forward(input.clone());
-                tallies
-                    .products
-                    .add(weights.forward_exactly(input), rounded)
+                meters.products.add(weights.forward_exactly(input), rounded)
             }
         }
     }
@@ -150,9 +177,9 @@ impl Layer {
             }
             Form::Floats(weights, Mode::Rounded | Mode::Awaited) => weights.look_up(ids),
             Form::Floats(weights, Mode::Exact) => weights.table().forward(ids),
-            Form::Floats(weights, Mode::Measured(tallies)) => {
+            Form::Floats(weights, Mode::Measured(meters)) => {
                 let rounded = weights.look_up(ids.clone());
-                tallies.rows.add(weights.table().forward(ids), rounded)
+                meters.rows.add(weights.table().forward(ids), rounded)
             }
         }
     }
@@ -198,7 +225,7 @@ impl Module for Layer {
     }
 
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        tour::report(self);
+        register_layer(self);
         match &self.form {
             Form::Floats(weights, _) => weights.visit(visitor),
             Form::Frozen(weights) => weights.visit(visitor),
@@ -211,7 +238,7 @@ impl Module for Layer {
     }
 
     fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
-        if let Some(replacement) = tour::replacement() {
+        if let Some(replacement) = replacement_layer() {
             return replacement;
         }
         self.form = match self.form {

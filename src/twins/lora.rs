@@ -1,8 +1,8 @@
 use burn::module::{Lora, LoraAdapter, Module, Param};
 use burn::tensor::{DType, Distribution, Tensor};
 
-use super::layer::Layer;
-use super::tour::{field_path, layers_of, with_layers};
+use super::layer::{Layer, field_path, layers_of};
+use crate::compat::with_layers;
 use crate::{Error, Result};
 
 /// Burn's `apply_lora` for frozen models, in which it finds no float matrix to adapt.

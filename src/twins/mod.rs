@@ -45,10 +45,10 @@ mod layer;
 mod leaves;
 mod lora;
 mod lstm;
+mod meter;
 mod past;
 mod plan;
 mod rnn;
-mod tour;
 
 pub use attention::{MhaCache, MhaInput, MultiHeadAttention};
 pub use cross_attention::{CrossAttention, CrossAttentionCache};

@@ -1,8 +1,8 @@
 use burn::module::{Module, ParamGroup};
 
-use super::layer::{Form, Layer, Mode};
+use super::layer::{Form, Layer, Layers, Mode, field_path, layers_of};
 use super::leaves::DEFAULT;
-use super::tour::{Layers, field_path, layers_of, with_layers};
+use crate::compat::with_layers;
 use crate::nn::Rounded;
 use crate::{Error, LinearPrecision, Result};
 

@@ -3,8 +3,8 @@
 //! The `mpi` crate's requests must run to completion, and its calls ignore error codes. A rank
 //! that has met its deadline can do neither, so this goes to the C interface.
 //!
-//! Every call here needs MPI to be running, with leave to call it from this thread. Each holds a
-//! [`Running`] for the first, and `Channel::open` checks the second. Each pointer that is passed is
+//! Every call here needs MPI to be running, with leave to call it from this thread. Each holds an
+//! [`MpiGuard`] for the first, and `Channel::open` checks the second. Each pointer that is passed is
 //! to a live local, unless a comment says more.
 
 #![allow(unsafe_code)]
@@ -18,7 +18,7 @@ use mpi::Threading;
 use mpi::ffi::{self, MPI_Comm, MPI_Request};
 
 use super::backoff::Backoff;
-use super::running::{Running, not_joined};
+use super::mpi_lock::{MpiGuard, not_joined};
 use crate::CommError;
 
 /// A private duplicate of a communicator, so that our messages and the user's never meet.
@@ -48,7 +48,7 @@ impl Channel {
         parent: &impl mpi::traits::Communicator,
         timeout: Duration,
     ) -> Result<Self, CommError> {
-        let running = Running::hold()?;
+        let guard = MpiGuard::hold()?;
         let threading = mpi::environment::threading_support();
         if threading < Threading::Serialized {
             return Err(CommError::transport(format!(
@@ -62,13 +62,13 @@ impl Channel {
                 "an intercommunicator has two groups; merge it first",
             ));
         }
-        running.watch_for_end();
+        guard.watch_for_end();
         // SAFETY: these are constants of the library.
         let (null, mut request) = unsafe { (ffi::RSMPI_COMM_NULL, ffi::RSMPI_REQUEST_NULL) };
         let mut raw = Box::new(null);
         // SAFETY: MPI may write `raw` until the request completes, so the transfer keeps the box.
         check(unsafe { ffi::MPI_Comm_idup(parent.as_raw(), &raw mut *raw, &mut request) })?;
-        drop(running);
+        drop(guard);
         let mut duplication = Transfer {
             peer: 0,
             request,
@@ -80,14 +80,14 @@ impl Channel {
             Ok(raw.is_some())
         })?;
         let raw = *raw.ok_or_else(|| not_joined(timeout))?;
-        let _running = Running::hold()?;
+        let _guard = MpiGuard::hold()?;
         // SAFETY: the duplicate is complete.
         check(unsafe { ffi::MPI_Comm_set_errhandler(raw, ffi::RSMPI_ERRORS_RETURN) })?;
         Ok(Self { raw })
     }
 
     pub fn send(&mut self, bytes: Bytes, peer: usize, tag: c_int) -> Result<Sending, CommError> {
-        let _running = Running::hold()?;
+        let _guard = MpiGuard::hold()?;
         let count = c_int::try_from(bytes.len()).map_err(CommError::transport)?;
         // SAFETY: `bytes` holds `count` bytes, and the transfer keeps them until MPI is done.
         let (code, request) = unsafe {
@@ -112,7 +112,7 @@ impl Channel {
         tag: c_int,
         buffer: impl FnOnce() -> Vec<u8>,
     ) -> Result<Option<Receiving>, CommError> {
-        let _running = Running::hold()?;
+        let _guard = MpiGuard::hold()?;
         // SAFETY: a status is plain integers, and the others are constants of the library.
         let (mut status, mut message, mut request, any, byte) = unsafe {
             (
@@ -161,7 +161,7 @@ impl Channel {
     /// Only once every message has arrived. MPI would deliver a stray one to whichever
     /// communicator takes this one's place.
     pub fn free(&mut self) {
-        if let Ok(_running) = Running::hold() {
+        if let Ok(_guard) = MpiGuard::hold() {
             // SAFETY: the handle is ours alone. It becomes the null handle, which MPI refuses.
             unsafe { ffi::MPI_Comm_free(&mut self.raw) };
         }
@@ -171,7 +171,7 @@ impl Channel {
 impl<B> Transfer<B> {
     /// Lets MPI work, and returns the buffer once, when the transfer is complete.
     pub fn finish(&mut self) -> Result<Option<B>, CommError> {
-        let _running = Running::hold()?;
+        let _guard = MpiGuard::hold()?;
         let mut is_complete = 0;
         // SAFETY: the request is live or null, and the buffer stays until it is complete.
         let code = unsafe {

@@ -5,11 +5,10 @@ use mpi::topology::SimpleCommunicator;
 
 use super::channel::Channel;
 use super::endpoint::{Endpoint, LINGER};
-use super::running::Running;
+use super::mpi_lock::MpiGuard;
 use crate::comm::channels::{BULK, exchange_on};
-use crate::comm::launch::{blame, run_caught};
 use crate::comm::{LEFT_EARLY, launcher, reason_for_drop};
-use crate::{BoxError, BulkChannel, CommError, Communicator, Result, Worker};
+use crate::{BoxError, BulkChannel, CommError, Communicator, Error, Result, Worker};
 
 /// A [`Communicator`] on an MPI communicator that you already have. If you have none,
 /// [`run_mpi`](crate::run_mpi) does everything for you.
@@ -53,13 +52,13 @@ impl MpiCommunicator {
     pub fn new(communicator: &impl mpi::traits::Communicator, timeout: Duration) -> Result<Self> {
         let channel = Channel::open(communicator, timeout)?;
         let neighbours = channel.neighbours(timeout)?;
-        let running = Running::hold()?;
+        let guard = MpiGuard::hold()?;
         let (rank, size) = (communicator.rank() as usize, communicator.size() as usize);
         let is_a_part =
             communicator.size() < mpi::traits::Communicator::size(&SimpleCommunicator::world());
         let name =
             mpi::environment::processor_name().map_or_else(|odd| odd.into_bytes(), Vec::from);
-        drop(running);
+        drop(guard);
         // The ranks outside want GPUs too, and MPI could count them only if they made this call.
         let among_all = launcher::local_rank().filter(|_| is_a_part);
         let mut joined = Self {
@@ -88,15 +87,15 @@ impl MpiCommunicator {
         let worker = Worker::new(self)?;
         worker.set_timeout(timeout);
 
-        let result = run_caught(&worker, work);
+        let result = worker.run_caught(work);
         let value = result.inspect_err(|cause| endpoint.abort(&cause.to_string()));
-        let parted = value.and_then(|value| {
+        let closed = value.and_then(|value| {
             endpoint
-                .part(LEFT_EARLY, worker.timeout())
-                .map_err(crate::Error::from)?;
+                .close(LEFT_EARLY, worker.timeout())
+                .map_err(Error::from)?;
             Ok(value)
         });
-        parted.map_err(|cause| blame(worker.rank(), cause))
+        closed.map_err(|cause| Error::blame(worker.rank(), cause))
     }
 }
 
@@ -144,7 +143,7 @@ impl Communicator for MpiCommunicator {
 impl Drop for MpiCommunicator {
     fn drop(&mut self) {
         // Not for long: the others may drop theirs only after more work with this rank.
-        let _ = self.endpoint.part(reason_for_drop(), LINGER);
+        let _ = self.endpoint.close(reason_for_drop(), LINGER);
     }
 }
 

@@ -1,4 +1,4 @@
-//! One rank's two channels over MPI, and its leave-taking.
+//! One rank's two channels over MPI, and how it closes them.
 
 use std::collections::BTreeSet;
 use std::ffi::c_int;
@@ -10,20 +10,20 @@ use bytes::Bytes;
 
 use super::backoff::Backoff;
 use super::channel::{Channel, Receiving, Sending};
-use super::farewell::Farewell;
+use super::exit_message::ExitMessage;
+use super::mpi_lock::MpiGuard;
 use super::pieces::Pieces;
-use super::running::Running;
 use super::ulfm::{self, Ulfm};
 use crate::comm::channels::{CHANNELS, SMALL, check_buffers};
 use crate::comm::lock;
 use crate::{BulkChannel, CommError};
 
 /// A channel's tag is its number.
-const FAREWELL_TAG: c_int = CHANNELS as c_int;
+const EXIT_TAG: c_int = CHANNELS as c_int;
 
 const DIED: &str = "its process has died";
 
-/// How long a rank that leaves stays for farewells to cross.
+/// How long a rank that leaves stays for the exit messages to cross.
 pub(super) const LINGER: Duration = Duration::from_secs(1);
 
 /// One channel of a rank. It holds the lock only for a poll, so the other channel can go on.
@@ -39,9 +39,9 @@ struct State {
     rank: usize,
     channels: [Pieces; CHANNELS],
     /// By rank, this one included.
-    farewells: Vec<Option<Farewell>>,
-    farewells_out: Vec<Sending>,
-    farewells_in: Vec<Receiving>,
+    exits: Vec<Option<ExitMessage>>,
+    exits_out: Vec<Sending>,
+    exits_in: Vec<Receiving>,
     failure: Option<CommError>,
     has_aborted: bool,
     /// The name of each rank's machine, once they are known.
@@ -70,10 +70,10 @@ impl Endpoint {
     }
 
     /// Leaves, and waits for the others to do so. It fails as soon as one of them has failed.
-    pub fn part(&self, reason: &str, timeout: Duration) -> Result<(), CommError> {
+    pub fn close(&self, reason: &str, timeout: Duration) -> Result<(), CommError> {
         let mut state = lock(&self.state);
-        let parted = state.part(reason, timeout);
-        parted.map_err(|failure| state.locate(failure))
+        let closed = state.close(reason, timeout);
+        closed.map_err(|failure| state.locate(failure))
     }
 
     /// The new rank and size.
@@ -82,7 +82,7 @@ impl Endpoint {
         let failure = state.fail(CommError::transport("it has lost its connection"));
         // MPI would wait for a rank that is only silent, as those of a lost machine are.
         let is_silent = matches!(failure, CommError::Timeout { .. });
-        if state.has_aborted || is_silent || Running::hold().is_err() {
+        if state.has_aborted || is_silent || MpiGuard::hold().is_err() {
             return Err(failure);
         }
         let refuse = |cause: &dyn Display| match failure.clone() {
@@ -111,8 +111,8 @@ impl BulkChannel for Endpoint {
 
     fn send_to_some(&mut self, outgoing: Vec<Option<Bytes>>) -> Result<(), CommError> {
         lock(&self.state).attempt(|state| {
-            Running::hold()?;
-            check_buffers(outgoing.len(), state.farewells.len())?;
+            MpiGuard::hold()?;
+            check_buffers(outgoing.len(), state.exits.len())?;
             let pieces = &mut state.channels[self.channel];
             pieces.post(outgoing);
             pieces.advance(&mut state.mpi)
@@ -150,9 +150,9 @@ impl State {
             mpi,
             rank,
             channels: std::array::from_fn(|channel| Pieces::new(channel as c_int, rank, size)),
-            farewells: vec![None; size],
-            farewells_out: Vec::new(),
-            farewells_in: Vec::new(),
+            exits: vec![None; size],
+            exits_out: Vec::new(),
+            exits_in: Vec::new(),
             failure: None,
             has_aborted: false,
             hosts: Vec::new(),
@@ -203,8 +203,8 @@ impl State {
 
     fn first_death(&self) -> Option<CommError> {
         let rank = *self.dead().first()?;
-        let last_words = self.farewells[rank].as_ref().map(Farewell::error);
-        last_words.or_else(|| Some(CommError::rank_lost(rank, DIED)))
+        let own_reason = self.exits[rank].as_ref().map(ExitMessage::error);
+        own_reason.or_else(|| Some(CommError::rank_lost(rank, DIED)))
     }
 
     /// The messages of the channel's oldest exchange, if it is complete.
@@ -213,75 +213,70 @@ impl State {
         if let Some(inbox) = self.channels[channel].collect() {
             return Ok(Some(inbox));
         }
-        self.hear_farewells()?;
+        self.receive_exits()?;
         // A rank that left after this exchange has done its part of it.
         let exchanges = self.channels[channel].exchanges;
-        let lost = self.lost(|farewell| farewell.exchanges[channel] <= exchanges);
+        let lost = self.lost(|exit| exit.exchanges[channel] <= exchanges);
         lost.or_else(|| self.first_death()).map_or(Ok(None), Err)
     }
 
-    fn hear_farewells(&mut self) -> Result<(), CommError> {
-        while let Some(receive) = self.mpi.receive(FAREWELL_TAG, Vec::new)? {
-            self.farewells_in.push(receive);
+    fn receive_exits(&mut self) -> Result<(), CommError> {
+        while let Some(receive) = self.mpi.receive(EXIT_TAG, Vec::new)? {
+            self.exits_in.push(receive);
         }
-        for receive in &mut self.farewells_in {
+        for receive in &mut self.exits_in {
             if let Some(bytes) = receive.finish()? {
-                self.farewells[receive.peer] = Some(Farewell::from_bytes(&bytes, receive.peer));
+                self.exits[receive.peer] = Some(ExitMessage::from_bytes(&bytes, receive.peer));
             }
         }
         Ok(())
     }
 
-    /// Why the first peer went whose farewell `counts`.
-    fn lost(&self, counts: impl Fn(&Farewell) -> bool) -> Option<CommError> {
+    /// Why the first peer went whose exit message `counts`.
+    fn lost(&self, counts: impl Fn(&ExitMessage) -> bool) -> Option<CommError> {
         let mut heard = self
-            .farewells_in
+            .exits_in
             .iter()
-            .filter_map(|receive| self.farewells[receive.peer].as_ref());
-        heard
-            .find(|&farewell| counts(farewell))
-            .map(Farewell::error)
+            .filter_map(|receive| self.exits[receive.peer].as_ref());
+        heard.find(|&exit| counts(exit)).map(ExitMessage::error)
     }
 
     /// Tells the others, once, that this rank makes no more exchanges.
     fn leave(&mut self, cause: &CommError, is_failure: bool) {
-        if self.farewells[self.rank].is_some() || Running::hold().is_err() {
+        if self.exits[self.rank].is_some() || MpiGuard::hold().is_err() {
             return;
         }
         let exchanges = self.channels.each_ref().map(|pieces| pieces.exchanges);
-        let farewell = Farewell::new(self.rank, exchanges, cause, is_failure);
-        let bytes = Bytes::from(farewell.to_bytes());
-        self.farewells[self.rank] = Some(farewell);
+        let exit = ExitMessage::new(self.rank, exchanges, cause, is_failure);
+        let bytes = Bytes::from(exit.to_bytes());
+        self.exits[self.rank] = Some(exit);
         // A peer that cannot be reached meets its own deadline.
-        let send = |peer| self.mpi.send(bytes.clone(), peer, FAREWELL_TAG).ok();
-        let peers = (0..self.farewells.len()).filter(|&peer| peer != self.rank);
-        self.farewells_out = peers.filter_map(send).collect();
+        let send = |peer| self.mpi.send(bytes.clone(), peer, EXIT_TAG).ok();
+        let peers = (0..self.exits.len()).filter(|&peer| peer != self.rank);
+        self.exits_out = peers.filter_map(send).collect();
         let _ = Backoff::new().poll(LINGER, || {
-            drop_finished(&mut self.farewells_out).map(|()| self.farewells_out.is_empty())
+            drop_finished(&mut self.exits_out).map(|()| self.exits_out.is_empty())
         });
     }
 
-    fn part(&mut self, reason: &str, timeout: Duration) -> Result<(), CommError> {
+    fn close(&mut self, reason: &str, timeout: Duration) -> Result<(), CommError> {
         self.leave(&CommError::rank_lost(self.rank, reason), false);
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
         let is_done = Backoff::new().poll(timeout, || {
-            // Before the farewells, since a rank that has finished may look dead after its own.
+            // Deaths are read first, since a rank that has finished may look dead after its exit message.
             let dead = self.dead();
-            drop_finished(&mut self.farewells_out)?;
-            self.hear_farewells()?;
-            let is_done =
-                self.farewells_out.is_empty() && self.farewells.iter().all(Option::is_some);
-            let lost = self.lost(|farewell| farewell.is_failure);
-            let silent = dead
-                .into_iter()
-                .find(|&rank| self.farewells[rank].is_none());
+            drop_finished(&mut self.exits_out)?;
+            self.receive_exits()?;
+            let is_done = self.exits_out.is_empty() && self.exits.iter().all(Option::is_some);
+            let lost = self.lost(|exit| exit.is_failure);
+            let silent = dead.into_iter().find(|&rank| self.exits[rank].is_none());
             let lost = lost.or(silent.map(|rank| CommError::rank_lost(rank, DIED)));
             lost.map_or(Ok(is_done), Err)
         })?;
         if !is_done {
-            let silent = (0..self.farewells.len()).filter(|&rank| self.farewells[rank].is_none());
+            let silent = (0..self.exits.len()).filter(|&rank| self.exits[rank].is_none());
             return Err(CommError::timeout(silent.collect(), timeout));
         }
         self.failure = Some(CommError::transport("this rank has left"));

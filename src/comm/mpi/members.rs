@@ -1,6 +1,6 @@
 //! Asks MPI about a communicator's ranks: which share this machine, which have died, and which are left.
 //!
-//! As in `channel.rs`, each call holds a [`Running`], and each pointer is to a live local.
+//! As in `channel.rs`, each call holds an [`MpiGuard`], and each pointer is to a live local.
 
 #![allow(unsafe_code)]
 
@@ -10,7 +10,7 @@ use std::time::Duration;
 use mpi::ffi::{self, MPI_Comm, MPI_Group};
 
 use super::channel::{Channel, check};
-use super::running::Running;
+use super::mpi_lock::MpiGuard;
 use super::ulfm::Ulfm;
 use crate::CommError;
 
@@ -38,9 +38,9 @@ impl Channel {
 
     /// The ranks that MPI knows to have died.
     pub fn dead(&self, ulfm: Ulfm) -> Result<Vec<usize>, CommError> {
-        let running = Running::hold()?;
+        let guard = MpiGuard::hold()?;
         // SAFETY: the handle is live.
-        self.ranks_of(&running, |group| unsafe {
+        self.ranks_of(&guard, |group| unsafe {
             (ulfm.get_failed)(self.raw, group)
         })
     }
@@ -52,23 +52,23 @@ impl Channel {
         make: impl FnOnce(MPI_Comm, &mut MPI_Comm) -> c_int + Send + 'static,
     ) -> Result<(Self, Vec<usize>), CommError> {
         let copy = Self { raw: self.raw };
-        let made = Running::hold()?.within(timeout, move || {
+        let made = MpiGuard::hold()?.within(timeout, move || {
             // Whole, since only the channel may cross threads, and not its handle.
             let whole = copy;
             let mut raw = whole.raw;
             check(make(whole.raw, &mut raw)).map(|()| Self { raw })
         })??;
-        let running = Running::hold()?;
+        let guard = MpiGuard::hold()?;
         // SAFETY: the new handle is complete.
         let group = |group: &mut MPI_Group| unsafe { ffi::MPI_Comm_group(made.raw, group) };
-        let ranks = self.ranks_of(&running, group)?;
+        let ranks = self.ranks_of(&guard, group)?;
         Ok((made, ranks))
     }
 
     /// The ranks here of the members of the group that `make` gives.
     fn ranks_of(
         &self,
-        _: &Running,
+        _: &MpiGuard,
         make: impl FnOnce(&mut MPI_Group) -> c_int,
     ) -> Result<Vec<usize>, CommError> {
         // SAFETY: both groups are ours to free, and both lists have `count` entries.

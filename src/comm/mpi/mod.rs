@@ -4,11 +4,11 @@ mod backoff;
 mod channel;
 mod communicator;
 mod endpoint;
-mod farewell;
+mod exit_message;
 mod members;
+mod mpi_lock;
 mod pieces;
 mod record;
-mod running;
 mod ulfm;
 mod world;
 

@@ -1,7 +1,7 @@
 //! The messages of one channel, cut into pieces that MPI sends without asking the receiver first.
 //!
 //! Over TCP, Open MPI sends only the first 64 kB of a message before the receiver has answered, so
-//! a longer one would pay the link's delay three times. A message's first piece opens with its length.
+//! a longer one would pay the link's latency three times. A message's first piece opens with its length.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;

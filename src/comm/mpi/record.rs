@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs, process, thread};
 
-use super::running::HAS_HUNG_UP;
+use super::mpi_lock::HAS_HUNG_UP;
 use crate::{Error, Result};
 
 /// Names a folder, in which each rank has a file called `HOST.PROCESS_ID`.

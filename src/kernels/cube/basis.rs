@@ -9,7 +9,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::crew::{Crew, exchange, sum_over};
+use super::cube_shape::{CubeShape, exchange, sum_over};
 use super::floats::divide;
 use super::launch::{Grid, allocate, buffer};
 use crate::layout::Basis;
@@ -29,8 +29,8 @@ pub(crate) fn orthonormalize(vectors: CubeTensor, basis: Basis) -> CubeTensor {
         allocate(&vectors, values, vectors.dtype),
         values / basis.set_len(),
     );
-    let crew = Crew::of(&vectors, basis.precision);
-    let Grid { count, dim } = Grid::of_cubes(&vectors, sets, crew.units);
+    let shape = CubeShape::of(&vectors, basis.precision);
+    let Grid { count, dim } = Grid::of_cubes(&vectors, sets, shape.units);
     // SAFETY: a cube checks its set, a unit checks its place in a vector and the vector's number,
     // and both tensors have that many whole sets.
     unsafe {
@@ -45,7 +45,7 @@ pub(crate) fn orthonormalize(vectors: CubeTensor, basis: Basis) -> CubeTensor {
             basis.len,
             basis.noise,
             basis.rank.div_ceil(4).next_power_of_two().min(MOST_QUADS),
-            crew,
+            shape,
             dtype_to_storage_type(vectors.dtype),
         );
     }
@@ -61,21 +61,21 @@ fn gram_schmidt<F: Float>(
     len: usize,
     noise: f32,
     #[comptime] quads: usize,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(F)] _type: ElemType,
 ) {
     let (unit, set) = (UNIT_POS as usize, CUBE_POS * rank * len);
     for vector in 0..select(CUBE_POS < sets, rank, 0) {
         let start = set + vector * len;
         let mut largest = F::new(LEAST_DIVISOR);
-        for place in range_stepped(unit, len, crew.units) {
+        for place in range_stepped(unit, len, shape.units) {
             largest = max(largest, vectors[start + place].abs());
         }
-        for round in 0..comptime!(crew.units.ilog2() as usize) {
-            largest = max(largest, exchange::<F>(largest, 1usize << round, crew));
+        for round in 0..comptime!(shape.units.ilog2() as usize) {
+            largest = max(largest, exchange::<F>(largest, 1usize << round, shape));
         }
         let mut before = F::new(0.0f32);
-        for place in range_stepped(unit, len, crew.units) {
+        for place in range_stepped(unit, len, shape.units) {
             let added = F::cast_from(noise * pattern((vector * len + place) as u32));
             let value = divide::<F>(vectors[start + place], largest) + added;
             basis[start + place] = value;
@@ -85,15 +85,15 @@ fn gram_schmidt<F: Float>(
         for turn in 0..2 * groups {
             let first = turn % groups * comptime!(4 * quads);
             let others = set + first * len;
-            after = turn_away::<F>(basis, start, others, vector - first, len, quads, crew);
+            after = turn_away::<F>(basis, start, others, vector - first, len, quads, shape);
         }
         let mut squares = Vector::<F, Const<4>>::new(before);
         squares.insert(1usize, after);
-        squares = sum_over::<F>(squares, 1usize, crew.units, crew);
+        squares = sum_over::<F>(squares, 1usize, shape.units, shape);
         let least = F::new(LEAST_SHARE) * max(squares.extract(0usize), F::new(1.0f32));
         let left = squares.extract(1usize);
         let factor = select(left > least, F::new(1.0f32), F::new(0.0f32)) / max(left, least).sqrt();
-        for place in range_stepped(unit, len, crew.units) {
+        for place in range_stepped(unit, len, shape.units) {
             basis[start + place] *= factor;
         }
     }
@@ -110,14 +110,14 @@ fn turn_away<F: Float>(
     count: usize,
     len: usize,
     #[comptime] quads: usize,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
 ) -> F {
     let mut overlaps = Array::<Vector<F, Const<4>>>::new(quads);
     #[unroll]
     for quad in 0..quads {
         overlaps[quad] = Vector::new(F::new(0.0f32));
     }
-    for place in range_stepped(UNIT_POS as usize, len, crew.units) {
+    for place in range_stepped(UNIT_POS as usize, len, shape.units) {
         let value = Vector::<F, Const<4>>::new(basis[start + place]);
         #[unroll]
         for quad in 0..quads {
@@ -126,7 +126,7 @@ fn turn_away<F: Float>(
     }
     // The quads take turns in the first register, so that one buffer of shared memory serves all.
     for _ in range_stepped(0, quads, 1) {
-        let total = sum_over::<F>(overlaps[0], 1usize, crew.units, crew);
+        let total = sum_over::<F>(overlaps[0], 1usize, shape.units, shape);
         #[unroll]
         for quad in 1..quads {
             overlaps[quad - 1] = overlaps[quad];
@@ -134,7 +134,7 @@ fn turn_away<F: Float>(
         overlaps[quads - 1] = total;
     }
     let mut squares = F::new(0.0f32);
-    for place in range_stepped(UNIT_POS as usize, len, crew.units) {
+    for place in range_stepped(UNIT_POS as usize, len, shape.units) {
         let mut parts = Vector::<F, Const<4>>::new(F::new(0.0f32));
         #[unroll]
         for quad in 0..quads {

@@ -8,7 +8,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::crew::{Crew, sum_over};
+use super::cube_shape::{CubeShape, sum_over};
 use super::dense::add_rows;
 use super::launch::{Grid, WARP, allocate, buffer, lanes_for, scalar, writable};
 use crate::layout::{LowRank, WriteMode};
@@ -28,8 +28,8 @@ pub(crate) fn multiply_rows(
     let values = writable(values, WriteMode::Add);
     let left = allocate(&values, format.left_len(), values.dtype);
     let lanes = lanes_for(&[&values, &addend, &right], format.width);
-    let crew = Crew::of(&values, format.precision);
-    let members = WARP.min(crew.units);
+    let shape = CubeShape::of(&values, format.precision);
+    let members = WARP.min(shape.units);
     let Grid { count, dim } = Grid::covering(&values, format.rows * members);
     // SAFETY: a unit touches only a row, columns and vectors that it has checked.
     unsafe {
@@ -47,7 +47,7 @@ pub(crate) fn multiply_rows(
             format.width / lanes,
             format.rank,
             members,
-            crew,
+            shape,
             dtype_to_storage_type(values.dtype),
         );
     }
@@ -66,7 +66,7 @@ fn times_right<F: Float, N: Size>(
     across: usize,
     rank: usize,
     #[comptime] members: usize,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(F)] _type: ElemType,
 ) {
     let (row, member) = (ABSOLUTE_POS / members, ABSOLUTE_POS % members);
@@ -97,7 +97,7 @@ fn times_right<F: Float, N: Size>(
                 }
             }
         }
-        sums = sum_over::<F>(sums, 1usize, members, crew);
+        sums = sum_over::<F>(sums, 1usize, members, shape);
         #[unroll]
         for own in 0..HAND {
             if member == 0 && row < rows && first + own < rank {

@@ -13,7 +13,7 @@ pub(crate) mod basis;
 pub(crate) mod bf16;
 pub(crate) mod blocks;
 mod columns;
-mod crew;
+mod cube_shape;
 pub(crate) mod dense;
 mod floats;
 mod launch;

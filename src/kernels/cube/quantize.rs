@@ -8,13 +8,13 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::columns::{BOUNDS, ColumnTable, Table, column_at};
-use super::crew::{Crew, exchange};
+use super::cube_shape::{CubeShape, exchange};
 use super::launch::{Grid, allocate, buffer, element_types, scalar, writable};
 use super::levels::{Codes, codes_of, levels_between, values_of};
 use super::range::{
     SUMMARY_WORDS, Summary, bounds, empty_summary, mean_of, merge, merge_team, summarize,
 };
-use super::tiles::{Seat, Share, Teams, Tiling, place_of, take_seat, word_of};
+use super::tiles::{Role, Share, Teams, Tiling, place_of, role_of, word_of};
 use crate::layout::{Columns, RecordFormat, Statistic, WriteMode};
 
 /// Quantizes `scale * values + addend`. Returns the records, and the error in place of `values`.
@@ -41,7 +41,7 @@ pub(crate) fn quantize(
         }
     }
     let Grid { count, dim } = tiling.grid(&input);
-    // SAFETY: a seat's places and words lie within its column, and the table covers the tensors.
+    // SAFETY: a unit's places and words lie within its column, and the table covers the tensors.
     unsafe {
         encode::launch_unchecked(
             &input.client,
@@ -58,7 +58,7 @@ pub(crate) fn quantize(
             Codes::from(format),
             statistic,
             tiling.share,
-            tiling.crew,
+            tiling.shape,
             element_types(format.precision),
         );
     }
@@ -92,11 +92,11 @@ fn write_bounds(
             tiling.argument(),
             statistic,
             tiling.share,
-            tiling.crew,
+            tiling.shape,
             element_types(format.precision),
         );
     }
-    let (units, per_column) = (tiling.crew.units, tiling.teams.per_column);
+    let (units, per_column) = (tiling.shape.units, tiling.teams.per_column);
     let team = per_column.next_power_of_two().min(units);
     let Grid { count, dim } = Grid::of_cubes(input, table.count.div_ceil(units / team), units);
     merge_tiles::launch(
@@ -110,7 +110,7 @@ fn write_bounds(
         team.ilog2() as usize,
         statistic,
         Codes::from(format),
-        tiling.crew,
+        tiling.shape,
         element_types(format.precision),
     );
 }
@@ -128,16 +128,16 @@ fn encode<F: Float, W: Int, N: Size>(
     #[comptime] codes: Codes,
     #[comptime] statistic: Statistic,
     #[comptime] share: Share,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(F, W)] _types: [ElemType; 2],
 ) {
-    let seat = take_seat(table, &teams, share, crew);
-    let values = load::<F, N>(input, &*residual, scale.get::<F>(), &seat, share);
-    let record = seat.column.record;
+    let role = role_of(table, &teams, share, shape);
+    let values = load::<F, N>(input, &*residual, scale.get::<F>(), &role, share);
+    let record = role.column.record;
     let levels = if comptime!(is_whole) {
         let (lower, upper) =
-            team_bounds::<F, W, N>(&values, &seat, &teams, statistic, codes, share, crew);
-        if seat.is_leader {
+            team_bounds::<F, W, N>(&values, &role, &teams, statistic, codes, share, shape);
+        if role.is_leader {
             records[record] = lower;
             records[record + 1] = upper;
         }
@@ -154,7 +154,7 @@ fn encode<F: Float, W: Int, N: Size>(
         #[unroll]
         for slot_turn in 0..share.slots {
             let turn = word_turn * share.slots + slot_turn;
-            let place = place_of(&seat, turn, share);
+            let place = place_of(&role, turn, share);
             let code = codes_of::<F, W, N>(&levels, values[turn], codes, splits_at_zero);
             let shift = Vector::new(W::cast_from(place.slot * codes.bits));
             packed |= select(place.is_live, code << shift, nothing);
@@ -176,11 +176,11 @@ fn encode<F: Float, W: Int, N: Size>(
         // A unit with several words has all their slots.
         if comptime!(share.words == 1) {
             for round in teams.word_bits..teams.team_bits {
-                packed |= exchange::<Vector<W, N>>(packed, 1usize << round, crew);
+                packed |= exchange::<Vector<W, N>>(packed, 1usize << round, shape);
             }
         }
-        let word = word_of(&seat, word_turn, share);
-        if seat.has_tile && seat.sharer == 0 && word < seat.column.items {
+        let word = word_of(&role, word_turn, share);
+        if role.has_tile && role.sharer == 0 && word < role.column.items {
             // The bounds put the words out of line for a vector store.
             #[unroll]
             for lane in 0..N::value() {
@@ -201,19 +201,19 @@ fn summarize_tiles<F: Float, W: Int, N: Size>(
     teams: Teams,
     #[comptime] statistic: Statistic,
     #[comptime] share: Share,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(F, W)] _types: [ElemType; 2],
 ) {
-    let seat = take_seat(table, &teams, share, crew);
-    let values = load::<F, N>(input, residual, scale.get::<F>(), &seat, share);
+    let role = role_of(table, &teams, share, shape);
+    let values = load::<F, N>(input, residual, scale.get::<F>(), &role, share);
     let mut threshold = F::new(0.0f32);
     if comptime!(statistic == Statistic::SplitAtMean) {
-        threshold = F::reinterpret(records[seat.column.record]);
+        threshold = F::reinterpret(records[role.column.record]);
     }
-    let own = summarize::<F, W, N>(&values, &seat, threshold, statistic, share);
-    let summary = merge_team::<F, W>(own, teams.team_bits, statistic, crew);
-    if seat.is_leader {
-        summaries[seat.tile] = summary;
+    let own = summarize::<F, W, N>(&values, &role, threshold, statistic, share);
+    let summary = merge_team::<F, W>(own, teams.team_bits, statistic, shape);
+    if role.is_leader {
+        summaries[role.tile] = summary;
     }
 }
 
@@ -226,7 +226,7 @@ fn merge_tiles<F: Float, W: Int>(
     team_bits: usize,
     #[comptime] statistic: Statistic,
     #[comptime] codes: Codes,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(F, W)] _types: [ElemType; 2],
 ) {
     let (index, team) = (ABSOLUTE_POS >> team_bits, 1usize << team_bits);
@@ -236,7 +236,7 @@ fn merge_tiles<F: Float, W: Int>(
     for tile in range_stepped(member, per_column, team) {
         own = merge::<F, W>(own, summaries[column.index * per_column + tile], statistic);
     }
-    let summary = merge_team::<F, W>(own, team_bits, statistic, crew);
+    let summary = merge_team::<F, W>(own, team_bits, statistic, shape);
     if index < table.columns && member == 0 {
         if comptime!(statistic == Statistic::Sum) {
             records[column.record] = W::reinterpret(mean_of::<F, W>(summary, column.len));
@@ -255,13 +255,13 @@ fn load<F: Float, N: Size>(
     input: &[Vector<F, N>],
     residual: &[Vector<F, N>],
     scale: F,
-    seat: &Seat,
+    role: &Role,
     #[comptime] share: Share,
 ) -> Array<Vector<F, N>> {
     let mut values = Array::<Vector<F, N>>::new(comptime!(share.vectors()));
     #[unroll]
     for turn in 0..comptime!(share.vectors()) {
-        let index = place_of(seat, turn, share).index;
+        let index = place_of(role, turn, share).index;
         values[turn] = fma(residual[index], Vector::new(scale), input[index]);
     }
     values
@@ -271,21 +271,21 @@ fn load<F: Float, N: Size>(
 #[cube]
 fn team_bounds<F: Float, W: Int, N: Size>(
     values: &Array<Vector<F, N>>,
-    seat: &Seat,
+    role: &Role,
     teams: &Teams,
     #[comptime] statistic: Statistic,
     #[comptime] codes: Codes,
     #[comptime] share: Share,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
 ) -> (W, W) {
     let mut mean = F::new(0.0f32);
     if comptime!(statistic == Statistic::SplitAtMean) {
         let only_sum = comptime!(Statistic::Sum);
-        let own = summarize::<F, W, N>(values, seat, mean, only_sum, share);
-        let sum = merge_team::<F, W>(own, teams.team_bits, only_sum, crew);
-        mean = mean_of::<F, W>(sum, seat.column.len);
+        let own = summarize::<F, W, N>(values, role, mean, only_sum, share);
+        let sum = merge_team::<F, W>(own, teams.team_bits, only_sum, shape);
+        mean = mean_of::<F, W>(sum, role.column.len);
     }
-    let own = summarize::<F, W, N>(values, seat, mean, statistic, share);
-    let summary = merge_team::<F, W>(own, teams.team_bits, statistic, crew);
-    bounds::<F, W>(summary, seat.column.len, mean, statistic, codes)
+    let own = summarize::<F, W, N>(values, role, mean, statistic, share);
+    let summary = merge_team::<F, W>(own, teams.team_bits, statistic, shape);
+    bounds::<F, W>(summary, role.column.len, mean, statistic, codes)
 }

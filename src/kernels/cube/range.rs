@@ -2,10 +2,10 @@
 
 use cubecl::prelude::*;
 
-use super::crew::{Crew, exchange};
+use super::cube_shape::{CubeShape, exchange};
 use super::floats::{is_finite, magnitudes_of, nan};
 use super::levels::{Codes, cells};
-use super::tiles::{Seat, Share, place_of};
+use super::tiles::{Role, Share, place_of};
 use crate::layout::Statistic;
 
 /// The bit patterns of two floats that a [`Statistic`] names, the count of values below the
@@ -43,7 +43,7 @@ pub(super) fn empty_summary<F: Float, W: Int>(#[comptime] statistic: Statistic) 
 #[cube]
 pub(super) fn summarize<F: Float, W: Int, N: Size>(
     values: &Array<Vector<F, N>>,
-    seat: &Seat,
+    role: &Role,
     threshold: F,
     #[comptime] statistic: Statistic,
     #[comptime] share: Share,
@@ -57,7 +57,7 @@ pub(super) fn summarize<F: Float, W: Int, N: Size>(
     #[unroll]
     for turn in 0..comptime!(share.vectors()) {
         // A vector that is not live repeats the column's first, which matters only to sums.
-        let (value, is_live) = (values[turn], place_of(seat, turn, share).is_live);
+        let (value, is_live) = (values[turn], place_of(role, turn, share).is_live);
         let counted = select(is_live, value, zero);
         largest = max(largest, magnitudes_of::<F, W, N>(value));
         if comptime!(statistic == Statistic::Sum) {
@@ -118,11 +118,11 @@ pub(super) fn merge_team<F: Float, W: Int>(
     own: Summary<W>,
     team_bits: usize,
     #[comptime] statistic: Statistic,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
 ) -> Summary<W> {
     let mut summary = own;
     for round in 0..team_bits {
-        let other = exchange::<Summary<W>>(summary, 1usize << round, crew);
+        let other = exchange::<Summary<W>>(summary, 1usize << round, shape);
         summary = merge::<F, W>(summary, other, statistic);
     }
     summary

@@ -4,7 +4,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::crew::{Crew, cube_max, cube_sum, exchange};
+use super::cube_shape::{CubeShape, cube_max, cube_sum, exchange};
 use super::floats::{largest_lane, magnitudes};
 use super::launch::{Grid, allocate, buffer, element_types, lanes_for, most_cube_units};
 use crate::layout::{Precision, SCAN_GROUP, ScanSum, scan_parts};
@@ -33,8 +33,8 @@ pub(crate) fn scan(
     let [first, second, third, fourth] = &tensors;
     let results = allocate(first, 2 * parts, precision.word());
     // There are few parts, so only large cubes fill the device.
-    let crew = Crew::of(first, precision).with_units(most_cube_units(first));
-    let grid = Grid::of_cubes(first, parts, crew.units);
+    let shape = CubeShape::of(first, precision).with_units(most_cube_units(first));
+    let grid = Grid::of_cubes(first, parts, shape.units);
     // The bits of all lengths together are a multiple of what divides each.
     let lanes = lanes_for(
         &tensors.each_ref(),
@@ -57,7 +57,7 @@ pub(crate) fn scan(
             third_end,
             sum,
             precision.bits() / 2,
-            crew,
+            shape,
             element_types(precision),
         );
     }
@@ -77,25 +77,25 @@ fn scan_part<F: Float, W: Int, N: Size>(
     third_end: usize,
     #[comptime] sum: ScanSum,
     #[comptime] half_bits: u32,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(F, W)] _types: [ElemType; 2],
 ) {
     let (mut found, end) = (Array::<Vector<W, N>>::new(2usize), results.len() / 2);
     if CUBE_POS < first_end {
-        pass::<F, W, N>(first, 0, first_end, &mut found, sum, half_bits, crew);
+        pass::<F, W, N>(first, 0, first_end, &mut found, sum, half_bits, shape);
     } else if CUBE_POS < second_end {
         pass::<F, W, N>(
-            second, first_end, second_end, &mut found, sum, half_bits, crew,
+            second, first_end, second_end, &mut found, sum, half_bits, shape,
         );
     } else if CUBE_POS < third_end {
         pass::<F, W, N>(
-            third, second_end, third_end, &mut found, sum, half_bits, crew,
+            third, second_end, third_end, &mut found, sum, half_bits, shape,
         );
     } else {
-        pass::<F, W, N>(fourth, third_end, end, &mut found, sum, half_bits, crew);
+        pass::<F, W, N>(fourth, third_end, end, &mut found, sum, half_bits, shape);
     }
-    let largest = cube_max::<W>(largest_lane::<W, N>(found[0]), crew);
-    let total = total_of::<F, W, N>(found[1], sum, crew);
+    let largest = cube_max::<W>(largest_lane::<W, N>(found[0]), shape);
+    let total = total_of::<F, W, N>(found[1], sum, shape);
     if UNIT_POS == 0 {
         results[2 * CUBE_POS] = largest;
         results[2 * CUBE_POS + 1] = total;
@@ -107,7 +107,7 @@ fn scan_part<F: Float, W: Int, N: Size>(
 fn total_of<F: Float, W: Int, N: Size>(
     sums: Vector<W, N>,
     #[comptime] sum: ScanSum,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
 ) -> W {
     let mut total = W::new(0);
     if comptime!(sum == ScanSum::Checksum) {
@@ -115,15 +115,15 @@ fn total_of<F: Float, W: Int, N: Size>(
         for lane in 0..N::value() {
             total += sums.extract(lane);
         }
-        total = cube_sum::<W>(total, crew);
+        total = cube_sum::<W>(total, shape);
     } else if comptime!(sum == ScanSum::Squares) {
         let mut squares = F::new(0.0f32);
         #[unroll]
         for lane in 0..N::value() {
             squares += F::reinterpret(sums.extract(lane));
         }
-        for round in 0..comptime!(crew.units.ilog2() as usize) {
-            squares += exchange::<F>(squares, 1usize << round, crew);
+        for round in 0..comptime!(shape.units.ilog2() as usize) {
+            squares += exchange::<F>(squares, 1usize << round, shape);
         }
         total = W::reinterpret(squares);
     }
@@ -140,9 +140,9 @@ fn pass<F: Float, W: Int, N: Size>(
     found: &mut Array<Vector<W, N>>,
     #[comptime] sum: ScanSum,
     #[comptime] half_bits: u32,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
 ) {
-    let (len, per_cube) = (patterns.len(), comptime!(LOADS * crew.units));
+    let (len, per_cube) = (patterns.len(), comptime!(LOADS * shape.units));
     let zero = Vector::<W, N>::new(W::new(0));
     let mut largest = zero;
     let mut sums = zero;
@@ -150,7 +150,7 @@ fn pass<F: Float, W: Int, N: Size>(
     for first in range_stepped(start, len, (end - first_cube) * per_cube) {
         #[unroll]
         for load in 0..LOADS {
-            let index = first + load * crew.units;
+            let index = first + load * shape.units;
             let pattern = patterns[min(index, len - 1)];
             largest = max(largest, magnitudes::<W, N>(pattern));
             if comptime!(sum == ScanSum::Checksum) {

@@ -8,7 +8,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::columns::{Column, ColumnTable, Table, column_at};
-use super::crew::{Crew, cube_sum, sum_before};
+use super::cube_shape::{CubeShape, cube_sum, sum_before};
 use super::floats::magnitudes;
 use super::launch::{Grid, allocate, buffer, element_types, lanes_for, scalar, zeros};
 use crate::layout::Precision;
@@ -35,10 +35,10 @@ pub(super) fn add_and_choose(
     unsafe { add_input::launch_unchecked(client, count, dim, lanes, source, sums, scale, float) };
 
     let chunks = table.longest.div_ceil(CHUNK_LEN);
-    let crew = Crew::of(values, precision);
+    let shape = CubeShape::of(values, precision);
     let lanes = lanes_for(&[values], table.common_len());
-    let per_column = || Grid::of_cubes(values, table.count, crew.units);
-    let per_chunk = || Grid::of_cubes(values, table.count * chunks, crew.units);
+    let per_column = || Grid::of_cubes(values, table.count, shape.units);
+    let per_chunk = || Grid::of_cubes(values, table.count * chunks, shape.units);
 
     // For each column, the k-th largest key and how many of its equals are still wanted.
     let state = || [precision.word(), DType::U32].map(|dtype| allocate(values, table.count, dtype));
@@ -64,7 +64,7 @@ pub(super) fn add_and_choose(
                 chunks,
                 byte,
                 is_first,
-                crew,
+                shape,
                 word,
             );
         }
@@ -83,7 +83,7 @@ pub(super) fn add_and_choose(
             buffer(&next_ties),
             byte,
             is_first,
-            crew,
+            shape,
             word,
         );
         (thresholds, ties) = (next_thresholds, next_ties);
@@ -101,12 +101,12 @@ pub(super) fn add_and_choose(
             buffer(&thresholds),
             buffer(&before),
             chunks,
-            crew,
+            shape,
             word,
         );
     }
     let Grid { count, dim } = per_column();
-    accumulate_tallies::launch(client, count, dim, buffer(&before), chunks, crew);
+    accumulate_tallies::launch(client, count, dim, buffer(&before), chunks, shape);
 
     let chosen = allocate(values, entries, DType::U32);
     let Grid { count, dim } = per_chunk();
@@ -124,7 +124,7 @@ pub(super) fn add_and_choose(
             buffer(&before),
             buffer(&chosen),
             chunks,
-            crew,
+            shape,
             word,
         );
     }
@@ -154,7 +154,7 @@ fn count_chunks<W: Int, N: Size>(
     chunks: usize,
     byte: usize,
     is_first: u32,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(W)] _type: ElemType,
 ) {
     if CUBE_POS / chunks >= table.columns {
@@ -163,14 +163,14 @@ fn count_chunks<W: Int, N: Size>(
     let (column, unit) = (column_at(table, CUBE_POS / chunks), UNIT_POS as usize);
     let prefix = Vector::new(select(is_first == 1, W::new(0), thresholds[column.index]));
     let histogram = Shared::<[Atomic<u32>]>::new_slice(BINS);
-    for bin in range_stepped(unit, BINS, crew.units) {
+    for bin in range_stepped(unit, BINS, shape.units) {
         histogram[bin].store(0);
     }
     sync_cube();
     let (first, end) = chunk_of::<N>(&column, CUBE_POS % chunks);
     let shift = Vector::new(W::cast_from(8 * byte));
     // All units take every turn. Mesa 22 loses counts if they leave this loop apart.
-    for start in range_stepped(first, end, crew.units) {
+    for start in range_stepped(first, end, shape.units) {
         let index = start + unit;
         let digits = (magnitudes::<W, N>(patterns[min(index, end - 1)]) ^ prefix) >> shift;
         #[unroll]
@@ -181,7 +181,7 @@ fn count_chunks<W: Int, N: Size>(
         }
     }
     sync_cube();
-    for bin in range_stepped(unit, BINS, crew.units) {
+    for bin in range_stepped(unit, BINS, shape.units) {
         let count = histogram[bin].load();
         if count > 0 {
             histograms[column.index * BINS + bin].fetch_add(count);
@@ -200,7 +200,7 @@ fn narrow_long<W: Int>(
     next_ties: &mut [u32],
     byte: usize,
     is_first: u32,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(W)] _type: ElemType,
 ) {
     if CUBE_POS >= table.columns {
@@ -210,13 +210,13 @@ fn narrow_long<W: Int>(
     let prefix = select(is_first == 1, W::new(0), thresholds[CUBE_POS]);
     let wanted = select(is_first == 1, column.items as u32, ties[CUBE_POS]);
 
-    let share = comptime!(BINS / crew.units);
+    let share = comptime!(BINS / shape.units);
     let top = BINS - 1 - UNIT_POS as usize * share;
     let mut own = 0u32;
     for step in 0..share {
         own += histograms[CUBE_POS * BINS + top - step].load();
     }
-    let mut above = sum_before(own, crew);
+    let mut above = sum_before(own, shape);
     for step in 0..share {
         let bin = CUBE_POS * BINS + top - step;
         let count = histograms[bin].load();
@@ -236,7 +236,7 @@ fn tally_chunks<W: Int, N: Size>(
     thresholds: &[W],
     tallies: &mut [u32],
     chunks: usize,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(W)] _type: ElemType,
 ) {
     if CUBE_POS / chunks >= table.columns {
@@ -246,10 +246,10 @@ fn tally_chunks<W: Int, N: Size>(
     let (first, end) = chunk_of::<N>(&column, CUBE_POS % chunks);
     let threshold = thresholds[column.index];
     let mut own = 0u32;
-    for index in range_stepped(first + UNIT_POS as usize, end, crew.units) {
+    for index in range_stepped(first + UNIT_POS as usize, end, shape.units) {
         own += tally::<W, N>(patterns[index], threshold);
     }
-    let total = cube_sum::<u32>(own, crew);
+    let total = cube_sum::<u32>(own, shape);
     if UNIT_POS == 0 {
         tallies[2 * CUBE_POS] = total >> 16;
         tallies[2 * CUBE_POS + 1] = total & 0xffff;
@@ -258,11 +258,11 @@ fn tally_chunks<W: Int, N: Size>(
 
 /// Replaces each chunk's tallies with the sums of those before it in its column.
 #[cube(launch)]
-fn accumulate_tallies(tallies: &mut [u32], chunks: usize, #[comptime] crew: Crew) {
+fn accumulate_tallies(tallies: &mut [u32], chunks: usize, #[comptime] shape: CubeShape) {
     if CUBE_POS >= tallies.len() / 2 / chunks {
         terminate!();
     }
-    let share = chunks.div_ceil(crew.units);
+    let share = chunks.div_ceil(shape.units);
     let first = CUBE_POS * chunks + min(UNIT_POS as usize * share, chunks);
     let end = min(first + share, (CUBE_POS + 1) * chunks);
     for field in 0..2usize {
@@ -270,7 +270,7 @@ fn accumulate_tallies(tallies: &mut [u32], chunks: usize, #[comptime] crew: Crew
         for chunk in first..end {
             own += tallies[2 * chunk + field];
         }
-        let mut sum = sum_before(own, crew);
+        let mut sum = sum_before(own, shape);
         for chunk in first..end {
             let count = tallies[2 * chunk + field];
             tallies[2 * chunk + field] = sum;
@@ -288,7 +288,7 @@ fn list_chosen<W: Int, N: Size>(
     before: &[u32],
     chosen: &mut [u32],
     chunks: usize,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(W)] _type: ElemType,
 ) {
     if CUBE_POS / chunks >= table.columns {
@@ -298,7 +298,7 @@ fn list_chosen<W: Int, N: Size>(
     let (threshold, wanted) = (thresholds[column.index], ties[column.index]);
     // Each unit takes a consecutive part, so that it can list by rising index.
     let (chunk_start, chunk_end) = chunk_of::<N>(&column, CUBE_POS % chunks);
-    let share = (chunk_end - chunk_start).div_ceil(crew.units);
+    let share = (chunk_end - chunk_start).div_ceil(shape.units);
     let first = min(chunk_start + UNIT_POS as usize * share, chunk_end);
     let end = min(first + share, chunk_end);
 
@@ -306,7 +306,7 @@ fn list_chosen<W: Int, N: Size>(
     for index in first..end {
         own += tally::<W, N>(patterns[index], threshold);
     }
-    let earlier = sum_before(own, crew);
+    let earlier = sum_before(own, shape);
     let mut above = before[2 * CUBE_POS] + (earlier >> 16);
     let mut equal = before[2 * CUBE_POS + 1] + (earlier & 0xffff);
     for index in first..select(own > 0, end, first) {

@@ -6,7 +6,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::columns::{ColumnTable, Table, column_at};
-use super::crew::{Crew, cube_max, cube_sum, sum_before};
+use super::cube_shape::{CubeShape, cube_max, cube_sum, sum_before};
 use super::floats::{largest_lane, magnitudes_of};
 use super::launch::{Grid, WARP, allocate, buffer, cube_units, element_types, lanes_for, scalar};
 use crate::layout::Precision;
@@ -32,8 +32,8 @@ pub(super) fn add_and_choose(
     precision: Precision,
 ) -> CubeTensor {
     let chosen = allocate(values, entries, DType::U32);
-    let crew = Crew::of(values, precision).with_units(units_for(table));
-    let Grid { count, dim } = Grid::of_cubes(values, table.count, crew.units);
+    let shape = CubeShape::of(values, precision).with_units(units_for(table));
+    let Grid { count, dim } = Grid::of_cubes(values, table.count, shape.units);
     // SAFETY: the kernel stays within its column and lists at most that column's items. Each round
     // of its search narrows the range, or is the last.
     unsafe {
@@ -47,7 +47,7 @@ pub(super) fn add_and_choose(
             buffer(&chosen),
             table.argument(),
             scalar(scale, precision),
-            crew,
+            shape,
             element_types(precision),
         );
     }
@@ -61,7 +61,7 @@ fn choose_short<F: Float, W: Int, N: Size>(
     chosen: &mut [u32],
     table: &Table,
     scale: InputScalar,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(F, W)] _types: [ElemType; 2],
 ) {
     if CUBE_POS >= table.columns {
@@ -80,26 +80,26 @@ fn choose_short<F: Float, W: Int, N: Size>(
     let mut sums = Array::<Vector<F, N>>::new(turns);
     #[unroll]
     for turn in 0..turns {
-        let index = start + min(turn * crew.units + unit, len - 1);
+        let index = start + min(turn * shape.units + unit, len - 1);
         sums[turn] = fma(values[index], Vector::new(scale.get::<F>()), input[index]);
     }
     let mut keys = Array::<Vector<W, N>>::new(turns);
     #[unroll]
     for turn in 0..turns {
-        let is_live = turn * crew.units + unit < len;
+        let is_live = turn * shape.units + unit < len;
         let key = magnitudes_of::<F, W, N>(sums[turn]);
         keys[turn] = select(is_live, key, Vector::new(W::new(0)));
         if is_live {
-            values[start + turn * crew.units + unit] = sums[turn];
+            values[start + turn * shape.units + unit] = sums[turn];
         }
     }
 
     // One bit per value, for those above the range and for those in it.
-    let marks = Shared::<[Atomic<u32>]>::new_slice(2 * crew.units);
+    let marks = Shared::<[Atomic<u32>]>::new_slice(2 * shape.units);
     marks[2 * unit].store(0);
     marks[2 * unit + 1].store(0);
     // Its barriers also come between those stores and the marking.
-    let (low, high, ties) = search::<W, N>(&keys, wanted, turns, crew);
+    let (low, high, ties) = search::<W, N>(&keys, wanted, turns, shape);
     #[unroll]
     for turn in 0..turns {
         let mut above = 0u32;
@@ -109,7 +109,7 @@ fn choose_short<F: Float, W: Int, N: Size>(
             above |= u32::cast_from(keys[turn].extract(lane) > high) << lane as u32;
             reaching |= u32::cast_from(keys[turn].extract(lane) >= low) << lane as u32;
         }
-        let first = (turn * crew.units + unit) * lanes;
+        let first = (turn * shape.units + unit) * lanes;
         if reaching != 0 && first < column.len {
             marks[first / 32 * 2].fetch_or(above << (first % 32) as u32);
             marks[first / 32 * 2 + 1].fetch_or((reaching ^ above) << (first % 32) as u32);
@@ -119,7 +119,7 @@ fn choose_short<F: Float, W: Int, N: Size>(
 
     let (above_marks, tied_marks) = (marks[2 * unit].load(), marks[2 * unit + 1].load());
     let own = (above_marks.count_ones() << 16) + tied_marks.count_ones();
-    let earlier = sum_before(own, crew);
+    let earlier = sum_before(own, shape);
     let mut tied = earlier & 0xffff;
     let mut item = column.first_item + ((earlier >> 16) + min(tied, ties)) as usize;
     let mut left = above_marks | tied_marks;
@@ -142,7 +142,7 @@ fn search<W: Int, N: Size>(
     keys: &Array<Vector<W, N>>,
     wanted: u32,
     #[comptime] turns: usize,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
 ) -> (W, W, u32) {
     let mut own = keys[0];
     #[unroll]
@@ -150,10 +150,10 @@ fn search<W: Int, N: Size>(
         own = max(own, keys[turn]);
     }
     let own = largest_lane::<W, N>(own);
-    let mut high = cube_max::<W>(own, crew);
+    let mut high = cube_max::<W>(own, shape);
     // Every unit has a key that reaches this. It saves about half of the rounds.
-    let least = high - cube_max::<W>(high - own, crew);
-    let mut low = select(wanted as usize <= crew.units, least, W::new(0));
+    let least = high - cube_max::<W>(high - own, shape);
+    let mut low = select(wanted as usize <= shape.units, least, W::new(0));
     let mut above = 0u32;
 
     // Rounds take turns with the two places, so one barrier in each is enough.
@@ -169,7 +169,7 @@ fn search<W: Int, N: Size>(
                 own += u32::cast_from(keys[turn].extract(lane) >= middle);
             }
         }
-        let reaching = cube_sum::<u32>(own, crew);
+        let reaching = cube_sum::<u32>(own, shape);
         let is_enough = reaching >= wanted;
         low = select(is_enough, middle, low);
         high = select(is_enough, high, middle - W::new(1));

@@ -12,7 +12,7 @@ use cubecl::prelude::*;
 
 use super::bf16::{round_to_bf16, value_of};
 use super::columns::{Column, ColumnTable, ITEMS, Table, column_at, column_of};
-use super::crew::{Crew, sum_over};
+use super::cube_shape::{CubeShape, sum_over};
 use super::floats::divide;
 use super::launch::{Grid, WARP, allocate, buffer, lanes_for, scalar, writable};
 use crate::layout::{Columns, SignFormat, WriteMode};
@@ -75,10 +75,10 @@ pub(crate) fn encode(
     let residual = writable(values, WriteMode::Add);
     let records = allocate(&input, format.words(bands), DType::U32);
     let table = table_of(&input, bands, format);
-    let crew = Crew::of(&input, format.precision);
-    let teams = Teams::among(crew.units);
-    let crew = crew.with_units(teams.count * teams.members);
-    let Grid { count, dim } = Grid::of_cubes(&input, table.count * format.tiles(), crew.units);
+    let shape = CubeShape::of(&input, format.precision);
+    let teams = Teams::among(shape.units);
+    let shape = shape.with_units(teams.count * teams.members);
+    let Grid { count, dim } = Grid::of_cubes(&input, table.count * format.tiles(), shape.units);
     // SAFETY: a unit clamps its reads to its band and writes only what is live in it, and the table
     // covers the tensors.
     unsafe {
@@ -94,7 +94,7 @@ pub(crate) fn encode(
             scalar(scale, format.precision),
             format.width,
             teams,
-            crew,
+            shape,
             dtype_to_storage_type(input.dtype),
         );
     }
@@ -179,7 +179,7 @@ fn encode_signs<F: Float, N: Size>(
     scale: InputScalar,
     width: usize,
     #[comptime] teams: Teams,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(F)] _type: ElemType,
 ) {
     let (across, lanes) = (width.div_ceil(TILE_WIDTH), N::value());
@@ -225,7 +225,7 @@ fn encode_signs<F: Float, N: Size>(
         first_column,
         tile_width,
         teams,
-        crew,
+        shape,
     );
 
     let mut words = Array::<u32>::new(owned);
@@ -239,7 +239,7 @@ fn encode_signs<F: Float, N: Size>(
             let first_row = group * GROUP_ROWS + stack * ROWS;
             let corner = (first_row, first_column);
             load::<F, N>(input, &*residual, scale, &band, corner, &mut values, teams);
-            let scales = fit_scales::<F>(&values, &factors, gain, teams, crew);
+            let scales = fit_scales::<F>(&values, &factors, gain, teams, shape);
             #[unroll]
             for row in 0..ROWS {
                 let is_live = first_row + row < band.rows;
@@ -321,7 +321,7 @@ fn turn_sums_into_factors<F: Float>(
     first_column: usize,
     tile_width: usize,
     #[comptime] teams: Teams,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
 ) -> F {
     let mut totals = Vector::<F, Const<QUAD>>::new(F::new(0.0f32));
     #[unroll(teams.is_unrolled)]
@@ -331,14 +331,14 @@ fn turn_sums_into_factors<F: Float>(
         for lane in 0..QUAD {
             four.insert(lane, sums[quad * QUAD + lane]);
         }
-        four = sum_over::<F>(four, teams.members, crew.units, crew);
+        four = sum_over::<F>(four, teams.members, shape.units, shape);
         #[unroll]
         for lane in 0..QUAD {
             sums[quad * QUAD + lane] = four.extract(lane);
         }
         totals += four;
     }
-    let total = lanes_sum::<F>(sum_over::<F>(totals, 1usize, teams.members, crew));
+    let total = lanes_sum::<F>(sum_over::<F>(totals, 1usize, teams.members, shape));
     let per_sum = divide::<F>(F::cast_from(tile_width), max(total, F::new(MIN_SCALE)));
 
     let mut squares = Vector::<F, Const<QUAD>>::new(F::new(0.0f32));
@@ -360,7 +360,7 @@ fn turn_sums_into_factors<F: Float>(
             records[band.factors + column / QUAD] = word;
         }
     }
-    let squares = lanes_sum::<F>(sum_over::<F>(squares, 1usize, teams.members, crew));
+    let squares = lanes_sum::<F>(sum_over::<F>(squares, 1usize, teams.members, shape));
     F::new(GAIN) / max(squares, F::new(1.0f32))
 }
 
@@ -371,7 +371,7 @@ fn fit_scales<F: Float>(
     factors: &Array<F>,
     gain: F,
     #[comptime] teams: Teams,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
 ) -> Array<u32> {
     let owned = comptime!(QUAD * teams.quads);
     let mut sums = Vector::<F, Const<ROWS>>::new(F::new(0.0f32));
@@ -384,7 +384,7 @@ fn fit_scales<F: Float>(
         }
         sums.insert(row, sum);
     }
-    sums = sum_over::<F>(sums, 1usize, teams.members, crew);
+    sums = sum_over::<F>(sums, 1usize, teams.members, shape);
     let mut codes = Array::<u32>::new(ROWS);
     #[unroll]
     for row in 0..ROWS {

@@ -5,7 +5,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::crew::{Crew, cube_max};
+use super::cube_shape::{CubeShape, cube_max};
 use super::floats::{divide, is_finite, largest_lane, magnitudes, nan};
 use super::launch::{Grid, WARP, allocate, buffer, element_types, lanes_for, scalar};
 use super::scan::scan;
@@ -49,14 +49,14 @@ pub(crate) fn encode_rows(
     } else {
         (values.clone(), row_quads)
     };
-    let crew = Crew::of(&values, precision);
-    let crew = if row_quads <= LOADS * WARP {
-        crew.with_units(WARP.min(crew.units))
+    let shape = CubeShape::of(&values, precision);
+    let shape = if row_quads <= LOADS * WARP {
+        shape.with_units(WARP.min(shape.units))
     } else {
-        crew
+        shape
     };
     let cubes = rows * row_quads.div_ceil(piece_quads);
-    let Grid { count, dim } = Grid::of_cubes(&values, cubes, crew.units);
+    let Grid { count, dim } = Grid::of_cubes(&values, cubes, shape.units);
     let smallest = match precision {
         Precision::F32 => f32::MIN_POSITIVE.into(),
         Precision::F64 => f64::MIN_POSITIVE,
@@ -79,7 +79,7 @@ pub(crate) fn encode_rows(
             piece_quads,
             encoding.width().per_word(),
             is_whole,
-            crew,
+            shape,
             element_types(precision),
         );
     }
@@ -99,7 +99,7 @@ fn encode_row<F: Float, W: Int, N: Size>(
     piece_quads: usize,
     #[comptime] per_word: usize,
     #[comptime] is_whole: bool,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(F, W)] _types: [ElemType; 2],
 ) {
     let pieces = row_quads.div_ceil(piece_quads);
@@ -112,19 +112,19 @@ fn encode_row<F: Float, W: Int, N: Size>(
 
     let mut own = W::new(0);
     if is_whole {
-        for part in range_stepped(unit, scanned.len() / 2, crew.units) {
+        for part in range_stepped(unit, scanned.len() / 2, shape.units) {
             own = max(own, scanned[2 * part]);
         }
     } else {
-        for first in range_stepped(start, end, LOADS * crew.units) {
+        for first in range_stepped(start, end, LOADS * shape.units) {
             #[unroll]
             for load in 0..LOADS {
-                let quad = quad_at::<W, N>(patterns, row, len, first + load * crew.units);
+                let quad = quad_at::<W, N>(patterns, row, len, first + load * shape.units);
                 own = max(own, largest_lane(magnitudes(quad)));
             }
         }
     }
-    let largest = cube_max::<W>(own, crew);
+    let largest = cube_max::<W>(own, shape);
     let is_finite = is_finite::<F, W>(largest);
     let divisor = max(F::reinterpret(largest), floor.get::<F>());
     let factor = divide::<F>(top.get::<F>(), divisor);
@@ -135,16 +135,16 @@ fn encode_row<F: Float, W: Int, N: Size>(
     }
 
     let quad_words = comptime!(4 / per_word);
-    for first in range_stepped(start, end, LOADS * crew.units) {
+    for first in range_stepped(start, end, LOADS * shape.units) {
         let mut quads = Array::<Quad<W>>::new(LOADS);
         #[unroll]
         for load in 0..LOADS {
-            quads[load] = quad_at::<W, N>(patterns, row, len, first + load * crew.units);
+            quads[load] = quad_at::<W, N>(patterns, row, len, first + load * shape.units);
         }
         #[unroll]
         for load in 0..LOADS {
             let (quad, values) = (
-                first + load * crew.units,
+                first + load * shape.units,
                 Quad::<F>::reinterpret(quads[load]),
             );
             #[unroll]

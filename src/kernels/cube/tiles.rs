@@ -8,7 +8,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::columns::{Column, ColumnTable, Table, column_at};
-use super::crew::Crew;
+use super::cube_shape::CubeShape;
 use super::launch::{Grid, lanes_for};
 use crate::layout::RecordFormat;
 
@@ -38,7 +38,7 @@ pub(super) struct Teams {
 }
 
 pub(super) struct Tiling {
-    pub crew: Crew,
+    pub shape: CubeShape,
     pub share: Share,
     pub teams: Teams,
     /// Of all columns.
@@ -48,20 +48,22 @@ pub(super) struct Tiling {
 impl Tiling {
     /// `tensors` are all that hold the columns' values.
     pub fn of(tensors: &[&CubeTensor], table: &ColumnTable, format: RecordFormat) -> Self {
-        let crew = Crew::of(tensors[0], format.precision);
+        let shape = CubeShape::of(tensors[0], format.precision);
         let lanes = lanes_for(tensors, table.common_len().min(table.common_items()));
         let vectors = VALUES_PER_UNIT / lanes;
         // A cube must cover every slot, however few units it has.
-        let slots = vectors.max(format.slots() / crew.units).min(format.slots());
+        let slots = vectors
+            .max(format.slots() / shape.units)
+            .min(format.slots());
         let words = vectors.div_ceil(slots);
 
         let sharers = format.slots().min(table.longest).div_ceil(slots);
         let sharers = sharers.next_power_of_two();
         let across = (format.code_words(table.longest) / lanes).div_ceil(words);
-        let side_by_side = across.next_power_of_two().min(crew.units / sharers);
+        let side_by_side = across.next_power_of_two().min(shape.units / sharers);
         let per_column = across.div_ceil(side_by_side);
         Self {
-            crew,
+            shape,
             share: Share {
                 lanes,
                 slots,
@@ -77,8 +79,10 @@ impl Tiling {
     }
 
     pub fn grid(&self, like: &CubeTensor) -> Grid {
-        let cubes = self.tiles.div_ceil(self.crew.units >> self.teams.team_bits);
-        Grid::of_cubes(like, cubes, self.crew.units)
+        let cubes = self
+            .tiles
+            .div_ceil(self.shape.units >> self.teams.team_bits);
+        Grid::of_cubes(like, cubes, self.shape.units)
     }
 
     pub fn argument(&self) -> TeamsLaunch {
@@ -87,9 +91,9 @@ impl Tiling {
     }
 }
 
-/// This unit's place in the work.
+/// The part of a tile that this unit works on.
 #[derive(CubeType)]
-pub(super) struct Seat {
+pub(super) struct Role {
     /// Teams beyond the last tile get the last column, and nothing in it.
     pub column: Column,
     pub tile: usize,
@@ -115,19 +119,19 @@ pub(super) struct Place {
 }
 
 #[cube]
-pub(super) fn take_seat(
+pub(super) fn role_of(
     table: &Table,
     teams: &Teams,
     #[comptime] share: Share,
-    #[comptime] crew: Crew,
-) -> Seat {
+    #[comptime] shape: CubeShape,
+) -> Role {
     let unit = UNIT_POS as usize;
     let (size, side_by_side) = (1usize << teams.team_bits, 1usize << teams.word_bits);
     // Grouped so that no product outgrows 32 bits when there are many short columns.
-    let tile = CUBE_POS * (crew.units.runtime() >> teams.team_bits) + (unit >> teams.team_bits);
+    let tile = CUBE_POS * (shape.units.runtime() >> teams.team_bits) + (unit >> teams.team_bits);
     let (column, member) = (tile / teams.per_column, unit & (size - 1));
     let in_column = tile - column * teams.per_column;
-    Seat {
+    Role {
         column: column_at(table, min(column, table.columns - 1)),
         tile,
         has_tile: column < table.columns,
@@ -141,18 +145,18 @@ pub(super) fn take_seat(
 
 /// The first word of a unit's vector of words number `turn`. It may lie beyond the column's last.
 #[cube]
-pub(super) fn word_of(seat: &Seat, turn: usize, #[comptime] share: Share) -> usize {
-    (seat.first_word + turn * seat.side_by_side) * share.lanes
+pub(super) fn word_of(role: &Role, turn: usize, #[comptime] share: Share) -> usize {
+    (role.first_word + turn * role.side_by_side) * share.lanes
 }
 
 /// Where a unit's vector number `turn` lies.
 #[cube]
-pub(super) fn place_of(seat: &Seat, turn: usize, #[comptime] share: Share) -> Place {
-    let column = &seat.column;
-    let word = word_of(seat, turn / share.slots, share);
-    let slot = seat.sharer + turn % share.slots * seat.sharers;
+pub(super) fn place_of(role: &Role, turn: usize, #[comptime] share: Share) -> Place {
+    let column = &role.column;
+    let word = word_of(role, turn / share.slots, share);
+    let slot = role.sharer + turn % share.slots * role.sharers;
     let offset = slot * column.items + word;
-    let is_live = seat.has_tile && word < column.items && offset < column.len;
+    let is_live = role.has_tile && word < column.items && offset < column.len;
     Place {
         is_live,
         index: (column.start + select(is_live, offset, 0)) / share.lanes,

@@ -5,10 +5,10 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::columns::{BOUNDS, ColumnTable, Table};
-use super::crew::Crew;
+use super::cube_shape::CubeShape;
 use super::launch::{Grid, buffer, element_types, writable};
 use super::levels::{Codes, levels_between, values_of};
-use super::tiles::{Seat, Share, Teams, Tiling, place_of, take_seat, word_of};
+use super::tiles::{Role, Share, Teams, Tiling, place_of, role_of, word_of};
 use crate::layout::{Columns, RecordFormat, WriteMode};
 
 /// Decodes the payloads in `records` over, or onto, `values`.
@@ -30,7 +30,7 @@ pub(crate) fn unquantize(
         words >= payload_words && words.is_multiple_of(payload_words),
         "unquantize: the records do not fit their columns"
     );
-    // SAFETY: a seat's places and words lie within its column, and the table covers the tensors.
+    // SAFETY: a unit's places and words lie within its column, and the table covers the tensors.
     // No index depends on what the records hold.
     unsafe {
         decode::launch_unchecked(
@@ -47,7 +47,7 @@ pub(crate) fn unquantize(
             Codes::from(format),
             mode,
             tiling.share,
-            tiling.crew,
+            tiling.shape,
             element_types(format.precision),
         );
     }
@@ -65,10 +65,10 @@ fn decode<F: Float, W: Int, N: Size>(
     #[comptime] codes: Codes,
     #[comptime] mode: WriteMode,
     #[comptime] share: Share,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
     #[define(F, W)] _types: [ElemType; 2],
 ) {
-    let seat = take_seat(table, &teams, share, crew);
+    let role = role_of(table, &teams, share, shape);
     let vectors = comptime!(share.vectors());
 
     // All loads come before any store, so that they can be in flight together.
@@ -77,19 +77,19 @@ fn decode<F: Float, W: Int, N: Size>(
     for turn in 0..vectors {
         sums[turn] = Vector::new(F::new(0.0f32));
         if comptime!(mode == WriteMode::Add) {
-            sums[turn] = values[place_of(&seat, turn, share).index];
+            sums[turn] = values[place_of(&role, turn, share).index];
         }
     }
     if comptime!(has_several) {
-        for record in range_stepped(seat.column.record, records.len(), payload_words) {
-            let more = decode_share::<F, W, N>(records, record, &seat, codes, share);
+        for record in range_stepped(role.column.record, records.len(), payload_words) {
+            let more = decode_share::<F, W, N>(records, record, &role, codes, share);
             #[unroll]
             for turn in 0..vectors {
                 sums[turn] += more[turn];
             }
         }
     } else {
-        let only = decode_share::<F, W, N>(records, seat.column.record, &seat, codes, share);
+        let only = decode_share::<F, W, N>(records, role.column.record, &role, codes, share);
         #[unroll]
         for turn in 0..vectors {
             if comptime!(mode == WriteMode::Add) {
@@ -101,7 +101,7 @@ fn decode<F: Float, W: Int, N: Size>(
     }
     #[unroll]
     for turn in 0..vectors {
-        let place = place_of(&seat, turn, share);
+        let place = place_of(&role, turn, share);
         if place.is_live {
             values[place.index] = sums[turn];
         }
@@ -113,14 +113,14 @@ fn decode<F: Float, W: Int, N: Size>(
 fn decode_share<F: Float, W: Int, N: Size>(
     records: &[W],
     record: usize,
-    seat: &Seat,
+    role: &Role,
     #[comptime] codes: Codes,
     #[comptime] share: Share,
 ) -> Array<Vector<F, N>> {
     let mut words = Array::<Vector<W, N>>::new(share.words);
     #[unroll]
     for turn in 0..share.words {
-        let first = min(word_of(seat, turn, share), seat.column.items - share.lanes);
+        let first = min(word_of(role, turn, share), role.column.items - share.lanes);
         let mut packed = Vector::<W, N>::new(W::new(0));
         #[unroll]
         for lane in 0..N::value() {
@@ -135,7 +135,7 @@ fn decode_share<F: Float, W: Int, N: Size>(
     for turn in 0..comptime!(share.vectors()) {
         let mut code = words[turn / share.slots];
         if comptime!(!codes.is_verbatim) {
-            code >>= Vector::new(W::cast_from(place_of(seat, turn, share).slot * codes.bits));
+            code >>= Vector::new(W::cast_from(place_of(role, turn, share).slot * codes.bits));
             code &= Vector::new(W::cast_from(comptime!(codes.top)));
         }
         values[turn] = values_of::<F, W, N>(&levels, code, codes);

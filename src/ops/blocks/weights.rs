@@ -2,9 +2,8 @@ use burn::backend::{Dispatch, DispatchTensor};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use super::terms::{bands, terms_of};
-use super::{BlockOps, ThroughBlocks};
 use crate::Result;
-use crate::backends::{check_support, len_limit};
+use crate::backends::{BlockOps, GradientOps, check_support, len_limit};
 use crate::layout::{BlockCodes, Blocks, Precision};
 use crate::ops::device::{download, moved};
 use crate::ops::flat::{cast, joined, upload};

@@ -3,7 +3,7 @@
 use burn::backend::Dispatch;
 use burn::tensor::{Int, Tensor};
 
-use super::IntegerOps;
+use crate::backends::IntegerOps;
 use crate::layout::{Encoding, Precision, Product, Width};
 use crate::ops::flat::joined;
 

@@ -1,16 +1,14 @@
 //! Integer matrix products, for the layers in `nn`.
 
 mod bands;
-mod extension;
 pub(super) mod operands;
 mod packed;
 mod straight_through;
 mod symmetric;
 
 pub(super) use bands::bands;
-pub(crate) use extension::IntegerOps;
 pub(crate) use operands::check_range;
 pub(crate) use packed::PackedWeights;
 pub(super) use packed::{pack, unpack};
-pub(crate) use straight_through::{StraightThrough, with_linear_gradients};
+pub(crate) use straight_through::with_linear_gradients;
 pub use symmetric::{SymmetricQuantizer, SymmetricTensor};

@@ -1,12 +1,11 @@
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
 
-use super::IntegerOps;
 use super::bands::{self, largest_len, padded_len};
 use super::operands::{check_weights, fitted, fitted_bias, product_of};
 use super::symmetric::codes_of;
 use crate::Result;
-use crate::backends::{check_support, len_limit};
+use crate::backends::{IntegerOps, check_support, len_limit};
 use crate::layout::{Encoding, Precision, Product, Width};
 use crate::ops::device::{download, moved};
 use crate::ops::flat::{cast, upload};

@@ -1,32 +1,10 @@
 //! Gives an integer product the gradients of the float one.
 
-// The generated dispatch names NdArray, which Burn has deprecated.
-#![cfg_attr(feature = "ndarray", allow(deprecated))]
-
-use burn::backend::tensor::FloatTensor;
-use burn::backend::{Backend, Dispatch, backend_extension};
+use burn::backend::Dispatch;
 use burn::tensor::Tensor;
 
+use crate::backends::GradientOps;
 use crate::ops::flat::cast;
-
-#[backend_extension(
-    Autodiff,
-    Flex: cfg(feature = "flex"),
-    NdArray: cfg(feature = "ndarray"),
-    Cube: cfg(feature = "_cube"),
-    Fusion: cfg(feature = "_cube"),
-)]
-pub(crate) trait StraightThrough: Backend {
-    #[fusion(default)]
-    fn as_linear(
-        output: FloatTensor<Self>,
-        _input: FloatTensor<Self>,
-        _weight: FloatTensor<Self>,
-        _bias: FloatTensor<Self>,
-    ) -> FloatTensor<Self> {
-        output
-    }
-}
 
 /// Returns `output`, which from now on is differentiated as `input * weight + bias`.
 pub(crate) fn with_linear_gradients<const D: usize>(

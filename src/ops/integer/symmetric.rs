@@ -1,8 +1,7 @@
 use burn::backend::Dispatch;
 use burn::tensor::{DType, FloatDType, Int, Tensor};
 
-use super::IntegerOps;
-use crate::backends::check_support;
+use crate::backends::{IntegerOps, check_support};
 use crate::layout::{Encoding, Precision, Width};
 use crate::ops::flat::{cast, flatten};
 use crate::{Error, Result};

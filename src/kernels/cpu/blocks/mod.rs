@@ -16,35 +16,13 @@ use fearless_simd::dispatch;
 
 use self::portable::Portable;
 use self::rows::Rows;
+pub(crate) use self::tile::Weights;
 use self::tile::{Work, sweep};
 pub(crate) use self::weights::{decode, encode};
 use super::isa::Cpu;
 use super::matmul::block::{Cuts, ROW_UNIT, in_blocks};
-use super::panels::{LANES, Step};
+use super::panels::LANES;
 use crate::layout::Blocks;
-
-pub(crate) struct Weights<'a> {
-    /// In panels. Only int8 codes have 128 added.
-    pub codes: &'a [i32],
-    /// In panels too.
-    pub scales: &'a [i32],
-    pub terms: &'a [u32],
-    pub format: Blocks,
-}
-
-impl Weights<'_> {
-    #[inline(always)]
-    fn panel(&self, index: usize) -> &[Step] {
-        let len = self.format.code_words();
-        &self.codes.as_chunks().0[index * len..][..len]
-    }
-
-    #[inline(always)]
-    fn panel_scales(&self, index: usize) -> &[Step] {
-        let len = self.format.scale_words();
-        &self.scales.as_chunks().0[index * len..][..len]
-    }
-}
 
 /// `bias` has a value for each channel.
 pub(crate) fn multiply(cpu: Cpu, values: &[f32], weights: &Weights, bias: &[f32]) -> Vec<f32> {

@@ -6,7 +6,6 @@
 // Indexed loops with constant bounds unroll, which keeps the arrays in registers.
 #![allow(clippy::needless_range_loop)]
 
-use super::Weights;
 use super::rows::RowBlock;
 use crate::kernels::cpu::panels::{LANES, Step};
 use crate::kernels::cpu::prefetch::prefetch;
@@ -45,6 +44,29 @@ pub(super) trait BlockDot: Copy {
 
     /// Adds `sums * (scales * row_scale)`, with no step fused.
     fn add_scaled(self, totals: &mut Totals, sums: Self::Sums, scales: &Totals, row_scale: f32);
+}
+
+pub(crate) struct Weights<'a> {
+    /// In panels. Only int8 codes have 128 added.
+    pub codes: &'a [i32],
+    /// In panels too.
+    pub scales: &'a [i32],
+    pub terms: &'a [u32],
+    pub format: Blocks,
+}
+
+impl Weights<'_> {
+    #[inline(always)]
+    pub(super) fn panel(&self, index: usize) -> &[Step] {
+        let len = self.format.code_words();
+        &self.codes.as_chunks().0[index * len..][..len]
+    }
+
+    #[inline(always)]
+    pub(super) fn panel_scales(&self, index: usize) -> &[Step] {
+        let len = self.format.scale_words();
+        &self.scales.as_chunks().0[index * len..][..len]
+    }
 }
 
 /// What a kernel is given: all rows, and some panels.

@@ -2,10 +2,9 @@
 
 use fearless_simd::{Level, dispatch, f32x16, i32x16, prelude::*, u32x16};
 
-use super::Weights;
 use super::portable::levels_of;
 use super::rotated::{Normalised, Values, load, rotate, split_terms, words_of};
-use super::tile::scale_of;
+use super::tile::{Weights, scale_of};
 use crate::kernels::cpu::panels::{LANES, flipped_bits};
 use crate::kernels::cpu::tasks::{self, TASK_LEN};
 use crate::layout::{BlockCodes, Blocks, Width};

@@ -2,8 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use super::start_of;
-use super::tile::{Dot, Lines, Sums, sweep};
+use super::tile::{Dot, Lines, Sums, start_of, sweep};
 use crate::kernels::cpu::isa::{ByteKernel, DotProd, I8mm, Lanes, PairSums};
 use crate::kernels::cpu::panels::{LANES, Step};
 

@@ -9,7 +9,6 @@ use std::ops::Range;
 use fearless_simd::{Level, dispatch};
 use num_traits::AsPrimitive;
 
-use super::Weights;
 use super::tile::{Lines, Sums};
 use crate::kernels::cpu::panels::{LANES, Step};
 use crate::kernels::cpu::prefetch::{ask_for_huge_pages, prefetch};
@@ -25,6 +24,19 @@ pub(crate) const ROW_UNIT: usize = 24;
 const BLOCK_WORDS: usize = 36 << 10;
 /// How many rows ahead the output's cache lines are asked for.
 const ROWS_AHEAD: usize = 8;
+
+pub(crate) struct Weights<'a, T> {
+    pub panels: &'a [i32],
+    pub scales: &'a [T],
+    pub bias: &'a [T],
+}
+
+impl<T> Weights<'_, T> {
+    pub(super) fn panels(&self) -> Lines<'_, Step> {
+        let steps = self.panels.as_chunks().0;
+        Lines::new(steps, steps.len() / self.scales.len().div_ceil(LANES))
+    }
+}
 
 /// Some rows of the output, for some channels.
 pub(crate) struct Block<'a, T> {

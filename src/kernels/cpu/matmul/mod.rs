@@ -19,30 +19,15 @@ use std::borrow::Cow;
 use fearless_simd::{Level, dispatch};
 use num_traits::AsPrimitive;
 
+pub(crate) use self::block::Weights;
 use self::block::{Block, Cuts, Filled, RowScales, in_blocks};
 use self::portable::{Int8, Int16};
-use self::tile::{Lines, sweep};
+use self::tile::{Lines, MANY_ROWS, sweep};
 use self::winograd::SplitRows;
 use super::isa::Cpu;
 use super::panels::{LANES, Step};
 use super::vector::Real;
 use crate::layout::{Product, Width};
-
-/// From this many rows, widening the weights once pays.
-const MANY_ROWS: usize = 8;
-
-pub(crate) struct Weights<'a, T> {
-    pub panels: &'a [i32],
-    pub scales: &'a [T],
-    pub bias: &'a [T],
-}
-
-impl<T> Weights<'_, T> {
-    fn panels(&self) -> Lines<'_, Step> {
-        let steps = self.panels.as_chunks().0;
-        Lines::new(steps, steps.len() / self.scales.len().div_ceil(LANES))
-    }
-}
 
 /// Multiplies rows of codes, each with its scale. No code of theirs is the type's minimum.
 pub(crate) fn multiply_codes<T: Real>(
@@ -83,7 +68,7 @@ where
     if let Some(kernel) = cpu.bytes.filter(|_| fits_i32)
         && let Some(prepared) = x86::Prepared::new(kernel, level, rows)
     {
-        let start = |row| dispatch!(level, _simd => start_of(rows.line(row)));
+        let start = |row| dispatch!(level, _simd => tile::start_of(rows.line(row)));
         let add = |panels: Lines<Step>, sums: &mut _| prepared.add_products(panels, sums);
         return block.fill(level, scales, start, add);
     }
@@ -100,15 +85,6 @@ where
     }
     let add = |panels: Lines<Step>, sums: &mut _| add_portable(level, width, rows, panels, sums);
     block.fill(level, scales, |_| 0, add)
-}
-
-/// Where a row's sums must start, to take off the 128 that every weight carries.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-#[inline(always)]
-fn start_of(row: &[i32]) -> i32 {
-    let sum_of =
-        |&word: &i32| (word << 24 >> 24) + (word << 16 >> 24) + (word << 8 >> 24) + (word >> 24);
-    -128 * row.iter().map(sum_of).sum::<i32>()
 }
 
 // These two are apart from the float type, so that they are compiled once.

@@ -8,9 +8,20 @@ use crate::kernels::cpu::prefetch::prefetch;
 
 /// How many steps ahead the few-rows kernel asks for its weights.
 const AHEAD: usize = 32;
+/// From this many rows, widening the weights once pays.
+pub(super) const MANY_ROWS: usize = 8;
 
 /// One row's sums for the channels of one panel.
 pub(super) type Sums<S> = [S; LANES];
+
+/// Where a row's sums must start, to take off the 128 that every weight carries.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[inline(always)]
+pub(super) fn start_of(row: &[i32]) -> i32 {
+    let sum_of =
+        |&word: &i32| (word << 24 >> 24) + (word << 16 >> 24) + (word << 8 >> 24) + (word >> 24);
+    -128 * row.iter().map(sum_of).sum::<i32>()
+}
 
 /// Multiplies one word of a row with one step of a panel.
 pub(super) trait Dot: Copy {

@@ -4,7 +4,7 @@
 
 use cubecl::prelude::*;
 
-use super::Operands;
+use super::operands::Operands;
 use super::sums::{
     Quad, Sum, Terms, add_products, merge, output_of, row_scale_of, value_of, weights_of, zero_sums,
 };

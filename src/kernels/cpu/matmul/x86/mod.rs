@@ -36,8 +36,7 @@ mod spill;
 use fearless_simd::{Level, dispatch};
 
 use self::spill::SafeRows;
-use super::MANY_ROWS;
-use super::tile::{Dot, Lines, Sums, sweep};
+use super::tile::{Dot, Lines, MANY_ROWS, Sums, sweep};
 use crate::kernels::cpu::isa::{Avx2, Avx512, Avx512Vnni, AvxVnni, ByteKernel, Quads, Registers};
 use crate::kernels::cpu::panels::Step;
 

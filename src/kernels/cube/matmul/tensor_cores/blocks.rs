@@ -10,7 +10,7 @@ use cubecl::prelude::*;
 
 use super::fragments::{LEFT_LINES, PLANE, RIGHT_LINES, SLICE, add_fragments, interleave};
 use crate::kernels::cube::launch::{Grid, buffer, lanes_for};
-use crate::kernels::cube::matmul::Operands;
+use crate::kernels::cube::matmul::operands::Operands;
 use crate::kernels::cube::matmul::sums::{Quad, outputs_of};
 
 /// Cubes go down this many blocks before they go across, so that both operands stay in the cache.

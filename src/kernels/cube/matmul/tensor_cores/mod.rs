@@ -11,7 +11,8 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::tune::{LocalTuner, Tunable, TunableSet, local_tuner};
 
 use self::blocks::Block;
-use super::{FEW_ROWS, Operands, tiled};
+use super::operands::{FEW_ROWS, Operands};
+use super::tiled;
 
 /// Beyond this many rows, strips are not worth timing.
 const MOST_STRIP_ROWS: usize = 256;

@@ -8,7 +8,7 @@ use cubecl::prelude::*;
 
 use super::fragments::{LEFT_LINES, PLANE, RIGHT_LINES, SLICE, add_fragments, interleave};
 use crate::kernels::cube::launch::{Grid, buffer};
-use crate::kernels::cube::matmul::Operands;
+use crate::kernels::cube::matmul::operands::Operands;
 use crate::kernels::cube::matmul::sums::{Quad, output_of};
 
 const PLANES: usize = 8;

@@ -15,8 +15,8 @@ use crate::CommError;
 use crate::comm::lock;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Door {
-    Open,
+enum MpiLock {
+    Free,
     /// A thread is in a call that waits for other ranks.
     Taken,
     /// That call has missed its deadline.
@@ -24,35 +24,35 @@ enum Door {
     Ending,
 }
 
-static DOOR: Mutex<Door> = Mutex::new(Door::Open);
+static MPI_LOCK: Mutex<MpiLock> = Mutex::new(MpiLock::Free);
 static FREED: Condvar = Condvar::new();
 
 /// Set once the launcher ends the job. MPI would end this process in its next call, so none follows.
 pub(super) static HAS_HUNG_UP: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 /// MPI runs, for this thread alone, as long as this lives. A second one would deadlock.
-pub(super) struct Running(MutexGuard<'static, Door>);
+pub(super) struct MpiGuard(MutexGuard<'static, MpiLock>);
 
-fn wait_for_door() -> MutexGuard<'static, Door> {
-    let waited = FREED.wait_while(lock(&DOOR), |door| *door == Door::Taken);
+fn wait_for_lock() -> MutexGuard<'static, MpiLock> {
+    let waited = FREED.wait_while(lock(&MPI_LOCK), |state| *state == MpiLock::Taken);
     waited.unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Running {
+impl MpiGuard {
     pub fn hold() -> Result<Self, CommError> {
-        let door = wait_for_door();
+        let state = wait_for_lock();
         if HAS_HUNG_UP.load(Ordering::Relaxed) {
             return Err(CommError::transport("the launcher is ending the job"));
         }
-        if *door == Door::Stuck {
+        if *state == MpiLock::Stuck {
             return Err(CommError::transport("MPI still waits for a lost rank"));
         }
-        if *door == Door::Ending || !mpi::is_initialized() || mpi::is_finalized() {
+        if *state == MpiLock::Ending || !mpi::is_initialized() || mpi::is_finalized() {
             return Err(CommError::transport(
                 "MPI is not running; keep its `Universe` for as long as the worker",
             ));
         }
-        Ok(Self(door))
+        Ok(Self(state))
     }
 
     /// Gives a deadline to a collective call that has none. After it, MPI is of no more use.
@@ -64,13 +64,13 @@ impl Running {
         let (sender, receiver) = mpsc::channel();
         let thread = thread::Builder::new().spawn(move || drop(sender.send(call())));
         thread.map_err(CommError::transport)?;
-        *self.0 = Door::Taken;
+        *self.0 = MpiLock::Taken;
         drop(self);
         let result = receiver.recv_timeout(timeout);
-        *lock(&DOOR) = if result.is_ok() {
-            Door::Open
+        *lock(&MPI_LOCK) = if result.is_ok() {
+            MpiLock::Free
         } else {
-            Door::Stuck
+            MpiLock::Stuck
         };
         FREED.notify_all();
         result.map_err(|_| not_joined(timeout))
@@ -80,7 +80,7 @@ impl Running {
     /// `MPI_COMM_SELF`.
     pub fn watch_for_end(&self) {
         extern "C" fn on_end(_: MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
-            *wait_for_door() = Door::Ending;
+            *wait_for_lock() = MpiLock::Ending;
             ffi::MPI_SUCCESS as c_int
         }
         extern "C" fn never_copy(

@@ -10,17 +10,17 @@ use cubecl::prelude::*;
 use super::launch::cube_units;
 use crate::layout::Precision;
 
-/// Both sizes are powers of two.
+/// The size of a cube and of its planes. Both are powers of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Crew {
+pub(super) struct CubeShape {
     pub units: usize,
-    /// So many neighbouring units are sure to share a plane. It is 1 without plane operations.
+    /// How many neighbouring units are sure to share a plane. It is 1 without plane operations.
     pub plane: usize,
     /// The device has a barrier for one plane, whose units may drift apart after a branch.
     pub has_plane_barrier: bool,
 }
 
-impl Crew {
+impl CubeShape {
     pub fn of(like: &CubeTensor, precision: Precision) -> Self {
         let properties = like.client.properties();
         let has_planes = properties.features.plane.contains(Plane::Ops) || are_planes_forced();
@@ -48,14 +48,14 @@ fn are_planes_forced() -> bool {
 
 /// The `own` of unit `UNIT_POS ^ stride`. All units of the cube must call it, with one stride.
 #[cube]
-pub(super) fn exchange<E: CubePrimitive>(own: E, stride: usize, #[comptime] crew: Crew) -> E {
-    if comptime!(crew.plane >= crew.units) {
-        shuffle::<E>(own, stride, crew)
+pub(super) fn exchange<E: CubePrimitive>(own: E, stride: usize, #[comptime] shape: CubeShape) -> E {
+    if comptime!(shape.plane >= shape.units) {
+        shuffle::<E>(own, stride, shape)
     } else {
-        let mut shared = Shared::<[E]>::new_slice(crew.units);
+        let mut shared = Shared::<[E]>::new_slice(shape.units);
         let mut other = own;
-        if stride < crew.plane {
-            other = shuffle::<E>(other, stride, crew);
+        if stride < shape.plane {
+            other = shuffle::<E>(other, stride, shape);
         } else {
             shared[UNIT_POS as usize] = other;
             sync_cube();
@@ -67,10 +67,10 @@ pub(super) fn exchange<E: CubePrimitive>(own: E, stride: usize, #[comptime] crew
 }
 
 #[cube]
-fn shuffle<E: CubePrimitive>(own: E, stride: usize, #[comptime] crew: Crew) -> E {
-    if comptime!(crew.plane > 1) {
+fn shuffle<E: CubePrimitive>(own: E, stride: usize, #[comptime] shape: CubeShape) -> E {
+    if comptime!(shape.plane > 1) {
         // On CUDA, CubeCL shuffles among whichever units happen to be there.
-        if comptime!(crew.has_plane_barrier) {
+        if comptime!(shape.has_plane_barrier) {
             sync_plane();
         }
         plane_shuffle_xor(own, stride as u32)
@@ -81,20 +81,20 @@ fn shuffle<E: CubePrimitive>(own: E, stride: usize, #[comptime] crew: Crew) -> E
 
 /// The largest `own` in the cube. All its units must call it.
 #[cube]
-pub(super) fn cube_max<W: Int>(own: W, #[comptime] crew: Crew) -> W {
+pub(super) fn cube_max<W: Int>(own: W, #[comptime] shape: CubeShape) -> W {
     let mut largest = own;
-    for round in 0..comptime!(crew.units.ilog2() as usize) {
-        largest = max(largest, exchange::<W>(largest, 1usize << round, crew));
+    for round in 0..comptime!(shape.units.ilog2() as usize) {
+        largest = max(largest, exchange::<W>(largest, 1usize << round, shape));
     }
     largest
 }
 
 /// The wrapping sum of `own` over the cube. All its units must call it.
 #[cube]
-pub(super) fn cube_sum<W: Int>(own: W, #[comptime] crew: Crew) -> W {
+pub(super) fn cube_sum<W: Int>(own: W, #[comptime] shape: CubeShape) -> W {
     let mut sum = own;
-    for round in 0..comptime!(crew.units.ilog2() as usize) {
-        sum += exchange::<W>(sum, 1usize << round, crew);
+    for round in 0..comptime!(shape.units.ilog2() as usize) {
+        sum += exchange::<W>(sum, 1usize << round, shape);
     }
     sum
 }
@@ -105,22 +105,22 @@ pub(super) fn sum_over<F: Float>(
     own: Vector<F, Const<4>>,
     #[comptime] stride: usize,
     #[comptime] span: usize,
-    #[comptime] crew: Crew,
+    #[comptime] shape: CubeShape,
 ) -> Vector<F, Const<4>> {
     let mut sum = own;
     for round in comptime!(stride.ilog2() as usize)..comptime!(span.ilog2() as usize) {
-        sum += exchange::<Vector<F, Const<4>>>(sum, 1usize << round, crew);
+        sum += exchange::<Vector<F, Const<4>>>(sum, 1usize << round, shape);
     }
     sum
 }
 
 /// The sum of `own` over the units before this one. All units of the cube must call it.
 #[cube]
-pub(super) fn sum_before(own: u32, #[comptime] crew: Crew) -> u32 {
+pub(super) fn sum_before(own: u32, #[comptime] shape: CubeShape) -> u32 {
     let mut sum = own;
     let mut before = 0u32;
-    for round in 0..comptime!(crew.units.ilog2() as usize) {
-        let other = exchange::<u32>(sum, 1usize << round, crew);
+    for round in 0..comptime!(shape.units.ilog2() as usize) {
+        let other = exchange::<u32>(sum, 1usize << round, shape);
         before += select((UNIT_POS as usize >> round) & 1 == 1, other, 0);
         sum += other;
     }
@@ -135,11 +135,11 @@ mod tests {
     use crate::kernels::cube::launch::{Grid, allocate, buffer, test_tensor};
 
     #[cube(launch)]
-    fn reduce(values: &[u32], results: &mut [u32], #[comptime] crew: Crew) {
+    fn reduce(values: &[u32], results: &mut [u32], #[comptime] shape: CubeShape) {
         let own = values[ABSOLUTE_POS];
-        results[3 * ABSOLUTE_POS] = cube_max::<u32>(own, crew);
-        results[3 * ABSOLUTE_POS + 1] = cube_sum::<u32>(own, crew);
-        results[3 * ABSOLUTE_POS + 2] = sum_before(own, crew);
+        results[3 * ABSOLUTE_POS] = cube_max::<u32>(own, shape);
+        results[3 * ABSOLUTE_POS + 1] = cube_sum::<u32>(own, shape);
+        results[3 * ABSOLUTE_POS + 2] = sum_before(own, shape);
     }
 
     /// Cubes are narrower and wider than a plane, and use all of it, part of it or none.
@@ -147,7 +147,7 @@ mod tests {
     fn reductions_match_plain_loops_at_every_width() {
         let values: Vec<u32> = (0..512).map(|index| index * index % 1009).collect();
         let tensor = test_tensor(&values, Shape::new([values.len()]), DType::U32);
-        let device = Crew::of(&tensor, Precision::F32);
+        let device = CubeShape::of(&tensor, Precision::F32);
         if are_planes_forced() {
             let bits = std::env::var("LP_NATIVE_VECTOR_WIDTH").unwrap();
             assert_eq!((32 * device.plane).to_string(), bits);
@@ -163,11 +163,14 @@ mod tests {
             for plane in [1, device.plane.min(4), device.plane] {
                 let results = allocate(&tensor, expected.len(), DType::U32);
                 let Grid { count, dim } = Grid::of_cubes(&tensor, 2, units);
-                let (client, crew) = (&tensor.client, Crew { plane, ..device }.with_units(units));
-                reduce::launch(client, count, dim, buffer(&tensor), buffer(&results), crew);
+                let (client, shape) = (
+                    &tensor.client,
+                    CubeShape { plane, ..device }.with_units(units),
+                );
+                reduce::launch(client, count, dim, buffer(&tensor), buffer(&results), shape);
                 let bytes = client.read_one(results.handle).unwrap();
                 let results = &bytemuck::cast_slice::<u8, u32>(&bytes)[..expected.len()];
-                assert_eq!(results, expected, "{crew:?}");
+                assert_eq!(results, expected, "{shape:?}");
             }
         }
     }

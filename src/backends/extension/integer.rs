@@ -1,16 +1,13 @@
-// The generated dispatch names NdArray, which Burn has deprecated.
-#![cfg_attr(feature = "ndarray", allow(deprecated))]
-
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
 #[cfg(feature = "_cube")]
 use burn::{backend::fusion::custom::TensorSpec, tensor::DType};
 
-use crate::layout::{Encoding, Precision, Product, Width};
 #[cfg(feature = "_cube")]
-use crate::ops::extension::flat;
+use super::flat;
+use crate::layout::{Encoding, Precision, Product, Width};
 
-/// What a backend must provide.
+/// The ops of integer layers that have one scale for each row or channel.
 ///
 /// No tensor is empty or has autodiff, and floats have the stated precision. Words are flat i32.
 /// As *rows* they lie one padded row after another. *Packed*, they lie as the backend likes, so

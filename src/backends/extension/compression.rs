@@ -1,19 +1,16 @@
-// The generated dispatch names NdArray, which Burn has deprecated.
-#![cfg_attr(feature = "ndarray", allow(deprecated))]
-
-#[cfg(feature = "_cube")]
-use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
 #[cfg(feature = "_cube")]
-use burn::tensor::{DType, Shape};
+use burn::tensor::DType;
 
+#[cfg(feature = "_cube")]
+use super::flat;
 use crate::layout::{
     Basis, Columns, LowRank, Precision, RecordFormat, ScanSum, SignFormat, SparseFormat, Statistic,
     WriteMode,
 };
 
-/// What a backend must provide.
+/// The ops of the codecs, and the scan.
 ///
 /// Every tensor is flat, not empty, free of autodiff and of the stated precision. A backend writes
 /// its result into `values` if nobody shares them, and never into an addend.
@@ -158,9 +155,4 @@ pub(crate) trait CompressionOps: Backend {
         sum: ScanSum,
         precision: Precision,
     ) -> IntTensor<Self>;
-}
-
-#[cfg(feature = "_cube")]
-pub(super) fn flat(len: usize, dtype: DType) -> TensorSpec {
-    TensorSpec::new(Shape::new([len]), dtype)
 }

@@ -1,16 +1,13 @@
-// The generated dispatch names NdArray, which Burn has deprecated.
-#![cfg_attr(feature = "ndarray", allow(deprecated))]
-
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
 #[cfg(feature = "_cube")]
 use burn::{backend::fusion::custom::TensorSpec, tensor::DType, tensor::Shape};
 
-use crate::layout::Blocks;
 #[cfg(feature = "_cube")]
-use crate::ops::extension::flat;
+use super::flat;
+use crate::layout::Blocks;
 
-/// What a backend must provide.
+/// The ops of integer layers whose weights are in [`Blocks`].
 ///
 /// No tensor is empty or has autodiff, and floats are f32. `terms` are u32, one for each input.
 /// Codes and scales are flat i32, which `IntegerOps::pack_rows` turns from rows into packed form.
@@ -54,29 +51,6 @@ pub(crate) trait BlockOps: Backend {
         bias: FloatTensor<Self>,
         format: Blocks,
     ) -> FloatTensor<Self>;
-}
-
-#[backend_extension(
-    Autodiff,
-    Flex: cfg(feature = "flex"),
-    NdArray: cfg(feature = "ndarray"),
-    Cube: cfg(feature = "_cube"),
-    Fusion: cfg(feature = "_cube"),
-)]
-pub(crate) trait ThroughBlocks: Backend {
-    /// Returns `output`, whose gradient from now on reaches `input`. Both are matrices. Only the
-    /// backward pass decodes the weights, so a model's layers never all exist as floats.
-    #[fusion(default)]
-    fn as_product(
-        output: FloatTensor<Self>,
-        _input: FloatTensor<Self>,
-        _codes: IntTensor<Self>,
-        _scales: IntTensor<Self>,
-        _terms: IntTensor<Self>,
-        _format: Blocks,
-    ) -> FloatTensor<Self> {
-        output
-    }
 }
 
 #[cfg(feature = "_cube")]

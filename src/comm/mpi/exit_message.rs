@@ -11,7 +11,7 @@ use crate::comm::channels::CHANNELS;
 const REASON_CHARS: usize = 900;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Farewell {
+pub(super) struct ExitMessage {
     /// How many exchanges the rank has completed on each channel.
     pub exchanges: [u64; CHANNELS],
     pub is_failure: bool,
@@ -31,7 +31,7 @@ enum Cause {
     },
 }
 
-impl Farewell {
+impl ExitMessage {
     pub fn new(
         sender: usize,
         exchanges: [u64; CHANNELS],

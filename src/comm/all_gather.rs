@@ -118,24 +118,24 @@ impl Worker {
     ) -> Result<(Vec<T>, Membership)> {
         static PROCESS: LazyLock<[u8; 8]> = LazyLock::new(random_bytes);
         let has_channel = self.size() > 1 && self.link.has_channel();
-        let card = (
+        let info = (
             has_channel,
             self.link.place().host,
             *PROCESS,
             random_bytes(),
         );
-        let all = self.all_gather(call, value.map(|value| (value, card)))?;
-        let (values, cards): (Vec<T>, Vec<_>) = all.into_iter().unzip();
-        let all_have = cards.iter().all(|&(has_channel, ..)| has_channel);
+        let all = self.all_gather(call, value.map(|value| (value, info)))?;
+        let (values, infos): (Vec<T>, Vec<_>) = all.into_iter().unzip();
+        let all_have = infos.iter().all(|&(has_channel, ..)| has_channel);
         self.link
             .all_have_channels
             .store(all_have, Ordering::Relaxed);
-        let labels: Vec<usize> = cards.iter().map(|&(_, host, ..)| host).collect();
-        let first_of = |process| cards.iter().position(|card| card.2 == process);
+        let labels: Vec<usize> = infos.iter().map(|&(_, host, ..)| host).collect();
+        let first_of = |process| infos.iter().position(|info| info.2 == process);
         let membership = Membership {
             hosts: Hosts::new(&labels),
-            processes: cards.iter().filter_map(|card| first_of(card.2)).collect(),
-            id: u64::from_le_bytes(cards[0].3),
+            processes: infos.iter().filter_map(|info| first_of(info.2)).collect(),
+            id: u64::from_le_bytes(infos[0].3),
         };
         Ok((values, membership))
     }

@@ -1,0 +1,92 @@
+use std::fmt;
+use std::sync::Arc;
+
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::tensor::{FloatTensor, IntTensor};
+use burn::backend::{Backend, Dispatch, DispatchTensor, TensorMetadata, backend_extension};
+use burn::tensor::{Shape, Tensor, TensorData};
+
+use crate::layout::Blocks;
+
+/// Each op returns its first argument, and under autodiff gives it a backward pass of ours.
+#[backend_extension(
+    Autodiff,
+    Flex: cfg(feature = "flex"),
+    NdArray: cfg(feature = "ndarray"),
+    Cube: cfg(feature = "_cube"),
+    Fusion: cfg(feature = "_cube"),
+)]
+pub(crate) trait GradientOps: Backend {
+    /// Differentiates `output` as `input * weight + bias`.
+    #[fusion(default)]
+    fn as_linear(
+        output: FloatTensor<Self>,
+        _input: FloatTensor<Self>,
+        _weight: FloatTensor<Self>,
+        _bias: FloatTensor<Self>,
+    ) -> FloatTensor<Self> {
+        output
+    }
+
+    /// Differentiates the matrix `output` as `input` times weights in blocks. Only the backward pass
+    /// decodes the weights, so a model's layers never all exist as floats.
+    #[fusion(default)]
+    fn as_product(
+        output: FloatTensor<Self>,
+        _input: FloatTensor<Self>,
+        _codes: IntTensor<Self>,
+        _scales: IntTensor<Self>,
+        _terms: IntTensor<Self>,
+        _format: Blocks,
+    ) -> FloatTensor<Self> {
+        output
+    }
+
+    #[fusion(default)]
+    fn custom_backward(
+        output: FloatTensor<Self>,
+        _input: FloatTensor<Self>,
+        _back: CustomBackward,
+    ) -> FloatTensor<Self> {
+        output
+    }
+
+    #[fusion(default)]
+    fn gradient_hook(loss: FloatTensor<Self>, _hook: GradientHook) -> FloatTensor<Self> {
+        loss
+    }
+}
+
+/// Maps the output's gradient to the input's. It must record no op, since Burn holds the graph's lock.
+#[derive(Clone)]
+pub(crate) struct CustomBackward(pub Arc<dyn Fn(Tensor<1>) -> TensorData + Send + Sync>);
+
+impl fmt::Debug for CustomBackward {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("CustomBackward")
+    }
+}
+
+/// What the backward pass has added up so far for some tensor of the graph, of any rank.
+pub(crate) struct Gradient(pub DispatchTensor);
+
+impl Gradient {
+    pub fn shape(&self) -> Shape {
+        self.0.shape()
+    }
+
+    pub fn into_flat(self) -> Tensor<1> {
+        let flat = Shape::new([self.shape().num_elements()]);
+        Tensor::from_dispatch(Dispatch::float_reshape(self.0, flat))
+    }
+}
+
+/// Is shown each gradient of a pass. It must record no op, since Burn holds the graph's lock.
+#[derive(Clone)]
+pub(crate) struct GradientHook(pub Arc<dyn Fn(Gradient) + Send + Sync>);
+
+impl fmt::Debug for GradientHook {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("GradientHook")
+    }
+}
