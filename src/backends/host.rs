@@ -65,7 +65,7 @@ fn destination<B: HostBackend, T: Real>(tensor: &mut B::Tensor, mode: WriteMode)
     B::modify(tensor)
 }
 
-/// The payloads of `len` words, each with its mode: all but the first are added.
+/// Pairs each payload of `len` words with its mode. All but the first are added.
 fn payloads<W>(
     words: &[W],
     len: usize,

@@ -11,7 +11,7 @@ use crate::kernels::cpu::panels::{self, Panels};
 use crate::kernels::cpu::symmetric;
 use crate::layout::{Encoding, Precision, Product, Width};
 
-/// A view, which keeps their alignment.
+/// Returns a view and not a copy, so that the panels stay aligned.
 fn from_panels<B: HostBackend>(panels: Panels) -> B::Tensor {
     B::int_slice(B::from_vec(panels.words), &[panels.range.into()])
 }

@@ -1,4 +1,4 @@
-//! Refuses, with the remedy, what would otherwise panic inside Burn's dispatch.
+//! Turns what would panic inside Burn's dispatch into an error that names the remedy.
 
 use burn::backend::DispatchDevice;
 use burn::tensor::{Device, Tensor};
@@ -27,7 +27,7 @@ pub(crate) fn is_gpu(device: &Device) -> bool {
     len_limit(device) < usize::MAX
 }
 
-/// Whether the two are known to be views of the same values, with no look at those.
+/// Whether both tensors are known to view the same memory. It reads no values.
 #[cfg_attr(not(feature = "flex"), allow(unused_variables))]
 pub(crate) fn share_memory(tensors: [&Tensor<1>; 2]) -> bool {
     #[cfg(feature = "flex")]

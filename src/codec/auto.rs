@@ -21,7 +21,7 @@ impl Compression {
         CANDIDATES.map(|name| name.parse().expect("it is a codec's name"))
     }
 
-    /// `auto`, once it has picked the candidate of this index.
+    /// Returns `auto` as it is once it has picked the candidate of this index.
     pub(crate) fn picking(candidate: usize) -> Self {
         Self::new(&AutoFamily, (candidate + 1) as f64)
     }
@@ -37,7 +37,7 @@ impl Compression {
             .filter(|_| self.is_auto())
     }
 
-    /// The codec that `auto` stands for at present. Any other stands for itself.
+    /// The codec that `auto` stands for at present. Any other compression stands for itself.
     pub(crate) fn resolved(self) -> Self {
         match self.pick() {
             Some(candidate) => Self::candidates()[candidate],
@@ -47,7 +47,7 @@ impl Compression {
     }
 }
 
-/// Its parameter counts the candidates from 1, and is zero before the first pick.
+/// The parameter of `auto` counts the candidates from 1, and is zero before the first pick.
 pub(super) struct AutoFamily;
 
 impl Family for AutoFamily {

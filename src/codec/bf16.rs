@@ -29,7 +29,7 @@ impl Family for Bf16Family {
     }
 }
 
-/// The upper half of each f32, rounded to nearest.
+/// Sends the upper half of each f32, rounded to nearest.
 struct Bf16(Precision);
 
 impl Codec for Bf16 {

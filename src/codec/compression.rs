@@ -24,21 +24,21 @@ use crate::layout::{Columns, LowRank, Precision, ValueFormat};
 #[derive(Clone, Copy)]
 pub struct Compression {
     family: &'static dyn Family,
-    /// Its meaning is the family's.
+    /// The family gives this number its meaning, such as bits or density.
     pub(super) parameter: f64,
 }
 
 /// The compressions that differ in one number at most, such as their bits or their density.
 pub(crate) trait Family: Sync + RefUnwindSafe {
-    /// All its names, as an error lists them.
+    /// Returns all the family's names, as an error lists them.
     fn names(&self) -> &'static str;
 
-    /// Checkpoints and settings store a name, so it is for good.
+    /// Checkpoints and settings store the name, so it must never change.
     fn name(&self, _parameter: f64) -> String {
         self.names().into()
     }
 
-    /// `None` if the name is not of this family.
+    /// Returns `None` if the name is not of this family.
     fn parse(&self, name: &str) -> Option<Result<Compression>>;
 
     /// The parameter when `progress`, from 0 to 1, of a density warm-up has passed.
@@ -51,7 +51,7 @@ pub(crate) trait Family: Sync + RefUnwindSafe {
         plain
     }
 
-    /// Says so if a tensor of `len` values travels as its factors.
+    /// Returns the factors' format, if a tensor of `len` values travels as factors.
     fn low_rank(&self, _choice: Choice, _len: usize) -> Option<LowRank> {
         None
     }
@@ -79,7 +79,7 @@ pub(crate) struct Subject<'a> {
 impl Subject<'_> {
     /// A tensor's first axes make the rows and the others the columns, parted where that takes the
     /// fewest `bytes`. So a convolution has a row for each filter, and a stack of matrices keeps
-    /// their rows. If 4 bits take no more, as for a vector, it is they.
+    /// their rows. The choice is 4 bits if those take no more, as for a vector.
     pub(super) fn smallest_matrix(self, plain: Choice, bytes: impl Fn(Choice) -> usize) -> Choice {
         let (shape, len) = (self.shape, self.shape.num_elements());
         let widths = (1..shape.len()).map(|axis| shape[axis..].iter().product());
@@ -118,7 +118,7 @@ impl Choice {
         self.compression.family.low_rank(self, len)
     }
 
-    /// For the factors of a low-rank matrix, which can share a payload with those of any other.
+    /// Drops the width, so that the factors of all low-rank matrices can share a payload.
     pub fn for_factors(self) -> Self {
         Self { width: 0, ..self }
     }
@@ -143,7 +143,7 @@ impl Compression {
         )
     }
 
-    /// The choice that heeds no stage.
+    /// Returns the choice before it is fitted to a tensor or a stage.
     pub(crate) fn plain(self, precision: Precision) -> Choice {
         Choice {
             compression: self,
@@ -167,7 +167,7 @@ impl PartialEq for Compression {
     }
 }
 
-/// As its name.
+/// A compression is stored as its name.
 impl Serialize for Compression {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)

@@ -32,7 +32,7 @@ impl Family for DenseFamily {
     }
 }
 
-/// The values as they are. Nothing is lost, so it leaves no residual.
+/// Sends the values as they are. Nothing is lost, so there is no residual.
 pub(super) struct Dense {
     pub precision: Precision,
     /// How many times larger than a rank's input the values can be.

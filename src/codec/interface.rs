@@ -32,7 +32,7 @@ pub(crate) trait Codec: Send {
         false
     }
 
-    /// It may write over the values, and never over the old residual.
+    /// May write over the values, but not over the old residual, which a failed step still needs.
     fn encode(&self, input: Input, columns: &Columns) -> Encoded;
 
     /// Says why a payload of the right length cannot have come from `encode`.
@@ -43,7 +43,7 @@ pub(crate) trait Codec: Send {
     fn decode(&self, payloads: Payload, columns: &Columns, spare: Option<Tensor<1>>) -> Tensor<1>;
 }
 
-/// Stands for `scale * values + residual`, where no residual is zero.
+/// Stands for `scale * values + residual`. A missing residual counts as zero.
 pub(crate) struct Input {
     pub values: Tensor<1>,
     pub scale: f64,
@@ -52,13 +52,9 @@ pub(crate) struct Input {
 
 impl Input {
     pub fn into_operands(self) -> Operands {
-        let Self {
-            values,
-            scale,
-            residual,
-        } = self;
+        let (values, scale) = (self.values, self.scale);
         let zeros = || flat::zeros(values.dims()[0], values.dtype(), &values.device());
-        let addend = residual.unwrap_or_else(zeros);
+        let addend = self.residual.unwrap_or_else(zeros);
         Operands {
             values,
             scale,
@@ -73,7 +69,7 @@ pub(crate) struct Encoded {
     pub residual: Option<Tensor<1>>,
 }
 
-/// Room in a float for a block's sum, and for residuals far above the gradients.
+/// Inputs stay this factor below overflow, to leave room for a block's sum and for large residuals.
 pub(super) const HEADROOM: f64 = (1u64 << 26) as f64;
 
 /// [`Codec::validate`] for bare floats, whose `exponent` bits are all set unless they are finite.

@@ -20,7 +20,7 @@ impl Compression {
     }
 }
 
-/// Its parameter is the rank.
+/// This family's parameter is the rank.
 pub(super) struct LowRankFamily;
 
 impl Family for LowRankFamily {
@@ -56,7 +56,7 @@ impl Family for LowRankFamily {
         })
     }
 
-    /// That of the factors.
+    /// Only the factors travel, and they are sent dense.
     fn codec(&self, choice: Choice) -> Box<dyn Codec> {
         Box::new(Dense {
             precision: choice.precision,

@@ -11,7 +11,7 @@ pub(crate) enum Payload {
 }
 
 impl Payload {
-    /// `count` payloads of `len` bytes. `fill` gets the number of each, and its bytes as zeros.
+    /// Uploads `count` payloads of `len` bytes. `fill` gets each one's index and its zeroed bytes.
     pub fn upload(
         count: usize,
         len: usize,
@@ -20,7 +20,7 @@ impl Payload {
         mut fill: impl FnMut(usize, &mut [u8]),
     ) -> Self {
         let elements = len.div_ceil(dtype.size());
-        // Aligned for the type, so that a host tensor can take the memory over.
+        // The bytes are aligned for the type, so that a host tensor can take the memory over.
         let mut bytes = match dtype.size() {
             8 => Bytes::from_elems(vec![0u64; count * elements]),
             _ => Bytes::from_elems(vec![0u32; count * elements]),
@@ -36,7 +36,7 @@ impl Payload {
         }
     }
 
-    /// Only for a payload on a CPU, where this cannot fail.
+    /// The payload must be on a CPU, where reading it cannot fail.
     pub fn into_host(self) -> TensorData {
         match self {
             Self::Words(words) => words.into_data(),
@@ -44,7 +44,7 @@ impl Payload {
         }
     }
 
-    /// The bytes of each payload, with its padding. It waits for the device once.
+    /// Returns the bytes of each payload, with its padding. It waits for the device once.
     pub fn download(payloads: Vec<Self>) -> Result<Vec<TensorData>> {
         if payloads.is_empty() {
             return Ok(Vec::new());

@@ -34,7 +34,7 @@ impl Default for Compression {
     }
 }
 
-/// Its parameter is the number of bits.
+/// This family's parameter is the number of bits.
 pub(super) struct QuantizedFamily;
 
 impl Family for QuantizedFamily {
@@ -62,7 +62,7 @@ impl Family for QuantizedFamily {
     }
 }
 
-/// One CNTK record for each column.
+/// Sends one CNTK record for each column.
 struct Quantized {
     format: RecordFormat,
     statistic: Statistic,

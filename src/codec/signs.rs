@@ -6,7 +6,7 @@ use crate::Result;
 use crate::layout::{Columns, Precision, SignFormat};
 use crate::ops::flat;
 
-/// A full band of up to this many values is never cut lower: its owner has little to do.
+/// A band of up to this many values keeps all its rows, since its owner has little to do.
 const LIGHT_BAND: usize = 1 << 17;
 
 impl Compression {
@@ -47,7 +47,7 @@ impl Family for SignsFamily {
     }
 }
 
-/// One record for each band of rows.
+/// Sends one record for each band of rows.
 struct Signs(SignFormat);
 
 impl Codec for Signs {
@@ -55,7 +55,7 @@ impl Codec for Signs {
         4 * self.0.record_words(len)
     }
 
-    /// A wide matrix with too few bands to go round gets lower ones, though each sends its factors.
+    /// A wide matrix with fewer bands than ranks gets lower bands, though each must send its scales.
     fn own_block(&self, len: usize, ranks: usize) -> Option<usize> {
         let (width, most) = (self.0.width, SignFormat::BAND_ROWS);
         let rows = len.div_ceil(ranks).max(LIGHT_BAND).div_ceil(width);

@@ -34,11 +34,11 @@ impl Compression {
     }
 }
 
-/// Its parameter is the density.
+/// This family's parameter is the density.
 pub(super) struct SparseFamily {
     names: &'static str,
     usual_density: f64,
-    /// Without a format of its own, it heeds the setting.
+    /// The format of the kept values. With `None`, the `top_k_values` setting decides.
     values: Option<ValueFormat>,
 }
 
@@ -87,22 +87,15 @@ impl Family for SparseFamily {
         density * (halvings * (1.0 - progress.min(1.0))).ceil().exp2()
     }
 
-    fn fit(
-        &self,
-        plain: Choice,
-        Subject {
-            shape,
-            block,
-            mut stage,
-        }: Subject,
-    ) -> Choice {
+    fn fit(&self, plain: Choice, subject: Subject) -> Choice {
+        let (shape, block, mut stage) = (subject.shape, subject.block, subject.stage);
         stage.top_k_values = self.values.unwrap_or(stage.top_k_values);
         let whole = match stage.top_k_values {
             ValueFormat::F32 => Compression::none(),
             ValueFormat::Bf16 | ValueFormat::Int8 => Compression::bf16(),
             ValueFormat::Int3 => Compression::default(),
         };
-        // Each value of a bias or a norm acts on a whole row, and they cost little.
+        // Vectors are not thinned: they cost little, and each value acts on a whole row.
         let is_spared = self.values.is_some() && shape.len() == 1;
         let (sparse, whole) = (Choice { stage, ..plain }, whole.plain(plain.precision));
         let bytes = |choice: Choice| choice.bytes(shape.num_elements(), block);
@@ -125,7 +118,7 @@ impl Family for SparseFamily {
     }
 }
 
-/// Each column's largest magnitudes, with their indices.
+/// Sends each column's largest magnitudes, with their indices.
 struct Sparse(SparseFormat);
 
 impl Codec for Sparse {

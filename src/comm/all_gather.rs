@@ -10,16 +10,16 @@ use serde::de::DeserializeOwned;
 use super::{Call, Hosts, seal};
 use crate::{Error, Result, Worker};
 
-/// The ranks that have just met.
+/// Where the ranks of a job are, as they told each other in `introduce`.
 pub(crate) struct Membership {
     pub hosts: Hosts,
     /// For each rank, the first one of its process.
     pub processes: Vec<usize>,
-    /// Random, and the same on all of them.
+    /// A random number that is the same on all ranks.
     pub id: u64,
 }
 
-/// As bytes, so that a message has the same length in every run.
+/// Returns bytes and not a number, so that a message has the same length in every run.
 fn random_bytes() -> [u8; 8] {
     RandomState::new().hash_one(()).to_le_bytes()
 }
@@ -77,7 +77,7 @@ impl Worker {
         all_are.then(|| self.open(&messages)).transpose()
     }
 
-    /// Sends each rank its own value, or all the only one. Returns what came from each rank that
+    /// Sends `values[rank]` to each rank, or a single value to all. Returns what came from each rank that
     /// makes this call too. One that has no batch is in its next call, and counts as absent.
     pub(crate) fn swap_among_present<T: Serialize + DeserializeOwned>(
         &self,

@@ -9,7 +9,7 @@ use super::link::Link;
 use super::lock;
 use crate::{BulkChannel, CommError, Error, Result};
 
-/// Uses the bulk channel. Without one, an exchange takes place when it is received.
+/// The exchanges of one sum. Without a bulk channel, an exchange takes place when it is received.
 pub(crate) struct Bulk<'a> {
     link: &'a Link,
     rank: usize,

@@ -5,7 +5,7 @@
 pub(crate) struct Hosts(Vec<Vec<usize>>);
 
 impl Hosts {
-    /// From what [`Communicator::host`](crate::Communicator::host) says on each rank.
+    /// Groups the ranks by what [`Communicator::host`](crate::Communicator::host) says on each.
     pub fn new(labels: &[usize]) -> Self {
         let mut hosts: Vec<Vec<usize>> = Vec::new();
         for (rank, label) in labels.iter().enumerate() {

@@ -15,7 +15,7 @@ use crate::CommError;
 #[derive(Debug)]
 pub(super) struct Hub {
     state: Mutex<State>,
-    /// One per thread, so that a message wakes only one that can go on.
+    /// Each thread has its own, so that a message wakes only a thread that can go on.
     wakers: Vec<Condvar>,
 }
 
@@ -34,7 +34,7 @@ struct Thread {
     mailboxes: [Vec<VecDeque<Bytes>>; CHANNELS],
     /// By channel, the ids of its partners in each exchange under way.
     partners: [VecDeque<Vec<usize>>; CHANNELS],
-    /// After a failure its mailboxes are out of step, so only a shrink ends it.
+    /// A failure leaves the thread's mailboxes out of step, so only a shrink clears it.
     failure: Option<CommError>,
     is_gone: bool,
     is_shrinking: bool,
@@ -58,7 +58,7 @@ impl Thread {
 }
 
 impl State {
-    /// One that has been left out keeps its id.
+    /// A thread that has been left out keeps its id as its rank.
     fn rank_of(&self, id: usize) -> usize {
         self.members.binary_search(&id).unwrap_or(id)
     }
@@ -122,7 +122,7 @@ impl Hub {
         state.departures.iter().map(|&(id, _)| id).collect()
     }
 
-    /// For good, so that no shrink waits for it.
+    /// Removes the thread for good, so that no shrink waits for it.
     pub fn leave(&self, id: usize, reason: &str) {
         let mut state = lock(&self.state);
         let failure = CommError::rank_lost(state.rank_of(id), reason);

@@ -10,7 +10,7 @@ use crate::{CommError, Result};
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// Its thread starts with the first job. Dropping it waits for the jobs that are left.
+/// The queue's thread starts with the first job. Dropping the queue waits for the jobs that are left.
 pub(crate) struct JobQueue {
     name: String,
     thread: Mutex<Option<(Sender<Job>, JoinHandle<()>)>>,
@@ -44,7 +44,7 @@ impl JobQueue {
         let job = move || {
             let result = catch_unwind(AssertUnwindSafe(job));
             drop(token);
-            // Nobody may be waiting for it.
+            // The caller may have dropped its `Pending`.
             let _ = sender.send(result);
         };
         jobs.send(Box::new(job)).map_err(CommError::transport)?;

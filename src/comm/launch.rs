@@ -48,7 +48,7 @@ where
 
     let run = |communicator: ThreadCommunicator| {
         let rank = communicator.rank();
-        // Outlives `work`, so that the peers hear the outcome and not a mere drop.
+        // The worker outlives `work`, so that the peers hear the outcome and not a mere drop.
         let worker = Worker::new(communicator)?;
         let result = worker.run_caught(&work);
         match &result {

@@ -14,7 +14,7 @@ const VARIABLES: [[&str; 2]; 4] = [
     ["SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
 ];
 
-/// For those who do want separate runs, as in a sweep.
+/// This variable allows separate runs, as a sweep wants.
 const OPT_OUT: &str = "BURN_COMPRESS_SEPARATE_RUNS";
 
 fn number(variable: &str) -> Option<usize> {

@@ -14,20 +14,20 @@ const MEASURABLE_TIME: Duration = Duration::from_millis(25);
 /// Exchanges that are timed in series, which evens out when the ranks started.
 const SERIES: u32 = 2;
 
-/// As the slowest rank sees it.
+/// The link's speed, as the slowest rank sees it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LinkSpeed {
-    /// Of an exchange with nothing in it.
+    /// The latency, which is the time of an empty exchange.
     pub delay: Duration,
     /// What one rank sends to all the others together, while they send as much.
     pub bytes_per_second: f64,
 }
 
 impl Worker {
-    /// Collective, and all ranks get the same result. Messages grow until they take a measurable time,
+    /// Times the link, with one result on all ranks. Messages grow until they take a measurable time,
     /// or until a rank sends `enough` bytes, which must be the same on all.
     pub(crate) fn probe(&self, enough: usize) -> Result<LinkSpeed> {
-        // The first may have to connect, or to wait for a sum in the background.
+        // The first exchange may have to connect, or to wait for a sum in the background.
         let latency = self.time(0)?.min(self.time(0)?).min(self.time(0)?);
         let measurable = latency.saturating_add(MEASURABLE_TIME.max(latency.saturating_mul(2)));
         let most = enough.clamp(FEWEST_BYTES, MOST_BYTES);
@@ -53,7 +53,7 @@ impl Worker {
     fn time(&self, bytes: usize) -> Result<Duration> {
         let others = self.size() - 1;
         let message = Bytes::from(vec![0; bytes.checked_div(others).unwrap_or(0)]);
-        // So that no rank's clock runs while another prepares.
+        // This barrier keeps one rank's clock from running while another prepares.
         self.all_gather(Call::Forecast, Ok(()))?;
         let (mut bulk, start) = (self.bulk(), Instant::now());
         for _ in 0..SERIES {

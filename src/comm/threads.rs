@@ -14,20 +14,20 @@ use crate::{BulkChannel, CommError, Communicator, Error, Result};
 /// [`run_threads`](crate::run_threads) does the rest for you.
 #[derive(Debug)]
 pub struct ThreadCommunicator {
-    end: End,
+    end: Endpoint,
     rank: usize,
     size: usize,
 }
 
 /// One thread's end of one channel.
 #[derive(Debug)]
-struct End {
+struct Endpoint {
     id: usize,
     channel: usize,
     hub: Arc<Hub>,
 }
 
-impl BulkChannel for End {
+impl BulkChannel for Endpoint {
     fn send(&mut self, outgoing: Vec<Bytes>) -> Result<(), CommError> {
         self.send_to_some(outgoing.into_iter().map(Some).collect())
     }
@@ -58,7 +58,7 @@ impl ThreadCommunicator {
         }
         let hub = Arc::new(Hub::new(size));
         let communicator = |rank| Self {
-            end: End {
+            end: Endpoint {
                 id: rank,
                 channel: SMALL,
                 hub: Arc::clone(&hub),
@@ -97,7 +97,7 @@ impl Communicator for ThreadCommunicator {
     }
 
     fn bulk_channel(&mut self) -> Option<Box<dyn BulkChannel>> {
-        Some(Box::new(End {
+        Some(Box::new(Endpoint {
             id: self.end.id,
             channel: BULK,
             hub: self.hub(),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Call;
 use crate::{Error, Result, Worker};
 
-/// Small enough that a piece beats any sensible deadline, and that copies of it cost little.
+/// A piece is small enough to beat any sensible deadline, and to be cheap to copy.
 const PIECE_BYTES: usize = 1 << 24;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -99,7 +99,7 @@ impl Worker {
             {
                 let part = route.part(exchange, from, rank);
                 Error::check_len(from, message, part.len())?;
-                // It grows as bytes come, so that a damaged length cannot take all memory.
+                // The buffer grows as bytes come, so that a damaged length cannot take all memory.
                 bytes.resize(bytes.len().max(part.end), 0);
                 bytes[part].copy_from_slice(message);
             }

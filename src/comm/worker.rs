@@ -203,7 +203,7 @@ impl Worker {
         self.link.is_stopping.load(Ordering::Relaxed)
     }
 
-    /// [`Communicator::exchange`], counted. Only for ranks that agree on what comes next.
+    /// Makes a [`Communicator::exchange`] and counts it. The ranks must agree on what comes next.
     pub(crate) fn exchange(&self, outgoing: &[&[u8]], incoming: &mut [Vec<u8>]) -> Result<()> {
         match (self.link.channel(), &self.agreements) {
             (None, _) => self.wait_idle(),
@@ -226,7 +226,7 @@ impl Worker {
         traffic.time += time;
     }
 
-    /// For the exchanges of one sum, after those of any sum in the background. They are not counted.
+    /// Waits for any sum in the background, and opens the next sum's exchanges, which are not counted.
     pub(crate) fn bulk(&self) -> Bulk<'_> {
         self.wait_idle();
         Bulk::new(&self.link, self.rank())
@@ -243,9 +243,7 @@ impl Worker {
             .agreements
             .take()
             .expect("no agreement starts another");
-        worker
-            .run_on(&queue, job)
-            .inspect_err(|error| self.leave(&error.to_string()))
+        self.submit(&queue, worker, job)
     }
 
     /// Runs a job of [bulk](Self::bulk) exchanges in the background, after earlier ones. Its
@@ -257,23 +255,23 @@ impl Worker {
         let mut worker = self.clone();
         worker.agreements = None;
         let queue = worker.sums.take().expect("no sum starts another");
-        worker
-            .run_on(&queue, job)
-            .inspect_err(|error| self.leave(&error.to_string()))
+        self.submit(&queue, worker, job)
     }
 
-    fn run_on<T: Send + 'static>(
-        self,
+    fn submit<T: Send + 'static>(
+        &self,
         queue: &JobQueue,
+        worker: Worker,
         job: impl FnOnce(&Worker) -> T + Send + 'static,
     ) -> Result<Pending<T>> {
-        queue.submit(move || {
-            catch_unwind(AssertUnwindSafe(|| job(&self))).unwrap_or_else(|panic| {
-                // The caller may not look for a long time, and the others are waiting now.
-                self.leave(&panicked(&*panic));
+        let pending = queue.submit(move || {
+            catch_unwind(AssertUnwindSafe(|| job(&worker))).unwrap_or_else(|panic| {
+                // The other ranks wait now, and the caller may not look at the result for long.
+                worker.leave(&panicked(&*panic));
                 resume_unwind(panic)
             })
-        })
+        });
+        pending.inspect_err(|error| self.leave(&error.to_string()))
     }
 
     /// Runs this rank's work and its background exchanges to their end. A panic becomes an error.
@@ -288,13 +286,13 @@ impl Worker {
 
     /// Waits for all jobs in the background.
     pub(crate) fn wait_idle(&self) {
-        // In this order, since an agreement starts its sum.
+        // Agreements come first, since an agreement starts its sum.
         for queue in self.agreements.iter().chain(&self.sums) {
             queue.wait_idle();
         }
     }
 
-    /// Leaves for good over an error that the others cannot know of, and would wait through.
+    /// Leaves the job after a local error, since the other ranks would otherwise wait for this one.
     pub(crate) fn abort(&self, error: &Error) {
         if !matches!(error, Error::Comm(_)) {
             self.leave(&error.to_string());
@@ -309,12 +307,12 @@ impl Worker {
         }
     }
 
-    /// A number for something that all ranks have just made together, so it is the same on each.
+    /// Numbers something that all ranks have just made together, so the id is the same on each.
     pub(crate) fn new_id(&self) -> u32 {
         self.ids.fetch_add(1, Ordering::Relaxed) + 1
     }
 
-    /// For work that can fail on this rank alone, with no exchange after it to tell the others.
+    /// Aborts if work failed on this rank alone, with no exchange after it to tell the others.
     pub(crate) fn abort_on_error<T>(&self, result: Result<T>) -> Result<T> {
         result.inspect_err(|error| self.abort(error))
     }

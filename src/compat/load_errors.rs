@@ -35,7 +35,7 @@ mod tests {
 
     use super::*;
 
-    /// Its scales have too few bits.
+    /// The record of a frozen layer, with scales that will have too few bits.
     #[derive(Module, Debug)]
     struct Misfit {
         int8_codes_v1: Param<Tensor<2, Int>>,

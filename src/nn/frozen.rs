@@ -91,7 +91,7 @@ impl FrozenLinear {
         self.weights.look_up(ids)
     }
 
-    /// The inputs, then the outputs.
+    /// Returns `[d_input, d_output]`.
     pub(crate) fn dims(&self) -> [usize; 2] {
         self.weights.dims()
     }
@@ -113,7 +113,7 @@ impl FrozenLinear {
         (name, self.lazy(self.floats_id, [len], Weights::float_bits))
     }
 
-    /// Read only on demand, so that an optimizer can walk the model at every step at no cost.
+    /// The tensor is read only on demand, so that an optimizer's walks over the model cost nothing.
     fn lazy<const D: usize>(
         &self,
         id: ParamId,

@@ -80,7 +80,7 @@ impl QuantizedLinear {
     }
 }
 
-/// With [`LinearPrecision::Int8`].
+/// The layer gets [`LinearPrecision::Int8`].
 impl From<Linear> for QuantizedLinear {
     fn from(linear: Linear) -> Self {
         Self(Rounded::new(linear, false, LinearPrecision::default()))

@@ -48,7 +48,7 @@ struct Operand {
     dims: [usize; 2],
     dtype: DType,
     device: Device,
-    /// `None` if the matrix is empty. For `a`, this is its transpose.
+    /// The packed matrix, unless it is empty. The operand `a` is packed transposed.
     packed: Option<PackedWeights>,
 }
 

@@ -22,12 +22,12 @@ pub(crate) struct Rounded {
     /// An embedding table has a row for each output, and no bias.
     is_table: bool,
     precision: LinearPrecision,
-    /// Clones share it, so it is replaced and never cleared.
+    /// Clones share this cache, so a change of the floats replaces it and never clears it.
     integers: Arc<OnceLock<Weights>>,
 }
 
 impl Rounded {
-    /// The only way to make one, so that no change to the floats can keep the old integers.
+    /// Every change goes through this constructor, so that new floats never keep old integers.
     pub fn new(floats: Linear, is_table: bool, precision: LinearPrecision) -> Self {
         Self {
             floats,
@@ -61,7 +61,7 @@ impl Rounded {
         self.floats
     }
 
-    /// The inputs, then the outputs. It does not draw the weights.
+    /// Returns `[d_input, d_output]` without drawing the weights.
     pub fn dims(&self) -> [usize; 2] {
         if self.is_table {
             let [rows, columns] = self.floats.weight.lazy_shape().dims();
@@ -90,7 +90,7 @@ impl Rounded {
         with_linear_gradients(output, input, self.matrix(), bias)
     }
 
-    /// With nothing rounded.
+    /// Multiplies in floats, with nothing rounded.
     #[track_caller]
     pub fn forward_exactly<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         match self.is_table {
@@ -99,7 +99,7 @@ impl Rounded {
         }
     }
 
-    /// Only for a table. The gradients are those of the floats.
+    /// Returns a table's rounded rows, with the gradients of the float rows.
     #[track_caller]
     pub fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         let rows = or_panic("Embedding", self.integers()).look_up(ids.clone());
@@ -132,7 +132,7 @@ impl Rounded {
         if let Some(integers) = self.integers.get() {
             return Ok(integers);
         }
-        // Not under the lock: while packing waits for Rayon, its thread may run another `forward`.
+        // Packing takes no lock: while it waits for Rayon, its thread may run another `forward`.
         let mut integers = Weights::encode(self.matrix(), self.precision)?;
         if let Some(bias) = &self.floats.bias {
             integers = integers.with_bias(bias.val());

@@ -43,7 +43,7 @@ impl Weights {
         })
     }
 
-    /// The inputs, then the outputs.
+    /// Returns `[d_input, d_output]`.
     pub fn dims(&self) -> [usize; 2] {
         match self {
             Self::Lines(weights, _) => weights.dims(),
@@ -140,13 +140,13 @@ impl Weights {
         let weight = match self {
             Self::Blocks(weights) if has_rows => return weights.with_gradient(output, input),
             Self::Lines(weights, _) if input.is_tracked() => weights.unquantize(),
-            // Its values do not matter. The call only keeps the output in the input's graph.
+            // The weights do not matter here. The call only keeps the output in the input's graph.
             _ => self.bias().unsqueeze::<2>().expand(self.dims()),
         };
         with_linear_gradients(output, input, weight, self.bias())
     }
 
-    /// The weights of the outputs `ids`, which makes this an embedding table. It is in blocks.
+    /// Returns the rows `ids` of an embedding table, whose weights are always in blocks.
     #[track_caller]
     pub fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         let Self::Blocks(weights) = self else {

@@ -51,7 +51,7 @@ pub(crate) fn moved<const D: usize, K: Basic>(
     catch_fault(|| tensor.to_device(device))
 }
 
-/// For a call into Burn that reads from a device, and has no way to return its fault.
+/// Turns the panic of a call into Burn that reads from a faulty device into an error.
 pub(crate) fn catch_fault<T>(read: impl FnOnce() -> T) -> Result<T> {
     let fault = |panic: Box<dyn Any + Send>| ExecutionError::with_context(message_of(&*panic));
     Ok(catch_unwind(AssertUnwindSafe(read)).map_err(fault)?)

@@ -25,7 +25,7 @@ pub(crate) fn cast<const D: usize>(tensor: Tensor<D>, dtype: DType) -> Tensor<D>
     }
 }
 
-/// Burn's `cat` copies even a single tensor.
+/// Concatenates, but returns a single part as it is, which Burn's `cat` would copy.
 pub(crate) fn joined<const D: usize, K: Basic>(
     parts: Vec<Tensor<D, K>>,
     axis: usize,
@@ -90,6 +90,14 @@ impl Operands {
     }
 }
 
+fn decode(
+    records: Tensor<1, Int>,
+    values: Tensor<1>,
+    op: impl FnOnce(DispatchTensor, DispatchTensor) -> DispatchTensor,
+) -> Tensor<1> {
+    Tensor::from_dispatch(op(records.into_dispatch(), values.into_dispatch()))
+}
+
 pub(crate) fn quantize(
     operands: Operands,
     columns: &Columns,
@@ -108,14 +116,9 @@ pub(crate) fn unquantize(
     format: RecordFormat,
     mode: WriteMode,
 ) -> Tensor<1> {
-    let (records, values) = (records.into_dispatch(), values.into_dispatch());
-    Tensor::from_dispatch(Dispatch::unquantize_columns(
-        records,
-        values,
-        columns.clone(),
-        format,
-        mode,
-    ))
+    decode(records, values, |records, values| {
+        Dispatch::unquantize_columns(records, values, columns.clone(), format, mode)
+    })
 }
 
 pub(crate) fn encode_signs(
@@ -134,13 +137,9 @@ pub(crate) fn decode_signs(
     bands: &Columns,
     format: SignFormat,
 ) -> Tensor<1> {
-    let (records, values) = (records.into_dispatch(), values.into_dispatch());
-    Tensor::from_dispatch(Dispatch::decode_signs(
-        records,
-        values,
-        bands.clone(),
-        format,
-    ))
+    decode(records, values, |records, values| {
+        Dispatch::decode_signs(records, values, bands.clone(), format)
+    })
 }
 
 pub(crate) fn multiply_rows(
@@ -210,14 +209,9 @@ pub(crate) fn scatter(
     format: SparseFormat,
     mode: WriteMode,
 ) -> Tensor<1> {
-    let (records, values) = (records.into_dispatch(), values.into_dispatch());
-    Tensor::from_dispatch(Dispatch::scatter_columns(
-        records,
-        values,
-        columns.clone(),
-        format,
-        mode,
-    ))
+    decode(records, values, |records, values| {
+        Dispatch::scatter_columns(records, values, columns.clone(), format, mode)
+    })
 }
 
 pub(crate) fn add_rows(rows: Tensor<1>, len: usize, precision: Precision) -> Tensor<1> {

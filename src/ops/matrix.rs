@@ -33,7 +33,7 @@ use crate::{Error, Result};
 /// ```
 #[derive(Clone)]
 pub struct QuantizedMatrix {
-    /// `None` if there are no values. Columns of no values have bounds of zero.
+    /// An empty matrix has no records, and the bounds of its columns are zero.
     records: Option<Tensor<1, Int>>,
     dims: [usize; 2],
     format: RecordFormat,
@@ -42,13 +42,9 @@ pub struct QuantizedMatrix {
 
 impl QuantizedMatrix {
     pub(super) fn new(records: Tensor<1, Int>, dims: [usize; 2], format: RecordFormat) -> Self {
-        let device = records.device();
-        Self {
-            records: Some(records),
-            dims,
-            format,
-            device,
-        }
+        let empty = Self::empty(dims, format, records.device());
+        let records = Some(records);
+        Self { records, ..empty }
     }
 
     pub(super) fn empty(dims: [usize; 2], format: RecordFormat, device: Device) -> Self {

@@ -11,7 +11,7 @@ use crate::backends::{CompressionOps, share_memory};
 use crate::layout::{Precision, SCAN_GROUP, ScanSum, scan_parts};
 use crate::ops::device::download_all;
 
-/// Brings any f32 to where its square is finite.
+/// This factor brings any f32 to where its square is finite.
 const SHRINK: f64 = 1.0 / (1u128 << 80) as f64;
 
 #[derive(Clone, Copy, Default)]
@@ -67,7 +67,7 @@ pub(crate) fn are_equal(first: &[Option<Tensor<1>>], second: &[Option<Tensor<1>>
         match pair {
             (None, None) => {}
             (Some(a), Some(b)) if share_memory([a, b]) => {}
-            // Only its size is kept, so that the gaps of a whole model are never in memory.
+            // Only a difference's size is kept, so that those of a whole model are never in memory.
             (Some(a), Some(b)) if (a.shape(), a.dtype()) == (b.shape(), b.dtype()) => {
                 gaps.push(Some((a.clone() - b.clone()).abs().sum()));
             }
@@ -140,7 +140,7 @@ fn launch(group: &[Member], sum: ScanSum) -> Tensor<1, Int> {
     ))
 }
 
-/// It adds the parts' sums both as words and as floats. The caller knows which they are.
+/// Adds the parts' sums both as words and as floats. The caller knows which they are.
 fn merge<'a>(parts: impl Iterator<Item = &'a [u8]>, precision: Precision) -> Scan {
     let (mut largest, mut checksum, mut squares) = (0, 0u64, 0.0);
     for part in parts {

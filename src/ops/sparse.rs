@@ -29,7 +29,7 @@ use crate::{Error, Result, TopK};
 /// ```
 #[derive(Clone)]
 pub struct SparseTensor {
-    /// `None` if there are no entries.
+    /// There are no records if there are no entries.
     pub(super) records: Option<Tensor<1, Int>>,
     len: usize,
     selection: TopK,

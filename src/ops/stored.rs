@@ -38,14 +38,9 @@ impl Serialize for QuantizedMatrix {
 
 impl<'de> Deserialize<'de> for QuantizedMatrix {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Stored {
-            dtype,
-            bits,
-            dims,
-            records,
-            ..
-        } = Stored::deserialize(deserializer)?;
-        Self::from_bytes(&records, dims, bits, dtype.float(), &Device::default())
+        let stored = Stored::deserialize(deserializer)?;
+        let (dtype, device) = (stored.dtype.float(), Device::default());
+        Self::from_bytes(&stored.records, stored.dims, stored.bits, dtype, &device)
             .map_err(de::Error::custom)
     }
 }
@@ -66,27 +61,18 @@ struct StoredSparse {
 
 impl Serialize for SparseTensor {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let TopK {
-            k,
-            block_size,
-            values,
-        } = self.selection();
+        let selection = self.selection();
         let records = self.to_bytes().map_err(ser::Error::custom)?;
         self.format()
             .validate(&records, &self.columns())
             .map_err(ser::Error::custom)?;
-        let (dtype, len, block_size) = (
-            self.format().precision,
-            self.len(),
-            block_size.and_then(NonZeroUsize::new),
-        );
         StoredSparse {
             version: Version,
-            dtype,
-            len,
-            k,
-            block_size,
-            values,
+            dtype: self.format().precision,
+            len: self.len(),
+            k: selection.k,
+            block_size: selection.block_size.and_then(NonZeroUsize::new),
+            values: selection.values,
             records,
         }
         .serialize(serializer)
@@ -95,21 +81,14 @@ impl Serialize for SparseTensor {
 
 impl<'de> Deserialize<'de> for SparseTensor {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let StoredSparse {
-            dtype,
-            len,
-            k,
-            block_size,
-            values,
-            records,
-            ..
-        } = StoredSparse::deserialize(deserializer)?;
+        let stored = StoredSparse::deserialize(deserializer)?;
         let selection = TopK {
-            k,
-            block_size: block_size.map(NonZeroUsize::get),
-            values,
+            k: stored.k,
+            block_size: stored.block_size.map(NonZeroUsize::get),
+            values: stored.values,
         };
-        Self::from_bytes(&records, len, selection, dtype.float(), &Device::default())
+        let (dtype, device) = (stored.dtype.float(), Device::default());
+        Self::from_bytes(&stored.records, stored.len, selection, dtype, &device)
             .map_err(de::Error::custom)
     }
 }

@@ -76,11 +76,11 @@ pub(super) struct Masks {
 }
 
 impl Masks {
-    /// Those of the queries from `first` on.
+    /// Returns the masks of the queries from `first` on.
     pub fn for_queries_from(&self, first: usize) -> Self {
         let rows = |mask: Tensor<3, Bool>| {
             match mask.dims()[1] {
-                // It is the same for all queries.
+                // A mask of one row serves all queries.
                 1 => mask,
                 queries => mask.narrow(1, first, queries - first),
             }
@@ -229,7 +229,7 @@ pub(super) struct Scoring<'a> {
 }
 
 impl Scoring<'_> {
-    /// The context has its heads joined, and has not met the output layer.
+    /// The returned context has its heads joined, and has yet to pass the output layer.
     #[track_caller]
     pub fn attend(
         &self,

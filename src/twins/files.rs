@@ -92,7 +92,7 @@ pub fn load_frozen(model: &mut impl Module, file: impl AsRef<Path>) -> Result<()
         return Err(fault(reason.into()));
     }
     let blank = with_layers(model, layers);
-    // Burn would panic at these.
+    // Burn's loader would panic at a tensor of the wrong kind.
     for (path, kind) in walk(&blank, Kinds) {
         let fits = |&&dtype: &&DType| {
             Kind::of(dtype) == kind

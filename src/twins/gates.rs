@@ -32,7 +32,7 @@ impl GateController {
     }
 }
 
-/// A gate that has met a sequence.
+/// A gate whose input products are ready for a whole sequence.
 pub(super) struct Gate<'a> {
     inputs: Tensor<3>,
     pub hidden: &'a Linear,

@@ -20,7 +20,7 @@ const ADAPTER: [&str; 2] = ["lora", "Reparameterization"];
 #[derive(Clone, Debug)]
 pub(super) struct Layer {
     pub form: Form,
-    /// Frozen weights do not know it.
+    /// Whether the layer is an embedding table, which frozen weights do not record.
     pub is_table: bool,
     /// A device with the model's autodiff mode, which frozen weights lack and an adapter needs.
     pub context: Device,
@@ -41,9 +41,9 @@ pub(super) enum Form {
 pub(super) enum Mode {
     Exact,
     Rounded,
-    /// As `Rounded`, and it freezes once a load has given it all its tensors.
+    /// The layer rounds, and freezes once a load has given it all its tensors.
     Awaited,
-    /// As `Exact`, and it notes how far off the rounded result would be.
+    /// The layer multiplies floats, and notes how far off the rounded result would be.
     Measured(Arc<Meters>),
 }
 
@@ -115,7 +115,7 @@ impl Layer {
         }
     }
 
-    /// The inputs, then the outputs.
+    /// Returns `[d_input, d_output]`.
     pub fn dims(&self) -> [usize; 2] {
         match &self.form {
             Form::Floats(weights, _) => weights.dims(),

@@ -15,12 +15,12 @@ pub(super) struct Meters {
     pub rows: ErrorMeter,
 }
 
-/// For each call, the squared distance and the squared size of the exact result.
+/// Holds the squared error and the squared norm of the exact result, for each call.
 #[derive(Debug, Default)]
 pub(super) struct ErrorMeter(Mutex<Vec<Tensor<1>>>);
 
 impl ErrorMeter {
-    /// Returns `exact`.
+    /// Notes the error of `rounded`, and returns `exact`.
     pub fn add<const D: usize>(&self, exact: Tensor<D>, rounded: Tensor<D>) -> Tensor<D> {
         if exact.shape().num_elements() > 0 {
             let [plain, rounded] =
@@ -32,7 +32,7 @@ impl ErrorMeter {
         exact
     }
 
-    /// NaN is positive, so that it sorts as the worst.
+    /// Returns the relative L2 error. A NaN is made positive, so that it sorts as the worst.
     pub fn error(&self) -> Result<Option<f64>> {
         let calls = lock(&self.0).clone();
         let Some(squares) = calls.into_iter().reduce(|sum, call| sum + call) else {

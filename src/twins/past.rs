@@ -10,7 +10,7 @@ impl<const D: usize> Past<D> {
         self.0.as_ref().map_or(0, |past| past.dims()[D - 2])
     }
 
-    /// The positions of a whole `sequence` that come after these.
+    /// Returns the positions of a whole `sequence` that are not yet kept.
     #[track_caller]
     pub fn unseen(&self, sequence: Tensor<3>) -> Tensor<3> {
         let (seen, len) = (self.len(), sequence.dims()[1]);
@@ -24,7 +24,7 @@ impl<const D: usize> Past<D> {
         sequence.narrow(1, seen, len - seen)
     }
 
-    /// Returns all positions.
+    /// Appends `new`, and returns all positions so far.
     pub fn append(&mut self, new: Tensor<D>) -> Tensor<D> {
         let all = match self.0.take() {
             Some(past) => Tensor::cat(vec![past, new], D - 2),
@@ -33,7 +33,7 @@ impl<const D: usize> Past<D> {
         self.0.insert(all).clone()
     }
 
-    /// For what does not grow.
+    /// Keeps a tensor that does not grow, such as the keys of a fixed memory.
     pub fn get_or(&mut self, make: impl FnOnce() -> Tensor<D>) -> Tensor<D> {
         self.0.get_or_insert_with(make).clone()
     }

@@ -19,7 +19,7 @@ const NAP_DIVISOR: u32 = 8;
 /// Short enough for a socket's buffers to keep a fast link busy.
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 
-/// For polls that all cost the same when there is nothing to do.
+/// Paces polls that all cost the same when there is nothing to do.
 #[derive(Clone, Copy)]
 pub(super) struct Backoff {
     quickest_poll: Duration,
@@ -45,7 +45,7 @@ impl Backoff {
             if is_done()? {
                 return Ok(true);
             }
-            // By `before`, so that a process that was suspended looks once more before it gives up.
+            // The time before the poll counts, so that a suspended process looks once more.
             if before - start >= timeout {
                 return Ok(false);
             }

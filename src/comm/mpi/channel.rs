@@ -43,7 +43,7 @@ unsafe impl Send for Channel {}
 unsafe impl<B: Send> Send for Transfer<B> {}
 
 impl Channel {
-    /// Collective.
+    /// Duplicates `parent`. Every rank of it must call this.
     pub fn open(
         parent: &impl mpi::traits::Communicator,
         timeout: Duration,
@@ -158,7 +158,7 @@ impl Channel {
         check_with(peer, code).map(|()| Some(transfer))
     }
 
-    /// Only once every message has arrived. MPI would deliver a stray one to whichever
+    /// Every message must have arrived first, or MPI would deliver a stray one to whichever
     /// communicator takes this one's place.
     pub fn free(&mut self) {
         if let Ok(_guard) = MpiGuard::hold() {

@@ -82,7 +82,7 @@ impl MpiCommunicator {
     /// Runs `work` as [`run_mpi`](crate::run_mpi) does, with the same timeout, and leaves MPI
     /// running. If it succeeds, so has every rank's, and it is safe to finalize.
     pub fn run<T>(self, work: impl FnOnce(Worker) -> Result<T, BoxError>) -> Result<T> {
-        // Through this, the rank leaves even if a clone of its worker lives on.
+        // Through this endpoint, the rank leaves even if a clone of its worker lives on.
         let (mut endpoint, timeout) = (self.endpoint.clone(), self.timeout);
         let worker = Worker::new(self)?;
         worker.set_timeout(timeout);
@@ -142,7 +142,7 @@ impl Communicator for MpiCommunicator {
 
 impl Drop for MpiCommunicator {
     fn drop(&mut self) {
-        // Not for long: the others may drop theirs only after more work with this rank.
+        // The wait is short, since the others may have more work before they drop theirs.
         let _ = self.endpoint.close(reason_for_drop(), LINGER);
     }
 }

@@ -38,7 +38,7 @@ struct State {
     mpi: Channel,
     rank: usize,
     channels: [Pieces; CHANNELS],
-    /// By rank, this one included.
+    /// Each rank's exit message, this rank's included.
     exits: Vec<Option<ExitMessage>>,
     exits_out: Vec<Sending>,
     exits_in: Vec<Receiving>,
@@ -76,7 +76,7 @@ impl Endpoint {
         closed.map_err(|failure| state.locate(failure))
     }
 
-    /// The new rank and size.
+    /// Goes on with the living ranks, and returns the new rank and size.
     pub fn shrink(&self, timeout: Duration) -> Result<(usize, usize), CommError> {
         let mut state = lock(&self.state);
         let failure = state.fail(CommError::transport("it has lost its connection"));
@@ -160,7 +160,7 @@ impl State {
         }
     }
 
-    /// Any failure is final, on both channels.
+    /// Runs `work` unless a call has failed, since any failure is final on both channels.
     fn attempt<T>(
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T, CommError>,
@@ -172,7 +172,7 @@ impl State {
         work(self).map_err(|failure| self.fail(self.first_death().unwrap_or(failure)))
     }
 
-    /// Returns the first failure.
+    /// Leaves the job, and returns the first failure that this rank has had.
     fn fail(&mut self, failure: CommError) -> CommError {
         self.leave(&failure, true);
         let failure = self.locate(failure);
@@ -195,7 +195,7 @@ impl State {
         failure
     }
 
-    /// Without ULFM a death ends the job, and nobody is told.
+    /// Returns the dead ranks. Without ULFM there are none, since a death ends the job.
     fn dead(&self) -> Vec<usize> {
         let dead = self.ulfm.and_then(|ulfm| self.mpi.dead(ulfm).ok());
         dead.unwrap_or_default()
@@ -232,7 +232,7 @@ impl State {
         Ok(())
     }
 
-    /// Why the first peer went whose exit message `counts`.
+    /// Returns the error in the first exit message that `counts`.
     fn lost(&self, counts: impl Fn(&ExitMessage) -> bool) -> Option<CommError> {
         let mut heard = self
             .exits_in
@@ -286,7 +286,7 @@ impl State {
 }
 
 fn drop_finished(sends: &mut Vec<Sending>) -> Result<(), CommError> {
-    // From the back, and only while they finish, so that a poll stays short with many ranks.
+    // Stops at the first unfinished send, so that a poll stays short with many ranks.
     while let Some(last) = sends.last_mut()
         && last.finish()?.is_some()
     {

@@ -27,7 +27,7 @@ impl Channel {
         Ok(ranks)
     }
 
-    /// Collective among the ranks that live. Their channel, and their ranks in this one.
+    /// All living ranks call this. Returns their new channel, and their ranks in this one.
     pub fn shrink(&self, ulfm: Ulfm, timeout: Duration) -> Result<(Self, Vec<usize>), CommError> {
         // SAFETY: the handle is live. Revoking it stops the ranks that still wait on it.
         self.derive(timeout, move |old, new| unsafe {
@@ -53,7 +53,7 @@ impl Channel {
     ) -> Result<(Self, Vec<usize>), CommError> {
         let copy = Self { raw: self.raw };
         let made = MpiGuard::hold()?.within(timeout, move || {
-            // Whole, since only the channel may cross threads, and not its handle.
+            // The closure captures the whole channel, since its bare handle may not cross threads.
             let whole = copy;
             let mut raw = whole.raw;
             check(make(whole.raw, &mut raw)).map(|()| Self { raw })

@@ -30,7 +30,7 @@ static FREED: Condvar = Condvar::new();
 /// Set once the launcher ends the job. MPI would end this process in its next call, so none follows.
 pub(super) static HAS_HUNG_UP: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
-/// MPI runs, for this thread alone, as long as this lives. A second one would deadlock.
+/// While the guard lives, MPI runs for this thread alone. Taking a second guard would deadlock.
 pub(super) struct MpiGuard(MutexGuard<'static, MpiLock>);
 
 fn wait_for_lock() -> MutexGuard<'static, MpiLock> {

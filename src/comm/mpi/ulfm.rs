@@ -18,7 +18,7 @@ pub(super) struct Ulfm {
 }
 
 impl Ulfm {
-    /// Only if the job was launched with it. MPI must be running.
+    /// Finds the calls if the job was launched with ULFM. MPI must be running.
     pub fn find() -> Option<Self> {
         static FOUND: OnceLock<Option<Ulfm>> = OnceLock::new();
         *FOUND.get_or_init(Self::look_up)

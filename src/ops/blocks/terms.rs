@@ -36,7 +36,7 @@ pub(super) fn terms_of(matrix: &Tensor<2>) -> Tensor<1, Int> {
     let means = sums / channels as f32;
     let means = means.clone() - to_bf16(means).1.reshape([1, len]);
 
-    // Roots, because the few huge weights of a real model would decide a mean of squares. Pruned
+    // Roots are averaged, since a real model's few huge weights would decide a mean of squares. Pruned
     // weights count as they would in such a mean, or the rest of a sparse input would grow huge.
     let (mut roots, mut counts, mut largest) = (zeros(), zeros(), zeros());
     for band in bands(matrix) {
@@ -56,14 +56,14 @@ pub(super) fn terms_of(matrix: &Tensor<2>) -> Tensor<1, Int> {
     to_bf16(Tensor::cat(vec![means, factors * signs.unsqueeze()], 0).transpose()).0
 }
 
-/// A bent function. With these signs the transform spreads a constant block evenly, where it would
+/// The signs are a bent function, so that the transform spreads a constant block evenly, where it would
 /// gather it into one value.
 fn sign_of(input: usize) -> f32 {
     let index = input % Blocks::LEN;
     [1.0, -1.0][(index & index >> 3).count_ones() as usize % 2]
 }
 
-/// The values two to a word, and what rounding took from each.
+/// Returns the values two to a word, and what rounding took from each.
 fn to_bf16(values: Tensor<2>) -> (Tensor<1, Int>, Tensor<1>) {
     let values = values.flatten(0, 1);
     let operands = Operands::onto_residual(values.clone(), values.zeros_like());

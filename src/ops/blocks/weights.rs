@@ -7,7 +7,9 @@ use crate::backends::{BlockOps, GradientOps, check_support, len_limit};
 use crate::layout::{BlockCodes, Blocks, Precision};
 use crate::ops::device::{download, moved};
 use crate::ops::flat::{cast, joined, upload};
-use crate::ops::integer::operands::{check_weights, fitted, fitted_bias, product_of};
+use crate::ops::integer::operands::{
+    check_weights, download_bits, fitted, fitted_bias, product_of,
+};
 use crate::ops::integer::{bands as row_bands, pack, unpack};
 
 /// Weights in [`Blocks`], in the form that their device's kernels read. They are not empty.
@@ -16,7 +18,7 @@ pub(crate) struct BlockWeights {
     codes: Tensor<1, Int>,
     scales: Tensor<1, Int>,
     terms: Tensor<1, Int>,
-    /// Zeros unless one was given.
+    /// A layer with no bias has zeros here.
     bias: Tensor<1>,
     format: Blocks,
     channels: usize,
@@ -113,7 +115,7 @@ impl BlockWeights {
         ]
     }
 
-    /// Waits for the device.
+    /// Downloads the codes and scales in their stored form.
     pub fn words(&self) -> Result<TensorData> {
         let parts = self.rows().map(|rows| {
             let words = rows.dims()[0] / self.channels;
@@ -136,14 +138,9 @@ impl BlockWeights {
             .with_bias(self.bias)
     }
 
-    /// As i32, which every store holds. Waits for the device.
+    /// Downloads each input's mean and factor.
     pub fn terms(&self) -> Result<TensorData> {
-        let bytes = download(self.terms.clone())?.as_bytes().to_vec();
-        Ok(TensorData::from_bytes_vec(
-            bytes,
-            [self.format.len],
-            DType::I32,
-        ))
+        download_bits(self.terms.clone())
     }
 
     #[track_caller]
@@ -165,10 +162,10 @@ impl BlockWeights {
             .with_bias(moved(self.bias(), device)?))
     }
 
-    /// A row of weights for each of `wanted`, which are on this device. There is at least one.
+    /// Returns a row of weights for each id in `wanted`, which is on this device and not empty.
     pub fn decode(&self, wanted: Tensor<1, Int>) -> Tensor<2> {
         let [count] = wanted.dims();
-        // So that no id wraps into the table.
+        // Ids are clamped before the cast, so that none wraps into the table.
         let wanted = match wanted.dtype() {
             DType::I64 => wanted.clamp(i32::MIN, i32::MAX).cast(DType::I32),
             DType::I32 => wanted,

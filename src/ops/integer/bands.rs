@@ -94,14 +94,10 @@ fn multiply_at_once<const D: usize>(
     product: Product,
     precision: Precision,
 ) -> Tensor<D> {
-    Tensor::from_dispatch(Dispatch::multiply_packed(
-        input.into_dispatch(),
-        packed.into_dispatch(),
-        scales.into_dispatch(),
-        bias.into_dispatch(),
-        product,
-        precision,
-    ))
+    let (input, packed) = (input.into_dispatch(), packed.into_dispatch());
+    let (scales, bias) = (scales.into_dispatch(), bias.into_dispatch());
+    let output = Dispatch::multiply_packed(input, packed, scales, bias, product, precision);
+    Tensor::from_dispatch(output)
 }
 
 #[cfg(all(test, feature = "_cube"))]

@@ -1,10 +1,12 @@
 //! What every kind of packed weights checks and casts.
 
+use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
 use super::bands::padded_len;
 use crate::backends::check_support;
 use crate::layout::Precision;
+use crate::ops::device::download;
 use crate::ops::flat::cast;
 use crate::{Error, Result};
 
@@ -40,6 +42,12 @@ pub(crate) fn fitted_bias(bias: Tensor<1>, replaced: &Tensor<1>) -> Tensor<1> {
         "a bias of {len} values does not fit {channels} output channels"
     );
     cast(bias.without_autodiff().dequantize(), replaced.dtype()).to_device(&replaced.device())
+}
+
+/// Downloads 32-bit values as their bit patterns in i32, which every store holds.
+pub(crate) fn download_bits<K: Basic>(tensor: Tensor<1, K>) -> Result<TensorData> {
+    let (dims, bytes) = (tensor.dims(), download(tensor)?.as_bytes().to_vec());
+    Ok(TensorData::from_bytes_vec(bytes, dims, DType::I32))
 }
 
 /// Burn's loaders check the shape, but keep the file's type. A mapper can change either.

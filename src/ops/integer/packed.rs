@@ -2,7 +2,7 @@ use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
 
 use super::bands::{self, largest_len, padded_len};
-use super::operands::{check_weights, fitted, fitted_bias, product_of};
+use super::operands::{check_weights, download_bits, fitted, fitted_bias, product_of};
 use super::symmetric::codes_of;
 use crate::Result;
 use crate::backends::{IntegerOps, check_support, len_limit};
@@ -14,12 +14,12 @@ use crate::ops::flat::{cast, upload};
 #[derive(Clone, Debug)]
 pub(crate) struct PackedWeights {
     packed: Tensor<1, Int>,
-    /// Of the matrix that was packed: inputs, then output channels.
+    /// The packed matrix's numbers of inputs and of output channels.
     dims: [usize; 2],
     width: Width,
     precision: Precision,
     scales: Tensor<1>,
-    /// Zeros unless one was given.
+    /// A layer with no bias has zeros here.
     bias: Tensor<1>,
 }
 
@@ -34,7 +34,7 @@ impl PackedWeights {
         let device = matrix.device();
         check_weights(&device, precision, dims)?;
         if matches!(encoding, Encoding::Whole { .. }) {
-            // One scale for all cannot be found in bands.
+            // One scale for the whole matrix cannot be found band by band.
             check_support(&device, precision, padded_len(dims))?;
         }
         let matrix = cast(matrix.without_autodiff(), precision.float());
@@ -99,12 +99,7 @@ impl PackedWeights {
 
     /// The bit patterns of f32 scales, as i32. Waits for the device.
     pub fn scale_bits(&self) -> Result<TensorData> {
-        let bytes = download(self.scales())?.as_bytes().to_vec();
-        Ok(TensorData::from_bytes_vec(
-            bytes,
-            [self.dims[1]],
-            DType::I32,
-        ))
+        download_bits(self.scales())
     }
 
     #[track_caller]
@@ -207,9 +202,6 @@ pub(crate) fn pack(rows: Tensor<1, Int>, row_words: usize, width: Width) -> Tens
 }
 
 pub(crate) fn unpack(packed: Tensor<1, Int>, channels: usize, width: Width) -> Tensor<1, Int> {
-    Tensor::from_dispatch(Dispatch::unpack_rows(
-        packed.into_dispatch(),
-        channels,
-        width,
-    ))
+    let rows = Dispatch::unpack_rows(packed.into_dispatch(), channels, width);
+    Tensor::from_dispatch(rows)
 }

@@ -84,7 +84,7 @@ impl SymmetricQuantizer {
 /// What a [`SymmetricQuantizer`] makes of a tensor. It stays on the tensor's device.
 #[derive(Clone, Debug)]
 pub struct SymmetricTensor<const D: usize> {
-    /// `None` if the tensor is empty.
+    /// An empty tensor has no words.
     words: Option<Tensor<1, Int>>,
     scale: Tensor<1>,
     dims: [usize; D],
@@ -125,7 +125,7 @@ pub(super) fn codes_of(
 ) -> Tensor<2, Int> {
     let (bits, row_words) = (width.bits() as i32, width.row_words(len));
     let words = words.reshape([rows, row_words]);
-    // Not by a left shift, which NdArray refuses to let overflow.
+    // The sign is extended without a left shift, which NdArray refuses to let overflow.
     let sign = 1 << (bits - 1);
     let slots = (0..width.per_word() as i32).map(|slot| {
         let code = words.clone().bitwise_right_shift_scalar(slot * bits);
