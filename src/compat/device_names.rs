@@ -24,6 +24,8 @@ pub(crate) fn missing_backend(device: &DispatchDevice) -> Error {
 
 #[cfg(all(test, any(feature = "flex", feature = "ndarray", feature = "_cube")))]
 mod tests {
+    use burn::tensor::Device;
+
     use super::*;
 
     #[test]
