@@ -33,8 +33,8 @@
 //!
 //! [`SyncBatchNorm`] and [`Worker::gather`] are for layers and losses that need the batches of all ranks.
 //!
-//! For long runs, [`Checkpoints`] saves each rank's part on its own disk, and
-//! [`CompressedOptimizer::recover`] goes on after a rank is lost.
+//! For long runs, [`TrainingLoop`] resumes from checkpoints, goes on after a rank is lost, and
+//! stops on signals. [`Checkpoints`] saves each rank's part on its own disk.
 //!
 //! # Integer layers
 //!
@@ -127,7 +127,7 @@ pub use ops::{
 };
 pub use optim::{
     AllReduce, Checkpoints, CompressedOptimizer, CompressedOptimizerConfig, Extras,
-    PendingAllReduce, StepError,
+    PendingAllReduce, StepError, TrainingLoop, TrainingRun,
 };
 
 #[cfg(feature = "train")]

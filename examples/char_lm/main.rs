@@ -16,11 +16,11 @@ use std::process::ExitCode;
 
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn_compress::{Compression, Method, Result, Worker};
+use burn_compress::{Method, Result, Worker};
 use clap::Parser;
 
 use crate::args::Args;
-use crate::common::{Example, Keeper, Outcome, Progress, Score, Shared};
+use crate::common::{Example, Job, Outcome, Progress, Sampler, Score, Shared, Trained};
 use crate::model::Transformer;
 use crate::text::{Text, Windows};
 
@@ -57,15 +57,9 @@ impl Example for Args {
         )
     }
 
-    fn train(
-        &self,
-        worker: &Worker,
-        device: &Device,
-        text: &Text,
-        compression: Compression,
-    ) -> Result<Outcome> {
-        let seed = self.shared.seed;
-        device.seed(seed);
+    fn train(&self, job: &Job<Text>) -> Trained {
+        let (worker, device, text, compression) =
+            (job.worker, job.device, job.data, job.compression);
         let mut optim = self
             .config(compression)
             .init(self.optimizer(compression), worker)?;
@@ -82,30 +76,33 @@ impl Example for Args {
                 .min(self.steps)
         });
 
-        let keeper = Keeper::new(&self.shared, worker, self.batch_size, 1);
-        let (mut progress, mut rate) = (Progress::start(), 0.0);
-        keeper.run(&mut optim, model, |keeper, optim, model| {
-            let epoch = worker.shared_batches(text.train.len(), keeper.place.batch_size)?;
-            let batches = (0..).flat_map(|number| epoch.clone().shuffled(seed, number));
-            progress.show(worker, keeper.place.steps..self.steps);
-            for (done, indices) in (1..=last).zip(batches).skip(keeper.place.steps) {
+        let rate = |step| peak_rate * self.schedule(1.0 - step as f64 / self.steps as f64);
+        let sampler = Sampler::new(
+            &self.shared,
+            worker,
+            (text.train.len(), self.batch_size),
+            false,
+        );
+        let (training, mut progress) = (self.shared.training_loop(), Progress::start());
+        training.run(&mut optim, model, sampler.start(), |run| {
+            let steps = sampler.steps_from(run.progress())?;
+            progress.show(worker, steps.done..self.steps);
+            for (step, indices) in steps.until(last) {
                 let mut grads = GradientsParams::new();
                 if !indices.is_empty() {
-                    let loss = model.loss(text.train.batch(&indices, device));
-                    grads = self.shared.backward(optim, loss, model, indices.len())?;
+                    let loss = run.model().loss(text.train.batch(&indices, device));
+                    grads = self.shared.backward(run, loss, indices.len())?;
                 }
-                rate = peak_rate * self.schedule(1.0 - (done - 1) as f64 / self.steps as f64);
-                *model = optim.step_weighted(rate, model.clone(), grads, indices.len())?;
-                progress.step_done(optim.last_skip());
-                if keeper.ends_after_step(optim, model)? {
-                    break;
-                }
+                run.step_weighted(rate(step), grads, indices.len(), steps.after(step))?;
+                progress.step_done();
+                let done = step + 1;
                 if done % self.steps_per_evaluation() == 0 || done == self.steps {
                     // A flush would cost the outer method an exchange, so each worker scores its own replica.
                     if self.method != Method::Outer || done == self.steps {
-                        *model = optim.flush(rate, model.clone())?;
+                        run.flush(rate(step))?;
                     }
-                    keeper.save(optim, model)?;
+                    run.save()?;
+                    let (optim, model) = run.optim_and_model();
                     let loss = evaluate(worker, model, &text.validation, QUICK_WINDOWS, device)?;
                     let line = format!("step {done}/{}: loss {loss:.3}", self.steps);
                     progress.evaluated(worker, optim, loss, line)?;
@@ -113,8 +110,9 @@ impl Example for Args {
             }
             if self.method == Method::Outer && last < self.steps || self.shared.survive {
                 // A run that has ended early may have each worker's own weights, and the report needs them equal.
-                *model = optim.flush(rate, model.clone())?;
+                run.flush(rate(last.saturating_sub(1)))?;
             }
+            let (optim, model) = run.optim_and_model();
             let value = evaluate(worker, model, &text.validation, usize::MAX, device)?;
             let score = Score {
                 key: "validation_loss",
@@ -122,7 +120,7 @@ impl Example for Args {
                 loss: value,
                 text: format!("{value:.4}"),
             };
-            Outcome::new(worker, model, optim, &progress, score)
+            Ok(Outcome::new(worker, model, optim, &progress, score)?)
         })
     }
 }

@@ -7,9 +7,13 @@ use anyhow::{Context, Result, ensure};
 use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
-use burn_compress::{CompressedOptimizer, CompressedOptimizerConfig, Compression, Worker};
+use burn_compress::{
+    Checkpoints, CompressedOptimizer, CompressedOptimizerConfig, Compression, TrainingLoop,
+    TrainingRun, Worker,
+};
 use clap::builder::RangedU64ValueParser;
 
+use super::Position;
 use super::backend::Backend;
 
 const COMPARED: [&str; 8] = [
@@ -163,14 +167,33 @@ impl Shared {
         config
     }
 
+    /// Whether each worker saves its own part of a checkpoint.
+    pub fn has_parts(&self) -> bool {
+        self.survive || self.keep.is_some()
+    }
+
+    pub fn training_loop(&self) -> TrainingLoop {
+        let training = TrainingLoop::new().with_fault_tolerance(self.survive);
+        match &self.checkpoint {
+            None => training,
+            Some(folder) if !self.has_parts() => training.with_checkpoints(folder),
+            Some(folder) => training.with_checkpoint_parts(
+                Checkpoints::new(folder)
+                    .with_keep(self.keep.unwrap_or(2))
+                    .with_background(self.keep.is_some())
+                    .with_lost_parts(self.survive),
+            ),
+        }
+    }
+
     /// The gradients of a loss that is the mean over so many samples.
     pub fn backward(
         &self,
-        optim: &mut CompressedOptimizer,
+        run: &mut TrainingRun<impl Module, Position>,
         loss: Tensor<1>,
-        model: &impl Module,
         samples: usize,
     ) -> burn_compress::Result<GradientsParams> {
+        let (optim, model) = run.optim_and_model();
         match self.overlap {
             true => optim.backward_onto(GradientsParams::new(), loss, model, Some(samples)),
             false => Ok(GradientsParams::from_grads(loss.backward(), model)),

@@ -3,8 +3,8 @@
 mod args;
 mod backend;
 mod compare;
-mod keeper;
 mod report;
+mod sampler;
 
 use std::process::ExitCode;
 
@@ -13,15 +13,27 @@ use burn::tensor::Device;
 use burn_compress::{BoxError, Compression, Worker, run_mpi, run_threads};
 
 pub use args::{Shared, batch_size, positive};
-pub use keeper::Keeper;
 pub use report::{Outcome, Progress, Score};
+pub use sampler::{Position, Sampler};
+
+/// What one worker has for one run.
+pub struct Job<'a, D> {
+    pub worker: &'a Worker,
+    /// The device has autodiff, and is seeded.
+    pub device: &'a Device,
+    pub data: &'a D,
+    pub compression: Compression,
+}
+
+/// The outcome is `None` if a signal has stopped the run.
+pub type Trained = Result<Option<Outcome>, BoxError>;
 
 pub trait Example: Sync {
     type Data: Sync;
 
     fn shared(&self) -> &Shared;
 
-    /// Once on each machine, before `load`.
+    /// It is called once on each machine, before `load`.
     fn download(&self) -> Result<()> {
         Ok(())
     }
@@ -30,18 +42,13 @@ pub trait Example: Sync {
 
     fn describe(&self, data: &Self::Data) -> String;
 
-    /// What each worker runs. `device` has autodiff.
-    fn train(
-        &self,
-        worker: &Worker,
-        device: &Device,
-        data: &Self::Data,
-        compression: Compression,
-    ) -> burn_compress::Result<Outcome>;
+    /// What each worker runs.
+    fn train(&self, job: &Job<Self::Data>) -> Trained;
 }
 
 pub fn run(example: &impl Example) -> ExitCode {
     burn_compress::keep_freed_memory();
+    report::show_warnings();
     let launch = if example.shared().mpi {
         run_as_rank
     } else {
@@ -70,7 +77,8 @@ fn run_on_threads<E: Example>(example: &E, compressions: &[Compression]) -> Resu
     let data = example.load()?;
 
     let work = |worker| train_each(example, &worker, &devices, &data, compressions);
-    report::conclude(args, &run_threads(args.workers, work)?[0])
+    let runs = run_threads(args.workers, work)?.swap_remove(0);
+    runs.map_or(Ok(()), |runs| report::conclude(args, &runs))
 }
 
 fn run_as_rank<E: Example>(example: &E, compressions: &[Compression]) -> Result<()> {
@@ -93,18 +101,19 @@ fn run_as_rank<E: Example>(example: &E, compressions: &[Compression]) -> Result<
         let (devices, data) = prepare().map_err(|error| format!("{error:#}"))?;
         let runs = train_each(example, &worker, &devices, &data, compressions)?;
         // The first worker may have been lost meanwhile.
-        Ok((worker.rank() == 0).then_some(runs))
+        Ok(runs.filter(|_| worker.rank() == 0))
     })?;
     runs.map_or(Ok(()), |runs| report::conclude(args, &runs))
 }
 
+/// Returns `None` if a signal has stopped a run.
 fn train_each<E: Example>(
     example: &E,
     worker: &Worker,
     devices: &[Device],
     data: &E::Data,
     compressions: &[Compression],
-) -> Result<Vec<(Compression, Outcome)>, BoxError> {
+) -> Result<Option<Vec<(Compression, Outcome)>>, BoxError> {
     let (args, is_first) = (example.shared(), worker.rank() == 0);
     worker.set_timeout(args.timeout());
     let device = worker.pick_device(devices)?.autodiff();
@@ -119,10 +128,17 @@ fn train_each<E: Example>(
                 args.device.name()
             );
         }
-        Ok((
+        device.seed(args.seed);
+        let outcome = example.train(&Job {
+            worker,
+            device: &device,
+            data,
             compression,
-            example.train(worker, &device, data, compression)?,
-        ))
+        })?;
+        if outcome.is_none() && worker.rank() == 0 {
+            println!("Stopping on a signal. The last step is saved.");
+        }
+        Ok(outcome.map(|outcome| (compression, outcome)))
     };
     compressions.iter().map(train).collect()
 }

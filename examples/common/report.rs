@@ -7,16 +7,38 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use burn::module::{ModuleVisitor, Param};
 use burn::prelude::*;
-use burn_compress::{CompressedOptimizer, Compression, Skip, Stats, Worker};
+use burn_compress::{CompressedOptimizer, Compression, Stats, Worker};
 use indicatif::{HumanBytes, ProgressBar};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::{Shared, compare};
 
+/// Prints the library's warnings, such as those of a skipped step, a lost worker or a damaged checkpoint.
+pub fn show_warnings() {
+    struct Warnings;
+    impl log::Log for Warnings {
+        fn enabled(&self, metadata: &log::Metadata) -> bool {
+            metadata.target().starts_with("burn_compress")
+        }
+
+        fn log(&self, record: &log::Record) {
+            if self.enabled(record.metadata()) {
+                eprintln!("warning: {}", record.args());
+            }
+        }
+
+        fn flush(&self) {}
+    }
+    if log::set_logger(&Warnings).is_ok() {
+        log::set_max_level(log::LevelFilter::Warn);
+    }
+}
+
 /// Shows the steps on the first worker.
 pub struct Progress {
     bar: Option<ProgressBar>,
+    has_begun: bool,
     start: Instant,
     curve: Vec<(f64, f64)>,
 }
@@ -25,6 +47,7 @@ impl Progress {
     pub fn start() -> Self {
         Self {
             bar: None,
+            has_begun: false,
             start: Instant::now(),
             curve: Vec::new(),
         }
@@ -32,16 +55,17 @@ impl Progress {
 
     /// `steps` are those that are left.
     pub fn show(&mut self, worker: &Worker, steps: Range<usize>) {
+        let is_first_call = !std::mem::replace(&mut self.has_begun, true);
+        if is_first_call && steps.start > 0 && worker.rank() == 0 {
+            println!("Resuming after step {}.", steps.start);
+        }
         let bar = || ProgressBar::new(steps.end as u64).with_position(steps.start as u64);
         self.bar = (worker.rank() == 0).then(bar);
     }
 
-    pub fn step_done(&self, skip: Option<&Skip>) {
+    pub fn step_done(&self) {
         if let Some(bar) = &self.bar {
             bar.inc(1);
-            if let Some(skip) = skip {
-                bar.suspend(|| eprintln!("skipped step {}: {skip}", bar.position()));
-            }
         }
     }
 

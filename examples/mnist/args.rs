@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, ModuleOptimizer, SgdConfig};
-use burn_compress::{CompressedOptimizerConfig, Compression, LinearPrecision, Method};
+use burn_compress::{CompressedOptimizerConfig, Compression, LinearPrecision, Method, Worker};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Parser, ValueEnum};
 
-use crate::common::{Shared, batch_size, positive};
+use crate::common::{Sampler, Shared, batch_size, positive};
 
 const MOMENTUM: f64 = 0.9;
 const DOWNLOAD_FOLDER: &str = "data/mnist";
@@ -83,6 +83,15 @@ impl Args {
 
     pub fn peak_rate(&self) -> f64 {
         self.lr.unwrap_or(self.optimizer.peak_rate())
+    }
+
+    pub fn sampler<'a>(&'a self, worker: &'a Worker, samples: usize) -> Sampler<'a> {
+        Sampler::new(&self.shared, worker, (samples, self.batch_size), true)
+    }
+
+    /// Whether the loop may leave each worker with its own weights. The report needs them equal.
+    pub fn may_end_unflushed(&self) -> bool {
+        self.method == Method::Outer && self.last_epoch() < self.epochs || self.shared.survive
     }
 
     pub fn last_epoch(&self) -> usize {

@@ -12,6 +12,7 @@ mod signals;
 mod state;
 mod step;
 mod step_error;
+mod training_loop;
 mod widening;
 
 pub use all_reduce::{AllReduce, PendingAllReduce};
@@ -20,3 +21,6 @@ pub use config::CompressedOptimizerConfig;
 pub use extras::Extras;
 pub use optimizer::CompressedOptimizer;
 pub use step_error::StepError;
+#[cfg(feature = "train")]
+pub(crate) use training_loop::Store;
+pub use training_loop::{TrainingLoop, TrainingRun};

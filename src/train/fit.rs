@@ -12,7 +12,7 @@ use super::dealer::Dealer;
 use super::outputs::Packings;
 use super::position::{Done, Position};
 use super::schedule::Schedule;
-use super::store::Store;
+use crate::optim::Store;
 use crate::{BoxError, CompressedOptimizer, Error, Result, Stats, StepError};
 
 pub(super) struct Rank {

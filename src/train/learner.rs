@@ -13,10 +13,10 @@ use super::fit::Rank;
 use super::gauges::Gauge;
 use super::logger::FromAnyEpoch;
 use super::silent::Silent;
-use super::store::Store;
 use super::strategy::{Launch, Strategy};
 use crate::comm::{Call, lock};
 use crate::error::message_of;
+use crate::optim::Store;
 use crate::{Checkpoints, CompressedOptimizer, Error, StepError};
 
 /// Takes the place of Burn's `Learner`, to run a `SupervisedTraining` on every rank.

@@ -15,7 +15,6 @@ mod post;
 mod records;
 mod schedule;
 mod silent;
-mod store;
 mod strategy;
 #[cfg(unix)]
 mod terminal;

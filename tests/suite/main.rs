@@ -89,6 +89,7 @@ mod support;
 mod ties;
 mod top_k;
 mod training;
+mod training_loop;
 mod transports;
 mod twins;
 mod two_level;

@@ -1,0 +1,158 @@
+//! `TrainingLoop` resumes, outlives lost ranks and stops on signals, with no code of the user's for that.
+
+#![cfg(feature = "flex")]
+
+use std::path::Path;
+
+use burn::prelude::*;
+use burn_compress::{BoxError, Checkpoints, Error, TrainingLoop, Worker, run_threads};
+use tempfile::TempDir;
+
+use crate::cluster::{Cluster, Death};
+use crate::job::{Net, STEPS, bits};
+use crate::support::{Bag, adam, assert_close, sgd, small_config};
+
+fn in_parts(folder: &Path) -> TrainingLoop {
+    let checkpoints = Checkpoints::new(folder).with_lost_parts(true);
+    TrainingLoop::new().with_checkpoint_parts(checkpoints.with_background(true))
+}
+
+/// Trains until `end` steps are done, and saves. Returns the step that it began at, and the model.
+fn train(
+    training: TrainingLoop,
+    worker: &Worker,
+    end: usize,
+    before_step: impl Fn(usize) -> Result<(), BoxError>,
+) -> Result<Option<(usize, Vec<u32>)>, BoxError> {
+    let mut optim = adam(&small_config("1bit").with_delay(true), worker);
+    let model = optim.broadcast(Net::fixed(&Device::flex()))?;
+    training.run(&mut optim, model, 0, |run| {
+        let first = *run.progress();
+        for step in first..end {
+            before_step(step)?;
+            run.step(0.05, run.model().gradients(worker.rank(), step), step + 1)?;
+        }
+        run.save()?;
+        run.flush(0.05)?;
+        Ok((first, bits(run.model())))
+    })
+}
+
+/// Rank 0's result on three ranks.
+fn quiet_run(training: impl Fn() -> TrainingLoop + Sync, end: usize) -> (usize, Vec<u32>) {
+    let results = run_threads(3, |worker| train(training(), &worker, end, |_| Ok(())));
+    results.unwrap().remove(0).unwrap()
+}
+
+#[test]
+fn a_resumed_run_has_the_bits_of_an_unbroken_one() {
+    let gathered = |folder: &Path| TrainingLoop::new().with_checkpoints(folder);
+    let (_, unbroken) = quiet_run(TrainingLoop::new, STEPS);
+    for training in [gathered as fn(&Path) -> TrainingLoop, in_parts] {
+        let folder = TempDir::new().unwrap();
+        assert_eq!(quiet_run(|| training(folder.path()), 2).0, 0);
+        assert!(quiet_run(|| training(folder.path()), STEPS) == (2, unbroken.clone()));
+    }
+}
+
+/// All ranks have the same gradients, so the weights show a step that is lost or taken twice. The
+/// last message of the dying rank misses rank 1, which is then a step behind the others.
+#[test]
+fn a_rank_may_die_in_any_exchange_up_to_the_last() {
+    let run = |deaths| {
+        let cluster = Cluster {
+            deaths,
+            ..Cluster::of(&[0; 3])
+        };
+        cluster.run(|worker, node| {
+            let mut optim = sgd(&small_config("none"), &worker);
+            let model = Bag::new(&[40, 5], &Device::flex());
+            let weights = TrainingLoop::new().run(&mut optim, model, 0, |run| {
+                for step in *run.progress()..4 {
+                    node.arm_if(step == 2);
+                    run.step_weighted(0.1, run.model().random_gradients(0, step), 3, step + 1)?;
+                }
+                Ok(run.model().weights().concat())
+            });
+            (weights.ok().flatten(), node.exchanges())
+        })
+    };
+    let (quiet, exchanges) = run(Vec::new()).remove(0);
+    for after in 0..exchanges {
+        let results = run(vec![Death {
+            rank: 0,
+            after,
+            unreached: Some(1),
+        }]);
+        assert!(
+            results[0].0.is_none() && results[1].0 == results[2].0,
+            "after {after}"
+        );
+        assert_close(
+            results[1].0.as_ref().unwrap(),
+            quiet.as_ref().unwrap(),
+            1e-5,
+        );
+    }
+}
+
+#[test]
+fn the_survivors_rescue_their_last_step() {
+    let folder = TempDir::new().unwrap();
+    let run = |ranks| {
+        Cluster::of(&vec![0; ranks]).run(|worker, node| {
+            let mut optim = sgd(&small_config("1bit"), &worker);
+            let model = Bag::new(&[40], &Device::flex());
+            let first = in_parts(folder.path()).run(&mut optim, model, 0, |run| {
+                let first = *run.progress();
+                for step in first..3 {
+                    run.step(0.1, run.model().random_gradients(node.id, step), step + 1)?;
+                }
+                if node.id == 2 {
+                    return Err("it breaks down".into());
+                }
+                Ok(first)
+            });
+            first.ok().flatten()
+        })
+    };
+    assert_eq!(run(3), [Some(3), Some(3), None]);
+    assert_eq!(run(2), [Some(3); 2]);
+}
+
+#[test]
+fn other_errors_pass_through_and_so_does_a_loss_without_fault_tolerance() {
+    let errors = Cluster::of(&[0; 2]).run(|worker, node| {
+        let training = TrainingLoop::new().with_fault_tolerance(node.id == 0);
+        let fail = |step| match (node.id, step) {
+            (0, 2) => Err(std::io::Error::other("bad sector").into()),
+            _ => Ok(()),
+        };
+        train(training, &worker, STEPS, fail).unwrap_err()
+    });
+    assert!(errors[0].is::<std::io::Error>());
+    assert!(matches!(errors[1].downcast_ref(), Some(Error::Comm(_))));
+}
+
+/// It runs in a process of its own, since every listening optimizer would hear the signal.
+#[test]
+#[cfg(unix)]
+fn a_signal_stops_the_loop_and_the_next_start_loses_nothing() {
+    let cast = crate::process::cast!(|role| {
+        let training = || in_parts(&role.folder.join("run"));
+        let stopped = run_threads(3, |worker| {
+            train(training(), &worker, STEPS, |step| {
+                match (worker.rank(), step) {
+                    (1, 1) => Ok(signal_hook::low_level::raise(signal_hook::consts::SIGUSR1)?),
+                    _ => Ok(()),
+                }
+            })
+        });
+        assert!(stopped.unwrap().iter().all(Option::is_none));
+        let (first, resumed) = quiet_run(training, STEPS);
+        assert!((1..STEPS).contains(&first) && resumed == quiet_run(TrainingLoop::new, STEPS).1);
+        role.report("result", "resumed");
+    });
+    cast.succeed(&[], "any");
+    assert_eq!(cast.take("result").unwrap(), "resumed");
+}
