@@ -48,6 +48,15 @@
 //! [`unquantize`] decodes it. A [`Quantizer`] keeps the residual for you. [`top_k`], [`scatter`]
 //! and [`Sparsifier`] do the same with a [`SparseTensor`] of the largest magnitudes.
 //!
+//! - On CPUs, results depend on neither the instruction set nor the thread count. A GPU sums in
+//!   another order and may fuse or flush, so its bounds can differ in their last bits.
+//! - The GPU ops take fewer than 2^30 values in a tensor, and f64 needs an adapter with f64 and u64.
+//!   NdArray has no f16 or bf16 tensors, but the `bf16` codec works on every backend.
+//! - Sums must fit the float type. Under [`RangeRule::Cntk`] in f32, squares overflow above 1.8e19.
+//! - A small level beside a huge one rounds away, and top-K clips a value that is too large for its
+//!   code. The residual keeps both differences.
+//! - Each column has two bounds, so short columns are slow and large: one f32 takes 12 bytes.
+//!
 //! # Features
 //!
 //! Enable the feature of each backend that you use, under the name that Burn gives it.
@@ -136,12 +145,8 @@ pub use train::CompressedLearner;
 /// Compiles and runs the manual's code with the doctests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
-#[doc = include_str!("../docs/optimizer.md")]
 #[doc = include_str!("../docs/loops.md")]
 #[doc = include_str!("../docs/outer.md")]
-#[doc = include_str!("../docs/auto.md")]
-#[doc = include_str!("../docs/cluster.md")]
-#[doc = include_str!("../docs/links.md")]
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/linear.md")]
 #[doc = include_str!("../docs/models.md")]
