@@ -329,9 +329,9 @@ impl CompressedOptimizerConfig {
     ///
     /// # When replicas are compared
     ///
-    /// The ranks compare checksums at the start, after 1, 2, 4, ... 256 steps, and then after every
-    /// 256. Under local steps, they count exchanges and compare the weights that they share. The
-    /// checksum travels with the agreement, so equal replicas cost no exchange. If the checksums
+    /// The ranks compare checksums at the start, after 1, 2, 4, ... 256 steps, and then after
+    /// every 256. Under local steps, they count exchanges and compare the weights that they share.
+    /// The checksum travels with the agreement, so equal replicas cost no exchange. If the checksums
     /// differ, the next call acts before it changes anything.
     ///
     /// A step mends or refuses the first difference. It does so again once 1,024 more steps have
