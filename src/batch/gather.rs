@@ -19,7 +19,7 @@ enum Message {
         data: TensorData,
         /// The sender's share in the step's mean, in samples.
         samples: usize,
-        /// The first rank's tells this gather from others in the backward pass.
+        /// The first rank's ticket tells this gather from others in the backward pass.
         ticket: u64,
     },
     Gradient {
@@ -59,7 +59,7 @@ impl Worker {
         self.gather_weighted(tensor, rows)
     }
 
-    /// `samples` is what this rank gives the step.
+    /// Like `gather`, where this rank will give `samples` to the step in place of its count of rows.
     pub(super) fn gather_weighted<const D: usize, K: Basic>(
         &self,
         tensor: Tensor<D, K>,
@@ -76,7 +76,7 @@ impl Worker {
         };
         let messages = self.abort_on_error(self.swap_among_present(&[own]))?;
         let (mut dims, dtype) = (tensor.dims(), tensor.dtype());
-        let (mut bytes, mut route) = (Vec::new(), Route::new(self, dtype));
+        let (mut bytes, mut backward) = (Vec::new(), GatherBackward::new(self, dtype));
         dims[0] = 0;
         for (rank, message) in messages.into_iter().enumerate() {
             let start = bytes.len() / dtype.size();
@@ -95,14 +95,14 @@ impl Worker {
                     }
                     dims[0] += shape[0];
                     bytes.extend(data.as_bytes());
-                    route.ticket.get_or_insert(ticket);
+                    backward.ticket.get_or_insert(ticket);
                     Some(samples).filter(|_| data.num_elements() > 0)
                 }
                 Some(Message::Gradient { .. }) => return Err(differs(rank, self, OUT_OF_STEP)),
                 None => None,
             };
-            route.places.push(start..bytes.len() / dtype.size());
-            route.samples.push(samples);
+            backward.places.push(start..bytes.len() / dtype.size());
+            backward.samples.push(samples);
         }
         let data = TensorData::from_bytes_vec(bytes, dims, dtype);
         let all = Tensor::<D, K>::from_data(data, (&tensor.device(), dtype));
@@ -111,7 +111,7 @@ impl Worker {
         }
         let [all, own] = [all, tensor]
             .map(|one| Tensor::<D>::from_dispatch(one.into_dispatch()).flatten(0, D - 1));
-        let back = CustomBackward(Arc::new(move |gradient| route.back(gradient)));
+        let back = CustomBackward(Arc::new(move |gradient| backward.back(gradient)));
         let all = with_custom_backward(all, own, back).reshape(dims);
         Ok(Tensor::from_dispatch(all.into_dispatch()))
     }
@@ -128,8 +128,8 @@ fn differs(rank: usize, worker: &Worker, difference: impl Into<String>) -> Error
     }
 }
 
-/// Where each value of a gather has come from.
-struct Route {
+/// Records which rank each gathered value came from, so that its gradient can go back there.
+struct GatherBackward {
     worker: WeakWorker,
     rank: usize,
     dtype: DType,
@@ -139,7 +139,7 @@ struct Route {
     samples: Vec<Option<usize>>,
 }
 
-impl Route {
+impl GatherBackward {
     fn new(worker: &Worker, dtype: DType) -> Self {
         Self {
             worker: worker.downgrade(),
@@ -165,7 +165,7 @@ impl Route {
         }
     }
 
-    /// What this rank's values do to every rank's loss.
+    /// Sums the gradients of all ranks' losses with respect to this rank's values.
     fn exchange(&self, gradient: Tensor<1>, worker: &Worker) -> Result<Vec<f64>> {
         let (gradient, ticket) = (download(gradient)?, self.ticket.unwrap_or_default());
         let part = |place: &Range<usize>| {
@@ -185,7 +185,7 @@ impl Route {
                     },
                     samples,
                 )) if other == ticket => {
-                    // The step weighs this rank's gradients by its samples, and this one is another's.
+                    // The step will weigh this part by our samples, but it must count by its sender's.
                     let weight = samples as f64 / self.samples[self.rank].unwrap_or(1) as f64;
                     for (sum, value) in sum.iter_mut().zip(data.iter::<f64>()) {
                         *sum += weight * value;

@@ -36,7 +36,7 @@ pub struct SyncBatchNorm {
 }
 
 impl SyncBatchNorm {
-    /// Once the job has ended, it is a plain `BatchNorm`.
+    /// Wraps `norm`. Once the job has ended, the layer acts as a plain `BatchNorm`.
     pub fn new(norm: BatchNorm, worker: &Worker) -> Self {
         let worker = worker.downgrade();
         Self { norm, worker }
@@ -120,7 +120,7 @@ impl SyncBatchNorm {
     }
 }
 
-/// Deriving would add a step to each path.
+/// A derived `Module` would add a step to each path.
 impl Module for SyncBatchNorm {
     fn collect_devices(&self, devices: Devices) -> Devices {
         self.norm.collect_devices(devices)

@@ -1,4 +1,3 @@
-use std::any::type_name;
 use std::fmt;
 use std::sync::Mutex;
 
@@ -6,6 +5,7 @@ use burn::data::dataset::{Dataset, DatasetError};
 
 use crate::Worker;
 use crate::comm::lock;
+use crate::compat::is_sampler;
 
 /// One rank's share of a dataset, from [`Worker::share`].
 pub struct DatasetShare<D> {
@@ -13,7 +13,7 @@ pub struct DatasetShare<D> {
     rank: usize,
     ranks: usize,
     is_padded: bool,
-    /// Keeps the draws for one item together, if the dataset is a sampler.
+    /// For a sampler, this lock keeps the draws for one item together.
     drawing: Option<Mutex<()>>,
 }
 
@@ -41,9 +41,7 @@ impl Worker {
             ranks: self.size(),
             is_padded: true,
             // Burn's sampler ignores the index, so with a seed all ranks would get the same items.
-            drawing: type_name::<D>()
-                .contains("SamplerDataset")
-                .then(Mutex::default),
+            drawing: is_sampler::<D>().then(Mutex::default),
         }
     }
 }

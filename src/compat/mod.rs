@@ -1,15 +1,27 @@
 //! Everything that relies on how Burn 0.22 behaves in private. Each file has a test that pins it.
 
+mod address;
 mod device_names;
 mod handover;
 mod layer_registry;
 mod lazy_weights;
+#[cfg(feature = "train")]
+mod learner;
 mod load_errors;
 mod running_state;
+#[cfg(feature = "dataset")]
+mod sampler;
+mod trial_step;
 
+pub(crate) use address::address_of;
 pub(crate) use device_names::missing_backend;
 pub(crate) use handover::for_another_thread;
 pub(crate) use layer_registry::{find_layers, register_layer, replacement_layer, with_layers};
 pub(crate) use lazy_weights::weight_dims;
+#[cfg(feature = "train")]
+pub(crate) use learner::{count_layers, has_threads, records_of, scheduler_state};
 pub(crate) use load_errors::fail_load;
 pub(crate) use running_state::apply_running_updates;
+#[cfg(feature = "dataset")]
+pub(crate) use sampler::is_sampler;
+pub(crate) use trial_step::trial_step;

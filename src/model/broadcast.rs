@@ -59,11 +59,11 @@ fn fetch(model: &impl Module, worker: &Worker) -> Result<Vec<TensorData>> {
     if outline.is_drawn() {
         apply_running_updates(model);
     }
-    // This also holds rank 0 back until every rank is done seeding and building.
+    // This exchange also holds rank 0 back until every rank is done seeding and building.
     let outlines = worker.all_gather(Call::Broadcast, Ok(outline))?;
     Outline::check_alike(&outlines)?;
 
-    // Reading fixes the order in which the weights are drawn, so a lone worker does it too.
+    // Reading fixes the order in which the weights are drawn, so a lone worker reads them too.
     let read = (worker.rank() == 0).then(|| for_each(model, |_, tensor| tensor.read(Form::Live)));
     let mut own = Vec::new();
     let headers = read.into_iter().flatten().map(|data| {

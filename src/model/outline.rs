@@ -19,9 +19,9 @@ pub(crate) struct Outline {
 #[derive(Serialize, Deserialize)]
 struct Entry {
     name: String,
-    /// Before the weights are drawn it may be transposed, as for a column-major `Linear`.
+    /// Before the weights are drawn the shape may be transposed, as for a column-major `Linear`.
     shape: Vec<usize>,
-    /// Known only once the weights are drawn.
+    /// The type is known only once the weights are drawn.
     dtype: Option<DType>,
 }
 
@@ -36,7 +36,7 @@ impl Outline {
         }
     }
 
-    /// Whether the float parameters are. A frozen layer's integers are always lazy.
+    /// Whether all float parameters are drawn. A frozen layer's integers are always lazy.
     pub fn is_drawn(&self) -> bool {
         !self.has_lazy_floats
     }

@@ -1,6 +1,6 @@
 //! Walks a model's float parameters, and moves their gradients in and out of `GradientsParams`.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use burn::module::{self, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
@@ -8,7 +8,6 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Shape, Tensor};
 
-use super::ties::{self, Tie};
 use super::walk::{Kind, Visit, address_of, walk};
 use crate::backends::check_support;
 use crate::comm::Description;
@@ -39,12 +38,20 @@ pub(crate) struct Parameter {
     pub tie: Option<Tie>,
 }
 
+/// Links a parameter to the first one with the same id.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tie {
+    pub(super) first: usize,
+    /// Whether the two have become separate tensors, so that Burn keeps only one of their gradients.
+    pub(super) is_loose: bool,
+}
+
 impl Parameter {
     pub fn len(&self) -> usize {
         self.shape.num_elements()
     }
 
-    /// Whether it is the very tensor of an earlier parameter.
+    /// Whether this parameter is the very tensor of an earlier one.
     pub fn is_tied(&self) -> bool {
         self.tie.is_some_and(|tie| !tie.is_loose)
     }
@@ -59,7 +66,7 @@ impl Parameter {
     }
 }
 
-/// The model's float parameters. Everything below goes in this order.
+/// The model's float parameters. Every `Flat` has this order.
 pub(crate) fn list(model: &impl Module) -> Vec<Parameter> {
     struct Lister;
     impl Visit for Lister {
@@ -86,14 +93,41 @@ pub(crate) fn list(model: &impl Module) -> Vec<Parameter> {
             Some((parameter, address_of(param)))
         }
     }
-    ties::marked(walk(model, Lister).into_iter().flatten())
+    let (mut firsts, mut parameters) = (HashMap::new(), Vec::<Parameter>::new());
+    for (index, (mut parameter, address)) in walk(model, Lister).into_iter().flatten().enumerate() {
+        let (first, first_address) = *firsts.entry(parameter.id).or_insert((index, address));
+        // A frozen copy, such as a moving average, takes no part in the first one's gradient.
+        if first != index && (parameter.is_trained || !parameters[first].is_trained) {
+            let is_loose = address != first_address;
+            parameter.tie = Some(Tie { first, is_loose });
+        }
+        parameters.push(parameter);
+    }
+    parameters
+}
+
+fn refuse_loose_ties(parameters: &[Parameter], has_gradient: impl Fn(usize) -> bool) -> Result<()> {
+    for parameter in parameters {
+        if let Some(tie) = parameter
+            .tie
+            .filter(|tie| tie.is_loose && has_gradient(tie.first))
+        {
+            let reason = format!(
+                "has the id of `{}`, but is another tensor, so Burn mixes up their gradients; if it \
+                 is a clone, call `retie` after a `fork`, a load or a step of your own, and \
+                 otherwise make it with `Param::from_tensor`",
+                parameters[tie.first].path
+            );
+            return Err(Error::parameter(&parameter.path, reason));
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn describe(parameters: &[Parameter]) -> Description {
-    let line = |Parameter {
-                    path, shape, dtype, ..
-                }: &Parameter| {
-        format!("parameter `{path}` {:?} {}", shape.as_slice(), dtype.name())
+    let line = |one: &Parameter| {
+        let (path, shape) = (&one.path, one.shape.as_slice());
+        format!("parameter `{path}` {shape:?} {}", one.dtype.name())
     };
     Description(parameters.iter().map(line).collect())
 }
@@ -125,7 +159,7 @@ impl Devices {
     }
 }
 
-/// Takes each parameter's gradient out of `gradients`, on the first one's device.
+/// Takes each parameter's gradient out of `gradients`, and moves it to the first parameter's device.
 pub(crate) fn take_gradients(
     model: &impl Module,
     parameters: &[Parameter],
@@ -159,7 +193,7 @@ pub(crate) fn take_gradients(
         );
         return Err(Error::setting("gradients", reason));
     }
-    ties::refuse_loose(parameters, |index| taken[index].is_some())?;
+    refuse_loose_ties(parameters, |index| taken[index].is_some())?;
 
     let prepare = |(parameter, taken): (&Parameter, Option<(Shape, Tensor<1>)>)| {
         let Some((shape, gradient)) = taken else {
@@ -175,8 +209,8 @@ pub(crate) fn take_gradients(
     parameters.iter().zip(taken).map(prepare).collect()
 }
 
-/// Like `take_gradients`, for the chosen parameters. It leaves `gradients` alone, and passes over
-/// one that does not fit.
+/// Like `take_gradients`, for the chosen parameters. It leaves `gradients` alone, and skips
+/// a gradient of the wrong shape.
 pub(crate) fn copy_gradients(
     model: &impl Module,
     parameters: &[Parameter],
@@ -250,7 +284,7 @@ pub(crate) fn send_home(flat: Flat, parameters: &[Parameter]) -> Result<Flat> {
     flat.into_iter().zip(parameters).map(send).collect()
 }
 
-/// The reverse of `take_gradients`.
+/// Turns flat gradients back into `GradientsParams`, which undoes `take_gradients`.
 pub(crate) fn restore_gradients(
     model: &impl Module,
     parameters: &[Parameter],
@@ -303,7 +337,7 @@ pub(crate) fn read(model: &impl Module, parameters: &[Parameter], chosen: &[bool
     reader.weights.into_iter().map(gather).collect()
 }
 
-/// The reverse of `read`, after `send_home`. The other parameters stay as they are.
+/// Puts `weights` into the model, once `send_home` has moved them. The other parameters stay as they are.
 pub(crate) fn write<M: Module>(model: M, parameters: &[Parameter], weights: Flat) -> M {
     struct Writer<I>(I);
     impl<'a, I: Iterator<Item = (Option<Tensor<1>>, &'a Parameter)>> ModuleMapper for Writer<I> {
@@ -321,7 +355,7 @@ pub(crate) fn write<M: Module>(model: M, parameters: &[Parameter], weights: Flat
             })
         }
     }
-    // Mapping has a cost, such as a `QuantizedLinear`'s packed weights.
+    // Mapping would drop caches, such as a `QuantizedLinear`'s packed weights.
     if weights.iter().all(Option::is_none) {
         return model;
     }

@@ -19,10 +19,10 @@ pub(crate) enum Form {
 /// One of the model's tensors. Its values are not read, or drawn, until asked for.
 pub(crate) trait AnyTensor {
     fn id(&self) -> ParamId;
-    /// It draws a lazy float.
+    /// Whether the tensor takes gradients. The call draws a lazy float tensor.
     fn is_trained(&self) -> bool;
     fn read(&self, form: Form) -> Result<TensorData>;
-    /// Says why `saved`, in the stored form, cannot take its place.
+    /// Says why `saved`, in the stored form, cannot replace this tensor.
     fn accepts(&self, saved: &TensorData) -> Result<(), String>;
 }
 
@@ -71,7 +71,7 @@ where
     }
 }
 
-/// No backend's default integer has under 32 bits.
+/// Refuses integers that do not fit `own`, or are narrower than any backend's default of 32 bits or more.
 fn check_width(saved: &TensorData, own: DType) -> Result<(), String> {
     let (found, wanted) = (saved.dtype().size(), own.size());
     let is_too_wide = wanted <= 4 && own.is_int() && check_range(saved, own).is_err();
@@ -111,7 +111,7 @@ pub(crate) fn for_each<T>(
 
 /// Maps a model's tensors to new values, without drawing the old ones.
 pub(crate) struct Replacer {
-    /// In the model's order. `None` keeps a tensor.
+    /// The new values, in the model's order. `None` keeps the old tensor.
     tensors: std::vec::IntoIter<Option<TensorData>>,
     form: Form,
 }

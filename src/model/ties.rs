@@ -4,58 +4,13 @@
 //! update only that one, and any mapper makes a leaf of each, so they must be joined again.
 
 use std::any::Any;
-use std::collections::HashMap;
 
 use burn::module::{Module, ModuleMapper, Param};
 use burn::tensor::Tensor;
 
-use super::parameters::{self, Parameter};
+use super::parameters::{self, Parameter, Tie};
+use crate::Result;
 use crate::ops::scan::are_equal;
-use crate::{Error, Result};
-
-/// How a parameter stands to an earlier one with the same id.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Tie {
-    first: usize,
-    /// Whether they have come apart, so that Burn keeps only one of their gradients.
-    pub(super) is_loose: bool,
-}
-
-/// Gives each parameter its tie, from its id and its address.
-pub(super) fn marked(listed: impl Iterator<Item = (Parameter, usize)>) -> Vec<Parameter> {
-    let (mut firsts, mut parameters) = (HashMap::new(), Vec::<Parameter>::new());
-    for (index, (mut parameter, address)) in listed.enumerate() {
-        let (first, first_address) = *firsts.entry(parameter.id).or_insert((index, address));
-        // A frozen copy, such as a moving average, takes no part in the first one's gradient.
-        if first != index && (parameter.is_trained || !parameters[first].is_trained) {
-            let is_loose = address != first_address;
-            parameter.tie = Some(Tie { first, is_loose });
-        }
-        parameters.push(parameter);
-    }
-    parameters
-}
-
-pub(super) fn refuse_loose(
-    parameters: &[Parameter],
-    has_gradient: impl Fn(usize) -> bool,
-) -> Result<()> {
-    for parameter in parameters {
-        if let Some(tie) = parameter
-            .tie
-            .filter(|tie| tie.is_loose && has_gradient(tie.first))
-        {
-            let reason = format!(
-                "has the id of `{}`, but is another tensor, so Burn mixes up their gradients; if it \
-                 is a clone, call `retie` after a `fork`, a load or a step of your own, and \
-                 otherwise make it with `Param::from_tensor`",
-                parameters[tie.first].path
-            );
-            return Err(Error::parameter(&parameter.path, reason));
-        }
-    }
-    Ok(())
-}
 
 /// Makes the clones of each trained `Param` one parameter again, with the values of the first.
 ///
@@ -79,12 +34,12 @@ pub fn retie<M: Module>(model: M) -> M {
     })
 }
 
-/// After a step, joins those that were one when `parameters` were listed.
+/// After a step, joins the clones that were one tensor when `parameters` were listed.
 pub(crate) fn restore<M: Module>(model: M, parameters: &[Parameter]) -> M {
     join(model, parameters, |_, tie| !tie.is_loose)
 }
 
-/// After a load, joins those that have the same values. Others are not meant to be one.
+/// After a load, joins the clones that have the same values. Clones that differ are not meant to be one.
 pub(super) fn join_equal<M: Module>(model: M) -> Result<M> {
     let parameters = parameters::list(&model);
     let mut is_equal = vec![false; parameters.len()];
@@ -126,7 +81,7 @@ fn join<M: Module>(model: M, parameters: &[Parameter], joins: impl Fn(usize, Tie
         Some(tie.first)
     };
     let firsts: Vec<_> = parameters.iter().enumerate().map(first_of).collect();
-    // Mapping has a cost, such as a `QuantizedLinear`'s packed weights.
+    // Mapping would drop caches, such as a `QuantizedLinear`'s packed weights.
     if firsts.iter().all(Option::is_none) {
         return model;
     }

@@ -56,7 +56,7 @@ fn upload<M: Module>(model: &M, uploader: &mut impl ModuleMapper) -> Result<M> {
     ties::join_equal(model)
 }
 
-/// Keeps the drawn float parameters that it visits, and puts them back in what it maps.
+/// A snapshot of a model's drawn float parameters, which can be put back.
 pub(crate) struct Floats(HashMap<ParamId, Box<dyn Any + Send>>);
 
 impl Floats {
@@ -67,7 +67,7 @@ impl Floats {
     }
 
     /// Copies of a model share their running statistics, so a change to a copy must be undone. That
-    /// can only fail on a lost device, which the caller has heard of.
+    /// can only fail on a lost device, which the caller already has an error for.
     pub fn put_back(mut self, model: &impl Module) {
         drop(catch_fault(|| model.clone().map(&mut self)));
     }

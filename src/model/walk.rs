@@ -1,8 +1,10 @@
-//! Visits every tensor of a model with its path, whatever its kind. Lazy ones stay undrawn.
+//! Visits every tensor of a model with its path, whatever its kind. Lazy tensors stay undrawn.
 
 use burn::module::{Module, ModuleVisitor, Param, Parameter};
 use burn::tensor::kind::Basic;
 use burn::tensor::{Bool, DType, Int, Tensor};
+
+pub(crate) use crate::compat::address_of;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
@@ -21,12 +23,7 @@ impl Kind {
     }
 }
 
-/// Clones of a `Param` have the same one, until either is mapped. It draws a lazy tensor.
-pub(crate) fn address_of<T: Parameter>(param: &Param<T>) -> usize {
-    std::ptr::from_ref::<T>(param).addr()
-}
-
-/// A closure cannot be generic over the rank and the kind.
+/// What `walk` calls for each tensor. It is a trait, since a closure cannot be generic over rank and kind.
 pub(crate) trait Visit {
     type Output;
 

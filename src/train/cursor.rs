@@ -16,14 +16,14 @@ pub(super) struct Batch<B> {
 pub(super) struct Cursor<'a, B> {
     pub loader: Option<&'a Loader<B>>,
     epoch: usize,
-    /// It is made at the first read, since a loader with threads reads ahead.
+    /// The iterator is made at the first read, since a loader with threads reads ahead.
     source: Option<Box<dyn DataLoaderIterator<B> + 'a>>,
     has_ended: bool,
     items: usize,
     /// The first batch, if it has been read for its size.
     peeked: Option<Batch<B>>,
     first_size: Option<usize>,
-    /// The batches that it has given.
+    /// How many batches the cursor has given.
     pub passed: usize,
 }
 
@@ -41,7 +41,7 @@ impl<'a, B> Cursor<'a, B> {
         }
     }
 
-    /// Starts a pass, unless it is in that epoch's.
+    /// Starts a new pass, unless the cursor is already in `epoch`.
     pub fn enter(&mut self, epoch: usize) {
         if self.epoch != epoch {
             *self = Self {

@@ -9,30 +9,30 @@ use burn::train::{
     EventProcessorTraining, Interrupter, LearnerEvent, LearnerModel, TrainStep, TrainingComponents,
 };
 
-use super::course::{Course, Size};
 use super::cursor::Batch;
-use super::dealer::{Hand, Way};
-use super::fit::{Rank, or_return};
+use super::data_plan::{DataPlan, EpochSize};
 use super::poll::{Reporter, or_fail};
-use super::position::Done;
+use super::position::EpochProgress;
+use super::rank::{Rank, or_return};
+use super::sharder::{EpochShard, Sharding};
 use crate::collective::Share;
 use crate::comm::lock;
 use crate::method::Stepper;
 use crate::{Result, StepError};
 
 impl Rank {
-    /// Returns the model, and how often the schedule has moved. A rank whose batches have run out
+    /// Trains one epoch. Returns the model, and how often the schedule has moved. A rank whose batches have run out
     /// takes the remaining steps with none.
     pub fn train<M: LearnerModel>(
         &mut self,
         mut model: M,
         epoch: usize,
-        (course, mut hand): (&mut Course<M>, Hand<<M as TrainStep>::Input>),
+        (plan, mut shard): (&mut DataPlan<M>, EpochShard<<M as TrainStep>::Input>),
         parts: &mut TrainingComponents<M>,
     ) -> Result<(M, u64), StepError<M>> {
-        let (size, interrupter) = (course.size, &parts.interrupter);
+        let (size, interrupter) = (plan.size, &parts.interrupter);
         or_return!(
-            self.open_epoch(&mut hand, size, parts.num_epochs, interrupter),
+            self.open_epoch(&mut shard, size, parts.num_epochs, interrupter),
             model
         );
         if self.is_interrupted {
@@ -40,33 +40,30 @@ impl Rank {
         }
         let process = |event| interrupter.fail_on_error(parts.event_processor.process_train(event));
         let mut reporter = Reporter::start(self.is_first(), (epoch, size.items), process);
-        let Done {
-            batches,
-            batch_size,
-        } = self.position.done;
+        let (batches, batch_size) = (self.position.done.batches, self.position.done.batch_size);
         reporter.add_items(batches.saturating_mul(batch_size));
 
         let batches_in_step = size.accumulation * size.ranks;
         let (mut agreed_steps, mut moves) = (0, 0);
         loop {
-            let batches = or_fail(hand.take(size.accumulation), interrupter);
+            let batches = or_fail(shard.take(size.accumulation), interrupter);
             let own: Vec<usize> = batches.iter().map(|batch| batch.items).collect();
             let mut factors = vec![1.0; own.len()];
             if agreed_steps == 0 {
                 let offer = (
                     own.clone(),
-                    hand.passed(),
-                    course.train_post.obstacle.clone(),
+                    shard.passed(),
+                    plan.train_gather.unsent_reason.clone(),
                 );
                 let polled = self.poll_and_report(
                     offer,
-                    (&mut course.train_post, &mut reporter),
+                    (&mut plan.train_gather, &mut reporter),
                     interrupter,
                 );
                 let Some(all) = or_return!(polled, model) else {
                     break;
                 };
-                self.warn_of_metrics(all.iter().map(|(.., obstacle)| obstacle));
+                self.warn_of_metrics(all.iter().map(|(.., unsent_reason)| unsent_reason));
                 let (sizes, passed): (Vec<_>, Vec<_>) = all
                     .into_iter()
                     .map(|(sizes, passed, _)| (sizes, passed))
@@ -99,14 +96,14 @@ impl Rank {
             self.position.done.batches += batches_in_step;
 
             *lock(&self.stats) = self.optim.stats();
-            if let Err(cause) = course
-                .train_post
+            if let Err(cause) = plan
+                .train_gather
                 .send(outputs, Some(self.schedule.rate.clone()))
             {
                 self.fault = Some(cause);
             }
             if agreed_steps > 0 {
-                reporter.deliver(course.train_post.handed_over());
+                reporter.deliver(plan.train_gather.handed_over());
             }
             if self.optim.should_stop() {
                 interrupter.stop(Some("a signal"));
@@ -115,7 +112,7 @@ impl Rank {
         }
         reporter.tell(LearnerEvent::EndSplit(epoch));
         if self.is_interrupted {
-            // Before the flush, which an unbroken run would not have here.
+            // The save comes before the flush, which an unbroken run would not have here.
             or_return!(
                 self.store.save(&mut self.optim, &model, &self.position),
                 model
@@ -127,18 +124,18 @@ impl Rank {
     /// Collective. Finds where the epoch and the schedule are, and goes there.
     fn open_epoch<B>(
         &mut self,
-        hand: &mut Hand<B>,
-        size: Size,
+        shard: &mut EpochShard<B>,
+        size: EpochSize,
         epochs: usize,
         interrupter: &Interrupter,
     ) -> Result<()> {
-        let own = (or_fail(hand.batch_size(), interrupter), hand.passed());
+        let own = (or_fail(shard.batch_size(), interrupter), shard.passed());
         let Some(all) = self.poll(own, interrupter)? else {
             return Ok(());
         };
         let batch_size = all.iter().map(|&(size, _)| size).max().unwrap_or(0);
         let mut batches = self.position.done.in_batches_of(batch_size);
-        if size.way == Way::Turns {
+        if size.sharding == Sharding::RoundRobin {
             // After a lost rank, what any has read for the step that failed cannot be read again.
             batches = all
                 .iter()
@@ -149,16 +146,16 @@ impl Rank {
             let items = self.position.share_done * size.items.div_ceil(size.ranks) as f64;
             batches = (items.round() as usize).div_ceil(batch_size.max(1)) * size.ranks;
         }
-        hand.skip(batches, size.ranks);
-        self.catch_up(hand, interrupter)?;
+        shard.skip(batches, size.ranks);
+        self.catch_up(shard, interrupter)?;
         if self.is_interrupted {
             return Ok(());
         }
-        self.position.done = Done {
+        self.position.done = EpochProgress {
             batches,
             batch_size,
         };
-        self.settle_pace(size, epochs);
+        self.adopt_pace(size, epochs);
         if let Some(before) = batches.checked_sub(size.accumulation * size.ranks) {
             // The flush may have a delayed gradient to apply, and no step before it.
             self.move_schedule(size, before);
@@ -167,7 +164,7 @@ impl Rank {
     }
 
     /// A schedule that was saved at another pace goes to where an unbroken run on these ranks would have it.
-    fn settle_pace(&mut self, size: Size, epochs: usize) {
+    fn adopt_pace(&mut self, size: EpochSize, epochs: usize) {
         let (position, pace) = (&mut self.position, self.pace);
         let count = size.estimate(position.done.batch_size);
         let moves = |pace, epochs: usize| {
@@ -201,8 +198,8 @@ impl Rank {
         }
     }
 
-    /// To the step that follows so many batches of this epoch.
-    fn move_schedule(&mut self, size: Size, batches: usize) {
+    /// Moves the schedule to the step that follows so many batches of this epoch.
+    fn move_schedule(&mut self, size: EpochSize, batches: usize) {
         let moves = self.position.steps + size.moves_after(batches, self.position.pace);
         self.schedule.go_to(moves + 1);
     }

@@ -11,14 +11,14 @@ use burn::train::metric::{
 use crate::Stats;
 use crate::comm::lock;
 
-/// A figure of the run so far. So an epoch's is its last, and not a mean.
+/// A running total of the whole run. An epoch therefore reports its last value, and not a mean.
 #[derive(Clone)]
 pub(super) struct Gauge {
     name: &'static str,
     unit: &'static str,
     is_higher_better: bool,
     read: fn(&Stats) -> f64,
-    /// Metrics run on a thread of their own.
+    /// The statistics are behind a lock, since metrics run on a thread of their own.
     stats: Arc<Mutex<Stats>>,
     value: f64,
 }

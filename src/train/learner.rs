@@ -9,11 +9,11 @@ use burn::train::{Learner, LearnerModel, LearningResult, SupervisedTraining, Tra
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::fit::Rank;
 use super::gauges::Gauge;
-use super::logger::FromAnyEpoch;
-use super::silent::Silent;
-use super::strategy::{Launch, Strategy};
+use super::logger::PerEpochLogger;
+use super::rank::Rank;
+use super::silent::SilentRenderer;
+use super::strategy::{ParkedModel, Strategy};
 use crate::comm::{Call, lock};
 use crate::error::message_of;
 use crate::optim::Store;
@@ -176,13 +176,13 @@ impl<M: LearnerModel> CompressedLearner<M> {
             (Gauge::all(&rank.stats).into_iter())
                 .fold(training, SupervisedTraining::metric_train_numeric)
         } else {
-            // They would fight over the terminal and the log files.
+            // The other ranks would fight with rank 0 over the terminal and the log files.
             training
-                .renderer(Box::new(Silent))
-                .with_metric_logger(FromAnyEpoch::default())
+                .renderer(Box::new(SilentRenderer))
+                .with_metric_logger(PerEpochLogger::default())
                 .with_application_logger(None)
         };
-        // Burn loads any checkpoint of its own into this.
+        // Burn loads any checkpoint of its own into this learner.
         let learner = Learner::new(
             model.clone(),
             rank.optim.inner().clone(),
@@ -190,7 +190,7 @@ impl<M: LearnerModel> CompressedLearner<M> {
         );
         let (rank, model) = (
             Arc::new(Mutex::new(rank)),
-            Arc::new(Mutex::new(Some(Launch::new(model, is_first)))),
+            Arc::new(Mutex::new(Some(ParkedModel::new(model, is_first)))),
         );
         let strategy = Strategy {
             rank: Arc::clone(&rank),

@@ -1,4 +1,4 @@
-//! The metrics of every rank but the first. Early stopping reads them if that rank takes its place.
+//! The metrics of every rank but the first. Early stopping reads them if a rank takes over from rank 0.
 
 use std::collections::HashMap;
 
@@ -6,14 +6,14 @@ use burn::train::logger::{InMemoryMetricLogger, MetricLogger};
 use burn::train::metric::store::{EpochSummary, MetricsUpdate, Split};
 use burn::train::metric::{MetricDefinition, NumericEntry};
 
-/// Burn's logger in memory takes the first epoch that it sees for epoch 1, so each epoch has its own.
+/// Burn's logger in memory takes the first epoch that it sees for epoch 1, so each epoch gets its own logger.
 #[derive(Default)]
-pub(super) struct FromAnyEpoch {
+pub(super) struct PerEpochLogger {
     definitions: Vec<MetricDefinition>,
     epochs: HashMap<usize, InMemoryMetricLogger>,
 }
 
-impl MetricLogger for FromAnyEpoch {
+impl MetricLogger for PerEpochLogger {
     fn log(&mut self, update: MetricsUpdate, epoch: usize, split: &Split) {
         let logger = self.epochs.entry(epoch).or_insert_with(|| {
             let mut logger = InMemoryMetricLogger::new();

@@ -1,19 +1,19 @@
 //! Runs Burn's `SupervisedTraining` on every rank, over a compressed optimizer.
 
-mod course;
 mod cursor;
-mod dealer;
+mod data_plan;
 mod epoch;
 mod fit;
 mod gauges;
 mod learner;
 mod logger;
-mod outputs;
+mod output_gather;
+mod packing;
 mod poll;
 mod position;
-mod post;
-mod records;
+mod rank;
 mod schedule;
+mod sharder;
 mod silent;
 mod strategy;
 #[cfg(unix)]

@@ -7,9 +7,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::cursor::Cursor;
-use super::dealer::{Dealer, Hand, Way};
-use super::fit::Rank;
-use super::post::{Letter, Parcel, Post};
+use super::output_gather::{BatchOutput, OutputGather, PackedOutput};
+use super::rank::Rank;
+use super::sharder::{EpochShard, Sharder, Sharding};
 use crate::Result;
 use crate::comm::Call;
 
@@ -24,7 +24,7 @@ pub(super) fn or_fail<T: Default>(read: Result<T, DatasetError>, interrupter: &I
 /// Passes one split's events to Burn, on rank 0.
 pub(super) struct Reporter<'a, T> {
     process: Option<Box<dyn FnMut(LearnerEvent<T>) + 'a>>,
-    pub progress: Progress,
+    progress: Progress,
     iteration: usize,
 }
 
@@ -52,35 +52,27 @@ impl<'a, T> Reporter<'a, T> {
         }
     }
 
-    pub fn deliver(&mut self, letters: Vec<Letter<T>>) {
-        for Letter {
-            output,
-            items,
-            rate,
-        } in letters
-        {
+    pub fn deliver(&mut self, outputs: Vec<BatchOutput<T>>) {
+        for one in outputs {
             self.iteration += 1;
-            self.add_items(items);
-            let item = TrainingItem::new(output, self.progress.clone(), Some(self.iteration), rate);
+            self.add_items(one.items);
+            let (progress, iteration) = (self.progress.clone(), Some(self.iteration));
+            let item = TrainingItem::new(one.output, progress, iteration, one.rate);
             self.tell(LearnerEvent::ProcessedItem(item));
         }
     }
 
     pub fn add_items(&mut self, items: usize) {
-        let Progress {
-            items_processed,
-            items_total,
-            ..
-        } = &mut self.progress;
-        *items_processed = items_processed.saturating_add(items);
-        if *items_total > 0 {
-            *items_processed = (*items_total).min(*items_processed);
+        let progress = &mut self.progress;
+        progress.items_processed = progress.items_processed.saturating_add(items);
+        if progress.items_total > 0 {
+            progress.items_processed = progress.items_processed.min(progress.items_total);
         }
     }
 }
 
 impl Rank {
-    /// Every rank's value, or `None` once any is interrupted. Then they all are.
+    /// Gathers a value from every rank. Once any rank is interrupted, it interrupts all and returns `None`.
     pub fn poll<V: Serialize + DeserializeOwned>(
         &mut self,
         own: V,
@@ -93,12 +85,12 @@ impl Rank {
     pub fn poll_and_report<V: Serialize + DeserializeOwned, T: ItemLazy + 'static>(
         &mut self,
         own: V,
-        (post, reporter): (&mut Post<T>, &mut Reporter<T>),
+        (gather, reporter): (&mut OutputGather<T>, &mut Reporter<T>),
         interrupter: &Interrupter,
     ) -> Result<Option<Vec<V>>> {
-        let (all, parcels) = self.poll_with(own, post.parcels(), interrupter)?;
-        match post.receive(parcels) {
-            Ok(letters) => reporter.deliver(letters),
+        let (all, packed) = self.poll_with(own, gather.take_packed(), interrupter)?;
+        match gather.receive(packed) {
+            Ok(outputs) => reporter.deliver(outputs),
             Err(cause) => self.fault = Some(cause),
         }
         Ok(all)
@@ -107,38 +99,41 @@ impl Rank {
     fn poll_with<V: Serialize + DeserializeOwned>(
         &mut self,
         own: V,
-        parcels: Vec<Parcel>,
+        packed: Vec<PackedOutput>,
         interrupter: &Interrupter,
-    ) -> Result<(Option<Vec<V>>, Vec<Parcel>)> {
+    ) -> Result<(Option<Vec<V>>, Vec<PackedOutput>)> {
         let own = match self.fault.take().or(interrupter.error().map(Into::into)) {
             Some(cause) => Err(self.failure(cause)),
             None => Ok((own, interrupter.interruption().map(|stop| stop.reason))),
         };
-        let (all, parcels) =
+        let (all, packed) =
             self.optim
                 .worker()
-                .all_gather_with_extra(Call::Learner, own, parcels)?;
+                .all_gather_with_extra(Call::Learner, own, packed)?;
         if let Some(reason) = all.iter().find_map(|(_, stop)| stop.as_ref()) {
             interrupter.stop(reason.as_deref());
             self.is_interrupted = true;
         }
         let values = all.into_iter().map(|(value, _)| value).collect();
-        let parcels = parcels.into_iter().flatten().flatten().collect();
-        Ok(((!self.is_interrupted).then_some(values), parcels))
+        let packed = packed.into_iter().flatten().flatten().collect();
+        Ok(((!self.is_interrupted).then_some(values), packed))
     }
 
     /// Ranks whose batches differ in size would cut the data at different places, so they take even slices.
     pub fn check_sizes<B>(
         &mut self,
-        dealer: &mut Dealer<B>,
+        sharder: &mut Sharder<B>,
         (epoch, whole): (usize, &mut Cursor<B>),
         interrupter: &Interrupter,
     ) -> Result<()> {
-        let Some(loader) = whole.loader.filter(|_| dealer.way != Way::Own) else {
+        let Some(loader) = whole
+            .loader
+            .filter(|_| sharder.sharding != Sharding::OwnData)
+        else {
             return Ok(());
         };
         let sizes = self.poll(
-            or_fail(dealer.batch_size(epoch, whole), interrupter),
+            or_fail(sharder.batch_size(epoch, whole), interrupter),
             interrupter,
         )?;
         if let Some(sizes) = sizes.filter(|sizes| sizes.iter().any(|&size| size != sizes[0]))
@@ -149,14 +144,18 @@ impl Rank {
                     "the ranks' batches have {sizes:?} items, so each takes one slice of the data, which must not be sorted"
                 );
             }
-            *dealer = Dealer::in_even_slices(loader, |slice| slice, self.optim.worker());
+            *sharder = Sharder::in_even_slices(loader, |slice| slice, self.optim.worker());
         }
         Ok(())
     }
 
-    /// Until every rank is at its first batch, or is interrupted.
-    pub fn catch_up<B>(&mut self, hand: &mut Hand<B>, interrupter: &Interrupter) -> Result<()> {
-        while let Some(all) = self.poll(or_fail(hand.catch_up(), interrupter), interrupter)?
+    /// Drops batches until every rank is at its first batch, or is interrupted.
+    pub fn catch_up<B>(
+        &mut self,
+        shard: &mut EpochShard<B>,
+        interrupter: &Interrupter,
+    ) -> Result<()> {
+        while let Some(all) = self.poll(or_fail(shard.catch_up(), interrupter), interrupter)?
             && all.contains(&false)
         {}
         Ok(())

@@ -1,4 +1,4 @@
-//! How far a training has come. It is a checkpoint's progress.
+//! How far a training has come. The Learner saves this as a checkpoint's progress.
 
 use serde::{Deserialize, Serialize};
 
@@ -18,14 +18,14 @@ pub(super) struct Position {
     #[serde(default)]
     pub pace: usize,
     #[serde(default)]
-    pub done: Done,
+    pub done: EpochProgress,
 }
 
 /// What the ranks have done of the next epoch.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Done {
-    /// Of all ranks together, as if none had run out.
+pub(super) struct EpochProgress {
+    /// The batches of all ranks together, as if none had run out.
     pub batches: usize,
     pub batch_size: usize,
 }
@@ -38,13 +38,13 @@ impl Position {
         }
     }
 
-    /// Whether it is within an epoch that was dealt out in slices.
+    /// Whether a version 2 checkpoint was saved within an epoch, which it had cut into slices.
     pub fn is_in_slices(&self) -> bool {
         self.share_done > 0.0
     }
 }
 
-impl Done {
+impl EpochProgress {
     /// How many batches of that size hold as many items.
     pub fn in_batches_of(self, batch_size: usize) -> usize {
         self.batches.saturating_mul(self.batch_size) / batch_size.max(1)

@@ -3,15 +3,17 @@
 use burn::optim::lr_scheduler::LrSchedulerRecord;
 use burn::optim::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
 
-/// No search goes further.
+use crate::compat::scheduler_state;
+
+/// A search through a schedule gives up after so many moves.
 const MOST_MOVES: u64 = 1 << 22;
 
 pub(super) struct Schedule {
-    /// As it was before its first move.
+    /// The scheduler as it was before its first move, for going back.
     fresh: ModuleLrScheduler,
     pub scheduler: ModuleLrScheduler,
     moves: u64,
-    /// Of the last move.
+    /// The rate that the last move gave.
     pub rate: ModuleLearningRate,
 }
 
@@ -25,7 +27,7 @@ impl Schedule {
         }
     }
 
-    /// Puts it where it is after so many moves.
+    /// Puts the scheduler where it is after so many moves.
     pub fn go_to(&mut self, moves: u64) {
         if moves < self.moves {
             *self = Self::new(self.fresh.clone());
@@ -36,18 +38,17 @@ impl Schedule {
         self.moves = moves;
     }
 
-    /// After how many moves it is in the state of `record`, if that takes no more than `most`.
+    /// After how many moves the scheduler is in the state of `record`, if that takes no more than `most`.
     pub fn moves_to(&self, record: &LrSchedulerRecord, most: Option<u64>) -> Option<u64> {
-        // A record has no other way to be compared.
-        let (mut scheduler, wanted) = (self.fresh.clone(), format!("{record:?}"));
+        let (mut scheduler, wanted) = (self.fresh.clone(), scheduler_state(record));
         (0..=most.unwrap_or(MOST_MOVES).min(MOST_MOVES)).find(|_| {
-            let is_there = format!("{:?}", scheduler.to_record()) == wanted;
+            let is_there = scheduler_state(&scheduler.to_record()) == wanted;
             scheduler.step();
             is_there
         })
     }
 
-    /// Whether it falls to its lowest rate at about that move, and not before.
+    /// Whether the rate falls to its lowest within `slack` of `moves`, and not before.
     pub fn ends_at(&self, moves: u64, slack: u64) -> bool {
         let mut scheduler = self.fresh.clone();
         let horizon = if moves < MOST_MOVES { 2 * moves } else { 0 };

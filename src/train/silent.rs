@@ -7,23 +7,23 @@ use burn::train::renderer::{
     MetricsRendererTraining,
 };
 
-pub(super) struct Silent;
+pub(super) struct SilentRenderer;
 
-impl MetricsRenderer for Silent {
+impl MetricsRenderer for SilentRenderer {
     fn manual_close(&mut self) {}
     fn register_metric(&mut self, _: MetricDefinition) {}
 }
 
-impl MetricsRendererTraining for Silent {
+impl MetricsRendererTraining for SilentRenderer {
     fn update_train(&mut self, _: MetricState) {}
     fn update_valid(&mut self, _: MetricState) {}
 }
 
-impl MetricsRendererEvaluation for Silent {
+impl MetricsRendererEvaluation for SilentRenderer {
     fn update_test(&mut self, _: EvaluationName, _: MetricState) {}
 }
 
-impl TrainingProgressLogger for Silent {
+impl TrainingProgressLogger for SilentRenderer {
     fn start(&mut self, _: usize, _: usize, _: Option<usize>, _: Option<&str>) {}
     fn update_epoch(&mut self, _: usize) {}
     fn start_split(&mut self, _: &str, _: usize) {}
@@ -33,7 +33,7 @@ impl TrainingProgressLogger for Silent {
     fn log_event_training(&mut self, _: String) {}
 }
 
-impl EvaluationProgressLogger for Silent {
+impl EvaluationProgressLogger for SilentRenderer {
     fn start_global_progress(&mut self, _: usize) {}
     fn start_test(&mut self, _: &str, _: usize) {}
     fn update_test_progress(&mut self, _: usize) {}

@@ -9,34 +9,34 @@ use burn::train::{
     SupervisedTrainingEventProcessor, TrainLoader, TrainingComponents, ValidLoader,
 };
 
-use super::fit::Rank;
 use super::position::Position;
-use super::records;
+use super::rank::Rank;
 #[cfg(unix)]
-use super::terminal::Diversion;
+use super::terminal::StdoutRedirect;
 use crate::comm::{Call, lock};
+use crate::compat::records_of;
 use crate::model::Floats;
 use crate::{Result, StepError};
 
-/// What is kept while Burn picks its renderer, and loads any checkpoint of its own into a clone of the model.
-pub(super) struct Launch<M> {
+/// Holds the model while Burn picks its renderer, and loads any checkpoint of its own into a clone.
+pub(super) struct ParkedModel<M> {
     model: M,
     floats: Floats,
     #[cfg(unix)]
-    _diversion: Option<Diversion>,
+    _redirect: Option<StdoutRedirect>,
 }
 
-impl<M: Module> Launch<M> {
+impl<M: Module> ParkedModel<M> {
     pub fn new(model: M, #[cfg_attr(not(unix), allow(unused_variables))] is_first: bool) -> Self {
         Self {
             floats: Floats::of(&model),
             model,
             #[cfg(unix)]
-            _diversion: is_first.then(Diversion::if_needed).flatten(),
+            _redirect: is_first.then(StdoutRedirect::if_needed).flatten(),
         }
     }
 
-    /// A clone shares its running statistics, so those go back too.
+    /// Returns the model as it was. Burn's load may have changed the running statistics, which clones share.
     pub fn into_model(self) -> M {
         self.floats.put_back(&self.model);
         self.model
@@ -45,15 +45,15 @@ impl<M: Module> Launch<M> {
 
 pub(super) struct Strategy<M> {
     pub rank: Arc<Mutex<Rank>>,
-    /// Until training starts.
-    pub model: Arc<Mutex<Option<Launch<M>>>>,
+    /// The model waits here until training starts.
+    pub model: Arc<Mutex<Option<ParkedModel<M>>>>,
 }
 
-/// Keeps Burn's own `train`, which `Strategy` has replaced and wants to call.
-struct Loop<'a>(&'a Mutex<Rank>);
+/// A strategy with Burn's default `train`. `Strategy` overrides that method, and calls the default through this.
+struct DefaultTrain<'a>(&'a Mutex<Rank>);
 
 impl Rank {
-    /// A strategy cannot return an error.
+    /// Keeps the error for `launch`, since a strategy cannot return one.
     fn note<M>(&mut self, failed: StepError<M>) -> M {
         let (error, model) = failed.into_parts();
         self.error = Some(error);
@@ -63,7 +63,7 @@ impl Rank {
     /// Collective. Goes on from the epoch that Burn has loaded, unless our own checkpoint is as far.
     fn start<M: LearnerModel>(
         &mut self,
-        model: Launch<M>,
+        model: ParkedModel<M>,
         learner: &Learner<M>,
         parts: &TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {
@@ -81,7 +81,7 @@ impl Rank {
         let records = parts
             .checkpointer
             .as_ref()
-            .and_then(|_| records::of(learner, &parts.event_store));
+            .and_then(|_| records_of(learner, &parts.event_store));
         if let Some((optimizer, scheduler)) = records {
             self.optim.start_from(optimizer);
             self.burns_schedule = Some(scheduler);
@@ -104,9 +104,9 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy<M> {
         components.checkpoint = Some(rank.position.epochs);
         components.summary.take_if(|_| !rank.is_first());
         drop((rank, learner));
-        // Burn's learner only carries the model there.
+        // This learner only carries the model to `fit`, so its optimizer is never used.
         let learner = Learner::new(model, SgdConfig::new().init(), 0.0);
-        Loop(&self.rank).train(learner, train, valid, components)
+        DefaultTrain(&self.rank).train(learner, train, valid, components)
     }
 
     fn fit(
@@ -117,11 +117,11 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy<M> {
         valid: ValidLoader<M>,
         first_epoch: usize,
     ) -> (M, SupervisedTrainingEventProcessor<M>) {
-        Loop(&self.rank).fit(components, learner, train, valid, first_epoch)
+        DefaultTrain(&self.rank).fit(components, learner, train, valid, first_epoch)
     }
 }
 
-impl<M: LearnerModel> SupervisedLearningStrategy<M> for Loop<'_> {
+impl<M: LearnerModel> SupervisedLearningStrategy<M> for DefaultTrain<'_> {
     fn fit(
         &self,
         mut components: TrainingComponents<M>,

@@ -10,10 +10,10 @@ use rustix::stdio::dup2_stdout;
 
 use crate::comm::is_launched;
 
-/// While it lives, standard output goes where standard error does, which under a launcher is a pipe.
-pub(super) struct Diversion(OwnedFd);
+/// While this guard lives, standard output goes where standard error does, which under a launcher is a pipe.
+pub(super) struct StdoutRedirect(OwnedFd);
 
-impl Diversion {
+impl StdoutRedirect {
     pub fn if_needed() -> Option<Self> {
         if !is_launched() || !stdout().is_terminal() || stderr().is_terminal() {
             return None;
@@ -24,7 +24,7 @@ impl Diversion {
     }
 }
 
-impl Drop for Diversion {
+impl Drop for StdoutRedirect {
     fn drop(&mut self) {
         // If this fails, the output still reaches the launcher.
         let _ = dup2_stdout(&self.0);

@@ -5,73 +5,73 @@ use burn::train::{
     ValidLoader,
 };
 
-use super::course::Course;
 use super::cursor::Cursor;
-use super::dealer::{Dealer, Hand};
-use super::fit::Rank;
+use super::data_plan::DataPlan;
 use super::poll::{Reporter, or_fail};
+use super::rank::Rank;
+use super::sharder::{EpochShard, Sharder};
 use crate::Result;
 
-/// Whether the ranks share the work, and its dealer.
-type Validation<M> = Option<(bool, Dealer<<M as InferenceStep>::Input>)>;
+/// Whether the ranks share the validation, and the sharder for that.
+type Validation<M> = Option<(bool, Sharder<<M as InferenceStep>::Input>)>;
 
 impl Rank {
     pub fn validate<M: LearnerModel>(
         &mut self,
         model: &M,
         epoch: usize,
-        (course, validation, loader): (&mut Course<M>, &mut Validation<M>, &ValidLoader<M>),
+        (plan, validation, loader): (&mut DataPlan<M>, &mut Validation<M>, &ValidLoader<M>),
         parts: &mut TrainingComponents<M>,
     ) -> Result<()> {
         // Outputs that are too large for training would take longer to send than to make.
         let too_large =
-            (course.train_post.obstacle.clone()).filter(|_| course.train_post.has_met_limit);
-        let own = course.valid_post.obstacle.clone().or(too_large);
-        let Some(obstacles) = self.poll(own, &parts.interrupter)? else {
+            (plan.train_gather.unsent_reason.clone()).filter(|_| plan.train_gather.has_met_limit);
+        let own = plan.valid_gather.unsent_reason.clone().or(too_large);
+        let Some(unsent_reasons) = self.poll(own, &parts.interrupter)? else {
             return Ok(());
         };
-        self.warn_of_metrics(obstacles.iter());
+        self.warn_of_metrics(unsent_reasons.iter());
         let (share, mut cursor) = (
-            obstacles.iter().all(Option::is_none),
+            unsent_reasons.iter().all(Option::is_none),
             Cursor::new(Some(loader)),
         );
-        let (_, dealer) = match validation {
+        let (_, sharder) = match validation {
             Some(known) if known.0 == share => known,
             _ => {
                 let worker = self.optim.worker();
-                let dealer = match course.valid_way.filter(|_| share) {
-                    Some(way) => {
-                        let mut dealer = Dealer::new(loader, way, worker);
-                        self.check_sizes(&mut dealer, (epoch, &mut cursor), &parts.interrupter)?;
-                        dealer
+                let sharder = match plan.valid_sharding.filter(|_| share) {
+                    Some(sharding) => {
+                        let mut sharder = Sharder::new(loader, sharding, worker);
+                        self.check_sizes(&mut sharder, (epoch, &mut cursor), &parts.interrupter)?;
+                        sharder
                     }
-                    None => Dealer::of_slice(self.is_first().then(|| loader.clone()), worker),
+                    None => Sharder::of_slice(self.is_first().then(|| loader.clone()), worker),
                 };
-                validation.insert((share, dealer))
+                validation.insert((share, sharder))
             }
         };
-        dealer.deal(epoch, &mut cursor, |hand| {
-            self.score(&model.valid(), epoch, (course, hand), parts)
+        sharder.with_shard(epoch, &mut cursor, |shard| {
+            self.score(&model.valid(), epoch, (plan, shard), parts)
         })
     }
 
-    /// The ranks poll after each batch, so one that has none meets no deadline.
+    /// The ranks poll after each batch, so that a rank with no batches does not wait past its deadline.
     fn score<M: LearnerModel>(
         &mut self,
         model: &M,
         epoch: usize,
-        (course, mut hand): (&mut Course<M>, Hand<<M as InferenceStep>::Input>),
+        (plan, mut shard): (&mut DataPlan<M>, EpochShard<<M as InferenceStep>::Input>),
         parts: &mut TrainingComponents<M>,
     ) -> Result<()> {
         let (interrupter, processor) = (&parts.interrupter, &mut parts.event_processor);
-        self.catch_up(&mut hand, interrupter)?;
+        self.catch_up(&mut shard, interrupter)?;
 
         let process = |event| interrupter.fail_on_error(processor.process_valid(event));
-        let mut reporter = Reporter::start(self.is_first(), (epoch, course.valid_items), process);
+        let mut reporter = Reporter::start(self.is_first(), (epoch, plan.valid_items), process);
         loop {
-            let batches = or_fail(hand.take(1), interrupter);
-            let post = (&mut course.valid_post, &mut reporter);
-            match self.poll_and_report(batches.len(), post, interrupter)? {
+            let batches = or_fail(shard.take(1), interrupter);
+            let gather = (&mut plan.valid_gather, &mut reporter);
+            match self.poll_and_report(batches.len(), gather, interrupter)? {
                 None => return Ok(()),
                 Some(all) if all.iter().all(|&count| count == 0) => break,
                 Some(_) => {}
@@ -79,7 +79,7 @@ impl Rank {
             let outputs = batches
                 .into_iter()
                 .map(|batch| (InferenceStep::step(model, batch.input), batch.items));
-            if let Err(cause) = course.valid_post.send(outputs.collect(), None) {
+            if let Err(cause) = plan.valid_gather.send(outputs.collect(), None) {
                 self.fault = Some(cause);
             }
         }

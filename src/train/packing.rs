@@ -20,11 +20,11 @@ type Unpack<T> = dyn Fn(&[u8], &Device) -> Result<T, BoxError> + Send + Sync;
 pub(super) struct Packing<T> {
     pub pack: Box<Pack<T>>,
     pub unpack: Box<Unpack<T>>,
-    /// Nobody has asked for these to be sent, so they must not slow training down.
+    /// Whether the type is one of Burn's own. Nobody has asked for those to be sent, so their size is limited.
     pub is_burns: bool,
 }
 
-/// A packing for each type that has one. The last counts.
+/// A packing for each type that has one. Of two for one type, the later is used.
 pub(super) struct Packings(Vec<Arc<dyn Any + Send + Sync>>);
 
 impl Packings {
@@ -62,7 +62,7 @@ fn upload<const D: usize, K: Basic>(data: TensorData, device: &Device) -> Tensor
 }
 
 impl Default for Packings {
-    /// Those of Burn's own outputs.
+    /// The packings of Burn's own output types.
     fn default() -> Self {
         let mut packings = Self(Vec::new());
         macro_rules! add {

@@ -12,30 +12,30 @@ use burn::tensor::Device;
 use burn::train::ItemLazy;
 use serde::{Deserialize, Serialize};
 
-use super::outputs::Packing;
+use super::packing::Packing;
 use crate::BoxError;
 use crate::comm::lock;
 
 /// One batch's output.
-pub(super) struct Letter<T> {
+pub(super) struct BatchOutput<T> {
     pub output: T,
     pub items: usize,
     pub rate: Option<ModuleLearningRate>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Parcel {
+pub(super) struct PackedOutput {
     #[serde(with = "serde_bytes")]
     output: Vec<u8>,
     items: usize,
-    /// Among the steps since the last poll.
+    /// The number of the output's step, counted from the last poll.
     step: usize,
 }
 
-/// Letters, each with its sender.
+/// Outputs that threads hand to rank 0, each with its sender's rank.
 type Mailbox = Mutex<Vec<(usize, Box<dyn Any + Send>)>>;
 
-/// The job, and whether it is for training.
+/// A mailbox's job, and whether the mailbox is for training or for validation.
 type Key = (u64, bool);
 
 /// The one mailbox of that key in this process.
@@ -53,74 +53,81 @@ fn mailbox(key: Key) -> Arc<Mailbox> {
         })
 }
 
-/// Where a rank is, as far as its outputs go.
+/// Where a rank is, which decides how its outputs reach rank 0.
 #[derive(Clone)]
-pub(super) struct Address {
+pub(super) struct Placement {
     pub job: u64,
     pub rank: usize,
-    /// Whether it shares its process and its device with rank 0.
-    pub is_beside_first: bool,
+    /// Whether the rank shares its process and its device with rank 0.
+    pub is_with_rank_0: bool,
     pub device: Device,
     /// The most bytes of one of Burn's outputs that are worth sending.
     pub limit: usize,
 }
 
-pub(super) struct Post<T> {
-    address: Address,
+pub(super) struct OutputGather<T> {
+    placement: Placement,
     mailbox: Arc<Mailbox>,
     packing: Option<Arc<Packing<T>>>,
-    parcels: Vec<Parcel>,
-    /// Those of the steps since the last poll.
+    packed: Vec<PackedOutput>,
+    /// The learning rates of the steps since the last poll.
     rates: Vec<Option<ModuleLearningRate>>,
     /// Why this rank's outputs stay here, if they do.
-    pub obstacle: Option<String>,
+    pub unsent_reason: Option<String>,
     pub has_met_limit: bool,
 }
 
-impl<T: ItemLazy + 'static> Post<T> {
-    pub fn new(address: Address, packing: Option<Arc<Packing<T>>>, is_for_training: bool) -> Self {
-        let is_stuck = !address.is_beside_first && packing.is_none();
+impl<T: ItemLazy + 'static> OutputGather<T> {
+    pub fn new(
+        placement: Placement,
+        packing: Option<Arc<Packing<T>>>,
+        is_for_training: bool,
+    ) -> Self {
+        let is_stuck = !placement.is_with_rank_0 && packing.is_none();
         Self {
-            mailbox: mailbox((address.job, is_for_training)),
-            obstacle: is_stuck.then(|| format!("it cannot send a `{}`", type_name::<T>())),
+            mailbox: mailbox((placement.job, is_for_training)),
+            unsent_reason: is_stuck.then(|| format!("it cannot send a `{}`", type_name::<T>())),
             has_met_limit: false,
-            address,
+            placement,
             packing,
-            parcels: Vec::new(),
+            packed: Vec::new(),
             rates: Vec::new(),
         }
     }
 
-    /// The outputs of one step, each with its items. Every rank calls it for every step.
+    /// Queues the outputs of one step for rank 0, each with its count of items. Every rank calls it for every step.
     pub fn send(
         &mut self,
         outputs: Vec<(T, usize)>,
         rate: Option<ModuleLearningRate>,
     ) -> Result<(), BoxError> {
-        let Address { rank, limit, .. } = self.address;
+        let Placement { rank, limit, .. } = self.placement;
         for (output, items) in outputs {
-            if self.address.is_beside_first {
-                // Rank 0's own go straight to Burn, which does the same.
+            if self.placement.is_with_rank_0 {
+                // Rank 0's own outputs go straight to Burn, which syncs them itself.
                 let (output, rate) = (if rank > 0 { output.sync()? } else { output }, rate.clone());
                 lock(&self.mailbox).push((
                     rank,
-                    Box::new(Letter {
+                    Box::new(BatchOutput {
                         output,
                         items,
                         rate,
                     }),
                 ));
-            } else if let Some(packing) = self.packing.as_ref().filter(|_| self.obstacle.is_none())
+            } else if let Some(packing) = self
+                .packing
+                .as_ref()
+                .filter(|_| self.unsent_reason.is_none())
             {
                 let (output, step) = ((packing.pack)(&output)?, self.rates.len());
                 if packing.is_burns && rate.is_some() && output.len() > limit {
                     let bytes = output.len();
-                    self.obstacle = Some(format!(
+                    self.unsent_reason = Some(format!(
                         "an output has {bytes} bytes, and it sends up to {limit}"
                     ));
                     self.has_met_limit = true;
                 } else {
-                    self.parcels.push(Parcel {
+                    self.packed.push(PackedOutput {
                         output,
                         items,
                         step,
@@ -132,45 +139,40 @@ impl<T: ItemLazy + 'static> Post<T> {
         Ok(())
     }
 
-    /// For the next poll.
-    pub fn parcels(&mut self) -> Vec<Parcel> {
-        std::mem::take(&mut self.parcels)
+    /// Takes the packed outputs, which the next poll carries.
+    pub fn take_packed(&mut self) -> Vec<PackedOutput> {
+        std::mem::take(&mut self.packed)
     }
 
-    /// On rank 0, the letters that have been handed over.
-    pub fn handed_over(&self) -> Vec<Letter<T>> {
-        if self.address.rank > 0 {
+    /// On rank 0, takes the outputs that threads have handed over.
+    pub fn handed_over(&self) -> Vec<BatchOutput<T>> {
+        if self.placement.rank > 0 {
             return Vec::new();
         }
-        let mut letters = std::mem::take(&mut *lock(&self.mailbox));
-        letters.sort_by_key(|&(rank, _)| rank);
-        letters
+        let mut outputs = std::mem::take(&mut *lock(&self.mailbox));
+        outputs.sort_by_key(|&(rank, _)| rank);
+        outputs
             .into_iter()
-            .filter_map(|(_, letter)| Some(*letter.downcast().ok()?))
+            .filter_map(|(_, output)| Some(*output.downcast().ok()?))
             .collect()
     }
 
-    /// After a poll, those and the ones in its `parcels`.
-    pub fn receive(&mut self, parcels: Vec<Parcel>) -> Result<Vec<Letter<T>>, BoxError> {
-        let (mut letters, rates) = (self.handed_over(), std::mem::take(&mut self.rates));
-        for Parcel {
-            output,
-            items,
-            step,
-        } in parcels
-        {
+    /// On rank 0, takes the outputs that were handed over, and unpacks those that a poll has brought.
+    pub fn receive(&mut self, packed: Vec<PackedOutput>) -> Result<Vec<BatchOutput<T>>, BoxError> {
+        let (mut outputs, rates) = (self.handed_over(), std::mem::take(&mut self.rates));
+        for one in packed {
             let packing = self
                 .packing
                 .as_ref()
                 .ok_or("only another rank has `with_output`")?;
-            let output = (packing.unpack)(&output, &self.address.device)?;
-            let rate = rates.get(step).cloned().flatten();
-            letters.push(Letter {
+            let output = (packing.unpack)(&one.output, &self.placement.device)?;
+            let (items, rate) = (one.items, rates.get(one.step).cloned().flatten());
+            outputs.push(BatchOutput {
                 output,
                 items,
                 rate,
             });
         }
-        Ok(letters)
+        Ok(outputs)
     }
 }
