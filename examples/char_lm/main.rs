@@ -96,7 +96,7 @@ impl Example for Args {
                 run.step_weighted(rate(step), grads, indices.len(), steps.after(step))?;
                 progress.step_done();
                 let done = step + 1;
-                if done % self.steps_per_evaluation() == 0 || done == self.steps {
+                if done.is_multiple_of(self.steps_per_evaluation()) || done == self.steps {
                     // A flush would cost the outer method an exchange, so each worker scores its own replica.
                     if self.method != Method::Outer || done == self.steps {
                         run.flush(rate(step))?;

@@ -60,7 +60,7 @@ fn train(args: &Args, job: &Job<Mnist>, model: impl Classifier) -> Trained {
                 // This applies what --delay or --local-steps has left unsent.
                 run.flush(rate(step))?;
             }
-            if (step + 1) % steps.per_epoch == 0 {
+            if (step + 1).is_multiple_of(steps.per_epoch) {
                 run.save()?;
                 let epoch = (step + 1) / steps.per_epoch;
                 score::after_epoch(job, run, &mut progress, (epoch, args.epochs))?;

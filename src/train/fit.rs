@@ -75,7 +75,7 @@ impl Rank {
 
         for epoch in first_epoch..=parts.num_epochs {
             if epoch <= self.position.epochs {
-                // Finished epochs are replayed, so that shuffling and early stopping go on as if the run had not stopped.
+                // Finished epochs are replayed, to bring shuffling and early stopping to where they were.
                 v2_sharder
                     .iter()
                     .chain([&sharder])
