@@ -26,7 +26,8 @@ pub(super) fn file(
 ) -> Result<File, Error> {
     // A clone of an optimizer shares its tensors behind an `Arc`, which `for_another_thread` cannot
     // reach. A GPU's record is safe on any thread, and fetches its bytes at their first use.
-    if parameters.iter().any(|one| is_gpu(&one.device)) {
+    // Loaded state lies on the default device until its parameter is stepped.
+    if is_gpu(&Device::default()) || parameters.iter().any(|one| is_gpu(&one.device)) {
         let record = catch_fault(|| optimizer.to_record())?;
         return Ok(File::new(name, move || {
             pack(State::from_record(record)?, &ids)

@@ -20,6 +20,7 @@ pub(super) struct Link {
     /// Whether the ranks have agreed to stop before their work is done.
     pub is_stopping: AtomicBool,
     pub poses_as_gpu: AtomicBool,
+    pub has_local_steps: AtomicBool,
 }
 
 /// A copy of what the communicator says, since an exchange holds its lock for long.
@@ -53,6 +54,7 @@ impl Link {
             has_failed: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
             poses_as_gpu: AtomicBool::new(false),
+            has_local_steps: AtomicBool::new(false),
         })
     }
 

@@ -183,6 +183,15 @@ impl Worker {
         self.link.poses_as_gpu.load(Ordering::Relaxed)
     }
 
+    /// Notes that some optimizer of this job lets the replicas differ between its exchanges.
+    pub(crate) fn note_local_steps(&self) {
+        self.link.has_local_steps.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_local_steps(&self) -> bool {
+        self.link.has_local_steps.load(Ordering::Relaxed)
+    }
+
     /// If an exchange has failed, goes on with the ranks that are left. All of them must call it.
     pub(crate) fn mend(&self) -> Result<()> {
         self.wait_idle();

@@ -59,6 +59,9 @@ pub(crate) trait Algorithm: Send {
         &mut []
     }
 
+    /// Takes this rank's weights for those that all ranks share.
+    fn forget_local_steps(&mut self) {}
+
     /// Collective. Makes the replicas equal, if they are between two exchanges.
     fn converge(&mut self, _replica: &mut dyn Replica, _context: &mut Context) -> Result<()> {
         Ok(())

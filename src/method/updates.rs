@@ -187,6 +187,10 @@ impl Algorithm for Updates {
         &mut self.round.anchors
     }
 
+    fn forget_local_steps(&mut self) {
+        self.round = Round::default();
+    }
+
     fn converge(&mut self, replica: &mut dyn Replica, context: &mut Context) -> Result<()> {
         if self.round.steps == 0 {
             return Ok(());

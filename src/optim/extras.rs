@@ -6,11 +6,11 @@ use burn::optim::ModuleOptimizer;
 use burn::optim::lr_scheduler::LrSchedulerRecord;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 
+use super::mending::Occasion;
 use crate::checkpoint::{Extra, ExtraReader, ExtraWriter, Snapshot};
 use crate::comm::Call;
 use crate::compat::apply_running_updates;
 use crate::model::{Floats, parameters};
-use crate::replicas::Occasion;
 use crate::{CompressedOptimizer, Error, Result};
 
 /// What a checkpoint is to hold beside the model and its optimizer. All are saved together or not
@@ -240,7 +240,7 @@ struct Compressed<'a, M> {
 impl<M: Module> Extra for Compressed<'_, M> {
     fn meet(&mut self) -> Result<()> {
         let (parameters, worker) = (
-            parameters::list(self.model.live),
+            (self.optimizer.check).as_trained(parameters::list(self.model.live)),
             self.optimizer.worker.metered(),
         );
         self.optimizer.meet(Call::Save, &parameters, &worker)?;

@@ -3,8 +3,15 @@
 use burn::module::Module;
 
 use crate::model::{Flat, Parameter, parameters, ties};
-use crate::replicas::Occasion;
+use crate::replicas::Scope;
 use crate::{CompressedOptimizer, Error, Result, StepError, Worker};
+
+#[derive(Clone, Copy)]
+pub(super) enum Occasion {
+    Step,
+    /// A flush or a save.
+    End,
+}
 
 impl CompressedOptimizer {
     /// How many exchanges have moved the weights that the ranks share.
@@ -27,6 +34,23 @@ impl CompressedOptimizer {
         }
         let mended = self.mend(Occasion::Step, &model, parameters, &self.worker.clone());
         mended.map_err(|error| StepError::new(error, model))
+    }
+
+    /// After a broadcast of `model`, which has overwritten every other rank's local steps. That is
+    /// right only as the remedy for replicas that differ.
+    pub(super) fn end_local_steps(&mut self, model: &impl Module) -> Result<()> {
+        let has_local_steps = self.worker.size() > 1 && self.algorithm.standing().moved.is_some();
+        if !has_local_steps || !self.check.is_of(&parameters::list(model)) {
+            return Ok(());
+        }
+        if !std::mem::take(&mut self.check.has_refused) {
+            let reason = "each rank has local steps in its weights; call `flush` first, and do not \
+                          broadcast a model from `load_checkpoint`";
+            return Err(Error::setting("call", reason));
+        }
+        self.algorithm.settle(&mut self.reducer, &self.worker)?;
+        self.algorithm.forget_local_steps();
+        Ok(())
     }
 
     /// Collective. For a call that only borrows the model, and so can mend nothing.
@@ -76,6 +100,13 @@ impl CompressedOptimizer {
         parameters: &[Parameter],
         worker: &Worker,
     ) -> Result<Flat> {
+        let moved = self.algorithm.standing().moved.unwrap_or_default();
+        let has_stepped = self.reducer.counts.steps > 0;
+        let scope = match occasion {
+            Occasion::Step => Scope::Updating,
+            Occasion::End if worker.has_local_steps() && has_stepped => Scope::Own(&moved),
+            Occasion::End => Scope::All,
+        };
         let (exchanges, anchors) = (self.exchanges(), self.algorithm.anchors());
         let read = |chosen: &[bool]| {
             let mut weights = parameters::read(model, parameters, chosen)?;
@@ -89,7 +120,7 @@ impl CompressedOptimizer {
             }
             Ok(weights)
         };
-        let weights = (self.check).reconcile(occasion, parameters, exchanges, read, worker)?;
+        let weights = (self.check).reconcile(scope, parameters, exchanges, read, worker)?;
         self.reducer.replicas_differ = false;
         Ok(weights)
     }

@@ -7,6 +7,7 @@ use burn::tensor::Tensor;
 
 use super::clipping::Clipping;
 use super::config::Settings;
+use super::mending::Occasion;
 use super::signals::Signals;
 use super::widening::Widening;
 use crate::checkpoint::Base;
@@ -16,8 +17,8 @@ use crate::method::{Algorithm, Stepper, local};
 use crate::model::{broadcast, parameters};
 use crate::overlap::Overlap;
 use crate::replicas::Seeds;
-use crate::replicas::{BufferSync, Occasion, ReplicaCheck};
-use crate::{Compression, Error, Forecast, Method, Result, Skip, Stats, StepError, Worker};
+use crate::replicas::{BufferSync, ReplicaCheck};
+use crate::{Compression, Forecast, Method, Result, Skip, Stats, StepError, Worker};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
 ///
@@ -79,6 +80,9 @@ impl CompressedOptimizer {
         worker: &Worker,
     ) -> Result<Self> {
         let reducer = settings.reducer(Ok("an optimizer"), worker)?;
+        if settings.local_steps > 1 || settings.method == Method::Outer {
+            worker.note_local_steps();
+        }
         Ok(Self {
             inner,
             settings: settings.clone(),
@@ -105,16 +109,12 @@ impl CompressedOptimizer {
     ///
     /// # Errors
     ///
-    /// If the ranks' models differ, or a rank is lost. Under [`Method::Outer`], also between a step
-    /// and a flush.
+    /// If the ranks' models differ, or a rank is lost. Also if the weights hold local steps, which a
+    /// [`flush`](Self::flush) must exchange first.
     pub fn broadcast<M: Module>(&mut self, model: M) -> Result<M, StepError<M>> {
-        if self.settings.method == Method::Outer && self.algorithm.standing().moved.is_some() {
-            let reason = "each rank has local steps in its weights; call `flush` first, and do not \
-                          broadcast a model from `load_checkpoint`";
-            return Err(StepError::new(Error::setting("call", reason), model));
-        }
         let worker = self.worker.clone();
         let begin = |model| {
+            self.end_local_steps(&model)?;
             worker
                 .abort_on_error(self.begin_with(&model))
                 .map(|()| model)

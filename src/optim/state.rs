@@ -6,11 +6,11 @@ use burn::module::Module;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::mending::Occasion;
 use crate::checkpoint::{self, Base, Job, LoadOptions, Snapshot};
 use crate::collective::LIVE;
 use crate::comm::Call;
 use crate::model::{Parameter, parameters};
-use crate::replicas::Occasion;
 use crate::{CompressedOptimizer, Error, Extras, Residuals, Result, StepError};
 
 impl CompressedOptimizer {
@@ -81,7 +81,8 @@ impl CompressedOptimizer {
         model: &M,
         extras: &mut Extras,
     ) -> Result<(M, Vec<Parameter>)> {
-        let (parameters, worker) = (parameters::list(model), self.worker.metered());
+        let parameters = self.check.as_trained(parameters::list(model));
+        let worker = self.worker.metered();
         self.meet(Call::Save, &parameters, &worker)?;
         let model = self.mend(Occasion::End, model, &parameters, &worker)?;
         extras.each(|extra| extra.meet())?;

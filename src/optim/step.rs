@@ -4,13 +4,14 @@ use burn::module::Module;
 use burn::optim::{GradientsParams, ModuleOptimizer};
 
 use super::clipping::Clipping;
+use super::mending::Occasion;
 use crate::checkpoint::Base;
 use crate::collective::{Contribution, Share};
 use crate::comm::Call;
 use crate::method::{Algorithm, Context, LiveReplica, Replica, Stepper};
 use crate::model::{Flat, Parameter, parameters};
-use crate::replicas::{Occasion, ReplicaCheck, statistics};
-use crate::{CompressedOptimizer, Method, Result, StepError, Worker};
+use crate::replicas::{ReplicaCheck, statistics};
+use crate::{CompressedOptimizer, Error, Method, Result, StepError, Worker};
 
 impl CompressedOptimizer {
     #[cfg(feature = "train")]
@@ -55,7 +56,10 @@ impl CompressedOptimizer {
         }
         self.note_base(model)?;
         let parameters = parameters::list(model);
-        self.check.adopt(&parameters);
+        // In the middle of a run it may be some other model, such as a teacher.
+        if self.reducer.counts.steps == 0 {
+            self.check.adopt(&parameters);
+        }
         if self.settings.rank_seeds {
             self.seeds.part_ways(&parameters, &self.reducer)?;
         }
@@ -184,7 +188,16 @@ impl CompressedOptimizer {
         stepper: Stepper<M>,
         model: M,
     ) -> Result<M, StepError<M>> {
-        let parameters = &parameters::list(&model);
+        let (parameters, standing) = (parameters::list(&model), self.algorithm.standing());
+        if standing.is_behind
+            && !standing.steps_alone
+            && !parameters.iter().any(|one| one.is_trained)
+        {
+            let reason = "it needs no gradient, so the delayed one cannot be applied; flush the model \
+                          that you train, and call `valid` after that";
+            return Err(StepError::new(Error::setting("model", reason), model));
+        }
+        let parameters = &self.check.as_trained(parameters);
         let (statistics, model) = match self.open_flush(&model, parameters) {
             Ok(both) => {
                 drop(model);
@@ -207,8 +220,8 @@ impl CompressedOptimizer {
     fn open_flush<M: Module>(&mut self, model: &M, parameters: &[Parameter]) -> Result<(Flat, M)> {
         self.meet(Call::Flush, parameters, &self.worker.clone())?;
         let moved = self.algorithm.standing().moved.unwrap_or_default();
-        let trained = self.check.trained(parameters);
-        let is_statistic = |index: usize| !trained[index] && moved.get(index) != Some(&true);
+        let is_statistic =
+            |index: usize| !parameters[index].is_trained && moved.get(index) != Some(&true);
         let eligible: Vec<bool> = (0..parameters.len()).map(is_statistic).collect();
         let means = statistics::means(model, parameters, &eligible, &self.worker)?;
         let merged = self

@@ -9,17 +9,31 @@ use crate::ops::scan::checksums;
 /// The most exchanges between two comparisons.
 const INTERVAL: u64 = 256;
 
+/// Which parameters a comparison is of.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Scope<'a> {
+    /// In a step, those that this optimizer is updating.
+    Updating,
+    /// In a flush or a save, all that are trained or have been.
+    All,
+    /// In a flush or a save beside local steps, only those that this optimizer has updated or that
+    /// these flags say it has moved. Another optimizer's may differ on purpose.
+    Own(&'a [bool]),
+}
+
 #[derive(Default)]
 pub(crate) struct ReplicaCheck {
     pub(super) is_on: bool,
     model: Description,
     updated: Vec<bool>,
-    /// Which parameters needed a gradient, when any last did.
-    marked: Vec<bool>,
+    /// The parameters as they were when any last needed a gradient.
+    in_training: Vec<Parameter>,
     /// A sample of each parameter before the run's first update. A resumed run has none.
     pub(super) starts: Vec<Option<Sample>>,
     /// How many exchanges there had been when a step last compared whole tensors.
     pub(super) copied_at: Option<u64>,
+    /// Whether the last comparison has ended in an error, which a broadcast is the remedy for.
+    pub has_refused: bool,
 }
 
 impl ReplicaCheck {
@@ -36,11 +50,16 @@ impl ReplicaCheck {
         let model = parameters::describe(parameters);
         if model != self.model {
             (self.model, self.updated, self.starts) = (model, Vec::new(), Vec::new());
-            self.marked = vec![false; parameters.len()];
+            self.in_training.clear();
         }
         if parameters.iter().any(|one| one.is_trained) {
-            self.marked = parameters.iter().map(|one| one.is_trained).collect();
+            self.in_training = parameters.to_vec();
         }
+    }
+
+    /// Whether these are the parameters that it has been watching.
+    pub fn is_of(&self, parameters: &[Parameter]) -> bool {
+        self.model == parameters::describe(parameters)
     }
 
     /// Every rank is about to update the parameters that have a mean.
@@ -66,27 +85,37 @@ impl ReplicaCheck {
         exchanges.is_multiple_of(INTERVAL) || exchanges < INTERVAL && exchanges.is_power_of_two()
     }
 
-    /// Whether each parameter is being trained. A model from `valid()` marks none as such, and it is
-    /// then those that have been updated, or before any update those that were marked.
-    pub fn trained(&mut self, parameters: &[Parameter]) -> Vec<bool> {
-        self.adopt(parameters);
-        match parameters.iter().any(|one| one.is_trained) || self.updated.is_empty() {
-            true => self.marked.clone(),
-            false => self.updated.clone(),
+    /// A model from `valid()` needs no gradient and has lost its ties. This gives its `parameters`
+    /// those of the model that is being trained.
+    pub fn as_trained(&mut self, mut parameters: Vec<Parameter>) -> Vec<Parameter> {
+        // A call that brings another model by mistake must not make it forget this one.
+        if !self.updated.is_empty() && !self.is_of(&parameters) {
+            return parameters;
         }
+        self.adopt(&parameters);
+        if !parameters.iter().any(|one| one.is_trained) {
+            for (parameter, trained) in parameters.iter_mut().zip(&self.in_training) {
+                (parameter.is_trained, parameter.tie) = (trained.is_trained, trained.tie);
+            }
+            for (parameter, is_updated) in parameters.iter_mut().zip(&self.updated) {
+                parameter.is_trained |= is_updated;
+            }
+        }
+        parameters
     }
 
-    /// The parameters to compare. A step leaves out those that another optimizer may be moving, and a
-    /// tied one follows its first.
-    pub(super) fn watched(&mut self, parameters: &[Parameter], is_in_step: bool) -> Vec<bool> {
-        let trained = self.trained(parameters);
+    /// The parameters to compare. A tied one follows its first.
+    pub(super) fn watched(&mut self, parameters: &[Parameter], scope: Scope) -> Vec<bool> {
+        let parameters = self.as_trained(parameters.to_vec());
+        let is_known = self.is_of(&parameters);
         let is_watched = |(index, parameter): (usize, &Parameter)| {
-            let is_updated = self.updated.get(index) == Some(&true);
-            let is_own = match is_in_step {
-                true => trained[index] && is_updated,
-                false => trained[index] || is_updated,
+            let is_updated = is_known && self.updated.get(index) == Some(&true);
+            let is_in_scope = match scope {
+                Scope::Updating => parameter.is_trained && is_updated,
+                Scope::Own(moved) => is_updated || moved.get(index) == Some(&true),
+                Scope::All => parameter.is_trained || is_updated,
             };
-            is_own && !parameter.is_tied()
+            is_in_scope && !parameter.is_tied()
         };
         parameters.iter().enumerate().map(is_watched).collect()
     }
@@ -99,11 +128,19 @@ impl ReplicaCheck {
         exchanges: u64,
         read: impl FnOnce(&[bool]) -> Result<Flat>,
     ) -> Result<Option<u64>> {
+        if exchanges == 0 && self.updated.is_empty() {
+            self.adopt(parameters);
+        }
         if !self.is_on || !Self::is_due(exchanges) {
             return Ok(None);
         }
         // Before the first update, any trained parameter may turn out to be this optimizer's.
-        let weights = read(&self.watched(parameters, exchanges > 0))?;
+        let scope = if exchanges > 0 {
+            Scope::Updating
+        } else {
+            Scope::All
+        };
+        let weights = read(&self.watched(parameters, scope))?;
         if exchanges == 0 {
             self.starts = tolerance::samples(&weights)?;
         }

@@ -14,5 +14,5 @@ mod tolerance;
 
 pub(crate) use buffers::BufferSync;
 pub(crate) use check::ReplicaCheck;
-pub(crate) use reconcile::Occasion;
+pub(crate) use check::Scope;
 pub(crate) use seeds::Seeds;

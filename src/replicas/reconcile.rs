@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::ReplicaCheck;
 use super::tolerance;
+use super::{ReplicaCheck, Scope};
 use crate::comm::{Call, Receiver, odd_one_out};
 use crate::model::{Flat, Parameter, parameters};
 use crate::ops::device::{confirm, download};
@@ -14,14 +14,6 @@ use crate::{Error, Result, Worker};
 /// A small gap does no harm, so it is mended only once in this many exchanges. That sends 1/32 of a
 /// bit for each f32 value and exchange.
 const MEND_INTERVAL: u64 = 1024;
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Occasion {
-    /// A step, which mends the first difference, and then what is overdue or notably apart.
-    Step,
-    /// A flush or a save, which mends every difference.
-    End,
-}
 
 /// What one rank tells the others of its replica.
 #[derive(Serialize, Deserialize)]
@@ -75,12 +67,15 @@ impl ReplicaCheck {
     /// Collective. Returns rank 0's weights for the parameters to mend. `read` gives the chosen
     /// weights, as they are after so many `exchanges`.
     ///
+    /// A step mends the first difference, and then what is overdue or notably apart. A flush or a
+    /// save mends every difference.
+    ///
     /// # Errors
     ///
     /// If rounding cannot explain a difference. The error names the parameter.
     pub fn reconcile(
         &mut self,
-        occasion: Occasion,
+        scope: Scope,
         parameters: &[Parameter],
         exchanges: u64,
         read: impl FnOnce(&[bool]) -> Result<Flat>,
@@ -92,8 +87,8 @@ impl ReplicaCheck {
         let is_overdue = self
             .copied_at
             .is_none_or(|then| exchanges >= then + MEND_INTERVAL);
-        let (is_in_step, mut weights) = (occasion == Occasion::Step, Flat::new());
-        let report = read(&self.watched(parameters, is_in_step)).and_then(|own| {
+        let (is_in_step, mut weights) = (scope == Scope::Updating, Flat::new());
+        let report = read(&self.watched(parameters, scope)).and_then(|own| {
             weights = own;
             Report::new(parameters, &weights, is_overdue || !is_in_step)
         });
@@ -108,7 +103,16 @@ impl ReplicaCheck {
         if !has_one_model || weights.iter().all(Option::is_none) {
             return Ok(Flat::new());
         }
-        let copies = self.copy_from_first(weights, parameters, exchanges, worker)?;
+        let copies = self.copy_from_first(weights, parameters, exchanges, worker);
+        self.has_refused = matches!(copies, Err(Error::RankMismatch { .. }));
+        let copies = copies?;
+        if worker.rank() == 0 && self.copied_at.is_none() {
+            let first = copies.iter().position(Option::is_some).unwrap_or_default();
+            log::info!(
+                "the replicas have drifted in `{}`, as they do on GPUs; all take the weights of rank 0",
+                parameters[first].path
+            );
+        }
         if is_in_step && is_overdue {
             self.copied_at = Some(exchanges);
         }

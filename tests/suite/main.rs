@@ -76,7 +76,7 @@ mod residuals;
 mod restarts;
 mod resuming;
 mod round_trips;
-#[cfg(any(feature = "flex", feature = "wgpu"))]
+#[cfg(any(all(feature = "flex", not(feature = "_cube")), feature = "wgpu"))]
 mod save_threads;
 mod scaling;
 mod seeds;

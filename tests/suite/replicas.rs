@@ -322,6 +322,97 @@ mod on_flex {
         assert_alike(&results.unwrap());
     }
 
+    /// At this rate the local steps would pass for rounding, and those of rank 0 would win.
+    #[test]
+    fn a_flush_and_a_save_leave_the_local_steps_of_another_optimizer_alone() {
+        let local = small_config("none")
+            .with_method(Method::Updates)
+            .with_local_steps(4);
+        for (first, rate) in [(&local, 0.1), (&local, 1e-4), (&small_config("none"), 1e-4)] {
+            let folder = TempDir::new().unwrap();
+            let results = run_threads(2, |worker| {
+                let (mut optims, mut model) =
+                    ([first, &local].map(|config| sgd(config, &worker)), model());
+                for step in 0..2 * 302 {
+                    let mut gradients = model.random_values::<f32>(worker.rank(), step);
+                    gradients[1 - step % 2] = None;
+                    let gradients = model.gradients(&gradients);
+                    model = optims[step % 2].step(rate, model, gradients)?;
+                }
+                let own = model.tensors[1].val().into_data();
+                optims[0].save_checkpoint(&folder, &model, &())?;
+                model = optims[0].flush(rate, model)?;
+                assert_eq!(model.tensors[1].val().into_data(), own);
+                Ok(optims[1].flush(rate, model)?.weights())
+            });
+            assert_alike(&results.unwrap());
+        }
+    }
+
+    #[test]
+    fn a_flush_of_a_model_for_validation_is_that_of_the_trained_one() {
+        for config in every_method(&small_config("1bit")) {
+            let flushed = |is_valid: bool| {
+                run_threads(2, |worker| {
+                    let (inner, units) = (SgdConfig::new().build(), worker.rank());
+                    let (mut optim, mut model) = (
+                        config.init(Jitter { inner, units }, &worker)?,
+                        filled(model()),
+                    );
+                    model.tensors.push(model.tensors[1].clone());
+                    model = train(&mut optim, model, &worker, 0..5)?;
+                    optim.broadcast(Bag::new(&[3], &Device::flex()))?;
+                    let model = if is_valid { model.valid() } else { model };
+                    Ok(bits(&optim.flush(0.01, model)?))
+                })
+            };
+            assert!(
+                flushed(true).unwrap() == flushed(false).unwrap(),
+                "{config:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_delayed_gradient_waits_for_a_model_that_can_take_it() {
+        run_threads(2, |worker| {
+            let mut optim = sgd(&small_config("none").with_delay(true), &worker);
+            let model = train(&mut optim, model(), &worker, 0..1)?;
+            let refusal = optim.flush(0.01, model.valid()).unwrap_err();
+            assert_mentions(refusal, &["flush the model that you train"]);
+            assert_ne!(optim.flush(0.01, model.clone())?.weights(), model.weights());
+            Ok(())
+        })
+        .unwrap();
+    }
+
+    #[test]
+    fn a_broadcast_between_two_exchanges_is_only_the_remedy_for_a_difference() {
+        for method in [Method::Updates, Method::Outer] {
+            let (config, folder) = (
+                small_config("none").with_method(method).with_local_steps(8),
+                TempDir::new().unwrap(),
+            );
+            let results = run_threads(2, |worker| {
+                let (mut optim, mut model) = (sgd(&config, &worker), model());
+                edit(&mut model.tensors[1], |ones| {
+                    ones * (1 + worker.rank()) as f32
+                });
+                model = train(&mut optim, model, &worker, 0..1)?;
+                assert_mentions(
+                    optim.broadcast(model.clone()).unwrap_err(),
+                    &["`flush` first"],
+                );
+                let refusal = optim.save_checkpoint(&folder, &model, &()).unwrap_err();
+                assert_mentions(refusal, &["`tensors.1`", "`broadcast`"]);
+                model = optim.broadcast(model)?;
+                model = train(&mut optim, model, &worker, 1..20)?;
+                Ok(optim.flush(0.01, model)?.weights())
+            });
+            assert_alike(&results.unwrap());
+        }
+    }
+
     #[test]
     fn a_last_bit_of_half_precision_is_rounding_too() {
         let results = run_threads(2, |worker| {

@@ -62,7 +62,7 @@ fn threads(device: &Device) -> (ThreadId, Vec<ThreadId>) {
 
 /// CubeCL keeps a stream and its pinned memory for each thread, so there must be only one.
 #[test]
-#[cfg(feature = "flex")]
+#[cfg(not(feature = "_cube"))]
 fn one_thread_in_the_background_copies_the_state_of_a_cpu() {
     let (trainer, readers) = threads(&Device::flex());
     assert_eq!(readers, [readers[0]; 3]);

@@ -239,6 +239,11 @@ impl Algorithm for Outer {
         &mut self.state.drift.anchors
     }
 
+    fn forget_local_steps(&mut self) {
+        self.state.arrived = None;
+        self.state.forget();
+    }
+
     fn converge(&mut self, replica: &mut dyn Replica, context: &mut Context) -> Result<()> {
         if self.state.age == 0 {
             return Ok(());
