@@ -92,6 +92,7 @@ mod collective;
 mod comm;
 mod compat;
 mod error;
+mod features;
 mod heap;
 mod kernels;
 mod layout;

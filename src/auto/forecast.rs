@@ -19,7 +19,7 @@ const CODECS: [&str; 10] = [
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Forecast {
-    /// How long an exchange takes with nothing in it: the link's delay one way.
+    /// How long an exchange takes with nothing in it: the link's latency one way.
     pub delay: Duration,
     /// How fast each rank sends while all do.
     pub bytes_per_second: f64,
@@ -37,7 +37,7 @@ pub struct CodecForecast {
     pub bytes: u64,
     /// The time to encode and decode on the slowest rank.
     pub codec_time: Duration,
-    /// The link's delays, and the time for those bytes.
+    /// The link's latencies, and the time for those bytes.
     pub link_time: Duration,
 }
 
@@ -52,7 +52,7 @@ impl CodecForecast {
 pub(crate) struct Costs(Vec<(Compression, Cost)>);
 
 impl Costs {
-    /// Collective. Each is the largest that any rank has found.
+    /// Collective. Each cost is the largest that any rank has found.
     pub fn measure(
         compressions: &[Compression],
         reducer: &Reducer,
@@ -61,8 +61,8 @@ impl Costs {
     ) -> Result<Self> {
         // A sum in the background would slow the codecs down.
         worker.wait_idle();
-        let own = (reducer.check(parameters))
-            .and_then(|_| rehearsal::costs(compressions, &reducer.policy, parameters));
+        let own = (reducer.store().check(parameters))
+            .and_then(|_| rehearsal::costs(compressions, reducer.policy(), parameters));
         let all = worker.all_gather(Call::Forecast, own)?;
         odd_one_out(&all, Vec::len, |odd, usual| {
             format!("it has timed {odd} codecs, not {usual}")
@@ -70,7 +70,7 @@ impl Costs {
         let larger = |first: Cost, second: Cost| Cost {
             bytes: first.bytes.max(second.bytes),
             codec_time: first.codec_time.max(second.codec_time),
-            delays: first.delays.max(second.delays),
+            latencies: first.latencies.max(second.latencies),
         };
         let largest = |(index, &compression): (usize, &Compression)| {
             let costs = all.iter().map(|costs| costs[index]);
@@ -79,26 +79,26 @@ impl Costs {
         Ok(Self(compressions.iter().enumerate().map(largest).collect()))
     }
 
-    /// Collective. It times the link.
+    /// Collective. Times the link.
     pub fn forecast(&self, worker: &Worker) -> Result<Forecast> {
         // A stage carries half of a step's bytes.
         let most = self.0.iter().map(|(_, cost)| cost.bytes / 2).max();
         let LinkSpeed {
-            delay,
+            latency,
             bytes_per_second,
         } = worker.probe(most.unwrap_or(0) as usize)?;
         let codec = |&(compression, cost): &(Compression, Cost)| {
             let on_the_wire = Duration::try_from_secs_f64(cost.bytes as f64 / bytes_per_second);
-            let delays = delay.saturating_mul(cost.delays);
+            let latencies = latency.saturating_mul(cost.latencies);
             CodecForecast {
                 compression,
                 bytes: cost.bytes,
                 codec_time: cost.codec_time,
-                link_time: delays.saturating_add(on_the_wire.unwrap_or(Duration::MAX)),
+                link_time: latencies.saturating_add(on_the_wire.unwrap_or(Duration::MAX)),
             }
         };
         Ok(Forecast {
-            delay,
+            delay: latency,
             bytes_per_second,
             codecs: self.0.iter().map(codec).collect(),
         })

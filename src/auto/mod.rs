@@ -6,4 +6,4 @@ mod selector;
 mod tuner;
 
 pub use forecast::{CodecForecast, Forecast};
-pub(crate) use tuner::{Auto, check_method};
+pub(crate) use tuner::Auto;

@@ -7,10 +7,10 @@ use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 use serde::{Deserialize, Serialize};
 
 use crate::backends::{check_support, is_gpu};
-use crate::collective::{Policy, Store, Summation};
+use crate::collective::{Policy, Summation};
 use crate::model::Parameter;
 use crate::ops::device::wait_for;
-use crate::reduce::{Schedule, Slot, Weighting};
+use crate::reduce::{Slot, Weighting};
 use crate::{Compression, Result, ThreadCommunicator, Worker};
 
 /// A sample of this many values outgrows a CPU's caches.
@@ -27,8 +27,8 @@ const RUNS: usize = 3;
 pub(crate) struct Cost {
     pub bytes: u64,
     pub codec_time: Duration,
-    /// How often it pays the link's delay.
-    pub delays: u32,
+    /// How often the exchange pays the link's latency.
+    pub latencies: u32,
 }
 
 /// The cost of each of `compressions` on one level, with all other settings as in `policy`.
@@ -63,12 +63,12 @@ pub(super) fn costs(
     let gradients: Vec<Tensor<1>> = sample.iter().map(&mut make_up).collect();
 
     let cost = |&compression: &Compression| {
-        let slots_of = |parameters| policy.slots_after(0, Some(compression), parameters);
+        let slots_of = |parameters| policy.after(0, Some(compression)).slots(parameters);
         let slots = slots_of(&sent);
         Ok(Cost {
             bytes: slots.iter().map(Slot::mean_bytes).sum::<f64>() as u64,
             codec_time: codec_time(slots_of(&sample), &gradients, policy)?.mul_f64(scale),
-            delays: if has_factors(&slots) { 5 } else { 3 },
+            latencies: if has_factors(&slots) { 5 } else { 3 },
         })
     };
     compressions.iter().map(cost).collect()
@@ -117,28 +117,20 @@ fn codec_time(slots: Vec<Slot>, gradients: &[Tensor<1>], policy: &Policy) -> Res
         false => (1.0 + 1.0 / policy.ranks as f64) / 2.0,
     };
     let slots = Slot::list(slots.into_iter().map(|slot| slot.spec), policy.sizes, 1);
-    let (store, device) = (Store::default(), gradients[0].device());
+    let device = gradients[0].device();
+    let mut first = Summation::new(Vec::new(), slots, policy.sizes.bucket, device.clone());
+    (first.schedule.active, first.schedule.has_gpu) =
+        (vec![true; gradients.len()], is_gpu(&device));
+    first.weighting = Weighting {
+        scale: 1.0 / policy.ranks as f64,
+        ..policy.weighting()
+    };
     let mut best = Duration::MAX;
     for run in 0..RUNS {
-        // Copies, which the encoder may write over.
-        let copy = |values: &Tensor<1>| Some(-values.clone());
-        let values = gradients.iter().map(copy).collect();
-        let summation = Summation {
-            schedule: Schedule {
-                active: vec![true; slots.len()],
-                has_gpu: is_gpu(&device),
-                ..Schedule::default()
-            },
-            weighting: Weighting {
-                scale: 1.0 / policy.ranks as f64,
-                momentum: policy.local_momentum,
-                decay: policy.residual_decay,
-            },
-            store: store.clone(),
-            ..Summation::new(values, slots.clone(), policy.sizes.bucket, device.clone())
-        };
+        // The encoder may write over these copies.
+        let summation = first.followed_by(gradients.iter().map(|one| Some(-one.clone())).collect());
         wait_for(&device)?;
-        let sum = summation.run_stages(None, &alone)?;
+        let sum = summation.encode_and_exchange(&alone)?;
         // A GPU has only queued the last decoding.
         let queued = Instant::now();
         wait_for(&device)?;

@@ -6,32 +6,23 @@ use super::forecast::Costs;
 use super::selector::{CodecSelector, Pace};
 use crate::collective::{Contribution, Reducer};
 use crate::comm::{Call, Description};
-use crate::method::{Algorithm, Context, Standing, State};
+use crate::method::{Algorithm, Context, Standing, State, Stepped};
 use crate::model::{Flat, Parameter, parameters};
-use crate::{Compression, Error, Method, Result, Worker};
+use crate::{Compression, Result, Worker};
 
 /// Enough for a median that the slow first step does not decide.
 const STEPS_TO_FIRST_PICK: u64 = 5;
-/// A review costs one delay of the link, where these steps cost 48.
+/// A review costs one latency of the link, where these steps cost 48.
 const STEPS_PER_REVIEW: u64 = 16;
-
-/// Only exchanges of gradients have a forecast that says what they add to a step.
-pub(crate) fn check_method(compression: Compression, method: Method) -> Result<()> {
-    if compression.is_auto() && method != Method::Gradients {
-        let reason = format!("auto is for the method gradients, not {method}");
-        return Err(Error::setting("compression", reason));
-    }
-    Ok(())
-}
 
 pub(crate) struct Auto<A> {
     method: A,
     is_delayed: bool,
     /// `None` under any other compression.
-    watch: Option<Watch>,
+    tuner: Option<Tuner>,
 }
 
-struct Watch {
+struct Tuner {
     selector: CodecSelector,
     /// By the count of steps, which all ranks share even after an error.
     next_review: u64,
@@ -48,20 +39,20 @@ impl<A> Auto<A> {
         Self {
             method,
             is_delayed,
-            watch: None,
+            tuner: None,
         }
     }
 }
 
-impl Watch {
+impl Tuner {
     fn new(reducer: &Reducer, is_delayed: bool) -> Self {
-        let wait = match reducer.policy.current().pick() {
+        let wait = match reducer.policy().current().pick() {
             Some(_) => STEPS_PER_REVIEW,
             None => STEPS_TO_FIRST_PICK,
         };
         Self {
             selector: CodecSelector::new(is_delayed),
-            next_review: reducer.counts.steps + wait,
+            next_review: reducer.counts().steps + wait,
             left_at: None,
             computes: Vec::new(),
             exchanges: Vec::new(),
@@ -85,7 +76,7 @@ impl Watch {
             exchange: all.iter().map(|rank| rank.1).min().unwrap_or_default(),
         };
         let (reducer, worker) = (&mut *context.reducer, context.worker);
-        let old = reducer.policy.current().pick();
+        let old = reducer.policy().current().pick();
         if self.selector.review(old, pace) {
             let costs = match self.costs.take().filter(|_| all.iter().all(|rank| rank.2)) {
                 Some((costs, _)) => costs,
@@ -100,20 +91,17 @@ impl Watch {
                 .selector
                 .choose(old, costs.forecast(worker)?, pace.compute);
             if worker.rank() == 0 {
-                let is_news = old != Some(pick);
-                log::log!(
-                    if is_news {
-                        log::Level::Info
-                    } else {
-                        log::Level::Debug
-                    },
-                    "{reason}"
-                );
+                let level = if old == Some(pick) {
+                    log::Level::Debug
+                } else {
+                    log::Level::Info
+                };
+                log::log!(level, "{reason}");
             }
-            reducer.policy.chosen = Some(Compression::picking(pick));
+            reducer.set_compression(Compression::picking(pick));
             self.costs = Some((costs, model));
         }
-        self.next_review = reducer.counts.steps + STEPS_PER_REVIEW;
+        self.next_review = reducer.counts().steps + STEPS_PER_REVIEW;
         self.computes.clear();
         self.exchanges.clear();
         Ok(())
@@ -128,24 +116,24 @@ fn median(times: &mut [Duration]) -> Duration {
 }
 
 impl<A: Algorithm> Algorithm for Auto<A> {
-    fn mean(&mut self, own: Result<Contribution>, context: &mut Context) -> Result<Option<Flat>> {
-        if !context.reducer.policy.current().is_auto() || context.worker.size() == 1 {
-            self.watch = None;
+    fn mean(&mut self, own: Result<Contribution>, context: &mut Context) -> Result<Stepped> {
+        if !context.reducer.policy().current().is_auto() || context.worker.size() == 1 {
+            self.tuner = None;
             return self.method.mean(own, context);
         }
-        let watch =
-            (self.watch).get_or_insert_with(|| Watch::new(context.reducer, self.is_delayed));
+        let tuner =
+            (self.tuner).get_or_insert_with(|| Tuner::new(context.reducer, self.is_delayed));
         // The scan of the gradients has waited for the device, so the backward pass is in this time.
-        watch
+        tuner
             .computes
-            .extend(watch.left_at.map(|left| left.elapsed()));
-        if context.reducer.counts.steps >= watch.next_review {
-            watch.review(context)?;
+            .extend(tuner.left_at.map(|left| left.elapsed()));
+        if context.reducer.counts().steps >= tuner.next_review {
+            tuner.review(context)?;
         }
         let start = Instant::now();
         let means = self.method.mean(own, context);
-        watch.exchanges.push(start.elapsed());
-        watch.left_at = Some(Instant::now());
+        tuner.exchanges.push(start.elapsed());
+        tuner.left_at = Some(Instant::now());
         means
     }
 
@@ -153,8 +141,8 @@ impl<A: Algorithm> Algorithm for Auto<A> {
         self.method.standing()
     }
 
-    fn settle(&mut self, reducer: &mut Reducer, worker: &Worker) -> Result<()> {
-        self.method.settle(reducer, worker)
+    fn finish_sum(&mut self, reducer: &mut Reducer, worker: &Worker) -> Result<()> {
+        self.method.finish_sum(reducer, worker)
     }
 
     fn take_delayed(&mut self) -> Option<Flat> {
@@ -166,7 +154,7 @@ impl<A: Algorithm> Algorithm for Auto<A> {
     }
 
     fn load(&mut self, state: State, parameters: &[Parameter]) {
-        self.watch = None;
+        self.tuner = None;
         self.method.load(state, parameters);
     }
 }

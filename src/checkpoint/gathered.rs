@@ -6,12 +6,14 @@ use std::{fs, thread};
 use burn::module::Module;
 use serde::Serialize;
 
-use super::folder::{self, Draft, at};
+use super::file::{File, at};
+use super::folder;
 use super::manifest::{self, Manifest};
-use super::pack::{File, Packer};
-use super::source::{Location, Source};
+use super::pack::Packer;
+use super::reader::{Location, StateReader};
+use super::state::weights;
 use super::writer::Writer;
-use super::{Job, shards, weights};
+use super::{Job, shards};
 use crate::comm::{Call, Receiver};
 use crate::{Error, Result, Worker};
 
@@ -22,8 +24,14 @@ pub(crate) fn save(
     model: &impl Module,
     progress: &impl Serialize,
 ) -> Result<()> {
-    let (packer, worker) = (Packer::new(job, model), &job.worker);
-    let ids: Vec<u64> = packer.parameters.iter().map(|one| one.id.val()).collect();
+    let worker = &job.worker;
+    let packer = worker.abort_on_error(Packer::new(job, model))?;
+    let ids: Vec<u64> = packer
+        .layout
+        .parameters
+        .iter()
+        .map(|one| one.id.val())
+        .collect();
     let summary =
         (packer.refuse_overflow(root)).and_then(|()| Ok((weights::checksums(model)?, ids)));
     let (checksums, ids): (Vec<_>, Vec<_>) =
@@ -31,10 +39,13 @@ pub(crate) fn save(
     let packer = packer.under_ids(ids[0].iter().copied());
     let differs = |index| checksums[worker.rank()].get(index) != checksums[0].get(index);
 
+    // The lock must outlive the thread that has the draft.
+    let mut lock = None;
     thread::scope(|scope| {
         let begin = || {
             shards::refuse_other_run(root, job.run)?;
-            let draft = Draft::begin(root, packer.manifest(progress, root)?)?;
+            let (draft, held) = folder::begin(root, packer.manifest(progress, root)?)?;
+            lock = Some(held);
             let writer = Writer::start(draft, root, scope)?;
             for file in packer.shared()? {
                 writer.write(file.name.clone(), file.encode(root)?);
@@ -60,11 +71,12 @@ pub(crate) fn save(
                 }
             }
         }
-        worker.all_ok(Call::Save, writer.map_or(Ok(()), Writer::commit))
+        let commit = |writer: Writer| folder::commit(writer.finish()?, root);
+        worker.all_ok(Call::Save, writer.map_or(Ok(()), commit))
     })
 }
 
-/// The number of the newest one that this rank sees. Only rank 0 must be able to look.
+/// The number of the newest checkpoint that this rank sees. Only rank 0 must be able to look.
 pub(super) fn newest(root: &Path, worker: &Worker) -> Result<Option<u64>> {
     match folder::list(root) {
         Err(_) if worker.rank() > 0 => Ok(None),
@@ -77,7 +89,7 @@ pub(super) fn open<'a>(
     root: &Path,
     seen: &[Option<u64>],
     worker: &'a Worker,
-) -> Result<Option<Source<'a>>> {
+) -> Result<Option<StateReader<'a>>> {
     // Without a shared disk, rank 0 may have come up on another machine than last time.
     if let Some(rank) = seen.iter().position(|&other| other > seen[0]) {
         let path = folder::path_of(root, seen[rank].unwrap_or_default());
@@ -95,7 +107,7 @@ pub(super) fn open<'a>(
     let bytes = worker.transfer(Call::Load, 0, Receiver::All, read)?;
     let manifest = Manifest::from_bytes(&bytes.unwrap_or_default()).map_err(at(&path));
     let manifest = worker.all_ok(Call::Load, manifest)?;
-    Ok(Some(Source {
+    Ok(Some(StateReader {
         // Each has a file, so a higher count is wrong, and fails at the first that is missing.
         parts: (0..manifest.ranks.min(manifest.files.len() + 1)).collect(),
         files: Location::list(&manifest, &home, 0).collect(),

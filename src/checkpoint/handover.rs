@@ -7,11 +7,12 @@ use burn::module::Module;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Job;
-use super::load::Snapshot;
+use super::file::{Content, File};
 use super::manifest::Fingerprint;
-use super::pack::{Content, File, Packer};
-use super::source::{Location, Source};
+use super::pack::Packer;
+use super::reader::{Location, StateReader};
+use super::unpack::unpack;
+use super::{Job, Snapshot};
 use crate::Result;
 use crate::collective::Policy;
 use crate::comm::{Call, Membership, odd_one_out};
@@ -23,7 +24,7 @@ const HOME: &str = "in memory";
 pub(crate) struct Handover {
     pub membership: Membership,
     /// The ranks that have come furthest. Only their own files fit the shared ones.
-    leaders: Vec<usize>,
+    furthest_ranks: Vec<usize>,
 }
 
 impl Handover {
@@ -31,13 +32,13 @@ impl Handover {
     pub fn meet(job: &Job) -> Result<Self> {
         let reducer = job.reducer;
         let position = (
-            reducer.counts.steps,
-            reducer.policy.exchanges,
-            job.is_adrift,
+            reducer.counts().steps,
+            reducer.policy().exchanges,
+            job.has_local_steps,
         );
         let (all, membership) = job
             .worker
-            .introduce(Call::Recover, Ok((reducer.id, position)))?;
+            .introduce(Call::Recover, Ok((reducer.id(), position)))?;
         odd_one_out(
             &all,
             |(optimizer, _)| *optimizer,
@@ -46,10 +47,10 @@ impl Handover {
             },
         )?;
         let furthest = all.iter().max();
-        let leaders = (0..all.len()).filter(|&rank| all.get(rank) == furthest);
+        let furthest_ranks = (0..all.len()).filter(|&rank| all.get(rank) == furthest);
         Ok(Self {
             membership,
-            leaders: leaders.collect(),
+            furthest_ranks: furthest_ranks.collect(),
         })
     }
 
@@ -61,15 +62,15 @@ impl Handover {
         model: &M,
         progress: &P,
     ) -> Result<Snapshot<M, P>> {
-        let (worker, home, packer) = (&job.worker, Path::new(HOME), Packer::new(job, model));
+        let (worker, home) = (&job.worker, Path::new(HOME));
         let mut contents = BTreeMap::<_, Content>::new();
         let mut pack = || {
-            let mut files = Vec::<File>::new();
-            if self.leaders[0] == worker.rank() {
+            let (packer, mut files) = (Packer::new(job, model)?, Vec::<File>::new());
+            if self.furthest_ranks[0] == worker.rank() {
                 files.extend(packer.shared()?);
             }
-            if self.leaders.contains(&worker.rank()) {
-                files.extend(packer.own(worker.rank(), |_| job.is_adrift)?);
+            if self.furthest_ranks.contains(&worker.rank()) {
+                files.extend(packer.own(worker.rank(), |_| job.has_local_steps)?);
             }
             let mut manifest = packer.manifest(progress, home)?;
             for file in files {
@@ -84,14 +85,14 @@ impl Handover {
         };
         let manifests = worker.all_gather(Call::Recover, pack())?;
         let list = |(rank, manifest)| Location::list(manifest, home, rank);
-        let source = Source {
-            manifest: manifests[self.leaders[0]].clone(),
+        let reader = StateReader {
+            manifest: manifests[self.furthest_ranks[0]].clone(),
             home: home.into(),
             files: manifests.iter().enumerate().flat_map(list).collect(),
-            parts: self.leaders.clone(),
+            parts: self.furthest_ranks.clone(),
             read: Box::new(|file| Ok(contents[&file.path].to_vec())),
             worker,
         };
-        source.into_snapshot(job, policy, model)
+        unpack(reader, job, policy, model)
     }
 }

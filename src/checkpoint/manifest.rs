@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{from_cbor, to_cbor};
+use super::file::{from_cbor, to_cbor};
 use crate::{Compression, Method};
 
 pub(super) const NAME: &str = "manifest";

@@ -5,13 +5,13 @@ use std::path::Path;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::{self, Scope, ScopedJoinHandle};
 
-use super::folder::{Draft, at};
-use super::pack::Content;
+use super::draft::Draft;
+use super::file::{Content, at};
 use crate::Result;
 
 type File = (String, Content);
 
-/// Dropping it removes the draft, before the scope ends.
+/// Dropping the writer removes the draft, before the scope ends.
 pub(super) struct Writer<'scope> {
     files: SyncSender<File>,
     thread: ScopedJoinHandle<'scope, Result<Draft>>,
@@ -33,16 +33,15 @@ impl<'scope> Writer<'scope> {
         Ok(Self { files, thread })
     }
 
-    /// A failure shows only in [`commit`](Self::commit), so that no rank waits to hear of each write.
+    /// A failure shows only in [`finish`](Self::finish), so that no rank waits to hear of each write.
     pub fn write(&self, name: String, bytes: Content) {
         let _ = self.files.send((name, bytes));
     }
 
-    pub fn commit(self) -> Result<()> {
+    pub fn finish(self) -> Result<Draft> {
         drop(self.files);
         self.thread
             .join()
-            .unwrap_or_else(|panic| resume_unwind(panic))?
-            .commit()
+            .unwrap_or_else(|panic| resume_unwind(panic))
     }
 }

@@ -1,7 +1,7 @@
 use burn::tensor::{DType, Tensor};
 
 use super::interface::{decode_with, encode_with, validate_finite};
-use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload};
+use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload, Turn};
 use crate::Result;
 use crate::layout::{Columns, Precision, WriteMode};
 use crate::ops::flat;
@@ -45,7 +45,7 @@ impl Codec for Bf16 {
         Precision::F32.max() / 2.0
     }
 
-    fn encode(&self, input: Input, _: &Columns) -> Encoded {
+    fn encode(&self, input: Input, _: &Columns, _: Turn) -> Encoded {
         encode_with(input, |operands| flat::narrow_to_bf16(operands, self.0))
     }
 
@@ -53,7 +53,13 @@ impl Codec for Bf16 {
         validate_finite(payload, (f32::INFINITY.to_bits() >> 16) as u16)
     }
 
-    fn decode(&self, payloads: Payload, columns: &Columns, spare: Option<Tensor<1>>) -> Tensor<1> {
+    fn decode(
+        &self,
+        payloads: Payload,
+        columns: &Columns,
+        spare: Option<Tensor<1>>,
+        _: Turn,
+    ) -> Tensor<1> {
         decode_with(payloads, spare, columns, self.0.float(), |words, values| {
             flat::widen_from_bf16(words, values, self.0, WriteMode::Overwrite)
         })

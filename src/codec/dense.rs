@@ -1,7 +1,7 @@
 use burn::tensor::{DType, Tensor};
 
 use super::interface::validate_finite;
-use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload};
+use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload, Turn};
 use crate::Result;
 use crate::layout::{Columns, Precision};
 use crate::ops::flat;
@@ -52,7 +52,7 @@ impl Codec for Dense {
         self.precision.max() / self.headroom
     }
 
-    fn encode(&self, input: Input, _: &Columns) -> Encoded {
+    fn encode(&self, input: Input, _: &Columns, _: Turn) -> Encoded {
         let mut values = input.values;
         if input.scale != 1.0 {
             values = values * input.scale;
@@ -74,7 +74,13 @@ impl Codec for Dense {
         }
     }
 
-    fn decode(&self, payloads: Payload, columns: &Columns, _: Option<Tensor<1>>) -> Tensor<1> {
+    fn decode(
+        &self,
+        payloads: Payload,
+        columns: &Columns,
+        _: Option<Tensor<1>>,
+        _: Turn,
+    ) -> Tensor<1> {
         match payloads {
             Payload::Floats(only) if only.dims() == [columns.values()] => only,
             Payload::Floats(rows) => flat::add_rows(rows, columns.values(), self.precision),

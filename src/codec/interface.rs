@@ -33,14 +33,30 @@ pub(crate) trait Codec: Send {
     }
 
     /// May write over the values, but not over the old residual, which a failed step still needs.
-    fn encode(&self, input: Input, columns: &Columns) -> Encoded;
+    fn encode(&self, input: Input, columns: &Columns, turn: Turn) -> Encoded;
 
     /// Says why a payload of the right length cannot have come from `encode`.
     fn validate(&self, payload: &[u8], columns: &Columns) -> Result<(), String>;
 
     /// The sum of one or more payloads that lie back to back, added in that order. `spare` is a
     /// tensor of that size whose memory it may take.
-    fn decode(&self, payloads: Payload, columns: &Columns, spare: Option<Tensor<1>>) -> Tensor<1>;
+    fn decode(
+        &self,
+        payloads: Payload,
+        columns: &Columns,
+        spare: Option<Tensor<1>>,
+        turn: Turn,
+    ) -> Tensor<1>;
+}
+
+/// When and where a codec is called. A codec that draws random numbers seeds them from this, so that
+/// all ranks decode alike and a resumed run repeats.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Turn {
+    /// How many exchanges have come before. It is the same on all ranks, and checkpoints keep it.
+    pub exchange: u64,
+    /// This rank's number among the owners.
+    pub rank: usize,
 }
 
 /// Stands for `scale * values + residual`. A missing residual counts as zero.

@@ -15,7 +15,7 @@ use std::str::FromStr;
 
 pub use compression::Compression;
 pub(crate) use compression::{Choice, Family, Stage, Subject};
-pub(crate) use interface::{Codec, Encoded, Input};
+pub(crate) use interface::{Codec, Encoded, Input, Turn};
 pub(crate) use payload::Payload;
 
 use crate::{Error, Result};

@@ -1,7 +1,7 @@
 use burn::tensor::{DType, Tensor};
 
 use super::interface::{HEADROOM, decode_with, encode_with};
-use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload};
+use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload, Turn};
 use crate::layout::{Columns, RecordFormat, Statistic, WriteMode};
 use crate::ops::flat;
 use crate::{Error, Quantization, Result};
@@ -81,7 +81,7 @@ impl Codec for Quantized {
         self.format.precision.max() / HEADROOM
     }
 
-    fn encode(&self, input: Input, columns: &Columns) -> Encoded {
+    fn encode(&self, input: Input, columns: &Columns, _: Turn) -> Encoded {
         encode_with(input, |operands| {
             flat::quantize(operands, columns, self.format, self.statistic)
         })
@@ -91,7 +91,13 @@ impl Codec for Quantized {
         self.format.validate(payload, columns)
     }
 
-    fn decode(&self, payloads: Payload, columns: &Columns, spare: Option<Tensor<1>>) -> Tensor<1> {
+    fn decode(
+        &self,
+        payloads: Payload,
+        columns: &Columns,
+        spare: Option<Tensor<1>>,
+        _: Turn,
+    ) -> Tensor<1> {
         let dtype = self.format.precision.float();
         decode_with(payloads, spare, columns, dtype, |records, values| {
             flat::unquantize(records, values, columns, self.format, WriteMode::Overwrite)

@@ -1,7 +1,7 @@
 use burn::tensor::{DType, Tensor};
 
 use super::interface::{HEADROOM, decode_with, encode_with};
-use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload, Subject};
+use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload, Subject, Turn};
 use crate::Result;
 use crate::layout::{Columns, Precision, SignFormat};
 use crate::ops::flat;
@@ -70,7 +70,7 @@ impl Codec for Signs {
         Precision::F32.max() / HEADROOM
     }
 
-    fn encode(&self, input: Input, bands: &Columns) -> Encoded {
+    fn encode(&self, input: Input, bands: &Columns, _: Turn) -> Encoded {
         encode_with(input, |operands| {
             flat::encode_signs(operands, bands, self.0)
         })
@@ -80,7 +80,13 @@ impl Codec for Signs {
         self.0.validate(payload, bands)
     }
 
-    fn decode(&self, payloads: Payload, bands: &Columns, spare: Option<Tensor<1>>) -> Tensor<1> {
+    fn decode(
+        &self,
+        payloads: Payload,
+        bands: &Columns,
+        spare: Option<Tensor<1>>,
+        _: Turn,
+    ) -> Tensor<1> {
         let dtype = self.0.precision.float();
         decode_with(payloads, spare, bands, dtype, |records, values| {
             flat::decode_signs(records, values, bands, self.0)

@@ -1,7 +1,7 @@
 use burn::tensor::{DType, Tensor};
 
 use super::interface::{HEADROOM, decode_with, encode_with};
-use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload, Subject};
+use super::{Choice, Codec, Compression, Encoded, Family, Input, Payload, Subject, Turn};
 use crate::layout::{Columns, Precision, Quota, SparseFormat, WriteMode};
 use crate::ops::flat;
 use crate::{Error, Result, ValueFormat};
@@ -138,7 +138,7 @@ impl Codec for Sparse {
         true
     }
 
-    fn encode(&self, input: Input, columns: &Columns) -> Encoded {
+    fn encode(&self, input: Input, columns: &Columns, _: Turn) -> Encoded {
         encode_with(input, |operands| flat::top_k(operands, columns, self.0))
     }
 
@@ -146,7 +146,13 @@ impl Codec for Sparse {
         self.0.validate(payload, columns)
     }
 
-    fn decode(&self, payloads: Payload, columns: &Columns, spare: Option<Tensor<1>>) -> Tensor<1> {
+    fn decode(
+        &self,
+        payloads: Payload,
+        columns: &Columns,
+        spare: Option<Tensor<1>>,
+        _: Turn,
+    ) -> Tensor<1> {
         let dtype = self.0.precision.float();
         decode_with(payloads, spare, columns, dtype, |records, values| {
             flat::scatter(records, values, columns, self.0, WriteMode::Overwrite)

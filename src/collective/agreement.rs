@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::norm_ratio::{self, NormRatio};
-use super::summation::{FirstNonFinite, StepFlags, plans_for_gpu};
+use super::summation::{StepFlags, plans_for_gpu};
 use super::{Skip, Summation};
 use crate::comm::{Call, Description, lock, odd_one_out};
 use crate::model::Parameter;
@@ -30,13 +30,14 @@ pub(super) struct Offer {
     pub earlier_samples: u64,
     /// One bit per parameter.
     pub has_values: Vec<u8>,
-    pub non_finite: FirstNonFinite,
+    /// The first parameter whose values this rank cannot send.
+    pub non_finite: Option<usize>,
     pub is_on_gpu: bool,
     pub wants_to_stop: bool,
-    /// Whether it has sent these very values during its backward pass.
+    /// Whether this rank has sent these very values during its backward pass.
     pub has_sent_early: bool,
     /// A checksum of the tensors that have no gradient.
-    pub state: Option<u32>,
+    pub buffer_checksum: Option<u32>,
     pub norm_ratios: Vec<NormRatio>,
 }
 
@@ -46,7 +47,7 @@ pub(super) type AgreedModel = Arc<Mutex<Description>>;
 /// A step that this rank is ready for. It holds all that it needs, so any thread can agree on it.
 pub(crate) struct Proposal {
     pub(super) call: Call,
-    /// How many ranks its slots are for.
+    /// How many ranks the slots are for.
     pub(super) ranks: usize,
     pub(super) parameters: Vec<Parameter>,
     pub(super) agreed_model: AgreedModel,
@@ -64,7 +65,7 @@ impl Proposal {
     /// Says how many dense exchanges its sum saves, for the statistics.
     pub fn in_place_of(mut self, steps: u64) -> Self {
         if let Ok((_, summation)) = &mut self.prepared {
-            summation.steps = steps;
+            summation.dense_exchanges = steps;
         }
         self
     }
@@ -91,10 +92,13 @@ impl Proposal {
 
         let fits = |offer: &Offer| offer.has_values.len() == self.parameters.len().div_ceil(8);
         if let Some(sender) = offers.iter().position(|offer| !fits(offer)) {
-            return worker.abort_on_error(Err(misfit(sender)));
+            let misfit = Error::bytes_from(sender, "the gradients do not fit the model");
+            return worker.abort_on_error(Err(misfit));
         }
         let non_finite: Vec<_> = offers.iter().map(|offer| offer.non_finite).collect();
-        if let Some(skip) = worker.abort_on_error(skip_for(&non_finite, &self.parameters))? {
+        if let Some(skip) =
+            worker.abort_on_error(Skip::for_non_finite(&non_finite, &self.parameters))?
+        {
             return Ok(Outcome::Skipped(skip));
         }
         if offers.iter().all(|offer| offer.samples == Some(0)) {
@@ -107,9 +111,11 @@ impl Proposal {
         };
         summation.schedule.active = self.parameters.iter().enumerate().map(is_active).collect();
         summation.schedule.has_gpu = offers.iter().any(|offer| offer.is_on_gpu);
-        summation.news = StepFlags {
+        summation.flags = StepFlags {
             is_last: offers.iter().any(|offer| offer.wants_to_stop),
-            state_differs: offers.iter().any(|offer| offer.state != offers[0].state),
+            buffers_differ: offers
+                .iter()
+                .any(|offer| offer.buffer_checksum != offers[0].buffer_checksum),
             divisor: None,
             replicas_differ: offers
                 .iter()
@@ -124,7 +130,8 @@ impl Proposal {
             let shares = offers
                 .iter()
                 .map(|offer| (weight(offer) / total, &offer.norm_ratios[..]));
-            norm_ratio::find_divisors(&mut summation, shares);
+            summation.divisors = norm_ratio::divisors(shares);
+            summation.flags.divisor = summation.divisors.get(&None).copied();
         }
         Ok(Outcome::Agreed(summation))
     }
@@ -157,29 +164,6 @@ pub(super) fn compare(
         *agreed_model = new;
     }
     Ok(offers)
-}
-
-/// Why all ranks skip, if any of them objects.
-pub(super) fn skip_for(
-    non_finite: &[FirstNonFinite],
-    parameters: &[Parameter],
-) -> Result<Option<Skip>> {
-    let ranks: Vec<usize> = (0..non_finite.len())
-        .filter(|&rank| non_finite[rank].is_some())
-        .collect();
-    let Some(&index) = non_finite.iter().flatten().next() else {
-        return Ok(None);
-    };
-    let path = parameters
-        .get(index)
-        .ok_or_else(|| misfit(ranks[0]))?
-        .path
-        .clone();
-    Ok(Some(Skip::NonFinite { ranks, path }))
-}
-
-fn misfit(sender: usize) -> Error {
-    Error::bytes_from(sender, "the gradients do not fit the model")
 }
 
 pub(super) fn to_bits(flags: impl ExactSizeIterator<Item = bool>) -> Vec<u8> {

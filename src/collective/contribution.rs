@@ -40,9 +40,9 @@ pub(crate) struct Contribution {
     /// The parameters that those steps have moved, which take part even with no values here.
     pub moved: Vec<bool>,
     /// Whether this rank has sent these very values during its backward pass.
-    pub was_sent_early: bool,
+    pub(super) was_sent_early: bool,
     /// A checksum of the model's tensors that have no gradient, if it has any.
-    pub state: Option<u32>,
+    pub buffer_checksum: Option<u32>,
     pub norm_ratios: Vec<NormRatio>,
 }
 
@@ -66,6 +66,12 @@ impl Contribution {
             was_sent_early: true,
             ..Self::default()
         }
+    }
+
+    /// The values, to change. Any that the backward pass has sent are then out of date.
+    pub fn values_to_change(&mut self) -> &mut Flat {
+        self.was_sent_early = false;
+        &mut self.values
     }
 
     /// Leaves this rank with no values and no share.

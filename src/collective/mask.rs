@@ -16,30 +16,27 @@ use crate::ops::scan::largest;
 use crate::reduce::Slot;
 use crate::{Error, Result};
 
-/// Its name in a checkpoint.
-pub(crate) const LIVE: &str = "live";
-
 /// For each parameter that has been compressed, 1 where it has had a gradient, and 0 elsewhere.
 #[derive(Clone, Default)]
 pub(crate) struct NonzeroMask(Arc<Mutex<Flat>>);
 
 /// A parameter's index, and the lengths of its runs of other and of new values, in turn.
-type Awakening = (usize, Vec<usize>);
+type FirstGradients = (usize, Vec<usize>);
 
 impl NonzeroMask {
     pub fn get(&self) -> Flat {
         lock(&self.0).clone()
     }
 
-    pub fn set(&self, live: Flat) {
-        *lock(&self.0) = live;
+    pub fn set(&self, mask: Flat) {
+        *lock(&self.0) = mask;
     }
 
     /// A weight of exactly zero may just have been pruned, so it must show a gradient again.
     pub fn forget_zeros(&self, weights: Flat) {
-        for (live, weights) in lock(&self.0).iter_mut().zip(weights) {
-            if let Some((live, weights)) = live.as_mut().zip(weights) {
-                *live = live.clone().mask_fill(weights.equal_scalar(0.0), 0.0);
+        for (mask, weights) in lock(&self.0).iter_mut().zip(weights) {
+            if let Some((mask, weights)) = mask.as_mut().zip(weights) {
+                *mask = mask.clone().mask_fill(weights.equal_scalar(0.0), 0.0);
             }
         }
     }
@@ -51,25 +48,26 @@ impl NonzeroMask {
         (slots, device, ranks): (&[Slot], &Device, usize),
         bulk: &mut Bulk,
     ) -> Result<u64> {
-        let mut live = lock(&self.0);
-        live.resize(slots.len(), None);
-        for (live, slot) in live
+        let mut mask = lock(&self.0);
+        mask.resize(slots.len(), None);
+        for (mask, slot) in mask
             .iter_mut()
             .zip(slots)
             .filter(|(_, slot)| slot.is_lossy())
         {
-            live.get_or_insert_with(|| {
+            mask.get_or_insert_with(|| {
                 flat::zeros(slot.len(), slot.spec.precision.float(), device)
             });
         }
-        let message = postcard::to_allocvec(&awakenings(values, &live)?).expect("it is plain data");
+        let message =
+            postcard::to_allocvec(&first_gradients(values, &mask)?).expect("it is plain data");
         let sent = message.len() * (ranks - 1);
         bulk.send(vec![Bytes::from(message); ranks])?;
 
         let mut added: Vec<Option<Vec<f32>>> = vec![None; slots.len()];
         for (rank, message) in bulk.receive()?.iter().enumerate() {
             let misfit = || Error::bytes_from(rank, "its first gradients do not fit the model");
-            let all: Vec<Awakening> = postcard::from_bytes(message).map_err(|_| misfit())?;
+            let all: Vec<FirstGradients> = postcard::from_bytes(message).map_err(|_| misfit())?;
             for (index, runs) in all {
                 let len = slots.get(index).ok_or_else(misfit)?.len();
                 let mut rest = &mut added[index].get_or_insert_with(|| vec![0.0; len])[..];
@@ -81,31 +79,31 @@ impl NonzeroMask {
                 }
             }
         }
-        for (live, added) in live.iter_mut().zip(added) {
-            if let Some((live, added)) = live.as_mut().zip(added) {
+        for (mask, added) in mask.iter_mut().zip(added) {
+            if let Some((mask, added)) = mask.as_mut().zip(added) {
                 let added = flat::upload(bytemuck::cast_slice(&added).into(), DType::F32, device);
-                *live = flat::cast(added, live.dtype()).max_pair(live.clone());
+                *mask = flat::cast(added, mask.dtype()).max_pair(mask.clone());
             }
         }
         Ok(sent as u64)
     }
 
-    pub(super) fn mask(&self, means: &mut Flat) {
-        for (mean, live) in means.iter_mut().zip(lock(&self.0).iter()) {
-            if let Some(live) = live {
-                *mean = mean.take().map(|mean| mean * live.clone());
+    pub(super) fn apply(&self, means: &mut Flat) {
+        for (mean, mask) in means.iter_mut().zip(lock(&self.0).iter()) {
+            if let Some(mask) = mask {
+                *mean = mean.take().map(|mean| mean * mask.clone());
             }
         }
     }
 }
 
-/// The values that are not zero, and not yet live. Only a parameter that has any is read.
-fn awakenings(values: &Flat, live: &Flat) -> Result<Vec<Awakening>> {
+/// The values that are not zero, and not yet in the mask. Only a parameter that has any is read.
+fn first_gradients(values: &Flat, mask: &Flat) -> Result<Vec<FirstGradients>> {
     let new = |index: usize| -> Option<Tensor<1>> {
-        let (values, live) = values.get(index)?.clone().zip(live[index].clone())?;
-        Some(values.mask_fill(live.greater_scalar(0.0), 0.0))
+        let (values, mask) = values.get(index)?.clone().zip(mask[index].clone())?;
+        Some(values.mask_fill(mask.greater_scalar(0.0), 0.0))
     };
-    let sizes: Flat = (0..live.len())
+    let sizes: Flat = (0..mask.len())
         .map(|index| Some(new(index)?.abs().sum()))
         .collect();
     let mut all = Vec::new();

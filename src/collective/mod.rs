@@ -1,26 +1,31 @@
-//! Turns each rank's tensors into their mean over all ranks: agree, then sum or skip.
+//! Turns each rank's tensors into their mean over all ranks.
+//!
+//! A `Contribution` becomes a `Proposal`, the ranks agree on a `Summation`, and the `Reducer` starts
+//! and finishes that. The `Relay` carries its messages.
 
 mod agreement;
-mod background;
 mod contribution;
 mod mask;
 mod norm_ratio;
+mod pending;
 mod policy;
 mod reducer;
 mod relay;
 mod report;
 mod residuals;
 mod speculation;
+mod store;
 mod summation;
 
 pub(crate) use agreement::{Outcome, Proposal};
-pub(crate) use background::Flight;
 pub(crate) use contribution::{Contribution, Share};
-pub(crate) use mask::LIVE;
+pub(crate) use mask::NonzeroMask;
 pub(crate) use norm_ratio::NormRatio;
+pub(crate) use pending::{PendingSum, Start};
 pub(crate) use policy::{Group, Policy, share_out};
-pub(crate) use reducer::{Counts, Reducer};
+pub(crate) use reducer::{Counts, Reducer, ReducerState};
 pub use report::{Skip, Stats};
 pub use residuals::Residuals;
-pub(crate) use speculation::Delivery;
-pub(crate) use summation::{Store, Summation, plans_for_gpu};
+pub(crate) use speculation::{Delivery, Speculation};
+pub(crate) use store::ResidualStore;
+pub(crate) use summation::{Summation, plans_for_gpu};

@@ -8,7 +8,6 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Summation;
 use crate::model::Flat;
 
 /// Gradients of one rank whose norm is over a limit.
@@ -20,29 +19,23 @@ pub(crate) struct NormRatio {
     pub ratio: f64,
 }
 
-/// Tells the sum what to divide its values by. `shares` has each rank's weight in the mean, and its
-/// norm_ratios.
-pub(super) fn find_divisors<'a>(
-    summation: &mut Summation,
-    shares: impl Iterator<Item = (f64, &'a [NormRatio])>,
-) {
-    // The norm that the mean would have if the ranks' gradients were at right angles. They agree
-    // more than that as a rule, so the mean still reaches the limit, and is clipped as it would be.
+/// What the values must be divided by. `shares` has each rank's weight in the mean, and its ratios.
+pub(super) fn divisors<'a>(shares: impl Iterator<Item = (f64, &'a [NormRatio])>) -> Divisors {
+    // The mean's norm is estimated as if the ranks' gradients were orthogonal. As a rule they agree
+    // more than that, so the mean still reaches the limit, and is clipped as it would be.
     let mut norms = BTreeMap::<_, f64>::new();
     for (share, norm_ratios) in shares {
-        for excess in norm_ratios {
-            let norm = norms.entry(excess.parameter).or_default();
-            *norm = norm.hypot(share * excess.ratio);
+        for one in norm_ratios {
+            let norm = norms.entry(one.parameter).or_default();
+            *norm = norm.hypot(share * one.ratio);
         }
     }
     norms.retain(|_, norm| *norm > 1.0);
-    summation.was_sent_early &= norms.is_empty();
-    summation.news.divisor = norms.get(&None).copied();
-    summation.divisors = norms;
+    norms
 }
 
 /// By parameter, where `None` stands for all of them.
-pub(crate) type Divisors = BTreeMap<Option<usize>, f64>;
+pub(super) type Divisors = BTreeMap<Option<usize>, f64>;
 
 pub(super) fn scale_down(values: &mut Flat, divisors: &Divisors) {
     for (index, values) in values.iter_mut().enumerate() {

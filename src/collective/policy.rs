@@ -6,10 +6,11 @@ use std::sync::Arc;
 use burn::module::ParamGroup;
 use serde::{Deserialize, Serialize};
 
+use super::{Contribution, Share};
 use crate::codec::{Choice, Stage, Subject};
 use crate::comm::Hosts;
 use crate::model::Parameter;
-use crate::reduce::{Seat, Sizes, Slot, TensorSpec};
+use crate::reduce::{Seat, Sizes, Slot, TensorSpec, Weighting};
 use crate::{Compression, Error, Result, ValueFormat};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -93,7 +94,7 @@ impl Policy {
         Err(Error::setting("groups", reason))
     }
 
-    /// Differs between ranks if any parameter's next compression does.
+    /// A text that differs between ranks if any parameter's next compression does.
     pub(super) fn summary(&self, parameters: &[Parameter]) -> String {
         if self.groups.is_empty() {
             return self.current().to_string();
@@ -129,26 +130,20 @@ impl Policy {
         slots
     }
 
-    /// Among how many the stripes are shared out.
+    /// How many owners the stripes are shared among.
     pub(super) fn owners(&self) -> usize {
         self.hosts
             .as_ref()
             .map_or(self.ranks, |hosts| hosts.count())
     }
 
-    /// The places in the exchange that follows a saved state.
-    pub fn slots_after(
-        &self,
-        exchanges: u64,
-        chosen: Option<Compression>,
-        parameters: &[Parameter],
-    ) -> Vec<Slot> {
-        let then = Self {
+    /// The policy of a saved state.
+    pub fn after(&self, exchanges: u64, chosen: Option<Compression>) -> Self {
+        Self {
             exchanges,
             chosen,
             ..self.clone()
-        };
-        then.slots(parameters)
+        }
     }
 
     fn codecs(&self, parameter: &Parameter) -> [Choice; 2] {
@@ -172,6 +167,29 @@ impl Policy {
                 },
             )
         })
+    }
+
+    /// The first parameter with a value that is not finite, or would overflow in its codec.
+    pub fn first_non_finite(&self, own: &Contribution, slots: &[Slot]) -> Option<usize> {
+        let growth = if own.share == Share::Whole {
+            self.ranks as f64
+        } else {
+            1.0
+        };
+        own.largest.iter().zip(slots).position(|(largest, slot)| {
+            largest.is_some_and(|largest| {
+                largest.is_nan() || largest > self.largest_input(&slot.spec) / growth
+            })
+        })
+    }
+
+    /// How each rank weighs its values, before any agreement has given it a share.
+    pub fn weighting(&self) -> Weighting {
+        Weighting {
+            scale: 1.0,
+            momentum: self.local_momentum,
+            decay: self.residual_decay,
+        }
     }
 
     /// The largest magnitude that a tensor can bring without an overflow, which would spoil its residual.

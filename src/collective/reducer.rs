@@ -1,20 +1,20 @@
-//! One rank's side of all the exchanges of one optimizer: its residuals, counts and totals.
+//! Drives all sums of one optimizer on one rank: it proposes, starts, finishes and counts them.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, MutexGuard};
+use std::sync::mpsc::Sender;
 
-use burn::tensor::Device;
-
-use super::agreement::{self, AgreedModel, Offer, Outcome, Proposal};
-use super::mask::NonzeroMask;
-use super::speculation::Early;
-use super::summation::{FirstNonFinite, StepFlags, Store, Sum};
-use super::{Contribution, Policy, Residuals, Share, Skip, Stats, Summation};
-use crate::comm::{Call, Description, Hosts, lock, odd_one_out};
-use crate::model::{Flat, Parameter, parameters};
-use crate::ops::scan::total_norm;
-use crate::reduce::{Residual, Slot, SumPlan, Weighting, Work};
-use crate::{Error, Result, Worker};
+use super::agreement::{self, AgreedModel, Offer};
+use super::pending::Stage;
+use super::summation::StepFlags;
+use super::{
+    Contribution, Delivery, NonzeroMask, Outcome, PendingSum, Policy, Proposal, ResidualStore,
+    Residuals, Share, Skip, Speculation, Start, Stats, Summation,
+};
+use crate::comm::{Call, Description, Hosts, Membership, lock, odd_one_out};
+use crate::model::{Flat, Parameter};
+use crate::reduce::{Residual, SumPlan, Work};
+use crate::{Compression, Error, Result, Worker};
 
 /// How far [`Reducer::held_back`] may overstate what a heavy rank has held back. From twice on, the
 /// steps that undo the excess would make the residual swing.
@@ -22,37 +22,21 @@ const MOST_HELD_BACK: f64 = 1.25;
 
 /// It holds no worker, because it may itself live in a worker's background job.
 pub(crate) struct Reducer {
-    pub id: u32,
-    /// Random, and the same on all ranks until they change.
-    pub session: u64,
-    pub policy: Policy,
-    pub counts: Counts,
-    pub last_skip: Option<Skip>,
+    id: u32,
+    membership: Membership,
+    policy: Policy,
+    counts: Counts,
+    last_skip: Option<Skip>,
     /// Set when this rank wants the run to end.
-    pub stop_wish: Arc<AtomicBool>,
-    /// Whether all ranks have heard such a wish.
-    pub is_stopping: bool,
-    /// Whether an agreement has shown checksums that differ, until the ranks have reconciled them.
-    pub replicas_differ: bool,
-    /// Of the last sum.
-    pub news: StepFlags,
-    /// For each rank, the first one of its process.
-    pub processes: Vec<usize>,
-    pub live: Option<NonzeroMask>,
-    pub(super) early: Early,
-    store: Store,
-    /// The model that the residuals belong to. Without one, any model will do.
-    owner: Option<Owner>,
+    stop_wish: Arc<AtomicBool>,
+    flags: StepFlags,
+    store: ResidualStore,
+    mask: Option<NonzeroMask>,
+    speculation: Speculation,
     agreed_model: AgreedModel,
-    pub(super) work: Work,
-    /// This rank's weight in the last sum in the background.
+    work: Work,
+    /// This rank's weight in the last sum.
     last_share: f64,
-}
-
-struct Owner {
-    model: Description,
-    paths: Vec<String>,
-    device: Device,
 }
 
 /// The same on every rank, but for skips between exchanges.
@@ -64,10 +48,20 @@ pub(crate) struct Counts {
     pub non_finite_run: u64,
 }
 
+/// What a checkpoint gives back to a reducer.
+pub(crate) struct ReducerState {
+    pub counts: Counts,
+    pub exchanges: u64,
+    pub chosen: Option<Compression>,
+    pub residuals: Vec<Residual>,
+    pub mask: Flat,
+}
+
+/// The calls that make a sum.
 impl Reducer {
     /// Collective. `settings` must be the same on every rank.
     pub fn new(
-        policy: impl FnOnce(Hosts) -> Policy,
+        policy: impl FnOnce(&Hosts) -> Policy,
         settings: Result<Description>,
         worker: &Worker,
     ) -> Result<Self> {
@@ -77,57 +71,27 @@ impl Reducer {
             |settings| settings,
             |odd, usual| odd.difference(usual),
         )?;
-        let policy = policy(membership.hosts);
+        let policy = policy(&membership.hosts);
         Ok(Self {
             id: worker.new_id(),
-            session: membership.id,
-            news: StepFlags::default(),
-            processes: membership.processes,
-            live: policy.keeps_zeros.then(NonzeroMask::default),
+            membership,
+            mask: policy.keeps_zeros.then(NonzeroMask::default),
             policy,
-            stop_wish: Arc::default(),
-            is_stopping: false,
-            replicas_differ: false,
-            early: Early::default(),
             counts: Counts::default(),
             last_skip: None,
-            store: Store::default(),
-            owner: None,
+            stop_wish: Arc::default(),
+            flags: StepFlags::default(),
+            store: ResidualStore::default(),
+            speculation: Speculation::default(),
             agreed_model: AgreedModel::default(),
             work: Work::default(),
             last_share: 1.0,
         })
     }
 
-    /// A failed agreement may have reached only some ranks.
-    pub fn forget_agreed_model(&mut self) {
-        self.agreed_model = AgreedModel::default();
-    }
-
-    /// Refuses parameters that these residuals cannot serve.
-    pub fn check(&self, parameters: &[Parameter]) -> Result<Description> {
-        parameters::refuse_none(parameters)?;
-        if self.store.is_poisoned() {
-            return Err(Error::ResidualsDamaged);
-        }
-        let model = parameters::describe(parameters);
-        let change = match &self.owner {
-            Some(owner) if owner.model != model => model.difference(&owner.model),
-            Some(owner) if owner.device != parameters[0].device => {
-                format!("it has moved to {:?}", parameters[0].device)
-            }
-            _ => return Ok(model),
-        };
-        let reason = format!(
-            "it is not the one that the residuals belong to, as {change}; use one optimizer or \
-             `AllReduce` for each, or call `reset_residuals`"
-        );
-        Err(Error::setting("model or tensor list", reason))
-    }
-
     /// The part of an offer that says where this rank stands.
     fn offer(&self, parameters: &[Parameter], is_behind: bool) -> Result<Offer> {
-        let model = self.check(parameters)?;
+        let model = self.store.check(parameters)?;
         Ok(Offer {
             optimizer: self.id,
             step: self.counts.steps,
@@ -151,7 +115,7 @@ impl Reducer {
         agreement::compare(call, offer, &self.agreed_model, worker).map(drop)
     }
 
-    /// A rank with an error in place of its contribution tells the others of it.
+    /// This rank's side of an agreement. An error in `own` goes to the other ranks with it.
     pub fn propose(
         &self,
         call: Call,
@@ -161,13 +125,13 @@ impl Reducer {
     ) -> Proposal {
         let prepare = |own: Contribution| {
             let standing = self.offer(parameters, is_behind)?;
-            let mut summation = self.summation(parameters);
+            let mut summation = self.summation(call, parameters);
             let has_values = |index| {
                 matches!(own.values.get(index), Some(Some(_)))
                     || own.moved.get(index) == Some(&true)
             };
             let offer = Offer {
-                non_finite: self.non_finite(&own, &summation.slots),
+                non_finite: self.policy.first_non_finite(&own, &summation.slots),
                 has_values: agreement::to_bits((0..parameters.len()).map(has_values)),
                 rates: own.rates,
                 checksum: own.checksum,
@@ -175,7 +139,7 @@ impl Reducer {
                 earlier_samples: own.earlier_samples as u64,
                 wants_to_stop: self.stop_wish.load(Ordering::Relaxed),
                 has_sent_early: own.was_sent_early,
-                state: own.state,
+                buffer_checksum: own.buffer_checksum,
                 norm_ratios: own.norm_ratios,
                 ..standing
             };
@@ -193,33 +157,14 @@ impl Reducer {
     }
 
     /// The next sum, with no values and with nothing that the ranks agree on.
-    pub(super) fn summation(&self, parameters: &[Parameter]) -> Summation {
+    fn summation(&self, call: Call, parameters: &[Parameter]) -> Summation {
         let (slots, device) = (self.policy.slots(parameters), parameters[0].device.clone());
-        Summation {
-            weighting: Weighting {
-                scale: 1.0,
-                momentum: self.policy.local_momentum,
-                decay: self.policy.residual_decay,
-            },
-            store: Arc::clone(&self.store),
-            hosts: self.policy.hosts.clone(),
-            live: self.live.clone(),
-            ..Summation::new(Flat::new(), slots, self.policy.sizes.bucket, device)
-        }
-    }
-
-    /// The first parameter with a value that is not finite, or would overflow in its codec.
-    pub fn non_finite(&self, own: &Contribution, slots: &[Slot]) -> FirstNonFinite {
-        let growth = if own.share == Share::Whole {
-            self.policy.ranks as f64
-        } else {
-            1.0
-        };
-        own.largest.iter().zip(slots).position(|(largest, slot)| {
-            largest.is_some_and(|largest| {
-                largest.is_nan() || largest > self.policy.largest_input(&slot.spec) / growth
-            })
-        })
+        let mut summation = Summation::new(Flat::new(), slots, self.policy.sizes.bucket, device);
+        (summation.call, summation.weighting) = (call, self.policy.weighting());
+        (summation.hosts, summation.mask) = (self.policy.hosts.clone(), self.mask.clone());
+        (summation.residuals, summation.exchange) =
+            (Arc::clone(&self.store.plan), self.policy.exchanges);
+        summation
     }
 
     /// Collective. The sum to make, or `None` if all ranks skip the step.
@@ -227,20 +172,125 @@ impl Reducer {
         match proposal.agree(worker)? {
             Outcome::Agreed(summation) => Ok(Some(*summation)),
             Outcome::Skipped(skip) => {
-                self.drop_early()?;
+                self.speculation.discard()?;
                 self.skip(skip, worker).map(|()| None)
             }
         }
     }
 
+    /// Starts a sum of the gradients that a backward pass is about to make, each at about the time in
+    /// `arrivals`. `None` if the next step is the first, or will fail.
+    pub fn speculate(
+        &mut self,
+        parameters: &[Parameter],
+        share: Share,
+        arrivals: Vec<u32>,
+        worker: &Worker,
+    ) -> Result<Option<Sender<Delivery>>> {
+        let can_start = worker.size() == self.policy.ranks
+            && self.speculation.knows(parameters)
+            && self.store.check(parameters).is_ok();
+        let summation = can_start.then(|| self.summation(Call::Step, parameters));
+        let job = (self.id, &self.policy, parameters);
+        let start = |summation| {
+            self.speculation
+                .start(summation, job, (share, arrivals), worker)
+        };
+        summation.map(start).transpose()
+    }
+
+    /// Every sum starts here. It counts as an exchange unless [`finish`](Self::finish) finds that it
+    /// gave no results.
+    pub fn start(
+        &mut self,
+        start: Start,
+        parameters: &[Parameter],
+        worker: &Worker,
+    ) -> Result<PendingSum> {
+        let (is_inline, is_agreed) = (
+            matches!(start, Start::Inline(_)),
+            matches!(start, Start::Background(_)),
+        );
+        let early = match &start {
+            Start::Inline(summation) => self.speculation.commit(summation)?,
+            _ => None,
+        };
+        let mut pending = PendingSum::new(start, worker)?;
+        if let Some(sum) = early {
+            pending.stage = Stage::Done(Ok(sum));
+        }
+        if is_agreed {
+            self.end_skips(pending.call);
+        }
+        // A lone worker has no residuals, so it may go on with another model once its sum is done.
+        if !is_inline || self.policy.ranks > 1 || self.policy.local_momentum > 0.0 {
+            self.store.bind(parameters);
+        }
+        self.policy.exchanges = self.policy.exchanges.saturating_add(1);
+        Ok(pending)
+    }
+
+    /// Collective. The result for each active parameter, or `None` if all ranks have skipped the step.
+    /// Without results, the residuals are as they were.
+    pub fn finish(&mut self, pending: PendingSum, worker: &Worker) -> Result<Option<Flat>> {
+        let PendingSum { call, stage } = pending.completed(worker);
+        let (results, takes_step_back) = match stage {
+            Stage::Done(Ok(sum)) => {
+                self.flags = StepFlags {
+                    is_last: self.flags.is_last || sum.flags.is_last,
+                    replicas_differ: self.flags.replicas_differ || sum.flags.replicas_differ,
+                    ..sum.flags
+                };
+                self.last_share = sum.share;
+                self.work += sum.work;
+                (Ok(sum.results), false)
+            }
+            // These two were counted as steps at their start.
+            Stage::Done(Err(error)) => (Err(error), call == Call::AllReduce),
+            Stage::NotAgreed(skip) => (skip.map(Err), call == Call::Step),
+            _ => unreachable!("the sum is complete"),
+        };
+        if !matches!(results, Ok(Ok(_))) {
+            self.policy.exchanges = self.policy.exchanges.saturating_sub(1);
+            self.counts.steps -= u64::from(takes_step_back);
+        }
+        match results? {
+            Ok(results) => {
+                self.end_skips(call);
+                Ok(Some(results))
+            }
+            Err(skip) => self.skip(skip, worker).map(|()| None),
+        }
+    }
+}
+
+/// The counts of steps and skips.
+impl Reducer {
+    pub fn counts(&self) -> Counts {
+        self.counts
+    }
+
+    pub fn count_step(&mut self) {
+        self.counts.steps += 1;
+    }
+
+    pub fn last_skip(&self) -> Option<&Skip> {
+        self.last_skip.as_ref()
+    }
+
+    /// Notes whether a step with no exchange was skipped. That is never an error.
+    pub fn note_local_skip(&mut self, skip: Option<Skip>) {
+        self.counts.skipped_steps += u64::from(skip.is_some());
+        self.last_skip = skip;
+    }
+
     /// Counts a step that all ranks have skipped. Too many in a row are an error.
-    pub(super) fn skip(&mut self, skip: Skip, worker: &Worker) -> Result<()> {
+    fn skip(&mut self, skip: Skip, worker: &Worker) -> Result<()> {
         if worker.rank() == 0 {
             log::warn!("skipping a step: {skip}");
         }
-        self.counts.skipped_steps += 1;
         self.counts.non_finite_run += u64::from(skip != Skip::NoSamples);
-        self.last_skip = Some(skip.clone());
+        self.note_local_skip(Some(skip.clone()));
         let steps = self.counts.non_finite_run;
         match skip {
             Skip::NonFinite { ranks, path } if steps > self.policy.max_skipped_steps => {
@@ -250,201 +300,20 @@ impl Reducer {
         }
     }
 
-    pub(super) fn end_skips(&mut self) {
-        (self.counts.non_finite_run, self.last_skip) = (0, None);
-    }
-
-    /// Collective. The mean of each active parameter. After an error the residuals are as they were.
-    pub fn sum(
-        &mut self,
-        summation: Summation,
-        parameters: &[Parameter],
-        worker: &Worker,
-    ) -> Result<Flat> {
-        let means = self.sum_and_count(summation, None, parameters, worker)?;
-        Ok(means.expect("no rank can object"))
-    }
-
-    /// Like [`sum`](Self::sum), for values that were made after the agreement. If any rank's cannot
-    /// be sent, all ranks skip the step, and the result is `None`.
-    pub fn sum_late_values(
-        &mut self,
-        mut summation: Summation,
-        values: Result<Flat>,
-        parameters: &[Parameter],
-        worker: &Worker,
-    ) -> Result<Option<Flat>> {
-        summation.values = vec![None; parameters.len()];
-        let own = values.and_then(|values| Contribution::scanned(values, Share::Equal));
-        let non_finite = own.map(|own| {
-            let non_finite = self.non_finite(&own, &summation.slots);
-            if non_finite.is_none() {
-                summation.values = own.values;
-            }
-            non_finite
-        });
-        self.sum_and_count(summation, Some(non_finite), parameters, worker)
-    }
-
-    fn sum_and_count(
-        &mut self,
-        summation: Summation,
-        non_finite: Option<Result<FirstNonFinite>>,
-        parameters: &[Parameter],
-        worker: &Worker,
-    ) -> Result<Option<Flat>> {
-        self.bind_residuals(parameters);
-        let sum = match self.land_early(&summation)? {
-            Some(sum) => sum,
-            None => summation.run(non_finite, worker)?,
-        };
-        self.work += sum.work;
-        self.hear(sum.news);
-        if let Some(skip) =
-            worker.abort_on_error(agreement::skip_for(&sum.non_finite, parameters))?
-        {
-            return self.skip(skip, worker).map(|()| None);
-        }
-        self.policy.exchanges = self.policy.exchanges.saturating_add(1);
-        self.end_skips();
-        Ok(Some(sum.results))
-    }
-
-    /// Counts a sum that is about to run in the background.
-    pub fn begin_sum(&mut self, parameters: &[Parameter]) {
-        self.bind_residuals(parameters);
-        self.policy.exchanges = self.policy.exchanges.saturating_add(1);
-    }
-
-    /// Takes back [`begin_sum`](Self::begin_sum).
-    pub(super) fn cancel_sum(&mut self) {
-        self.policy.exchanges = self.policy.exchanges.saturating_sub(1);
-    }
-
-    /// The results of a sum that has run in the background.
-    pub fn end_sum(&mut self, sum: Result<Sum>) -> Result<Flat> {
-        let sum = sum.inspect_err(|_| self.cancel_sum())?;
-        self.last_share = sum.share;
-        self.hear(sum.news);
-        self.work += sum.work;
-        Ok(sum.results)
-    }
-
-    fn hear(&mut self, news: StepFlags) {
-        self.is_stopping |= news.is_last;
-        self.replicas_differ |= news.replicas_differ;
-        self.news = news;
-    }
-
-    /// A lone worker has no residuals, so it may go on with another model.
-    fn bind_residuals(&mut self, parameters: &[Parameter]) {
-        if self.policy.ranks > 1 || self.policy.local_momentum > 0.0 {
-            self.bind(parameters);
-        }
-    }
-
-    /// Refuses other models from now on, which a residual or a late mean would not fit.
-    pub(super) fn bind(&mut self, parameters: &[Parameter]) {
-        self.owner.get_or_insert_with(|| Owner {
-            model: parameters::describe(parameters),
-            paths: parameters
-                .iter()
-                .map(|parameter| parameter.path.clone())
-                .collect(),
-            device: parameters[0].device.clone(),
-        });
-    }
-
-    /// It waits for a sum in the background, which has the residuals meanwhile.
-    fn plan(&self, worker: &Worker) -> Result<MutexGuard<'_, Option<SumPlan>>> {
-        worker.wait_idle();
-        self.store.lock().map_err(|_| Error::ResidualsDamaged)
-    }
-
-    pub fn residuals(&self, worker: &Worker) -> Result<Residuals> {
-        let mut saved = Residuals::new(&self.policy, self.policy.exchanges);
-        if let (Some(plan), Some(owner)) = (&*self.plan(worker)?, &self.owner) {
-            for ((path, slot), residual) in
-                owner.paths.iter().zip(plan.slots()).zip(plan.residuals())
-            {
-                saved.add(path, slot, residual)?;
-            }
-        }
-        Ok(saved)
-    }
-
-    /// After a sum in the background, what this rank has yet to send of the chosen parameters, in
-    /// about the units of its own values.
-    pub fn held_back(&self, chosen: &[bool], worker: &Worker) -> Result<Flat> {
-        // The residual is a share of the mean. A light rank's may date from when it counted for more.
-        let factor = (self.policy.owners() as f64).min(MOST_HELD_BACK / self.last_share);
-        let residuals = self.plan(worker)?.as_ref().map(SumPlan::residuals);
-        let own = |(index, &is_chosen): (usize, &bool)| {
-            let sender = residuals.as_ref()?[index].sender.clone();
-            Some(sender.filter(|_| is_chosen)? * factor)
-        };
-        Ok(chosen.iter().enumerate().map(own).collect())
-    }
-
-    /// For each parameter, the low-rank factor that its next sum starts from.
-    pub fn factors(&self, worker: &Worker) -> Result<Flat> {
-        let plan = self.plan(worker)?;
-        Ok(plan.as_ref().map(SumPlan::factors).unwrap_or_default())
-    }
-
-    /// The L2 norm of all residuals together.
-    pub fn residual_norm(&self, worker: &Worker) -> Result<f64> {
-        let plan = self.plan(worker)?;
-        let unsent = plan.iter().flat_map(SumPlan::unsent).cloned().map(Some);
-        total_norm(&unsent.collect::<Flat>())
-    }
-
-    /// The next step may then bring any model.
-    pub fn reset_residuals(&mut self, worker: &Worker) {
-        worker.wait_idle();
-        self.early.forget();
-        self.live.iter().for_each(|live| live.set(Flat::new()));
-        (self.store, self.owner) = (Store::default(), None);
-    }
-
-    /// Checks and uploads what this rank has saved, for [`replace_residuals`](Self::replace_residuals).
-    pub fn upload(&self, saved: &Residuals, parameters: &[Parameter]) -> Result<Vec<Residual>> {
-        let slots = self
-            .policy
-            .slots_after(saved.steps, self.policy.chosen, parameters);
-        saved.upload(parameters, &slots, &self.policy)
-    }
-
-    /// Takes one residual for each parameter, as they were after so many `exchanges`.
-    pub fn replace_residuals(
-        &mut self,
-        parameters: &[Parameter],
-        residuals: Vec<Residual>,
-        exchanges: u64,
-        worker: &Worker,
-    ) {
-        self.reset_residuals(worker);
-        self.policy.exchanges = exchanges;
-        if let Some(first) = parameters.first() {
-            let (slots, bucket_len) = (self.policy.slots(parameters), self.policy.sizes.bucket);
-            *lock(&self.store) = Some(SumPlan::new(
-                slots,
-                residuals,
-                bucket_len,
-                worker.rank(),
-                first.device.clone(),
-            ));
-            self.bind(parameters);
-        }
+    fn end_skips(&mut self, call: Call) {
+        self.counts.non_finite_run = 0;
+        // An exchange of updates says nothing of the last local step.
+        self.last_skip.take_if(|_| call != Call::Update);
     }
 
     /// `worker` has counted the traffic beside the payloads.
     pub fn stats(&self, worker: &Worker) -> Stats {
-        let (work, traffic) = (self.work, worker.traffic());
+        let (mut work, traffic) = (self.work, worker.traffic());
+        work += self.speculation.work;
         Stats {
             steps: self.counts.steps,
             skipped_steps: self.counts.skipped_steps,
-            overlapped_steps: self.early.steps,
+            overlapped_steps: self.speculation.steps,
             bytes_sent: traffic.bytes_sent + work.payload_bytes,
             dense_bytes: traffic.bytes_sent + work.dense_payload_bytes,
             encode_time: work.encode_time,
@@ -452,5 +321,121 @@ impl Reducer {
             decode_time: work.decode_time,
             gradient_norm: None,
         }
+    }
+}
+
+/// The state between two sums.
+impl Reducer {
+    /// Tells apart the reducers that share a worker.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    pub fn membership(&self) -> &Membership {
+        &self.membership
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    pub fn store(&self) -> &ResidualStore {
+        &self.store
+    }
+
+    pub fn mask(&self) -> Option<&NonzeroMask> {
+        self.mask.as_ref()
+    }
+
+    pub fn speculation(&mut self) -> &mut Speculation {
+        &mut self.speculation
+    }
+
+    pub fn stop_wish(&self) -> &Arc<AtomicBool> {
+        &self.stop_wish
+    }
+
+    /// The flags of the last sum. A wish to stop and a difference of replicas stay until they are met.
+    pub fn flags(&self) -> StepFlags {
+        self.flags
+    }
+
+    pub fn take_buffers_differ(&mut self) -> bool {
+        std::mem::take(&mut self.flags.buffers_differ)
+    }
+
+    pub fn note_reconciled(&mut self) {
+        self.flags.replicas_differ = false;
+    }
+
+    /// Ends any warm-up.
+    pub fn set_compression(&mut self, compression: Compression) {
+        self.policy.chosen = Some(compression);
+    }
+
+    /// Puts the warm-ups to where they are after so many `exchanges`.
+    pub fn set_warmup_progress(&mut self, exchanges: u64) {
+        self.policy.exchanges = exchanges;
+    }
+
+    /// After a sum, what this rank has yet to send of the chosen parameters, in about the units of its
+    /// own values.
+    pub fn held_back(&self, chosen: &[bool], worker: &Worker) -> Result<Flat> {
+        // The residual is a share of the mean. A light rank's may date from when it counted for more.
+        let factor = (self.policy.owners() as f64).min(MOST_HELD_BACK / self.last_share);
+        let residuals = self.store.idle(worker)?.as_ref().map(SumPlan::residuals);
+        let own = |(index, &is_chosen): (usize, &bool)| {
+            let sender = residuals.as_ref()?[index].sender.clone();
+            Some(sender.filter(|_| is_chosen)? * factor)
+        };
+        Ok(chosen.iter().enumerate().map(own).collect())
+    }
+
+    /// The next step may then bring any model.
+    pub fn reset_residuals(&mut self, worker: &Worker) {
+        worker.wait_idle();
+        self.speculation.forget();
+        self.mask.iter().for_each(|mask| mask.set(Flat::new()));
+        self.store = ResidualStore::default();
+    }
+
+    /// Checks and uploads what this rank has saved, and leaves the counts as they are.
+    pub fn state_with(&self, saved: &Residuals, parameters: &[Parameter]) -> Result<ReducerState> {
+        let (exchanges, chosen) = (saved.steps, self.policy.chosen);
+        let slots = self.policy.after(exchanges, chosen).slots(parameters);
+        let residuals = saved.upload(parameters, &slots, &self.policy)?;
+        Ok(ReducerState {
+            counts: self.counts,
+            exchanges,
+            chosen,
+            residuals,
+            mask: Flat::new(),
+        })
+    }
+
+    pub fn restore(&mut self, state: ReducerState, parameters: &[Parameter], worker: &Worker) {
+        self.reset_residuals(worker);
+        self.counts = state.counts;
+        (self.policy.exchanges, self.policy.chosen) = (state.exchanges, state.chosen);
+        self.store = ResidualStore::new(state.residuals, parameters, &self.policy);
+        if let Some(mask) = &self.mask {
+            mask.set(state.mask);
+        }
+    }
+
+    /// What the last step has shown says nothing of a state that has been loaded since.
+    pub fn forget_last_step(&mut self) {
+        self.last_skip = None;
+        self.flags = StepFlags {
+            is_last: self.flags.is_last,
+            ..StepFlags::default()
+        };
+    }
+
+    /// Goes on with other ranks. A [`restore`](Self::restore) must follow.
+    pub fn reconfigure(&mut self, membership: Membership, policy: Policy) {
+        (self.membership, self.policy, self.flags.is_last) = (membership, policy, false);
+        // A failed agreement may have reached only some ranks.
+        self.agreed_model = AgreedModel::default();
     }
 }

@@ -1,4 +1,4 @@
-//! Carries a sum whose waves move at their own pace: on two levels, or during a backward pass.
+//! Carries the messages of every sum, on one level or on two.
 //!
 //! A wave makes a few hops. Every rank starts the same exchanges in the same order, each for one
 //! hop, and puts into each whatever it has ready for that hop. The receiver knows all lengths, so
@@ -6,10 +6,11 @@
 
 use std::collections::VecDeque;
 
+use burn::tensor::Tensor;
 use bytes::Bytes;
 
 use crate::comm::{Bulk, Hosts};
-use crate::reduce::Reduction;
+use crate::reduce::{Reduction, SumPlan};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,9 +25,9 @@ enum Hop {
 
 /// Where the tensors come from, if they are not all there at the start.
 pub(super) trait Supply {
-    /// Hands over what has come, and says whether that is all that `wave` needs. With `is_busy`, it
-    /// waits for more only as long as a link can be left alone.
-    fn fill(&mut self, reduction: &mut Reduction, wave: usize, is_busy: bool) -> bool;
+    /// Puts what has come into `tensors`, and says whether all `wanted` slots have theirs. With
+    /// `is_busy`, it waits for more only as long as a link can be left alone.
+    fn fill(&mut self, tensors: &mut [Option<Tensor<1>>], wanted: &[usize], is_busy: bool) -> bool;
 }
 
 /// One hop's traffic. The lists are by rank.
@@ -42,8 +43,9 @@ struct Leg {
     inbox: Vec<VecDeque<Bytes>>,
 }
 
-pub(super) struct Relay<'r, 'p, 'b> {
-    reduction: &'r mut Reduction<'p>,
+pub(super) struct Relay<'r, 'b> {
+    plan: &'r SumPlan,
+    reduction: &'r mut Reduction,
     bulk: &'r mut Bulk<'b>,
     hosts: &'r Hosts,
     rank: usize,
@@ -52,17 +54,24 @@ pub(super) struct Relay<'r, 'p, 'b> {
     /// The leg of each exchange under way.
     under_way: VecDeque<usize>,
     accepted: usize,
+    /// A few bytes for every rank, until the first stripes have taken them along.
+    note: Option<&'r [u8]>,
+    /// Whether the next messages to arrive end in such notes.
+    awaits_notes: bool,
+    notes: Vec<Bytes>,
 }
 
-impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
+impl<'r, 'b> Relay<'r, 'b> {
     /// On one level, each rank is a host.
     pub fn new(
-        reduction: &'r mut Reduction<'p>,
+        plan: &'r SumPlan,
+        reduction: &'r mut Reduction,
         bulk: &'r mut Bulk<'b>,
         hosts: &'r Hosts,
         (rank, size): (usize, usize),
     ) -> Self {
         let mut relay = Self {
+            plan,
             reduction,
             bulk,
             hosts,
@@ -71,6 +80,9 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
             legs: Vec::new(),
             under_way: VecDeque::new(),
             accepted: 0,
+            note: None,
+            awaits_notes: false,
+            notes: Vec::new(),
         };
         let hops: &[Hop] = match hosts.rails() {
             1 => &[Hop::Stripes, Hop::Sums],
@@ -82,13 +94,13 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
 
     fn leg(&self, hop: Hop, size: usize) -> Leg {
         let (mut partners, mut expected) = (vec![false; size], vec![VecDeque::new(); size]);
-        for wave in 0..self.reduction.waves() {
+        for wave in 0..self.plan.waves() {
             let (senders, receivers) = (self.senders(hop, wave), self.receivers(hop, wave));
             let lens = match hop {
-                Hop::ToLeader => vec![self.reduction.host_bytes(wave); senders.len()],
-                Hop::Stripes => vec![self.reduction.stripe_bytes(wave); senders.len()],
-                Hop::Sums => self.reduction.sum_bytes(wave),
-                Hop::FromLeader => vec![self.reduction.sum_bytes(wave).iter().sum()],
+                Hop::ToLeader => vec![self.plan.host_bytes(wave); senders.len()],
+                Hop::Stripes => vec![self.plan.stripe_bytes(wave); senders.len()],
+                Hop::Sums => self.plan.sum_bytes(wave),
+                Hop::FromLeader => vec![self.plan.sum_bytes(wave).iter().sum()],
             };
             for (&sender, len) in senders.iter().zip(lens) {
                 expected[sender].push_back(len);
@@ -108,7 +120,7 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
     }
 
     fn senders(&self, hop: Hop, wave: usize) -> Vec<usize> {
-        let rail = self.reduction.rail_of(wave);
+        let rail = self.plan.rail_of(wave);
         let leader_on = |host| self.hosts.leader(host, rail);
         match hop {
             Hop::FromLeader => vec![leader_on(self.host)],
@@ -118,7 +130,7 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
         }
     }
 
-    /// The way back mirrors the way there.
+    /// The ranks that this rank sends `wave` to on `hop`.
     fn receivers(&self, hop: Hop, wave: usize) -> Vec<usize> {
         match hop {
             Hop::ToLeader => self.senders(Hop::FromLeader, wave),
@@ -127,9 +139,24 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
         }
     }
 
-    /// Ends with every wave accepted. All ranks have a `supply`, or none has.
-    pub fn run(mut self, mut supply: Option<&mut dyn Supply>) -> Result<()> {
-        let (waves, later_legs) = (self.reduction.waves(), 1..self.legs.len());
+    /// Like [`run`](Self::run), and returns every rank's `note`. All ranks have one, or none has.
+    pub fn run_with_note(mut self, note: Option<&'r [u8]>) -> Result<Vec<Bytes>> {
+        match note {
+            // On two levels the stripes do not reach every rank, so the notes have their own exchange.
+            Some(note) if self.hosts.rails() > 1 => {
+                let ranks = self.legs[0].partners.len();
+                self.bulk.send(vec![Bytes::copy_from_slice(note); ranks])?;
+                self.notes = self.bulk.receive()?;
+            }
+            _ => (self.note, self.awaits_notes) = (note, note.is_some()),
+        }
+        self.run(None).map(|()| self.notes)
+    }
+
+    /// Ends with every wave accepted. All ranks have a `supply`, or none has. Every wave of a hop
+    /// leaves before the first is awaited, so a hop pays the link's latency once.
+    pub fn run(&mut self, mut supply: Option<&mut dyn Supply>) -> Result<()> {
+        let (waves, later_legs) = (self.plan.waves(), 1..self.legs.len());
         for wave in 0..waves {
             // While it waits for this wave, a rank has one chance to send on each later hop.
             if let Some(supply) = &mut supply {
@@ -161,7 +188,12 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
     }
 
     fn is_supplied(&mut self, supply: &mut dyn Supply, wave: usize) -> bool {
-        supply.fill(self.reduction, wave, !self.under_way.is_empty())
+        let wanted: Vec<usize> = self.plan.members_of(wave).collect();
+        supply.fill(
+            &mut self.reduction.scatter.tensors,
+            &wanted,
+            !self.under_way.is_empty(),
+        )
     }
 
     fn send(&mut self, leg: usize) -> Result<()> {
@@ -201,7 +233,14 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
     }
 
     /// Takes the messages of the oldest exchange, and moves on every wave that it can.
-    fn take(&mut self, messages: Vec<Bytes>) -> Result<()> {
+    fn take(&mut self, mut messages: Vec<Bytes>) -> Result<()> {
+        if std::mem::take(&mut self.awaits_notes) {
+            let start = self.plan.stripe_bytes(0);
+            // A note is copied, so that it does not keep the whole message in memory.
+            let cut_off =
+                |message: &mut Bytes| message.split_off(start.min(message.len())).to_vec().into();
+            self.notes = messages.iter_mut().map(cut_off).collect();
+        }
         let leg = &mut self.legs[self.under_way.pop_front().expect("it was sent")];
         for (sender, mut message) in messages.into_iter().enumerate() {
             while let Some(len) = leg.expected[sender].pop_front_if(|len| *len <= message.len()) {
@@ -220,10 +259,10 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
         while let Some(arrived) = self.arrived(last, self.accepted) {
             let mut sums: Vec<Bytes> = arrived.into_iter().map(|(_, bytes)| bytes).collect();
             if self.legs[last].hop == Hop::FromLeader {
-                let (mut all, lens) = (sums.remove(0), self.reduction.sum_bytes(self.accepted));
+                let (mut all, lens) = (sums.remove(0), self.plan.sum_bytes(self.accepted));
                 sums.extend(lens.into_iter().map(|len| all.split_to(len)));
             }
-            self.reduction.accept(self.accepted, sums)?;
+            self.reduction.accept(self.plan, self.accepted, sums)?;
             self.accepted += 1;
         }
         Ok(())
@@ -253,15 +292,18 @@ impl<'r, 'p, 'b> Relay<'r, 'p, 'b> {
         let to_all = |message: Vec<u8>| vec![Bytes::from(message); receivers.len()];
         let messages = match hop {
             _ if receivers.is_empty() => Vec::new(),
-            Hop::ToLeader => to_all(self.reduction.values_for_leader(wave)?),
+            Hop::ToLeader => to_all(self.reduction.scatter.values_for_leader(self.plan, wave)?),
             Hop::Stripes => {
                 if leg > 0 {
-                    self.reduction.sum_on_host(wave, arrived)?;
+                    self.reduction
+                        .scatter
+                        .sum_on_host(self.plan, wave, arrived)?;
                 }
-                let stripes = self.reduction.stripes(wave, &[])?;
+                let note = self.note.take().unwrap_or_default();
+                let stripes = self.reduction.scatter.stripes(self.plan, wave, note)?;
                 stripes.into_iter().map(Bytes::from).collect()
             }
-            Hop::Sums => to_all(self.reduction.sum(wave, bytes_of(arrived))?),
+            Hop::Sums => to_all(self.reduction.sum(self.plan, wave, bytes_of(arrived))?),
             Hop::FromLeader => to_all(bytes_of(arrived).concat()),
         };
         for (receiver, message) in receivers.into_iter().zip(messages) {

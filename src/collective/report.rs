@@ -3,6 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::model::Parameter;
+use crate::{Error, Result};
+
 /// One rank's totals since its optimizer was made.
 ///
 /// `steps` and `skipped_steps` go on from a loaded checkpoint. A delayed exchange counts from the next step.
@@ -58,6 +61,24 @@ pub enum Skip {
     },
     /// Every rank gave a sample count of zero.
     NoSamples,
+}
+
+impl Skip {
+    /// The skip that follows from each rank's first parameter that is not finite, if any has one.
+    pub(super) fn for_non_finite(
+        firsts: &[Option<usize>],
+        parameters: &[Parameter],
+    ) -> Result<Option<Self>> {
+        let ranks: Vec<usize> = (0..firsts.len())
+            .filter(|&rank| firsts[rank].is_some())
+            .collect();
+        let Some(&index) = firsts.iter().flatten().next() else {
+            return Ok(None);
+        };
+        let misfit = || Error::bytes_from(ranks[0], "the gradients do not fit the model");
+        let path = parameters.get(index).ok_or_else(misfit)?.path.clone();
+        Ok(Some(Self::NonFinite { ranks, path }))
+    }
 }
 
 impl fmt::Display for Skip {

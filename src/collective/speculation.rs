@@ -1,8 +1,8 @@
 //! A sum that runs during the backward pass, ahead of its step's agreement.
 //!
-//! It is a bet that the step will bring the gradients that were sent, for the same parameters as
-//! the step before. The step commits it only if every rank finds that true. Otherwise the step makes
-//! its own sum, so the bits are those of a plain step either way.
+//! It assumes that the step will bring the gradients that were sent, for the same parameters as the
+//! step before. The step commits it only if every rank finds that true. Otherwise the step makes its
+//! own sum, so the bits are those of a plain step either way.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
@@ -12,56 +12,47 @@ use serde::{Deserialize, Serialize};
 
 use super::relay::{Relay, Supply};
 use super::summation::{Sum, plans_for_gpu};
-use super::{Reducer, Share, Summation};
-use crate::comm::{Hosts, Pending, lock};
+use super::{Policy, Share, Summation};
+use crate::comm::{Pending, lock};
 use crate::model::{Parameter, parameters};
 use crate::ops::device::wait_for;
-use crate::reduce::{Reduction, Slot, Uncommitted};
+use crate::reduce::{Reduction, Slot, Work};
 use crate::{Result, Worker};
 
 /// MPI moves bytes only while it is being called. A socket's buffers last this long on a fast link.
 const POLL: Duration = Duration::from_millis(1);
 
-/// A parameter's index, its gradient, and the largest magnitude in that. Those that have not come
-/// when the sender is dropped are zero.
+/// A parameter's index, its gradient, and the largest magnitude in that. A gradient that has not come
+/// when the sender is dropped is zero.
 pub(crate) type Delivery = (usize, Tensor<1>, f64);
 
+/// `None` unless all ranks have started the same sum.
+type Agreed = Result<Option<Pending<Result<SpeculativeSum>>>>;
+
 #[derive(Default)]
-pub(super) struct Early {
-    /// The steps that have committed such a sum.
-    pub steps: u64,
-    /// Whether the last such sum was committed, until that is asked.
+pub(crate) struct Speculation {
+    /// How many steps have committed such a sum.
+    pub(super) steps: u64,
+    /// The traffic counts whether or not a sum is used.
+    pub(super) work: Work,
+    /// Whether the last sum was committed, until that is asked.
     was_used: Option<bool>,
-    /// The parameters in the last sum.
+    /// The parameters that were active in the last step.
     active: Vec<bool>,
-    agreement: Option<Pending<Result<Option<Summing>>>>,
-    /// What has come of that agreement.
-    agreed: Option<Result<Option<Summing>>>,
+    agreement: Option<Pending<Agreed>>,
+    /// The result of that agreement, once it has been awaited.
+    agreed: Option<Agreed>,
 }
 
-/// There is none unless all ranks have made the same bet.
-type Summing = Pending<Result<Bet>>;
-
-impl Early {
-    fn await_agreement(&mut self) {
-        if let Some(agreement) = self.agreement.take() {
-            self.agreed = Some(agreement.wait());
-        }
-    }
-
-    pub fn forget(&mut self) {
-        (self.active, self.agreement, self.agreed) = (Vec::new(), None, None);
-    }
-}
-
-/// A sum that waits for its step, and what it took for granted.
-struct Bet {
-    sum: Uncommitted,
+/// A sum that waits for its step, with the terms that it has assumed.
+struct SpeculativeSum {
+    reduction: Reduction,
     slots: Vec<Slot>,
     active: Vec<bool>,
-    scale: f64,
+    share: f64,
 }
 
+/// What one rank tells the others before such a sum.
 #[derive(Serialize, Deserialize)]
 struct Terms {
     /// A checksum of all that decides the messages' lengths.
@@ -71,171 +62,165 @@ struct Terms {
     arrivals: Vec<u32>,
 }
 
-impl Reducer {
+impl Speculation {
+    /// Whether a step has shown which of `parameters` have gradients.
+    pub(super) fn knows(&self, parameters: &[Parameter]) -> bool {
+        self.active.len() == parameters.len()
+    }
+
     /// Starts a sum of the gradients that are yet to come, each at about the time in `arrivals`.
-    /// `None` if this step cannot have one. [`judge_early`](Self::judge_early) comes first.
-    pub fn start_early(
+    pub(super) fn start(
         &mut self,
-        parameters: &[Parameter],
-        share: Share,
-        arrivals: Vec<u32>,
+        mut summation: Summation,
+        (optimizer, policy, parameters): (u32, &Policy, &[Parameter]),
+        (share, arrivals): (Share, Vec<u32>),
         worker: &Worker,
-    ) -> Result<Option<Sender<Delivery>>> {
-        let can_start = worker.has_bulk_channel()
-            && self.live.is_none()
-            && worker.size() == self.policy.ranks
-            && self.early.active.len() == parameters.len()
-            && self.check(parameters).is_ok();
-        let summation = can_start.then(|| self.summation(parameters));
-        // Low rank has a sum of its own first, and few bytes to hide.
-        let is_plain = |sum: &Summation| sum.slots.iter().all(|slot| slot.low_rank().is_none());
-        let Some(mut summation) = summation.filter(is_plain) else {
-            return Ok(None);
-        };
-        summation.schedule.active = self.early.active.clone();
-        let layout = format!(
-            "{} {} {:?} {:?}",
-            self.id,
-            self.policy.summary(parameters),
-            parameters::describe(parameters),
-            summation.schedule.active
-        );
+    ) -> Result<Sender<Delivery>> {
+        summation.schedule.active = self.active.clone();
+        let (codecs, model) = (policy.summary(parameters), parameters::describe(parameters));
+        let layout = format!("{optimizer} {codecs} {model:?} {:?}", self.active);
         let terms = Terms {
             layout: crc32fast::hash(layout.as_bytes()),
             samples: share.samples(),
             is_on_gpu: plans_for_gpu(&summation.device, worker),
             arrivals,
         };
-        let limit = |slot: &Slot| self.policy.largest_input(&slot.spec);
         let (sender, deliveries) = channel();
         let supply = Gradients {
             deliveries,
             has_come: vec![false; parameters.len()],
-            limits: summation.slots.iter().map(limit).collect(),
+            limits: summation
+                .slots
+                .iter()
+                .map(|slot| policy.largest_input(&slot.spec))
+                .collect(),
         };
         let agree = |worker: &Worker| {
             let all = worker.gather_if_in_backward(terms)?;
-            let agreed = all.and_then(|all| summation.on_terms(&all, worker.rank()));
-            let run = |sum: Summation| {
-                worker.spawn_sum(|worker| worker.abort_on_error(sum.bet(supply, worker)))
-            };
-            agreed.map(run).transpose()
+            let agreed = all.and_then(|all| on_terms(summation, &all, worker.rank()));
+            let spawn =
+                |sum| worker.spawn_sum(|worker| worker.abort_on_error(run(sum, supply, worker)));
+            agreed.map(spawn).transpose()
         };
-        self.early.agreement = Some(worker.spawn_agreement(agree)?);
-        Ok(Some(sender))
+        self.agreement = Some(worker.spawn_agreement(agree)?);
+        Ok(sender)
     }
 
-    /// Whether the other ranks have joined the last early sum. A step would wait for that anyway.
-    pub fn has_early_sum(&mut self) -> bool {
-        self.early.await_agreement();
-        matches!(self.early.agreed, Some(Ok(Some(_))))
-    }
-
-    /// Waits for the early sum, if there is one. Its traffic counts whether or not it is used.
-    fn take_bet(&mut self) -> Result<Option<Bet>> {
-        let start = Instant::now();
-        self.early.await_agreement();
-        let Some(agreed) = self.early.agreed.take() else {
-            return Ok(None);
-        };
-        let mut bet = agreed?.map(Pending::wait).transpose()?;
-        self.work.exchange_time += start.elapsed();
-        if let Some(bet) = &mut bet {
-            self.work += std::mem::take(&mut bet.sum.work);
-            self.early.was_used = Some(false);
+    /// Whether the other ranks have joined the last sum. A step would wait for that answer anyway.
+    pub fn is_joined(&mut self) -> bool {
+        if let Some(agreement) = self.agreement.take() {
+            self.agreed = Some(agreement.wait());
         }
-        Ok(bet)
+        matches!(self.agreed, Some(Ok(Some(_))))
     }
 
-    /// Ends the early sum of a step that commits nothing.
-    pub(super) fn drop_early(&mut self) -> Result<()> {
-        self.take_bet().map(drop)
-    }
-
-    /// Commits the early sum, if it is the one that the ranks have agreed on.
-    pub(super) fn land_early(&mut self, agreed: &Summation) -> Result<Option<Sum>> {
-        self.early.active = agreed.schedule.active.clone();
-        let is_won = |bet: &Bet| {
-            agreed.was_sent_early
-                && (&bet.slots, &bet.active) == (&agreed.slots, &agreed.schedule.active)
-        };
-        let Some(bet) = self.take_bet()?.filter(is_won) else {
+    /// Waits for the sum, if there is one.
+    fn take(&mut self) -> Result<Option<SpeculativeSum>> {
+        let start = Instant::now();
+        self.is_joined();
+        let Some(agreed) = self.agreed.take() else {
             return Ok(None);
         };
-        let mut store = lock(&agreed.store);
-        let (results, work) = bet
-            .sum
-            .commit(store.as_mut().expect("the sum has made a plan"));
-        (self.early.steps, self.early.was_used) = (self.early.steps + 1, Some(true));
+        let mut sum = agreed?.map(Pending::wait).transpose()?;
+        self.work.exchange_time += start.elapsed();
+        if let Some(sum) = &mut sum {
+            self.work += sum.reduction.take_work();
+            self.was_used = Some(false);
+        }
+        Ok(sum)
+    }
+
+    /// Ends any sum that no step has taken.
+    pub(super) fn discard(&mut self) -> Result<()> {
+        self.take().map(drop)
+    }
+
+    /// Whether a step has used the last sum, if there has been one since the last call.
+    pub fn take_verdict(&mut self) -> Result<Option<bool>> {
+        self.discard().map(|()| self.was_used.take())
+    }
+
+    /// Commits the sum, if it is the one that the ranks have agreed on.
+    pub(super) fn commit(&mut self, agreed: &Summation) -> Result<Option<Sum>> {
+        self.active = agreed.schedule.active.clone();
+        let is_right = |sum: &SpeculativeSum| {
+            agreed.was_sent_early
+                && agreed.divisors.is_empty()
+                && (&sum.slots, &sum.active) == (&agreed.slots, &agreed.schedule.active)
+        };
+        let Some(sum) = self.take()?.filter(is_right) else {
+            return Ok(None);
+        };
+        let mut plan = lock(&agreed.residuals);
+        let (results, work) = sum
+            .reduction
+            .commit(plan.as_mut().expect("the sum has made a plan"));
+        (self.steps, self.was_used) = (self.steps + 1, Some(true));
         Ok(Some(Sum {
-            results,
-            non_finite: Vec::new(),
+            results: Ok(results),
             work,
-            share: bet.scale,
-            news: agreed.news,
+            share: sum.share,
+            flags: agreed.flags,
         }))
     }
 
-    /// Whether the last early sum was of use, if there has been one since the last call.
-    pub fn judge_early(&mut self) -> Result<Option<bool>> {
-        self.drop_early().map(|()| self.early.was_used.take())
+    pub(super) fn forget(&mut self) {
+        (self.active, self.agreement, self.agreed) = (Vec::new(), None, None);
     }
 }
 
-impl Summation {
-    /// `None` if the ranks differ, which is for the step to report.
-    fn on_terms(mut self, all: &[Terms], rank: usize) -> Option<Self> {
-        let kind = |terms: &Terms| (terms.layout, terms.samples.is_some(), terms.arrivals.len());
-        let weight = |terms: &Terms| terms.samples.unwrap_or(1) as f64;
-        let total: f64 = all.iter().map(weight).sum();
-        if total == 0.0 || all.iter().any(|terms| kind(terms) != kind(&all[rank])) {
-            return None;
-        }
-        let latest = |index: usize| all.iter().map(|terms| terms.arrivals[index]).max();
-        self.schedule.arrivals = (0..self.slots.len()).filter_map(latest).collect();
-        self.schedule.has_gpu = all.iter().any(|terms| terms.is_on_gpu);
-        self.weighting.scale = weight(&all[rank]) / total;
-        Some(self)
+/// `None` if the ranks' terms differ, which is for the step to report.
+fn on_terms(mut summation: Summation, all: &[Terms], rank: usize) -> Option<Summation> {
+    let kind = |terms: &Terms| (terms.layout, terms.samples.is_some(), terms.arrivals.len());
+    let weight = |terms: &Terms| terms.samples.unwrap_or(1) as f64;
+    let total: f64 = all.iter().map(weight).sum();
+    if total == 0.0 || all.iter().any(|terms| kind(terms) != kind(&all[rank])) {
+        return None;
     }
+    let latest = |index: usize| all.iter().map(|terms| terms.arrivals[index]).max();
+    summation.schedule.arrivals = (0..summation.slots.len()).filter_map(latest).collect();
+    summation.schedule.has_gpu = all.iter().any(|terms| terms.is_on_gpu);
+    summation.weighting.scale = weight(&all[rank]) / total;
+    Some(summation)
+}
 
-    fn bet(self, mut supply: Gradients, worker: &Worker) -> Result<Bet> {
-        let mut store = lock(&self.store);
-        let (plan, none) = (self.plan(&mut store, worker), vec![None; self.slots.len()]);
-        let mut reduction = Reduction::new(plan, self.schedule.clone(), none, self.weighting);
-        let hosts = self
-            .hosts
-            .unwrap_or_else(|| Hosts::new(&Vec::from_iter(0..worker.size())).into());
-        let place = (worker.rank(), worker.size());
-        Relay::new(&mut reduction, &mut worker.bulk(), &hosts, place).run(Some(&mut supply))?;
-        // Another thread commits.
-        wait_for(&self.device)?;
-        Ok(Bet {
-            sum: reduction.set_aside(),
-            slots: self.slots,
-            active: self.schedule.active,
-            scale: self.weighting.scale,
-        })
-    }
+fn run(summation: Summation, mut supply: Gradients, worker: &Worker) -> Result<SpeculativeSum> {
+    let (mut residuals, hosts) = (lock(&summation.residuals), summation.hosts(worker));
+    let (plan, none) = (
+        summation.plan(&mut residuals, worker),
+        vec![None; summation.slots.len()],
+    );
+    let mut reduction = Reduction::new(plan, summation.schedule.clone(), none, summation.weighting);
+    let place = (worker.rank(), worker.size());
+    Relay::new(plan, &mut reduction, &mut worker.bulk(), &hosts, place).run(Some(&mut supply))?;
+    // Gradients of parameters that were not active would stay in memory until the step.
+    reduction.scatter.tensors.fill(None);
+    // Another thread commits the sum.
+    wait_for(&summation.device)?;
+    Ok(SpeculativeSum {
+        reduction,
+        slots: summation.slots,
+        active: summation.schedule.active,
+        share: summation.weighting.scale,
+    })
 }
 
 struct Gradients {
     deliveries: Receiver<Delivery>,
     has_come: Vec<bool>,
-    /// The largest magnitude that each can have.
+    /// The largest magnitude that each gradient can have.
     limits: Vec<f64>,
 }
 
 impl Supply for Gradients {
-    fn fill(&mut self, reduction: &mut Reduction, wave: usize, is_busy: bool) -> bool {
+    fn fill(&mut self, tensors: &mut [Option<Tensor<1>>], wanted: &[usize], is_busy: bool) -> bool {
         let patience = if is_busy { POLL } else { Duration::MAX };
-        while !reduction.members_of(wave).all(|slot| self.has_come[slot]) {
+        while !wanted.iter().all(|&slot| self.has_come[slot]) {
             match self.deliveries.recv_timeout(patience) {
                 Ok((index, gradient, largest)) => {
                     self.has_come[index] = true;
-                    // One that its codec cannot take goes as zeros. The step will find it, and skip.
-                    if largest <= self.limits[index] {
-                        reduction.supply(index, gradient);
-                    }
+                    // A gradient that its codec cannot take goes as zeros. The step finds it, and skips.
+                    tensors[index] = Some(gradient).filter(|_| largest <= self.limits[index]);
                 }
                 Err(RecvTimeoutError::Timeout) => return false,
                 Err(RecvTimeoutError::Disconnected) => self.has_come.fill(true),

@@ -1,69 +1,73 @@
-//! Carries one sum's messages between the reduction and the other ranks.
+//! Runs one sum that the ranks have agreed on.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use burn::tensor::Device;
-use bytes::Bytes;
 
 use super::mask::NonzeroMask;
 use super::norm_ratio::{self, Divisors};
 use super::relay::Relay;
+use super::store::SharedPlan;
+use super::{Contribution, Policy, Share, Skip};
 use crate::backends::is_gpu;
 use crate::comm::{Bulk, Call, Hosts, lock, seal};
-use crate::model::Flat;
+use crate::compat::for_another_thread;
+use crate::model::{Flat, Parameter};
+use crate::ops::device::wait_for;
 use crate::reduce::{Factoring, Reduction, Residual, Schedule, Slot, SumPlan, Weighting, Work};
 use crate::{Result, Worker};
 
-/// One rank's residuals, if it has any. A sum holds the lock, so a panic in it shows as poison.
-pub(crate) type Store = Arc<Mutex<Option<SumPlan>>>;
-
-/// A sum that all ranks have agreed on, ready to run on any thread.
+/// A sum with all that it needs, so that any thread can run it.
 pub(crate) struct Summation {
     /// This rank's values. Only those of active parameters may be there.
     pub values: Flat,
-    /// How many dense exchanges it takes the place of.
-    pub steps: u64,
+    /// How many dense exchanges it takes the place of, for the statistics.
+    pub dense_exchanges: u64,
     pub schedule: Schedule,
     pub weighting: Weighting,
-    pub divisors: Divisors,
-    pub slots: Vec<Slot>,
-    pub bucket_len: usize,
-    pub device: Device,
-    pub store: Store,
+    pub(super) call: Call,
+    /// How many exchanges have come before.
+    pub(super) exchange: u64,
+    pub(super) divisors: Divisors,
+    pub(super) slots: Vec<Slot>,
+    pub(super) bucket_len: usize,
+    pub(super) device: Device,
+    pub(super) residuals: SharedPlan,
     /// `None` on one level.
-    pub hosts: Option<Arc<Hosts>>,
-    pub news: StepFlags,
-    /// With `keep_zeros`, the values that have had a gradient.
-    pub live: Option<NonzeroMask>,
+    pub(super) hosts: Option<Arc<Hosts>>,
+    pub(super) flags: StepFlags,
+    pub(super) mask: Option<NonzeroMask>,
     /// Whether every rank has sent these very values during its backward pass.
-    pub was_sent_early: bool,
+    pub(super) was_sent_early: bool,
+    late_check: Option<LateCheck>,
 }
 
-/// What an agreement has brought to light, beside the terms of its sum.
+/// For values that were made after the agreement. Each rank's finding travels with its first stripes.
+struct LateCheck {
+    first_non_finite: Result<Option<usize>>,
+    parameters: Vec<Parameter>,
+}
+
+/// What an agreement has shown, beside the terms of its sum.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct StepFlags {
     /// Whether a rank has asked for this step to be the last.
     pub is_last: bool,
     /// Whether the tensors that have no gradient differ among the ranks.
-    pub state_differs: bool,
-    /// What all values were divided by, to keep them within a limit.
-    pub divisor: Option<f64>,
+    pub buffers_differ: bool,
     /// Whether the checksums of the weights differ among the ranks.
     pub replicas_differ: bool,
+    /// What all values were divided by, to keep them within a limit.
+    pub divisor: Option<f64>,
 }
 
-/// The first parameter whose values a rank cannot send, if any.
-pub(crate) type FirstNonFinite = Option<usize>;
-
-#[derive(Default)]
 pub(crate) struct Sum {
-    /// Empty if a rank has objected.
-    pub results: Flat,
-    pub non_finite: Vec<FirstNonFinite>,
+    /// The weighted sum of each active parameter, or why all ranks have given the sum up.
+    pub results: Result<Flat, Skip>,
     pub work: Work,
     /// The factor on this rank's values.
-    pub share: f64,
-    pub news: StepFlags,
+    pub(super) share: f64,
+    pub(super) flags: StepFlags,
 }
 
 /// Whether this rank asks for sums with few waves and large buckets, as a GPU needs them.
@@ -72,185 +76,205 @@ pub(crate) fn plans_for_gpu(device: &Device, worker: &Worker) -> bool {
 }
 
 impl Summation {
-    /// On one level, with no residuals so far.
+    /// A sum on one level, with no residuals so far.
     pub fn new(values: Flat, slots: Vec<Slot>, bucket_len: usize, device: Device) -> Self {
         Self {
             values,
-            steps: 1,
+            dense_exchanges: 1,
             schedule: Schedule::default(),
             weighting: Weighting::NONE,
+            call: Call::Step,
+            exchange: 0,
             divisors: Divisors::new(),
             slots,
             bucket_len,
             device,
-            store: Store::default(),
+            residuals: SharedPlan::default(),
             hosts: None,
-            news: StepFlags::default(),
-            live: None,
+            flags: StepFlags::default(),
+            mask: None,
             was_sent_early: false,
+            late_check: None,
         }
     }
 
-    /// Whether any rank has values for each parameter.
-    pub fn active(&self) -> &[bool] {
-        &self.schedule.active
+    /// Another sum of the same tensors, which goes on from this one's residuals.
+    pub fn followed_by(&self, values: Flat) -> Self {
+        Self {
+            schedule: self.schedule.clone(),
+            weighting: self.weighting,
+            residuals: Arc::clone(&self.residuals),
+            ..Self::new(
+                values,
+                self.slots.clone(),
+                self.bucket_len,
+                self.device.clone(),
+            )
+        }
     }
 
-    /// The residuals change only if it succeeds and no rank objects. An non_finite is for values
-    /// that were made after the agreement: all ranks give one or none does, and it travels with
-    /// the first stripes.
-    pub fn run(
-        mut self,
-        non_finite: Option<Result<FirstNonFinite>>,
-        worker: &Worker,
-    ) -> Result<Sum> {
+    /// Takes values that were made after the agreement. All ranks do so or none does, and all skip
+    /// the step if any rank's cannot be sent.
+    pub fn set_late_values(
+        &mut self,
+        values: Result<Flat>,
+        parameters: &[Parameter],
+        policy: &Policy,
+    ) {
+        self.values = vec![None; parameters.len()];
+        let own = values.and_then(|values| Contribution::scanned(values, Share::Equal));
+        let first_non_finite = own.map(|own| {
+            let first = policy.first_non_finite(&own, &self.slots);
+            if first.is_none() {
+                self.values = own.values;
+            }
+            first
+        });
+        let parameters = parameters.to_vec();
+        self.late_check = Some(LateCheck {
+            first_non_finite,
+            parameters,
+        });
+    }
+
+    /// Waits for the device, so that another thread can take the values.
+    pub(super) fn released(mut self) -> Result<Self> {
+        self.values = for_another_thread(self.values);
+        wait_for(&self.device).map(|()| self)
+    }
+
+    /// Collective. The residuals change only if it gives results.
+    pub fn run(mut self, worker: &Worker) -> Result<Sum> {
         norm_ratio::scale_down(&mut self.values, &self.divisors);
+        let has_unsent = lock(&self.residuals)
+            .iter()
+            .flat_map(SumPlan::unsent)
+            .next()
+            .is_some();
+        if worker.size() > 1 || self.weighting.momentum > 0.0 || has_unsent {
+            return self.encode_and_exchange(worker);
+        }
         // A lone worker's values are the sum, once any restored residual has been delivered.
-        let has_unsent = lock(&self.store)
-            .as_ref()
-            .is_some_and(|plan| plan.unsent().next().is_some());
-        if worker.size() == 1 && self.weighting.momentum == 0.0 && !has_unsent {
-            return Ok(Sum {
-                results: self.values,
-                non_finite: non_finite.into_iter().collect::<Result<_>>()?,
-                work: Work::default(),
-                share: self.weighting.scale,
-                news: self.news,
-            });
-        }
-        self.run_stages(non_finite, worker)
-    }
-
-    /// The residuals in `store`, for the slots of this sum.
-    pub fn plan<'a>(&self, store: &'a mut Option<SumPlan>, worker: &Worker) -> &'a mut SumPlan {
-        let plan = match store.take() {
-            Some(plan) if plan.slots() == self.slots => plan,
-            Some(plan) => plan.into_slots(self.slots.clone()),
-            None => {
-                let (none, rank) = (vec![Residual::default(); self.slots.len()], worker.rank());
-                SumPlan::new(
-                    self.slots.clone(),
-                    none,
-                    self.bucket_len,
-                    rank,
-                    self.device.clone(),
-                )
-            }
+        let skip = match self.late_check {
+            Some(late) => Skip::for_non_finite(&[late.first_non_finite?], &late.parameters)?,
+            None => None,
         };
-        store.insert(plan)
+        Ok(Sum {
+            results: skip.map_or(Ok(self.values), Err),
+            work: Work::default(),
+            share: self.weighting.scale,
+            flags: self.flags,
+        })
     }
 
-    pub fn run_stages(
-        mut self,
-        non_finite: Option<Result<FirstNonFinite>>,
-        worker: &Worker,
-    ) -> Result<Sum> {
-        let mut store = lock(&self.store);
-        let plan = self.plan(&mut store, worker);
-        let exchange =
-            |reduction: &mut Reduction, note: Option<&[u8]>, bulk: &mut Bulk| match &self.hosts {
-                None => exchange(reduction, note, bulk),
-                Some(hosts) => exchange_on_two_levels(reduction, note, bulk, hosts, worker),
-            };
+    /// Like [`run`](Self::run), and even a lone worker encodes.
+    pub fn encode_and_exchange(mut self, worker: &Worker) -> Result<Sum> {
+        let late = self.late_check.take();
+        let note = late
+            .as_ref()
+            .map(|late| seal(Call::Update, &late.first_non_finite));
+        let (own, parameters) = late.map_or((Ok(None), Vec::new()), |late| {
+            (late.first_non_finite, late.parameters)
+        });
         let mut bulk = worker.bulk();
-        let mut live_bytes = 0;
-        if let Some(live) = &self.live {
-            let place = (&self.slots[..], &self.device, worker.size());
-            match worker.abort_on_error(live.widen(&self.values, place, &mut bulk)) {
-                Ok(bytes) => live_bytes = bytes,
-                Err(error) => return non_finite.transpose().and(Err(error)),
-            }
-        }
-        let mut schedule = Schedule {
-            overlaps: bulk.overlaps(),
-            ..self.schedule
-        };
-        let mut factoring = Factoring::new(plan, &mut schedule, &mut self.values, self.weighting);
-        if let Some((mut plan, products)) = factoring.first_sum(plan) {
-            let active = vec![true; products.len()];
-            let schedule = Schedule {
-                active,
-                ..schedule.clone()
-            };
-            let mut first = Reduction::new(&mut plan, schedule, products, Weighting::NONE);
-            if let Err(error) = worker.abort_on_error(exchange(&mut first, None, &mut bulk)) {
-                return non_finite.transpose().and(Err(error));
-            }
-            factoring.project(first.commit(), &mut self.values);
-        }
-        let mut reduction = Reduction::new(plan, schedule, self.values, self.weighting);
+        let exchanged = self.exchange(note.as_deref(), &parameters, &mut bulk, worker);
+        // This rank's own error says more than the copy that has come back in its note.
+        let (results, mut work) = own.and(exchanged)?;
 
-        let note = non_finite
-            .as_ref()
-            .map(|non_finite| seal(Call::Update, non_finite));
-        let notes = worker.abort_on_error(exchange(&mut reduction, note.as_deref(), &mut bulk));
-        let notes = non_finite.transpose().and(notes)?;
-        let non_finite: Vec<FirstNonFinite> = worker.open(&notes)?;
-        let (results, mut work) = if non_finite.iter().all(Option::is_none) {
-            let (mut results, mut work) = reduction.commit();
-            work += factoring.commit(plan, &mut results);
-            self.live.inspect(|live| live.mask(&mut results));
-            (results, work)
-        } else {
-            let mut work = reduction.abandon();
-            work += factoring.abandon();
-            (Flat::new(), work)
-        };
         let note_bytes = (note.map_or(0, |note| note.len()) * (worker.size() - 1)) as u64;
-        work.payload_bytes += note_bytes + live_bytes;
-        work.dense_payload_bytes =
-            (work.dense_payload_bytes.saturating_mul(self.steps)).saturating_add(note_bytes);
+        let dense_bytes = work
+            .dense_payload_bytes
+            .saturating_mul(self.dense_exchanges);
+        work.payload_bytes += note_bytes;
+        work.dense_payload_bytes = dense_bytes.saturating_add(note_bytes);
         work.exchange_time = bulk.time;
         Ok(Sum {
             results,
-            non_finite,
             work,
             share: self.weighting.scale,
-            news: self.news,
+            flags: self.flags,
         })
     }
-}
 
-/// Every wave of a stage leaves before the first is awaited, so a stage pays the link's delay once.
-/// Returns each rank's note, if this rank has one.
-fn exchange(reduction: &mut Reduction, note: Option<&[u8]>, bulk: &mut Bulk) -> Result<Vec<Bytes>> {
-    let waves = 0..reduction.waves();
-    let note_in = |wave| note.filter(|_| wave == 0);
-    for wave in waves.clone() {
-        let messages = reduction.stripes(wave, note_in(wave).unwrap_or_default())?;
-        bulk.send(messages.into_iter().map(Bytes::from).collect())?;
-    }
-    let mut notes = Vec::new();
-    for wave in waves.clone() {
-        let mut inbox = bulk.receive()?;
-        if note_in(wave).is_some() {
-            let start = reduction.stripe_bytes(wave);
-            let cut_off =
-                |message: &mut Bytes| message.split_off(start.min(message.len())).to_vec().into();
-            notes = inbox.iter_mut().map(cut_off).collect();
+    /// Exchanges the mask's additions, the left factors of low rank and then the values, and commits them.
+    fn exchange(
+        &mut self,
+        note: Option<&[u8]>,
+        parameters: &[Parameter],
+        bulk: &mut Bulk,
+        worker: &Worker,
+    ) -> Result<(Result<Flat, Skip>, Work)> {
+        let (mut values, mut work) = (std::mem::take(&mut self.values), Work::default());
+        let mut residuals = lock(&self.residuals);
+        let (plan, hosts) = (self.plan(&mut residuals, worker), self.hosts(worker));
+        if let Some(mask) = &self.mask {
+            let place = (&self.slots[..], &self.device, worker.size());
+            work.payload_bytes = worker.abort_on_error(mask.widen(&values, place, bulk))?;
         }
-        let ranks = inbox.len();
-        bulk.send(vec![Bytes::from(reduction.sum(wave, inbox)?); ranks])?;
-    }
-    for wave in waves {
-        reduction.accept(wave, bulk.receive()?)?;
-    }
-    Ok(notes)
-}
+        let mut schedule = Schedule {
+            overlaps: bulk.overlaps(),
+            ..self.schedule.clone()
+        };
+        let mut relay = |plan: &SumPlan, reduction: &mut Reduction, note: Option<&[u8]>| {
+            let relay = Relay::new(
+                plan,
+                reduction,
+                bulk,
+                &hosts,
+                (worker.rank(), worker.size()),
+            );
+            worker.abort_on_error(relay.run_with_note(note))
+        };
 
-/// A note goes to every rank, so it has an exchange of its own.
-fn exchange_on_two_levels(
-    reduction: &mut Reduction,
-    note: Option<&[u8]>,
-    bulk: &mut Bulk,
-    hosts: &Hosts,
-    worker: &Worker,
-) -> Result<Vec<Bytes>> {
-    let mut notes = Vec::new();
-    if let Some(note) = note {
-        bulk.send(vec![Bytes::copy_from_slice(note); worker.size()])?;
-        notes = bulk.receive()?;
+        let mut factoring = Factoring::new(plan, &mut schedule, &mut values, self.weighting);
+        if let Some((mut plan, products)) = factoring.first_sum(plan) {
+            let schedule = Schedule {
+                active: vec![true; products.len()],
+                ..schedule.clone()
+            };
+            plan.exchange = self.exchange;
+            let mut first = Reduction::new(&mut plan, schedule, products, Weighting::NONE);
+            relay(&plan, &mut first, None)?;
+            factoring.project(first.commit(&mut plan), &mut values);
+        }
+        let mut reduction = Reduction::new(plan, schedule, values, self.weighting);
+        let firsts: Vec<Option<usize>> = worker.open(&relay(plan, &mut reduction, note)?)?;
+        if let Some(skip) = worker.abort_on_error(Skip::for_non_finite(&firsts, parameters))? {
+            work += reduction.take_work();
+            work += factoring.abandon();
+            return Ok((Err(skip), work));
+        }
+        let (mut results, reduced) = reduction.commit(plan);
+        work += reduced;
+        work += factoring.commit(plan, &mut results);
+        if let Some(mask) = &self.mask {
+            mask.apply(&mut results);
+        }
+        Ok((Ok(results), work))
     }
-    Relay::new(reduction, bulk, hosts, (worker.rank(), worker.size())).run(None)?;
-    Ok(notes)
+
+    /// On one level, each rank is a host.
+    pub(super) fn hosts(&self, worker: &Worker) -> Arc<Hosts> {
+        let apart = || Hosts::apart(worker.size()).into();
+        self.hosts.clone().unwrap_or_else(apart)
+    }
+
+    /// The plan in `residuals`, laid out for the slots of this sum.
+    pub(super) fn plan<'a>(
+        &self,
+        residuals: &'a mut Option<SumPlan>,
+        worker: &Worker,
+    ) -> &'a mut SumPlan {
+        let mut plan = match residuals.take() {
+            Some(plan) if plan.slots() == self.slots => plan,
+            Some(plan) => plan.into_slots(self.slots.clone()),
+            None => {
+                let (slots, device) = (self.slots.clone(), self.device.clone());
+                let none = vec![Residual::default(); slots.len()];
+                SumPlan::new(slots, none, self.bucket_len, worker.rank(), device)
+            }
+        };
+        plan.exchange = self.exchange;
+        residuals.insert(plan)
+    }
 }

@@ -17,6 +17,11 @@ impl Hosts {
         Self(hosts)
     }
 
+    /// Each of so many ranks on a host of its own.
+    pub fn apart(ranks: usize) -> Self {
+        Self((0..ranks).map(|rank| vec![rank]).collect())
+    }
+
     pub fn count(&self) -> usize {
         self.0.len()
     }

@@ -18,7 +18,7 @@ const SERIES: u32 = 2;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LinkSpeed {
     /// The latency, which is the time of an empty exchange.
-    pub delay: Duration,
+    pub latency: Duration,
     /// What one rank sends to all the others together, while they send as much.
     pub bytes_per_second: f64,
 }
@@ -41,7 +41,7 @@ impl Worker {
             if time >= measurable || bytes == most {
                 let on_the_wire = time.saturating_sub(latency).max(Duration::from_micros(1));
                 return Ok(LinkSpeed {
-                    delay: latency,
+                    latency: latency,
                     bytes_per_second: bytes as f64 / on_the_wire.as_secs_f64(),
                 });
             }

@@ -193,7 +193,7 @@ impl Worker {
     }
 
     /// If an exchange has failed, goes on with the ranks that are left. All of them must call it.
-    pub(crate) fn mend(&self) -> Result<()> {
+    pub(crate) fn shrink(&self) -> Result<()> {
         self.wait_idle();
         self.link.mend()
     }

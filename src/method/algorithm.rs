@@ -4,29 +4,34 @@ use burn::optim::ModuleOptimizer;
 use burn::tensor::{Device, Tensor};
 
 use super::{LocalState, Replica};
-use crate::collective::{Contribution, Policy, Reducer, Summation};
+use crate::collective::{Contribution, PendingSum, Policy, Reducer, Start, Summation};
 use crate::comm::{Call, Description};
 use crate::model::{Flat, Parameter, parameters};
 use crate::replicas::ReplicaCheck;
 use crate::{Result, Worker};
 
+/// What has come of a method's step.
+pub(crate) enum Stepped {
+    /// All ranks have skipped it.
+    Skipped,
+    /// It counts. If there are means, every rank's inner optimizer is to step on them.
+    Taken(Option<Flat>),
+}
+
 pub(crate) trait Algorithm: Send {
-    /// Collective. What every rank's inner optimizer steps on, or `None` if there is nothing.
+    /// Collective. A step that does not touch the model.
     ///
     /// An error in `own` must go into the agreement, so that the other ranks hear of it.
-    fn mean(&mut self, own: Result<Contribution>, context: &mut Context) -> Result<Option<Flat>>;
+    fn mean(&mut self, own: Result<Contribution>, context: &mut Context) -> Result<Stepped>;
 
+    /// Collective. A method that moves the weights itself overrides this.
     fn step(
         &mut self,
-        replica: &mut dyn Replica,
+        _replica: &mut dyn Replica,
         own: Result<Contribution>,
         context: &mut Context,
-    ) -> Result<()> {
-        let Some(means) = self.mean(own, context)? else {
-            return Ok(());
-        };
-        context.check.note(context.parameters, &means);
-        replica.step_inner(means)
+    ) -> Result<Stepped> {
+        self.mean(own, context)
     }
 
     /// Refuses an inner optimizer that would train badly under this method.
@@ -43,9 +48,9 @@ pub(crate) trait Algorithm: Send {
         1
     }
 
-    /// Waits for an exchange in the background. No rank needs to be told of its error: either all
-    /// have it, or this rank has left the job.
-    fn settle(&mut self, _reducer: &mut Reducer, _worker: &Worker) -> Result<()> {
+    /// Waits for a sum in the background. No rank needs to be told of its error, since either all
+    /// ranks have it or this one has left the job.
+    fn finish_sum(&mut self, _reducer: &mut Reducer, _worker: &Worker) -> Result<()> {
         Ok(())
     }
 
@@ -67,7 +72,7 @@ pub(crate) trait Algorithm: Send {
         Ok(())
     }
 
-    /// What a checkpoint must hold. It names every array that it can have, even an empty one.
+    /// What a checkpoint must hold. The state names every array that the method can have, even an empty one.
     fn save(&self, _parameters: &[Parameter]) -> State {
         State::default()
     }
@@ -93,14 +98,25 @@ impl Context<'_> {
 
     /// Collective. The mean of each active parameter.
     pub fn sum(&mut self, summation: Summation) -> Result<Flat> {
-        self.reducer.sum(summation, self.parameters, self.worker)
+        Ok(self
+            .try_sum(summation)?
+            .expect("only late values can be refused"))
+    }
+
+    /// Like [`sum`](Self::sum), or `None` if all ranks skip the step over its late values.
+    pub fn try_sum(&mut self, summation: Summation) -> Result<Option<Flat>> {
+        let pending = self.start(Start::Inline(summation))?;
+        self.reducer.finish(pending, self.worker)
+    }
+
+    pub fn start(&mut self, start: Start) -> Result<PendingSum> {
+        self.reducer.start(start, self.parameters, self.worker)
     }
 }
 
+/// Where a method stands between two calls.
 #[derive(Default)]
 pub(crate) struct Standing {
-    /// Whether each rank's inner optimizer steps on that rank's own gradients.
-    pub steps_alone: bool,
     /// Whether the method keeps arrays from one exchange to the next.
     pub has_moments: bool,
     /// Whether a delayed mean has yet to reach the model.
@@ -109,15 +125,15 @@ pub(crate) struct Standing {
     pub moved: Option<Vec<bool>>,
 }
 
-/// A method's own state, which is the same on every rank but for the drift.
+/// A method's own state, which is the same on every rank but for the local state.
 #[derive(Default)]
 pub(crate) struct State {
-    /// The steps that have gone into the arrays, or into the drift.
+    /// The steps that have gone into the arrays, or into the local state.
     pub age: u64,
-    /// Checkpoints store a name, so it is for good.
+    /// Checkpoints store the names, so they must never change.
     pub arrays: Vec<(&'static str, Flat)>,
-    /// Between two exchanges, a method with local steps has one.
-    pub drift: Option<LocalState>,
+    /// A method with local steps has this between two exchanges.
+    pub local: Option<LocalState>,
 }
 
 /// `N` tensors for each parameter of one model. They start afresh for another model, which a step
@@ -162,7 +178,7 @@ impl<const N: usize> Arrays<N> {
         State {
             age: own.age,
             arrays: self.names.into_iter().zip(own.flats.clone()).collect(),
-            drift: None,
+            local: None,
         }
     }
 

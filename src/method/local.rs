@@ -14,18 +14,17 @@ pub(crate) fn no_mean() -> Error {
     Error::setting("method", reason)
 }
 
-/// For a step with no exchange, in which values that are not finite are this rank's own affair.
-/// It drops them, and returns the index of the first such parameter.
+/// Drops the values of a step with no exchange if any is not finite, which concerns this rank alone.
+/// Returns the index of the first such parameter.
 pub(super) fn screen(own: &mut Contribution, context: &mut Context) -> Option<usize> {
-    let reducer = &mut *context.reducer;
-    let index = reducer.non_finite(own, &reducer.policy.slots(context.parameters))?;
+    let policy = context.reducer.policy();
+    let index = policy.first_non_finite(own, &policy.slots(context.parameters))?;
     let skip = Skip::NonFinite {
         ranks: vec![context.worker.rank()],
         path: context.parameters[index].path.clone(),
     };
     log::warn!("skipping a local step: {skip}");
-    reducer.counts.skipped_steps += 1;
-    reducer.last_skip = Some(skip);
+    context.reducer.note_local_skip(Some(skip));
     own.withdraw();
     Some(index)
 }
@@ -73,7 +72,7 @@ pub(crate) struct Nesterov {
 }
 
 impl Nesterov {
-    /// It moves the weights by the mean itself.
+    /// Moves the weights by the mean itself.
     pub const PLAIN: Self = Self {
         momentum: 0.0,
         rate: 1.0,

@@ -13,7 +13,7 @@ pub(crate) mod updates;
 use std::fmt;
 use std::str::FromStr;
 
-pub(crate) use algorithm::{Algorithm, Context, Standing, State};
+pub(crate) use algorithm::{Algorithm, Context, Standing, State, Stepped};
 pub(crate) use local_state::{LocalState, Tally};
 pub(crate) use replica::{LiveReplica, Replica, Stepper};
 use serde::de::value::{Error as NameError, StrDeserializer};
@@ -54,6 +54,13 @@ pub enum Method {
     /// on. Set the number of local steps, and keep your optimizer's settings. Replicas differ until
     /// a [`flush`](crate::CompressedOptimizer::flush), and a checkpoint needs none.
     Outer,
+}
+
+impl Method {
+    /// Whether each rank's inner optimizer steps on that rank's own gradients.
+    pub(crate) fn is_local(self) -> bool {
+        matches!(self, Self::Updates | Self::Outer)
+    }
 }
 
 impl fmt::Display for Method {

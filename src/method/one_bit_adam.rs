@@ -8,7 +8,7 @@ use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::{Device, Tensor};
 
 use super::algorithm::Arrays;
-use super::{Algorithm, Context, Standing, State};
+use super::{Algorithm, Context, Standing, State, Stepped};
 use crate::collective::{Contribution, Summation};
 use crate::comm::Call;
 use crate::model::{Flat, Parameter};
@@ -40,7 +40,7 @@ impl OneBitAdam {
         (variance / correction).sqrt() + self.epsilon
     }
 
-    fn warm_up(&mut self, summation: Summation, context: &mut Context) -> Result<Flat> {
+    fn step_dense(&mut self, summation: Summation, context: &mut Context) -> Result<Flat> {
         let direction = |(index, mean): (usize, Option<Tensor<1>>)| {
             let (mean, [momenta, variances]) = (mean?, &mut self.moments.flats);
             let variance = blend(
@@ -62,25 +62,25 @@ impl OneBitAdam {
 
     /// Collective. The moments of another model start afresh, so its steps must be dense again.
     fn agree(&self, own: Result<Contribution>, context: &mut Context) -> Result<Option<Summation>> {
-        let exchanges = context.reducer.policy.exchanges;
+        let exchanges = context.reducer.policy().exchanges;
         if !self.moments.are_of(context.parameters) {
-            context.reducer.policy.exchanges = 0;
+            context.reducer.set_warmup_progress(0);
         }
         let agreed = context.agree(Call::Step, own);
         if !matches!(agreed, Ok(Some(_))) {
-            context.reducer.policy.exchanges = exchanges;
+            context.reducer.set_warmup_progress(exchanges);
         }
         agreed
     }
 
-    /// So must they after a tensor has had its first gradient, with no variance to divide it by.
-    fn warm_up_again(&mut self, directions: &Flat, context: &mut Context) {
+    /// Restarts the warm-up when a tensor gets its first gradient, which has no variance to be divided by.
+    fn restart_warmup(&mut self, directions: &Flat, context: &mut Context) {
         let [momenta, variances] = &mut self.moments.flats;
         let is_new = |(direction, variance): (&Option<_>, &Option<_>)| {
             direction.is_some() && variance.is_none()
         };
         // `set_compression` has ended all dense steps.
-        let can_be_dense = context.reducer.policy.chosen.is_none();
+        let can_be_dense = context.reducer.policy().chosen.is_none();
         if can_be_dense && directions.iter().zip(&*variances).any(is_new) {
             for (index, direction) in directions.iter().enumerate() {
                 if let Some(direction) = direction {
@@ -88,20 +88,21 @@ impl OneBitAdam {
                     (momenta[index], variances[index]) = (None, Some(direction.zeros_like()));
                 }
             }
-            (self.moments.age, context.reducer.policy.exchanges) = (0, 0);
-            // They hold steps, and a warm-up sums gradients.
+            self.moments.age = 0;
+            context.reducer.set_warmup_progress(0);
+            // The residuals hold steps, and a warm-up sums gradients.
             context.reducer.reset_residuals(context.worker);
         }
     }
 
-    fn go_on(&mut self, mut summation: Summation, context: &mut Context) -> Result<Flat> {
+    fn step_compressed(&mut self, mut summation: Summation, context: &mut Context) -> Result<Flat> {
         // A weight with no variance, or whose gradient has outgrown it, moves by the sign alone.
         // The limit leaves room for the noise of one rank, which the mean takes out.
         let limit = (3.0 * (1.0 - self.betas[0]) * (context.worker.size() as f64).sqrt()).max(1.0);
         let (parameters, [momenta, variances]) = (context.parameters, &self.moments.flats);
         let mut deviations: Flat = vec![None; parameters.len()];
         for (index, parameter) in parameters.iter().enumerate() {
-            if !summation.active()[index] {
+            if !summation.schedule.active[index] {
                 continue;
             }
             let zeros = || {
@@ -132,21 +133,22 @@ impl OneBitAdam {
 
 impl Algorithm for OneBitAdam {
     /// The direction to step each active parameter in. After an error the moments are as they were.
-    fn mean(&mut self, own: Result<Contribution>, context: &mut Context) -> Result<Option<Flat>> {
+    fn mean(&mut self, own: Result<Contribution>, context: &mut Context) -> Result<Stepped> {
         let Some(summation) = self.agree(own, context)? else {
-            return Ok(None);
+            return Ok(Stepped::Skipped);
         };
         let directions = if self.moments.of(context.parameters).age < self.warmup {
-            self.warm_up(summation, context)?
+            self.step_dense(summation, context)?
         } else {
-            self.go_on(summation, context)?
+            self.step_compressed(summation, context)?
         };
         self.moments.age += 1;
-        context.reducer.counts.steps += 1;
         let correction = 1.0 - self.betas[0].powf(self.moments.age as f64);
-        self.warm_up_again(&directions, context);
+        self.restart_warmup(&directions, context);
         let correct = |direction: Option<Tensor<1>>| Some(direction? / correction);
-        Ok(Some(directions.into_iter().map(correct).collect()))
+        Ok(Stepped::Taken(Some(
+            directions.into_iter().map(correct).collect(),
+        )))
     }
 
     /// Adam on top of Adam would train badly and say nothing.

@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 
 use super::algorithm::Arrays;
 use super::local::{self, Nesterov};
-use super::{Algorithm, Context, LocalState, Replica, Standing, State, Tally};
+use super::{Algorithm, Context, LocalState, Replica, Standing, State, Stepped, Tally};
 use crate::Result;
 use crate::collective::{Contribution, Policy, Share, Summation};
 use crate::comm::{Call, Description};
@@ -101,26 +101,21 @@ impl Updates {
         mut summation: Summation,
         context: &mut Context,
     ) -> Result<()> {
-        let Context {
-            parameters,
-            reducer,
-            worker,
-            check,
-        } = context;
-        let outer = self.outer.under(&reducer.policy);
+        let (parameters, worker, reducer) = (context.parameters, context.worker, &*context.reducer);
+        let outer = self.outer.under(reducer.policy());
         // The sum of a lone worker's anchor and update would differ from its weights by rounding.
         let is_there =
-            worker.size() == 1 && outer == Nesterov::PLAIN && reducer.residual_norm(worker)? == 0.0;
+            worker.size() == 1 && outer == Nesterov::PLAIN && reducer.store().norm(worker)? == 0.0;
 
-        summation.steps = self.round.steps;
-        let means =
-            reducer.sum_late_values(summation, self.round.updates(replica), parameters, worker)?;
+        summation.dense_exchanges = self.round.steps;
+        summation.set_late_values(self.round.updates(replica), parameters, reducer.policy());
+        let means = context.try_sum(summation)?;
         let anchors = std::mem::take(&mut self.round).anchors;
         let Some(means) = means else {
             // Some rank's weights have overflowed, so all go back to where they last agreed.
             return replica.write(anchors);
         };
-        check.note(parameters, &means);
+        context.check.note(parameters, &means);
         if is_there {
             return Ok(());
         }
@@ -138,7 +133,7 @@ impl Updates {
 }
 
 impl Algorithm for Updates {
-    fn mean(&mut self, _: Result<Contribution>, _: &mut Context) -> Result<Option<Flat>> {
+    fn mean(&mut self, _: Result<Contribution>, _: &mut Context) -> Result<Stepped> {
         Err(local::no_mean())
     }
 
@@ -147,17 +142,17 @@ impl Algorithm for Updates {
         replica: &mut dyn Replica,
         own: Result<Contribution>,
         context: &mut Context,
-    ) -> Result<()> {
+    ) -> Result<Stepped> {
         let own = own.and_then(|own| self.round.complete(own, context.parameters));
-        context.reducer.last_skip = None;
-        if self.round.steps + 1 < self.local_steps(&context.reducer.policy) {
+        context.reducer.note_local_skip(None);
+        if self.round.steps + 1 < self.local_steps(context.reducer.policy()) {
             let mut own = local::leave_on_fault(own, context)?;
             local::screen(&mut own, context);
             self.round.step(replica, own.values, own.share, context)?;
         } else {
             let share = own.as_ref().map_or(Share::Equal, |own| own.share);
             let Some(mut summation) = context.agree(Call::Step, own)? else {
-                return Ok(());
+                return Ok(Stepped::Skipped);
             };
             // If the exchange fails, the model and the round go back to before this step.
             replica.keep_copy();
@@ -166,13 +161,11 @@ impl Algorithm for Updates {
             let ended = stepped.and_then(|()| self.end_round(replica, summation, context));
             ended.inspect_err(|_| self.round = before)?;
         }
-        context.reducer.counts.steps += 1;
-        Ok(())
+        Ok(Stepped::Taken(None))
     }
 
     fn standing(&self) -> Standing {
         Standing {
-            steps_alone: true,
             has_moments: self.outer.momentum > 0.0,
             is_behind: false,
             moved: (self.round.steps > 0).then(|| self.round.moved()),
@@ -222,30 +215,30 @@ impl Algorithm for Updates {
             samples: *samples as u64,
             has_moved: anchor.is_some(),
         };
-        let drift = || LocalState {
+        let local = || LocalState {
             anchors: anchors.clone(),
             tallies: anchors.iter().map(tally).collect(),
             ..LocalState::none(anchors.len())
         };
         State {
             age: *steps,
-            drift: (*steps > 0).then(drift),
+            local: (*steps > 0).then(local),
             ..self.velocity.save(parameters)
         }
     }
 
     fn load(&mut self, mut state: State, parameters: &[Parameter]) {
-        let resume = |drift: LocalState| Round {
+        let resume = |local: LocalState| Round {
             steps: state.age,
-            samples: drift
+            samples: local
                 .tallies
                 .first()
                 .map_or(0, |tally| tally.samples as usize),
             model: parameters::describe(parameters),
-            anchors: drift.anchors,
+            anchors: local.anchors,
             checksum: None,
         };
-        self.round = state.drift.take().map(resume).unwrap_or_default();
+        self.round = state.local.take().map(resume).unwrap_or_default();
         self.velocity.of(parameters).load(state);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use burn::module::ParamId;
 use burn::tensor::Tensor;
 
-use crate::collective::{Contribution, Outcome, Reducer, Share, Summation};
+use crate::collective::{Contribution, Outcome, PendingSum, Reducer, Share, Start};
 use crate::comm::{Call, Pending, lock};
 use crate::compat::for_another_thread;
 use crate::model::{Devices, Flat, Parameter, parameters};
@@ -104,14 +104,11 @@ impl AllReduce {
         let tensors = Devices::of(&parameters).release().map(|()| tensors);
         PendingAllReduce(self.worker.spawn_agreement(move |worker| {
             let own = tensors.and_then(|tensors| contribution(tensors, &parameters, share));
-            let summation = agree(&reducer, own, &parameters, worker)?;
+            let pending = agree_and_start(&reducer, own, &parameters, worker)?;
             worker.spawn_sum(move |worker| {
-                let sum = summation.run(None, worker);
-                let mut reducer = lock(&reducer);
-                let results = reducer
-                    .end_sum(sum)
-                    .inspect_err(|_| reducer.counts.steps -= 1)?;
-                drop(reducer);
+                // The next agreement needs the lock meanwhile.
+                let pending = pending.completed(worker);
+                let results = lock(&reducer).finish(pending, worker)?.unwrap_or_default();
                 worker.abort_on_error(restore(results, &parameters, share))
             })
         }))
@@ -124,7 +121,8 @@ impl AllReduce {
 
     /// Copies this rank's residuals out. It waits for what has been started.
     pub fn residuals(&self) -> Result<Residuals> {
-        self.reducer().residuals(&self.worker)
+        let reducer = self.reducer();
+        reducer.store().download(reducer.policy(), &self.worker)
     }
 
     /// Replaces this rank's residuals with saved ones, for tensors `like` these.
@@ -138,8 +136,8 @@ impl AllReduce {
         residuals: &Residuals,
     ) -> Result<()> {
         let (mut reducer, parameters) = (self.reducer(), describe(like));
-        let uploaded = reducer.upload(residuals, &parameters)?;
-        reducer.replace_residuals(&parameters, uploaded, residuals.steps, &self.worker);
+        let state = reducer.state_with(residuals, &parameters)?;
+        reducer.restore(state, &parameters, &self.worker);
         Ok(())
     }
 
@@ -185,24 +183,28 @@ fn contribution<const D: usize>(
     Contribution::scanned(values.collect::<Result<_>>()?, share)
 }
 
-/// It does not hold the lock while it waits, since an earlier sum needs that to end.
-fn agree(
+/// Collective. It does not hold the lock while it waits, since an earlier sum needs that to end.
+fn agree_and_start(
     reducer: &Mutex<Reducer>,
     own: Result<Contribution>,
     parameters: &[Parameter],
     worker: &Worker,
-) -> Result<Box<Summation>> {
+) -> Result<PendingSum> {
     let proposal = lock(reducer).propose(Call::AllReduce, parameters, own, false);
     let outcome = proposal.agree(worker)?;
     let mut reducer = lock(reducer);
     match outcome {
         Outcome::Agreed(summation) => {
-            reducer.begin_sum(parameters);
-            reducer.counts.steps += 1;
-            Ok(summation)
+            let pending = reducer.start(Start::Inline(*summation), parameters, worker)?;
+            reducer.count_step();
+            Ok(pending)
         }
         Outcome::Skipped(Skip::NonFinite { ranks, path }) => {
-            reducer.counts.skipped_steps += 1;
+            let (all, first) = (ranks.clone(), path.clone());
+            reducer.note_local_skip(Some(Skip::NonFinite {
+                ranks: all,
+                path: first,
+            }));
             let index = path.parse().unwrap_or_default();
             Err(Error::NonFinite { ranks, index })
         }

@@ -174,7 +174,7 @@ impl Checkpoints {
                 .confirm(self.keep, &self.options.verdicts, &worker);
         }
         let writing = worker.abort_on_error(self.writer.submit(|| save.write()))?;
-        self.writing = Some((optim.reducer.session, writing));
+        self.writing = Some((optim.reducer.membership().id, writing));
         earlier
     }
 
@@ -184,8 +184,8 @@ impl Checkpoints {
             return Ok(());
         };
         let written = writing.wait();
-        // After a recovery, not every rank that began it is there, and not every one here began it.
-        if session != optim.reducer.session {
+        // After a recovery, the ranks are no longer those that began the save.
+        if session != optim.reducer.membership().id {
             written.warn_of_failure();
             return Ok(());
         }
@@ -214,7 +214,7 @@ impl Checkpoints {
         progress: &impl Serialize,
         mut extras: Extras,
     ) -> Result<()> {
-        optim.settle_after_failure();
+        optim.finish_sum_after_failure();
         optim.prepare_save(model)?;
         extras.each(|extra| extra.prepare())?;
         let job = Job {

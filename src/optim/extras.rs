@@ -7,7 +7,7 @@ use burn::optim::lr_scheduler::LrSchedulerRecord;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 
 use super::mending::Occasion;
-use crate::checkpoint::{Extra, ExtraReader, ExtraWriter, Snapshot};
+use crate::checkpoint::{Extra, ExtraReader, Snapshot, StateWriter};
 use crate::comm::Call;
 use crate::compat::apply_running_updates;
 use crate::model::{Floats, parameters};
@@ -156,7 +156,7 @@ struct Schedule<'a> {
 }
 
 impl Extra for Schedule<'_> {
-    fn pack(&self, writer: ExtraWriter) -> Result<()> {
+    fn save(&self, writer: &mut StateWriter) -> Result<()> {
         writer.scheduler(self.scheduler.to_record());
         Ok(())
     }
@@ -213,7 +213,7 @@ struct Plain<'a, M> {
 }
 
 impl<M: Module> Extra for Plain<'_, M> {
-    fn pack(&self, writer: ExtraWriter) -> Result<()> {
+    fn save(&self, writer: &mut StateWriter) -> Result<()> {
         writer.module(self.module.live, self.optimizer.as_deref())
     }
 
@@ -240,7 +240,10 @@ struct Compressed<'a, M> {
 impl<M: Module> Extra for Compressed<'_, M> {
     fn meet(&mut self) -> Result<()> {
         let (parameters, worker) = (
-            (self.optimizer.check).as_trained(parameters::list(self.model.live)),
+            self.optimizer
+                .features
+                .check
+                .as_trained(parameters::list(self.model.live)),
             self.optimizer.worker.metered(),
         );
         self.optimizer.meet(Call::Save, &parameters, &worker)?;
@@ -251,13 +254,13 @@ impl<M: Module> Extra for Compressed<'_, M> {
     }
 
     fn prepare(&mut self) -> Result<()> {
-        self.optimizer.settle_after_failure();
+        self.optimizer.finish_sum_after_failure();
         self.optimizer.prepare_save(self.model.live)?;
         self.optimizer.note_save();
         Ok(())
     }
 
-    fn pack(&self, writer: ExtraWriter) -> Result<()> {
+    fn save(&self, writer: &mut StateWriter) -> Result<()> {
         writer.job(
             &self.optimizer.job(&parameters::list(self.model.live)),
             self.model.live,
@@ -271,7 +274,7 @@ impl<M: Module> Extra for Compressed<'_, M> {
 
     fn end_load(&mut self, has_succeeded: bool) {
         if let Some(snapshot) = self.model.take(has_succeeded) {
-            (*self.model.live, ()) = self.optimizer.adopt(snapshot);
+            (*self.model.live, ()) = self.optimizer.restore(snapshot);
             self.optimizer.note_save();
         }
     }

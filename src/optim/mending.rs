@@ -16,20 +16,20 @@ pub(super) enum Occasion {
 impl CompressedOptimizer {
     /// How many exchanges have moved the weights that the ranks share.
     pub(super) fn exchanges(&self) -> u64 {
-        match self.algorithm.standing().steps_alone {
-            true => self.reducer.policy.exchanges,
-            false => self.reducer.counts.steps,
+        match self.settings.method.is_local() {
+            true => self.reducer.policy().exchanges,
+            false => self.reducer.counts().steps,
         }
     }
 
-    /// Collective if an agreement has shown that the replicas differ. It opens a step, so an error
+    /// Collective if an agreement has shown that the replicas differ. This opens a step, so an error
     /// leaves all as it was.
     pub(super) fn mend_if_drifted<M: Module>(
         &mut self,
         model: M,
         parameters: &[Parameter],
     ) -> Result<M, StepError<M>> {
-        if !self.reducer.replicas_differ {
+        if !self.reducer.flags().replicas_differ {
             return Ok(model);
         }
         let mended = self.mend(Occasion::Step, &model, parameters, &self.worker.clone());
@@ -40,15 +40,15 @@ impl CompressedOptimizer {
     /// right only as the remedy for replicas that differ.
     pub(super) fn end_local_steps(&mut self, model: &impl Module) -> Result<()> {
         let has_local_steps = self.worker.size() > 1 && self.algorithm.standing().moved.is_some();
-        if !has_local_steps || !self.check.is_of(&parameters::list(model)) {
+        if !has_local_steps || !self.features.check.is_of(&parameters::list(model)) {
             return Ok(());
         }
-        if !std::mem::take(&mut self.check.has_refused) {
+        if !std::mem::take(&mut self.features.check.has_refused) {
             let reason = "each rank has local steps in its weights; call `flush` first, and do not \
                           broadcast a model from `load_checkpoint`";
             return Err(Error::setting("call", reason));
         }
-        self.algorithm.settle(&mut self.reducer, &self.worker)?;
+        self.algorithm.finish_sum(&mut self.reducer, &self.worker)?;
         self.algorithm.forget_local_steps();
         Ok(())
     }
@@ -101,7 +101,7 @@ impl CompressedOptimizer {
         worker: &Worker,
     ) -> Result<Flat> {
         let moved = self.algorithm.standing().moved.unwrap_or_default();
-        let has_stepped = self.reducer.counts.steps > 0;
+        let has_stepped = self.reducer.counts().steps > 0;
         let scope = match occasion {
             Occasion::Step => Scope::Updating,
             Occasion::End if worker.has_local_steps() && has_stepped => Scope::Own(&moved),
@@ -120,8 +120,11 @@ impl CompressedOptimizer {
             }
             Ok(weights)
         };
-        let weights = (self.check).reconcile(scope, parameters, exchanges, read, worker)?;
-        self.reducer.replicas_differ = false;
+        let weights = self
+            .features
+            .check
+            .reconcile(scope, parameters, exchanges, read, worker)?;
+        self.reducer.note_reconciled();
         Ok(weights)
     }
 }

@@ -2,9 +2,9 @@
 
 mod all_reduce;
 mod checkpoints;
-mod clipping;
 mod config;
 mod extras;
+mod flush;
 mod mending;
 mod optimizer;
 mod recovery;
@@ -13,7 +13,6 @@ mod state;
 mod step;
 mod step_error;
 mod training_loop;
-mod widening;
 
 pub use all_reduce::{AllReduce, PendingAllReduce};
 pub use checkpoints::Checkpoints;

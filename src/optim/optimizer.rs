@@ -5,19 +5,12 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::Tensor;
 
-use super::clipping::Clipping;
 use super::config::Settings;
-use super::mending::Occasion;
 use super::signals::Signals;
-use super::widening::Widening;
-use crate::checkpoint::Base;
 use crate::collective::{Reducer, Share};
-use crate::comm::Call;
-use crate::method::{Algorithm, Stepper, local};
+use crate::features::Features;
+use crate::method::{Algorithm, Stepper};
 use crate::model::{broadcast, parameters};
-use crate::overlap::Overlap;
-use crate::replicas::Seeds;
-use crate::replicas::{BufferSync, ReplicaCheck};
 use crate::{Compression, Forecast, Method, Result, Skip, Stats, StepError, Worker};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
@@ -57,14 +50,7 @@ pub struct CompressedOptimizer {
     pub(super) settings: Settings,
     pub(super) algorithm: Box<dyn Algorithm>,
     pub(super) reducer: Reducer,
-    pub(super) check: ReplicaCheck,
-    pub(super) overlap: Overlap,
-    pub(super) clipping: Clipping,
-    pub(super) buffers: BufferSync,
-    pub(super) seeds: Seeds,
-    pub(super) widening: Widening,
-    /// What checkpoints may leave out, once a model has been seen.
-    pub(super) base: Option<Base>,
+    pub(super) features: Features,
     pub(super) signals: Option<Signals>,
     /// Tells this run's checkpoints from those of others.
     pub(super) run: u64,
@@ -87,15 +73,9 @@ impl CompressedOptimizer {
             inner,
             settings: settings.clone(),
             algorithm: settings.algorithm(worker.size()),
-            run: reducer.session,
+            run: reducer.membership().id,
             reducer,
-            check: ReplicaCheck::new(settings.replica_check && worker.size() > 1),
-            overlap: Overlap::default(),
-            clipping: Clipping::default(),
-            buffers: BufferSync::default(),
-            seeds: Seeds::default(),
-            widening: Widening::default(),
-            base: None,
+            features: Features::new(settings.features(worker.size())),
             signals: None,
             saved_at: None,
             worker: worker.metered(),
@@ -116,11 +96,22 @@ impl CompressedOptimizer {
         let begin = |model| {
             self.end_local_steps(&model)?;
             worker
-                .abort_on_error(self.begin_with(&model))
+                .abort_on_error(self.after_broadcast(&model))
                 .map(|()| model)
         };
         let begun = broadcast::run(&model, &worker).and_then(begin);
         begun.map_err(|error| StepError::new(error, model))
+    }
+
+    fn after_broadcast(&mut self, model: &impl Module) -> Result<()> {
+        let (features, parameters) = (&mut self.features, parameters::list(model));
+        // In the middle of a run, a broadcast may be of some other model, such as a teacher.
+        if self.reducer.counts().steps == 0 {
+            features.check.adopt(&parameters);
+            features.base.checksums.take_if(|_| self.saved_at.is_none());
+        }
+        features.base.note(model)?;
+        features.seeds.after_broadcast(&parameters, &self.reducer)
     }
 
     /// Builds the model on rank 0 first, then on the others, and [broadcasts](Self::broadcast) it.
@@ -155,7 +146,8 @@ impl CompressedOptimizer {
     /// [`reduce`](Self::reduce), unchanged. Training has the same bits as without it.
     ///
     /// The first call studies the graph. A step does not overlap if a rank leaves the call out,
-    /// changes the gradients or uses other parameters than in the step before, or under low rank.
+    /// changes the gradients or uses other parameters than in the step before. Under low rank or
+    /// `with_keep_zeros` none does, and a warning says so.
     /// [`Stats::overlapped_steps`] counts those that did.
     ///
     /// # Errors
@@ -195,11 +187,11 @@ impl CompressedOptimizer {
         model: &M,
         samples: Option<usize>,
     ) -> Result<GradientsParams> {
-        self.settings.check_overlap()?;
         let share = samples.map_or(Share::Equal, Share::Samples);
-        (self.overlap).backward(
+        self.features.overlap.backward(
             (loss, model, earlier),
             share,
+            |policy, parameters| self.settings.check_backward(policy, parameters),
             &mut self.reducer,
             &self.worker,
         )
@@ -280,27 +272,20 @@ impl CompressedOptimizer {
 
     /// The delayed mean that [`flush`](Self::flush) would apply. See [`reduce`](Self::reduce).
     pub fn reduce_flush<M: Module>(&mut self, model: &M) -> Result<Option<GradientsParams>> {
-        if self.algorithm.standing().steps_alone {
-            return Err(local::no_mean());
-        }
-        let parameters = parameters::list(model);
-        self.meet(Call::Flush, &parameters, &self.worker.clone())?;
-        self.refuse_real_difference(Occasion::End, model, &parameters)?;
-        let means = self.algorithm.take_delayed();
-        self.hand_over(means, model, &parameters)
+        self.delayed_mean(model)
     }
 
     /// Changes the compression from the next step on, as for a density schedule of your own.
     /// Every rank must do so before the same step. The residuals carry over, so nothing is lost.
     /// It ends any warm-up, though 1-bit Adam's variance still freezes at the set step.
     pub fn set_compression(&mut self, compression: Compression) {
-        self.reducer.policy.chosen = Some(compression);
+        self.reducer.set_compression(compression);
     }
 
     /// The compression of the next step outside any group, with any warm-up applied. Under
     /// [`auto`](Compression::auto) it is the present pick.
     pub fn compression(&self) -> Compression {
-        self.reducer.policy.current().resolved()
+        self.reducer.policy().current().resolved()
     }
 
     /// Times the link and each codec, and says what an exchange of this model would take. Print
@@ -339,21 +324,47 @@ impl CompressedOptimizer {
 
     /// Why the last step was skipped, if it was. Rank 0 also logs each skip as a warning.
     pub fn last_skip(&self) -> Option<&Skip> {
-        self.reducer.last_skip.as_ref()
+        self.reducer.last_skip()
     }
 
     /// This rank's traffic and time so far.
     pub fn stats(&self) -> Stats {
         Stats {
-            gradient_norm: self.clipping.last_norm,
+            gradient_norm: self.features.clipping.last_norm,
             ..self.reducer.stats(&self.worker)
         }
     }
 }
 
+/// What the Learner needs beyond the public calls.
+#[cfg(feature = "train")]
+impl CompressedOptimizer {
+    pub(crate) fn worker(&self) -> &Worker {
+        &self.worker
+    }
+
+    /// How many steps the next exchange is for.
+    pub(crate) fn local_steps(&self) -> usize {
+        self.algorithm.local_steps(self.reducer.policy()) as usize
+    }
+
+    /// Whether ranks ever take several steps between two exchanges.
+    pub(crate) fn has_local_steps(&self) -> bool {
+        self.settings.local_steps > 1
+    }
+
+    /// Takes the inner optimizer's state from a run of plain Burn, which had no residuals.
+    pub(crate) fn start_from(&mut self, record: burn::optim::OptimizerRecord) {
+        self.reset_residuals();
+        self.inner = self.inner.clone().load_record(record);
+        self.features.widening = Default::default();
+    }
+}
+
 impl Drop for CompressedOptimizer {
     fn drop(&mut self) {
-        if self.algorithm.standing().is_behind && self.saved_at != Some(self.reducer.counts.steps) {
+        if self.algorithm.standing().is_behind && self.saved_at != Some(self.reducer.counts().steps)
+        {
             log::warn!(
                 "the last step's gradients were never applied; call `flush` when training ends"
             );

@@ -7,7 +7,6 @@ use serde::de::DeserializeOwned;
 use super::signals::Signals;
 use crate::checkpoint::Handover;
 use crate::model::parameters;
-use crate::overlap::Overlap;
 use crate::{CompressedOptimizer, Error, Result, StepError};
 
 impl CompressedOptimizer {
@@ -57,12 +56,12 @@ impl CompressedOptimizer {
         model: M,
         progress: &P,
     ) -> Result<(M, P), StepError<M>> {
-        self.settle_after_failure();
+        self.finish_sum_after_failure();
         // More ranks may be lost meanwhile, but each only once.
         let mut tries = self.worker.size();
         loop {
             tries -= 1;
-            if let Err(error) = self.worker.mend() {
+            if let Err(error) = self.worker.shrink() {
                 return Err(StepError::new(error, model));
             }
             match self.hand_state_over(&model, progress) {
@@ -73,8 +72,8 @@ impl CompressedOptimizer {
     }
 
     /// An exchange in the background either has come through, or is taken back.
-    pub(super) fn settle_after_failure(&mut self) {
-        drop(self.algorithm.settle(&mut self.reducer, &self.worker));
+    pub(super) fn finish_sum_after_failure(&mut self) {
+        drop(self.algorithm.finish_sum(&mut self.reducer, &self.worker));
     }
 
     fn hand_state_over<M: Module, P: Serialize + DeserializeOwned>(
@@ -89,28 +88,23 @@ impl CompressedOptimizer {
         let handover = Handover::meet(&job)?;
         let policy = self
             .settings
-            .policy(handover.membership.hosts.clone(), &self.worker);
+            .policy(&handover.membership.hosts, &self.worker);
         let snapshot = handover.run(&job, &policy, model, progress)?;
         drop(job);
         if self.worker.rank() == 0 {
-            let (ranks, steps) = (policy.ranks, snapshot.counts.steps);
+            let (ranks, steps) = (policy.ranks, snapshot.reducer.counts.steps);
             log::warn!("going on with {ranks} ranks after step {steps}");
         }
         self.algorithm = self.settings.algorithm(policy.ranks);
-        self.overlap = Overlap::default();
-        let reducer = &mut self.reducer;
-        (reducer.policy, reducer.session, reducer.is_stopping) =
-            (policy, handover.membership.id, false);
-        reducer.processes = handover.membership.processes;
-        reducer.forget_agreed_model();
-        Ok(self.adopt(snapshot))
+        self.reducer.reconfigure(handover.membership, policy);
+        Ok(self.restore(snapshot))
     }
 
     /// While this optimizer lives, SIGTERM and SIGUSR1 do not end the process. They make
     /// [`should_stop`](Self::should_stop) true. Once no optimizer listens, they end the process, even
     /// if it has ignored or handled them before.
     pub fn stop_on_signals(&mut self) -> Result<()> {
-        let signals = Signals::listen(&self.reducer.stop_wish);
+        let signals = Signals::listen(self.reducer.stop_wish());
         let refuse = |error| Error::launch(format!("cannot listen for signals: {error}"));
         self.signals = Some(signals.map_err(refuse)?);
         Ok(())
@@ -119,9 +113,10 @@ impl CompressedOptimizer {
     /// Whether any rank has had such a [signal](Self::stop_on_signals). It turns true after the same
     /// step on all ranks, at the next exchange or the one after. Save then, and leave the loop.
     pub fn should_stop(&self) -> bool {
-        if self.reducer.is_stopping {
+        let is_stopping = self.reducer.flags().is_last;
+        if is_stopping {
             self.worker.note_stop();
         }
-        self.reducer.is_stopping
+        is_stopping
     }
 }

@@ -7,8 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::mending::Occasion;
-use crate::checkpoint::{self, Base, Job, LoadOptions, Snapshot};
-use crate::collective::LIVE;
+use crate::checkpoint::{self, Job, LoadOptions, Snapshot};
 use crate::comm::Call;
 use crate::model::{Parameter, parameters};
 use crate::{CompressedOptimizer, Error, Extras, Residuals, Result, StepError};
@@ -81,7 +80,7 @@ impl CompressedOptimizer {
         model: &M,
         extras: &mut Extras,
     ) -> Result<(M, Vec<Parameter>)> {
-        let parameters = self.check.as_trained(parameters::list(model));
+        let parameters = self.features.check.as_trained(parameters::list(model));
         let worker = self.worker.metered();
         self.meet(Call::Save, &parameters, &worker)?;
         let model = self.mend(Occasion::End, model, &parameters, &worker)?;
@@ -96,12 +95,14 @@ impl CompressedOptimizer {
     /// Puts this rank into the state that a load would.
     pub(super) fn prepare_save(&mut self, model: &impl Module) -> Result<()> {
         let parameters = parameters::list(model);
-        self.seeds.apply(&parameters, &self.reducer);
-        self.widening.prepare_save(&mut self.inner, &parameters)
+        self.features.seeds.apply(&parameters, &self.reducer);
+        self.features
+            .widening
+            .prepare_save(&mut self.inner, &parameters)
     }
 
     pub(super) fn note_save(&mut self) {
-        self.saved_at = Some(self.reducer.counts.steps);
+        self.saved_at = Some(self.reducer.counts().steps);
     }
 
     /// Restores what [`save_checkpoint`](Self::save_checkpoint) or [`Checkpoints`](crate::Checkpoints)
@@ -150,9 +151,9 @@ impl CompressedOptimizer {
         });
         match loaded {
             Ok(Some(snapshot)) => {
-                let (model, progress) = self.adopt(snapshot);
+                let (model, progress) = self.restore(snapshot);
                 self.note_save();
-                // After this one, as a save prepares them.
+                // The extras come after this optimizer, in the order in which a save prepares them.
                 extras.end_load(true);
                 Ok((model, Some(progress)))
             }
@@ -166,33 +167,16 @@ impl CompressedOptimizer {
         }
     }
 
-    pub(super) fn adopt<M, P>(&mut self, mut snapshot: Snapshot<M, P>) -> (M, P) {
+    pub(super) fn restore<M, P>(&mut self, snapshot: Snapshot<M, P>) -> (M, P) {
         self.drop_delayed();
-        self.check.forget();
-        self.check.adopt(&snapshot.parameters);
-        (self.buffers, self.widening, self.reducer.news) = Default::default();
-        self.reducer.replicas_differ = false;
-        // The last steps would have left this for a delayed mean. It costs one exchange at most.
-        self.buffers.is_busy = self.merges_state();
-        // A tensor that was trained before the save must not pass for one that a new run would build.
-        self.base = snapshot.base.or(self.base.take()).or(Some(Base::default()));
-        self.seeds.key = snapshot.seed.filter(|_| self.settings.rank_seeds);
-        self.seeds.apply(&snapshot.parameters, &self.reducer);
-        let live = snapshot.state.arrays.pop_if(|(name, _)| *name == LIVE);
-        self.algorithm.load(snapshot.state, &snapshot.parameters);
-        (self.inner, self.run) = (snapshot.inner, snapshot.run);
-        let reducer = &mut self.reducer;
-        (reducer.counts, reducer.last_skip, reducer.policy.chosen) =
-            (snapshot.counts, None, snapshot.chosen);
-        reducer.replace_residuals(
-            &snapshot.parameters,
-            snapshot.residuals,
-            snapshot.exchanges,
-            &self.worker,
-        );
-        if let Some((place, (_, live))) = self.reducer.live.as_ref().zip(live) {
-            place.set(live);
-        }
+        (self.inner, self.features, self.run) = (snapshot.inner, snapshot.features, snapshot.run);
+        let parameters = &snapshot.parameters;
+        self.algorithm.load(snapshot.state, parameters);
+        self.reducer
+            .restore(snapshot.reducer, parameters, &self.worker);
+        self.reducer.forget_last_step();
+        self.features.check.adopt(parameters);
+        self.features.seeds.apply(parameters, &self.reducer);
         (snapshot.model, snapshot.progress)
     }
 
@@ -200,7 +184,7 @@ impl CompressedOptimizer {
     ///
     /// It should level off. If it keeps growing, the codec is too coarse for the model.
     pub fn residual_norm(&self) -> Result<f64> {
-        self.reducer.residual_norm(&self.worker)
+        self.reducer.store().norm(&self.worker)
     }
 
     /// Copies this rank's residuals out, which does not alter training.
@@ -216,7 +200,9 @@ impl CompressedOptimizer {
                           first, or use `save_checkpoint`";
             return Err(Error::setting("call", reason));
         }
-        self.reducer.residuals(&self.worker)
+        self.reducer
+            .store()
+            .download(self.reducer.policy(), &self.worker)
     }
 
     /// Replaces this rank's residuals with saved ones. A delayed gradient goes with the old ones.
@@ -228,10 +214,9 @@ impl CompressedOptimizer {
     pub fn load_residuals<M: Module>(&mut self, model: &M, residuals: &Residuals) -> Result<()> {
         self.refuse_other_state()?;
         let parameters = parameters::list(model);
-        let uploaded = self.reducer.upload(residuals, &parameters)?;
+        let state = self.reducer.state_with(residuals, &parameters)?;
         self.drop_delayed();
-        self.reducer
-            .replace_residuals(&parameters, uploaded, residuals.steps, &self.worker);
+        self.reducer.restore(state, &parameters, &self.worker);
         Ok(())
     }
 
@@ -242,7 +227,7 @@ impl CompressedOptimizer {
         self.reducer.reset_residuals(&self.worker);
     }
 
-    /// Resuming from the residuals alone would lose these in silence.
+    /// Resuming from the residuals alone would lose moments and local steps in silence.
     fn refuse_other_state(&self) -> Result<()> {
         let standing = self.algorithm.standing();
         if standing.has_moments || standing.moved.is_some() {
@@ -253,27 +238,20 @@ impl CompressedOptimizer {
         Ok(())
     }
 
-    /// Its error goes with it.
+    /// Discards the delayed gradient, and any error from its exchange.
     fn drop_delayed(&mut self) {
-        drop(self.algorithm.settle(&mut self.reducer, &self.worker));
+        drop(self.algorithm.finish_sum(&mut self.reducer, &self.worker));
         self.algorithm.take_delayed();
     }
 
     pub(super) fn job(&self, parameters: &[Parameter]) -> Job<'_> {
-        let standing = self.algorithm.standing();
-        let mut state = self.algorithm.save(parameters);
-        (state.arrays).extend(self.reducer.live.as_ref().map(|live| (LIVE, live.get())));
         Job {
             inner: &self.inner,
             reducer: &self.reducer,
-            method: self.settings.method,
-            state,
-            steps_alone: standing.steps_alone,
-            is_adrift: standing.moved.is_some(),
-            updated: self.check.updated(),
+            features: &self.features,
+            state: self.algorithm.save(parameters),
+            has_local_steps: self.algorithm.standing().moved.is_some(),
             run: self.run,
-            seed: self.seeds.key,
-            base: self.base.as_ref().filter(|_| !self.settings.save_frozen),
             extras: &[],
             worker: self.worker.metered(),
         }

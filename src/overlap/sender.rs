@@ -11,7 +11,7 @@ use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
 
 use super::ready::{self, ReadyPoint, ReadyPoints};
-use crate::collective::{Delivery, Reducer, Share};
+use crate::collective::{Contribution, Delivery, Policy, Reducer, Share};
 use crate::comm::Description;
 use crate::compat::for_another_thread;
 use crate::model::{Flat, Parameter, parameters};
@@ -20,7 +20,7 @@ use crate::ops::gradient_hook::Gradient;
 use crate::ops::scan::{self, are_equal};
 use crate::{Result, Worker};
 
-/// After each lost bet in a row, twice as many passes go without one, up to two to this power.
+/// After each unused sum in a row, twice as many passes go without one, up to two to this power.
 const MOST_DOUBLINGS: u32 = 8;
 const LOSSES_TO_WARN_OF: u32 = 4;
 /// A gradient whose ready point has moved in this many studies waits for the end of the pass.
@@ -33,13 +33,14 @@ pub(crate) struct Overlap {
     /// For each parameter, how often a study has moved its ready point.
     moves: Vec<u32>,
     is_studied: bool,
-    bet: Option<Bet>,
+    sent: Option<Sent>,
     losses_in_a_row: u32,
     passes_to_sit_out: u32,
+    has_warned: bool,
 }
 
 /// What the last pass has sent.
-struct Bet {
+struct Sent {
     gradients: Flat,
     largest: Vec<Option<f64>>,
     share: Share,
@@ -52,8 +53,8 @@ struct GradientSender {
     ready_points: HashMap<ReadyPoint, Vec<usize>>,
     earlier: Flat,
     sender: Sender<Delivery>,
-    bet: Bet,
-    /// The parameters whose gradients it has taken since the last delivery.
+    sent: Sent,
+    /// The parameters whose gradients have been taken since the last delivery.
     unsent: Vec<usize>,
     /// A delivery waits for the device, so it is for at least this many values.
     fewest_values: usize,
@@ -80,7 +81,7 @@ impl GradientSender {
         }
     }
 
-    /// In working form, and with the earlier gradient added in the parameter's own type.
+    /// The gradient in working form, with the earlier gradient added in the parameter's own type.
     fn complete(&mut self, index: usize, new: Tensor<1>) -> Result<Tensor<1>> {
         let (parameter, device) = (&self.parameters[index], &self.parameters[0].device);
         let new = parameters::to_working_form(new, parameter, device)?;
@@ -92,15 +93,15 @@ impl GradientSender {
     }
 
     fn take(&mut self, index: usize, flat: Tensor<1>) {
-        self.bet.gradients[index] = Some(flat);
+        self.sent.gradients[index] = Some(flat);
         self.unsent.push(index);
     }
 
     /// The scan waits for the device, after which the gradients can go to another thread.
     fn deliver(&mut self) {
-        let Bet {
+        let Sent {
             gradients, largest, ..
-        } = &mut self.bet;
+        } = &mut self.sent;
         let mut scans = scan::largest(self.unsent.iter().map(|&index| &gradients[index]))
             .unwrap_or_default()
             .into_iter();
@@ -116,19 +117,33 @@ impl GradientSender {
 }
 
 impl Overlap {
+    /// `obstacle` says why the settings rule out any overlap, if they do.
     pub fn backward<M: Module>(
         &mut self,
         (loss, model, earlier): (Tensor<1>, &M, GradientsParams),
         share: Share,
+        obstacle: impl FnOnce(&Policy, &[Parameter]) -> Result<Option<String>>,
         reducer: &mut Reducer,
         worker: &Worker,
     ) -> Result<GradientsParams> {
         let parameters = parameters::list(model);
         parameters::refuse_none(&parameters)?;
+        let obstacle = obstacle(reducer.policy(), &parameters)?.or_else(|| {
+            (!worker.has_bulk_channel()).then(|| "the transport has no bulk channel".into())
+        });
+        if let Some(obstacle) = obstacle
+            .as_ref()
+            .filter(|_| worker.size() > 1 && !self.has_warned)
+        {
+            log::warn!("`backward` sends nothing early, and training is the same: {obstacle}");
+            self.has_warned = true;
+        }
         self.adopt(&parameters);
-        self.judge(reducer.judge_early()?);
-        let takes_part =
-            worker.size() > 1 && share != Share::Samples(0) && self.passes_to_sit_out == 0;
+        self.note_verdict(reducer.speculation().take_verdict()?);
+        let takes_part = obstacle.is_none()
+            && worker.size() > 1
+            && share != Share::Samples(0)
+            && self.passes_to_sit_out == 0;
         self.passes_to_sit_out = self.passes_to_sit_out.saturating_sub(1);
         if takes_part && !self.is_studied {
             let (new, ready_points) = ready::studied(loss, model, &parameters);
@@ -139,7 +154,7 @@ impl Overlap {
         let arrivals = ready_points
             .map(|ready_point| ready_point.map_or(u32::MAX, |&(place, _)| place))
             .collect();
-        let started = takes_part.then(|| reducer.start_early(&parameters, share, arrivals, worker));
+        let started = takes_part.then(|| reducer.speculate(&parameters, share, arrivals, worker));
         let Some(sender) = started.transpose()?.flatten() else {
             let new = GradientsParams::from_grads(loss.backward(), model);
             return Ok(ready::added(earlier, new, model));
@@ -153,13 +168,13 @@ impl Overlap {
             ready_points: self.parameters_by_ready_point(),
             earlier: copy(&earlier, vec![true; parameters.len()]),
             sender,
-            bet: Bet {
+            sent: Sent {
                 gradients: vec![None; parameters.len()],
                 largest: vec![None; parameters.len()],
                 share,
             },
             unsent: Vec::new(),
-            fewest_values: reducer.policy.sizes.bucket.div_ceil(2),
+            fewest_values: reducer.policy().sizes.bucket.div_ceil(2),
         };
         let (new, mut gradient_sender) =
             ready::watched(loss, model, gradient_sender, GradientSender::see);
@@ -167,7 +182,7 @@ impl Overlap {
         let rest = copy(
             &all,
             gradient_sender
-                .bet
+                .sent
                 .gradients
                 .iter()
                 .map(Option::is_none)
@@ -181,7 +196,7 @@ impl Overlap {
             gradient_sender.take(index, flat);
         }
         gradient_sender.deliver();
-        self.bet = Some(gradient_sender.bet);
+        self.sent = Some(gradient_sender.sent);
         Ok(all)
     }
 
@@ -201,13 +216,21 @@ impl Overlap {
         all
     }
 
-    /// If the last pass has sent what a step brings, the largest magnitude in each gradient.
-    pub fn has_sent(&mut self, gradients: &Flat, share: Share) -> Result<Option<Vec<Option<f64>>>> {
-        let fits = |bet: &Bet| bet.share == share && bet.gradients.len() == gradients.len();
-        let Some(bet) = self.bet.take().filter(fits) else {
-            return Ok(None);
-        };
-        Ok(are_equal(&bet.gradients, gradients)?.then_some(bet.largest))
+    /// This rank's side of a step on `gradients`. Those that the last pass has sent need no second scan.
+    pub fn contribution(
+        &mut self,
+        gradients: Flat,
+        share: Share,
+        reducer: &mut Reducer,
+    ) -> Result<Contribution> {
+        let fits = |sent: &Sent| sent.share == share && sent.gradients.len() == gradients.len();
+        if let Some(sent) = self.sent.take().filter(fits)
+            && are_equal(&sent.gradients, &gradients)?
+            && reducer.speculation().is_joined()
+        {
+            return Ok(Contribution::sent_early(gradients, sent.largest, share));
+        }
+        Contribution::scanned(gradients, share)
     }
 
     fn adopt(&mut self, parameters: &[Parameter]) {
@@ -222,10 +245,10 @@ impl Overlap {
         }
     }
 
-    /// A lost bet has cost a step's traffic, so the next one waits.
-    fn judge(&mut self, has_won: Option<bool>) {
-        self.bet = None;
-        match has_won {
+    /// An unused sum has cost a step's traffic, so the next one waits.
+    fn note_verdict(&mut self, was_used: Option<bool>) {
+        self.sent = None;
+        match was_used {
             None => {}
             Some(true) => self.losses_in_a_row = 0,
             Some(false) => {

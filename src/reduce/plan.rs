@@ -7,6 +7,7 @@ use burn::tensor::{Device, Tensor};
 use super::batch::Batch;
 use super::bucket::{Bucket, group};
 use super::{Residual, Slot};
+use crate::codec::Turn;
 
 /// How many times larger a GPU's buckets are for a codec of many launches. One launch copies a
 /// tensor into its bucket, which is then the cheaper way.
@@ -21,7 +22,7 @@ pub(crate) struct Schedule {
     pub active: Vec<bool>,
     /// Whether any rank is on a GPU. There is then one wave, since each waits for the device.
     pub has_gpu: bool,
-    /// Whether several waves pay the link's delay only once.
+    /// Whether several waves pay the link's latency only once.
     pub overlaps: bool,
     /// If the tensors come one by one, when each does. Each batch is then a wave, in that order.
     pub arrivals: Vec<u32>,
@@ -43,6 +44,8 @@ pub(crate) struct SumPlan {
     /// This rank's number as an owner.
     pub(super) rank: usize,
     pub(super) device: Device,
+    /// How many exchanges have come before the next sum.
+    pub exchange: u64,
     pub(super) schedule: Schedule,
     pub(super) buckets: Vec<Bucket>,
     pub(super) batches: Vec<Batch>,
@@ -75,6 +78,7 @@ impl SumPlan {
             bucket_len,
             rank,
             device,
+            exchange: 0,
             schedule: Schedule::default(),
             buckets: Vec::new(),
             batches: Vec::new(),
@@ -87,6 +91,13 @@ impl SumPlan {
         &self.slots[..self.tensors]
     }
 
+    pub(super) fn turn(&self) -> Turn {
+        Turn {
+            exchange: self.exchange,
+            rank: self.rank,
+        }
+    }
+
     pub(super) fn carries_factors(&self, bucket: usize) -> bool {
         self.slots[self.buckets[bucket].members[0]].carries_factor
     }
@@ -96,7 +107,8 @@ impl SumPlan {
         &self.slots[self.members_of(wave).next().unwrap_or(0)]
     }
 
-    pub(super) fn members_of(&self, wave: usize) -> impl Iterator<Item = usize> {
+    /// The slots that must have their tensors before `wave` can leave.
+    pub fn members_of(&self, wave: usize) -> impl Iterator<Item = usize> {
         let batches = &self.batches[self.waves[wave].batches.clone()];
         batches.iter().flat_map(Batch::members)
     }

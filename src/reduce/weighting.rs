@@ -1,7 +1,7 @@
 use burn::tensor::Tensor;
 
 use super::bucket::Bucket;
-use crate::codec::Input;
+use crate::codec::{Input, Turn};
 
 /// What each rank does to its tensors before it encodes them.
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +42,7 @@ impl Weighting {
         self,
         bucket: &mut Bucket,
         velocity: Tensor<1>,
+        turn: Turn,
     ) -> Option<Tensor<1>> {
         let input = match bucket.residual.take() {
             Some(values) => Input {
@@ -54,7 +55,7 @@ impl Weighting {
         bucket.residual = bucket
             .to_owners
             .codec
-            .encode(input, &bucket.columns)
+            .encode(input, &bucket.columns, turn)
             .residual;
         bucket.velocity.replace(velocity)
     }

@@ -20,23 +20,24 @@ use crate::ops::device::{catch_fault, download};
 use crate::ops::scan;
 use crate::{Error, Result, Worker};
 
-#[derive(Default)]
 pub(crate) struct BufferSync {
+    /// Whether steps merge. A flush always does.
+    is_on: bool,
     /// For each tensor of the model, of any kind.
-    tensors: Vec<Watched>,
-    /// Whether the last merge found any to differ. The next step is then likely to change it again.
-    pub is_busy: bool,
+    tensors: Vec<Buffer>,
+    /// Whether the last merge found none to differ. Otherwise the next step is likely to change one again.
+    is_quiet: bool,
 }
 
 #[derive(Default)]
-struct Watched {
+struct Buffer {
     /// Where its `Param` was after the last step, and a clone that keeps others from that place.
     last: Option<(usize, Box<dyn Any + Send>)>,
     checksum: Option<u64>,
     has_changed: bool,
 }
 
-struct Sighting {
+struct Found {
     kind: Kind,
     /// Its address and a clone, if it is to be kept equal.
     param: Option<(usize, Box<dyn Any + Send>)>,
@@ -44,17 +45,17 @@ struct Sighting {
     checksum: Option<Box<dyn FnOnce() -> Result<u64>>>,
 }
 
-struct Looker;
+struct BufferFinder;
 
-impl Visit for Looker {
-    type Output = Sighting;
+impl Visit for BufferFinder {
+    type Output = Found;
 
     fn visit<const D: usize, K: Basic + 'static>(
         &mut self,
         path: String,
         kind: Kind,
         param: &Param<Tensor<D, K>>,
-    ) -> Sighting
+    ) -> Found
     where
         Tensor<D, K>: module::Parameter,
     {
@@ -65,7 +66,7 @@ impl Visit for Looker {
         let checksum = |tensor: Tensor<D, K>| -> Box<dyn FnOnce() -> _> {
             Box::new(|| Ok(crc32fast::hash(download(tensor)?.as_bytes()).into()))
         };
-        Sighting {
+        Found {
             kind,
             param: is_state.then(|| (address_of(param), Box::new(param.clone()) as _)),
             checksum: (is_state && kind != Kind::Float).then(|| checksum(param.val())),
@@ -74,7 +75,23 @@ impl Visit for Looker {
 }
 
 impl BufferSync {
-    /// A checksum of all such tensors, if there are any. Unless it is `thorough`, it passes over those
+    pub fn new(is_on: bool) -> Self {
+        Self {
+            is_on,
+            tensors: Vec::new(),
+            is_quiet: true,
+        }
+    }
+
+    /// The steps before a save may have left a merge to their delayed mean. It costs one exchange at most.
+    pub fn resumed(&self) -> Self {
+        Self {
+            is_quiet: !self.is_on,
+            ..Self::new(self.is_on)
+        }
+    }
+
+    /// A checksum of all such tensors, if there are any. Unless `is_thorough`, it passes over those
     /// that have never changed and that the loop has not replaced, such as a frozen base.
     pub fn digest(
         &mut self,
@@ -82,19 +99,37 @@ impl BufferSync {
         parameters: &[Parameter],
         is_thorough: bool,
     ) -> Result<Option<u32>> {
+        if !self.is_on {
+            return Ok(None);
+        }
         self.refresh(model, parameters, is_thorough)?;
         let checksums = self.tensors.iter().filter_map(|tensor| tensor.checksum);
         let bytes: Vec<u8> = checksums.flat_map(u64::to_le_bytes).collect();
         Ok((!bytes.is_empty()).then(|| crc32fast::hash(&bytes)))
     }
 
-    /// Notes where the tensors are after a step, which gives each a new `Param`.
-    pub fn note(&mut self, model: &impl Module) {
-        if self.tensors.iter().any(|tensor| tensor.checksum.is_some()) {
-            for (tensor, sighting) in self.tensors.iter_mut().zip(walk(model, Looker)) {
-                tensor.last = sighting.param;
+    /// Collective if the agreement has shown that the buffers `differ`, or they did in the step before.
+    pub fn after_step<M: Module>(
+        &mut self,
+        mut model: M,
+        parameters: &[Parameter],
+        differ: bool,
+        worker: &Worker,
+    ) -> M {
+        if differ || !self.is_quiet {
+            // The step is committed, so it is the next call that fails.
+            match worker.abort_on_error(self.merged(&model, parameters, worker)) {
+                Ok(merged) => model = merged,
+                Err(error) => log::warn!("cannot merge the tensors that have no gradient: {error}"),
             }
         }
+        // A step gives each tensor a new `Param`, which must not pass for a change by the loop.
+        if self.tensors.iter().any(|tensor| tensor.checksum.is_some()) {
+            for (tensor, found) in self.tensors.iter_mut().zip(walk(&model, BufferFinder)) {
+                tensor.last = found.param;
+            }
+        }
+        model
     }
 
     /// Returns each tensor's kind.
@@ -104,24 +139,24 @@ impl BufferSync {
         parameters: &[Parameter],
         is_thorough: bool,
     ) -> Result<Vec<Kind>> {
-        let mut sightings = walk(model, Looker);
-        self.tensors.resize_with(sightings.len(), Watched::default);
+        let mut all_found = walk(model, BufferFinder);
+        self.tensors.resize_with(all_found.len(), Buffer::default);
         let mut is_due = Vec::new();
-        for (tensor, sighting) in self.tensors.iter_mut().zip(&mut sightings) {
-            let [last, now] = [tensor.last.take(), sighting.param.take()].map(|both| Some(both?.0));
+        for (tensor, found) in self.tensors.iter_mut().zip(&mut all_found) {
+            let [last, now] = [tensor.last.take(), found.param.take()].map(|both| Some(both?.0));
             tensor.checksum.take_if(|_| now.is_none());
             is_due.push(now.is_some() && (is_thorough || tensor.has_changed || last != now));
         }
-        let kinds: Vec<Kind> = sightings.iter().map(|sighting| sighting.kind).collect();
+        let kinds: Vec<Kind> = all_found.iter().map(|found| found.kind).collect();
         if !is_due.contains(&true) {
             return Ok(kinds);
         }
         apply_running_updates(model);
         let mut floats = checksums(model, parameters, &of_floats(&is_due, &kinds))?.into_iter();
-        for ((tensor, sighting), is_due) in self.tensors.iter_mut().zip(sightings).zip(is_due) {
-            let new = match sighting.kind {
+        for ((tensor, found), is_due) in self.tensors.iter_mut().zip(all_found).zip(is_due) {
+            let new = match found.kind {
                 Kind::Float => floats.next().flatten(),
-                _ => (sighting.checksum.filter(|_| is_due).map(|read| read())).transpose()?,
+                _ => (found.checksum.filter(|_| is_due).map(|read| read())).transpose()?,
             };
             if let Some(new) = new {
                 tensor.has_changed |= tensor.checksum.replace(new).is_some_and(|old| old != new);
@@ -131,14 +166,14 @@ impl BufferSync {
     }
 
     /// Collective. `model` with the tensors that differ among the ranks made equal.
-    pub fn merged<M: Module>(
+    fn merged<M: Module>(
         &mut self,
         model: &M,
         parameters: &[Parameter],
         worker: &Worker,
     ) -> Result<M> {
         let (differs, kinds) = self.compare(model, parameters, false, worker)?;
-        self.is_busy = differs.contains(&true);
+        self.is_quiet = !differs.contains(&true);
         let model = with_first_integers(model, &differs, &kinds, worker)?;
         let floats = of_floats(&differs, &kinds);
         if !floats.contains(&true) {
@@ -156,7 +191,7 @@ impl BufferSync {
         parameters: &[Parameter],
         worker: &Worker,
     ) -> Result<M> {
-        if worker.size() == 1 || walk(model, Looker).len() == parameters.len() {
+        if worker.size() == 1 || walk(model, BufferFinder).len() == parameters.len() {
             return Ok(model.clone());
         }
         let (differs, kinds) = self.compare(model, parameters, true, worker)?;

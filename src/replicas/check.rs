@@ -71,10 +71,6 @@ impl ReplicaCheck {
         }
     }
 
-    pub fn forget(&mut self) {
-        *self = Self::new(self.is_on);
-    }
-
     /// Whether each parameter has been updated. It is empty before the first update.
     pub fn updated(&self) -> &[bool] {
         &self.updated

@@ -1,4 +1,4 @@
-//! Keeps the ranks' weights together.
+//! Keeps the ranks' weights and buffers together.
 //!
 //! All ranks step on the same bytes, but a GPU adds floats in no fixed order, and two kinds of device
 //! round differently. So replicas can drift apart in their last bits. A checksum in the agreement
@@ -8,11 +8,8 @@
 mod buffers;
 mod check;
 mod reconcile;
-mod seeds;
 pub(crate) mod statistics;
 mod tolerance;
 
 pub(crate) use buffers::BufferSync;
-pub(crate) use check::ReplicaCheck;
-pub(crate) use check::Scope;
-pub(crate) use seeds::Seeds;
+pub(crate) use check::{ReplicaCheck, Scope};

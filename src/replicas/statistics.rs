@@ -7,7 +7,7 @@ use crate::comm::{Call, odd_one_out};
 use crate::compat::apply_running_updates;
 use crate::model::{Flat, Parameter, parameters};
 use crate::ops::scan::checksums_and_finiteness;
-use crate::reduce::{Schedule, Sizes, Slot, TensorSpec, Weighting};
+use crate::reduce::{Sizes, Slot, TensorSpec};
 use crate::{Compression, Result, Worker};
 
 /// Every tensor goes whole, and is cut evenly.
@@ -76,17 +76,8 @@ pub(crate) fn means(
         codecs: [Compression::none().plain(parameter.precision()); 2],
     };
     let slots = Slot::list(parameters.iter().map(spec), SIZES, worker.size());
-    let summation = Summation {
-        schedule: Schedule {
-            active,
-            has_gpu: on_gpu.contains(&true),
-            ..Schedule::default()
-        },
-        weighting: Weighting {
-            scale: 1.0 / sound as f64,
-            ..Weighting::NONE
-        },
-        ..Summation::new(own, slots, SIZES.bucket, parameters[0].device.clone())
-    };
-    Ok(summation.run(None, worker)?.results)
+    let mut summation = Summation::new(own, slots, SIZES.bucket, parameters[0].device.clone());
+    (summation.schedule.active, summation.schedule.has_gpu) = (active, on_gpu.contains(&true));
+    summation.weighting.scale = 1.0 / sound as f64;
+    Ok(summation.run(worker)?.results.unwrap_or_default())
 }

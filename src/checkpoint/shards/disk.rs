@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::key::Key;
 use crate::Result;
-use crate::checkpoint::folder::{self, at};
+use crate::checkpoint::draft::{Draft, sync_names};
+use crate::checkpoint::file::{File, at};
+use crate::checkpoint::folder;
 use crate::checkpoint::manifest::Manifest;
-use crate::checkpoint::pack::File;
 
 pub(super) const SHARED: &str = "shared";
 pub(super) const RANK: &str = "rank-";
@@ -51,41 +52,28 @@ pub(in crate::checkpoint) fn refuse_other_run(root: &Path, run: u64) -> Result<(
     }
 }
 
-/// A part being written. Unless it is sealed, it is removed.
-pub(super) struct Draft {
-    folder: PathBuf,
-    path: PathBuf,
+/// Begins the part `name` of a checkpoint. `None` if another rank on this disk has been first.
+pub(super) fn claim(checkpoint: &Path, name: &str, manifest: Manifest) -> Result<Option<Draft>> {
+    fs::create_dir_all(checkpoint).map_err(at(checkpoint))?;
+    let folder = checkpoint.join(format!("{name}.partial"));
+    match fs::create_dir(&folder) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
+        made => made.map_err(at(&folder))?,
+    }
+    Ok(Some(Draft { folder, manifest }).filter(|_| !checkpoint.join(name).exists()))
 }
 
-impl Draft {
-    /// `None` if another rank on this disk has been first.
-    pub fn claim(checkpoint: &Path, name: &str) -> Result<Option<Self>> {
-        fs::create_dir_all(checkpoint).map_err(at(checkpoint))?;
-        let folder = checkpoint.join(format!("{name}.partial"));
-        match fs::create_dir(&folder) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
-            made => made.map_err(at(&folder))?,
-        }
-        let path = checkpoint.join(name);
-        Ok(Some(Self { folder, path }).filter(|draft| !draft.path.exists()))
+/// Fills a claimed part, and gives it its name.
+pub(super) fn write(mut draft: Draft, files: Vec<File>) -> Result<()> {
+    let path = draft.folder.with_extension("");
+    for file in files {
+        let (name, content) = (file.name.clone(), file.encode(&path)?);
+        draft.write(&name, &content)?;
     }
-
-    pub fn write(self, files: Vec<File>, mut manifest: Manifest) -> Result<()> {
-        for file in files {
-            let (name, content) = (file.name.clone(), file.encode(&self.path)?);
-            folder::write(&self.folder, &name, &content, &mut manifest)?;
-        }
-        folder::seal(&self.folder, &mut manifest, &self.path)?;
-        // The checkpoint's own name must last too.
-        let root = self.path.ancestors().nth(2).expect("it is in a checkpoint");
-        folder::sync_names(root).map_err(at(root))
-    }
-}
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.folder);
-    }
+    draft.seal(&path)?;
+    // The checkpoint's own name must last too.
+    let root = path.ancestors().nth(2).expect("it is in a checkpoint");
+    sync_names(root).map_err(at(root))
 }
 
 /// For each checkpoint that a load has tried, whether it opened. That counts for more than its mark.
@@ -111,7 +99,7 @@ pub(super) fn confirm(newest: Key, root: &Path, keep: usize, verdicts: &Verdicts
     }
 }
 
-/// By way of another name, so that the next call finishes what a kill interrupts.
+/// The folder takes another name first, so that the next call finishes what a kill interrupts.
 pub(super) fn delete(key: Key, root: &Path) {
     let (path, trash) = (key.folder_in(root), root.join(TRASH));
     let _ = fs::remove_dir_all(&trash);

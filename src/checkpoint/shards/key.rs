@@ -28,12 +28,12 @@ impl Key {
 
     pub fn of(job: &Job, number: u64) -> Self {
         Self {
-            steps: job.reducer.counts.steps,
-            exchanges: job.reducer.policy.exchanges,
+            steps: job.reducer.counts().steps,
+            exchanges: job.reducer.policy().exchanges,
             number,
-            ranks: job.reducer.policy.ranks,
+            ranks: job.reducer.policy().ranks,
             run: job.run,
-            session: job.reducer.session as u32,
+            session: job.reducer.membership().id as u32,
         }
     }
 

@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 use burn::module::Module;
 use serde::Serialize;
 
-use super::disk::{self, Draft, SHARED, Verdicts};
+use super::disk::{self, SHARED, Verdicts};
 use super::key::Key;
-use crate::checkpoint::manifest::Manifest;
-use crate::checkpoint::pack::{File, Packer};
-use crate::checkpoint::{Job, folder, weights};
+use crate::checkpoint::draft::Draft;
+use crate::checkpoint::file::File;
+use crate::checkpoint::pack::Packer;
+use crate::checkpoint::state::weights;
+use crate::checkpoint::{Job, folder};
 use crate::comm::Call;
 use crate::{Error, Result, Worker};
 
@@ -19,7 +21,7 @@ pub(crate) struct Save {
     key: Key,
     /// The one rank on this disk that has the shared files, and tidies up.
     is_keeper: bool,
-    parts: Result<Vec<(Draft, Vec<File>, Manifest)>>,
+    parts: Result<Vec<(Draft, Vec<File>)>>,
 }
 
 pub(crate) struct Written {
@@ -37,7 +39,7 @@ impl Save {
         model: &impl Module,
         progress: &impl Serialize,
     ) -> Result<Self> {
-        let packer = Packer::new(job, model);
+        let packer = job.worker.abort_on_error(Packer::new(job, model))?;
         let summary = check(job, &packer, root).and_then(|()| {
             let last = disk::keys_in(root).iter().map(|key| key.number).max();
             Ok((weights::checksums(model)?, last.unwrap_or(Key::RESCUE)))
@@ -52,7 +54,7 @@ impl Save {
         let key = Key::of(job, last.saturating_add(1));
         Ok(Self::copy(
             &packer,
-            job.reducer.policy.rank,
+            job.reducer.policy().rank,
             (root, key),
             progress,
             differs,
@@ -69,12 +71,12 @@ impl Save {
         let (checkpoint, mut is_keeper) = (key.folder_in(root), false);
         let copy = || {
             let (manifest, mut parts) = (packer.manifest(progress, root)?, Vec::new());
-            if let Some(draft) = Draft::claim(&checkpoint, &disk::part_of(rank))? {
-                parts.push((draft, packer.own(rank, differs)?, manifest.clone()));
+            if let Some(draft) = disk::claim(&checkpoint, &disk::part_of(rank), manifest.clone())? {
+                parts.push((draft, packer.own(rank, differs)?));
             }
-            if let Some(draft) = Draft::claim(&checkpoint, SHARED)? {
+            if let Some(draft) = disk::claim(&checkpoint, SHARED, manifest.clone())? {
                 is_keeper = true;
-                parts.push((draft, packer.shared()?, manifest));
+                parts.push((draft, packer.shared()?));
             }
             Ok(parts)
         };
@@ -87,7 +89,7 @@ impl Save {
     }
 
     pub fn write(self) -> Written {
-        let write = |(draft, files, manifest): (Draft, _, _)| draft.write(files, manifest);
+        let write = |(draft, files)| disk::write(draft, files);
         Written {
             result: self
                 .parts
@@ -134,10 +136,12 @@ pub(crate) fn rescue(
     model: &impl Module,
     progress: &impl Serialize,
 ) -> Result<()> {
-    let (packer, key) = (Packer::new(job, model), Key::of(job, Key::RESCUE));
+    let (packer, key) = (Packer::new(job, model)?, Key::of(job, Key::RESCUE));
     check(job, &packer, root)?;
-    let rank = job.reducer.policy.rank;
-    Save::copy(&packer, rank, (root, key), progress, |_| job.is_adrift)
-        .write()
-        .result
+    let rank = job.reducer.policy().rank;
+    Save::copy(&packer, rank, (root, key), progress, |_| {
+        job.has_local_steps
+    })
+    .write()
+    .result
 }

@@ -9,7 +9,7 @@ use super::disk::{self, MARK, RANK, SHARED, Verdicts};
 use super::key::Key;
 use crate::checkpoint::folder;
 use crate::checkpoint::manifest::Manifest;
-use crate::checkpoint::source::{Location, Source, heir};
+use crate::checkpoint::reader::{Location, StateReader, heir};
 use crate::comm::Call;
 use crate::{Error, Result, Worker};
 
@@ -104,7 +104,7 @@ impl Survey {
         root: &Path,
         worker: &Worker,
         verdicts: &mut Verdicts,
-        read: impl Fn(Source) -> Result<T>,
+        read: impl Fn(StateReader) -> Result<T>,
     ) -> Result<Option<T>> {
         let from = |holder| self.open(root, holder, worker)?.map(&read).transpose();
         let [first, last] = [self.shared.first(), self.shared.last()];
@@ -127,7 +127,7 @@ impl Survey {
         root: &Path,
         holder_of_shared: Option<&usize>,
         worker: &'a Worker,
-    ) -> Result<Option<Source<'a>>> {
+    ) -> Result<Option<StateReader<'a>>> {
         let checkpoint = self.key.folder_in(root);
         if let Some(path) = self.lacks().map(|name| checkpoint.join(name)) {
             let lost = Error::checkpoint(&path, "no rank's disk has it");
@@ -166,7 +166,7 @@ impl Survey {
             first.get_or_insert(manifest);
         }
         let manifest = first.expect("there is a part");
-        Ok(Some(Source {
+        Ok(Some(StateReader {
             manifest: Manifest {
                 ranks: self.key.ranks,
                 ..manifest

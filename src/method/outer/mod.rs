@@ -12,10 +12,12 @@ use burn::tensor::Tensor;
 pub(crate) use self::schedule::FragmentSchedule;
 use self::state::{OuterState, Receipt};
 use super::local::{self, Nesterov};
-use super::{Algorithm, Context, Replica, Standing, State};
-use crate::collective::{Contribution, Flight, Outcome, Policy, Proposal, Reducer, Share};
+use super::{Algorithm, Context, Replica, Standing, State, Stepped};
+use crate::collective::{
+    Contribution, Outcome, PendingSum, Policy, Proposal, Reducer, Share, Start,
+};
 use crate::comm::Call;
-use crate::model::{Flat, Parameter, are_present};
+use crate::model::{Parameter, are_present};
 use crate::{Error, Result, Worker};
 
 pub(crate) struct Outer {
@@ -23,13 +25,13 @@ pub(crate) struct Outer {
     outer: Nesterov,
     state: OuterState,
     /// The exchange under way, and how to take it back.
-    flight: Option<(Flight, Receipt)>,
+    pending: Option<(PendingSum, Receipt)>,
     /// This rank's steps in a row, up to the last, whose gradients were not finite.
     non_finite_run: u64,
 }
 
 impl Outer {
-    /// It doubles a steady update. On `char_lm`, more did worse with 4 ranks and with 16.
+    /// This momentum doubles a steady update. On `char_lm`, more did worse with 4 ranks and with 16.
     pub const USUAL_MOMENTUM: f64 = 0.5;
 
     pub fn new(schedule: FragmentSchedule, outer: Nesterov) -> Self {
@@ -37,7 +39,7 @@ impl Outer {
             schedule,
             outer,
             state: OuterState::default(),
-            flight: None,
+            pending: None,
             non_finite_run: 0,
         }
     }
@@ -53,16 +55,16 @@ impl Outer {
         work(self, replica).inspect_err(|_| self.state = before)
     }
 
-    fn step_alone(
+    fn step_locally(
         &mut self,
         replica: &mut dyn Replica,
         mut own: Contribution,
         context: &mut Context,
     ) -> Result<()> {
-        context.reducer.last_skip = None;
+        context.reducer.note_local_skip(None);
         if let Some(index) = local::screen(&mut own, context) {
             self.non_finite_run += 1;
-            if self.non_finite_run > context.reducer.policy.max_skipped_steps {
+            if self.non_finite_run > context.reducer.policy().max_skipped_steps {
                 return Err(Error::Diverged {
                     steps: self.non_finite_run,
                     ranks: vec![context.worker.rank()],
@@ -102,7 +104,7 @@ impl Outer {
         let (parameters, state) = (context.parameters, &mut self.state);
         let (mut receipt, mut steps) = (Receipt::default(), 1);
         let contribute = || {
-            let (exchanges, read) = (context.reducer.policy.exchanges, |chosen: &_| {
+            let (exchanges, read) = (context.reducer.policy().exchanges, |chosen: &_| {
                 state.shared(replica, chosen)
             });
             let checksum = context.check.checksum(parameters, exchanges, read)?;
@@ -138,8 +140,8 @@ impl Outer {
             return Ok(());
         };
         let (proposal, receipt) = self.propose(replica, &chosen, rates, context);
-        let flight = (context.reducer).start_step(proposal, context.parameters, context.worker)?;
-        self.flight = Some((flight, receipt));
+        let pending = context.start(Start::AfterAgreement(proposal))?;
+        self.pending = Some((pending, receipt));
         Ok(())
     }
 
@@ -150,31 +152,29 @@ impl Outer {
         rates: Vec<u64>,
         context: &mut Context,
     ) -> Result<()> {
-        let outer = self.outer.under(&context.reducer.policy);
+        let outer = self.outer.under(context.reducer.policy());
         self.land(replica, outer, context)?;
         self.state.include_resting(context.parameters);
         let all = vec![true; context.parameters.len()];
         let (proposal, _) = self.propose(replica, &all, rates, context);
         // With no samples on any rank there is nothing to send, and no step was skipped for it.
         if let Outcome::Agreed(summation) = proposal.agree(context.worker)? {
-            let own_skip = context.reducer.last_skip.take();
             self.state.arrived = Some(context.sum(*summation)?);
-            context.reducer.last_skip = own_skip;
         }
         self.land(replica, outer, context)?;
         self.state.close(replica)
     }
 
-    /// A lone worker's anchor and update would add up to its weights only but for rounding.
+    /// A lone worker exchanges nothing, since its anchor plus its update would differ from its weights by rounding.
     fn has_nothing_to_add(&self, context: &Context) -> Result<bool> {
         Ok(context.worker.size() == 1
             && self.state.age == 0
-            && context.reducer.residual_norm(context.worker)? == 0.0)
+            && context.reducer.store().norm(context.worker)? == 0.0)
     }
 }
 
 impl Algorithm for Outer {
-    fn mean(&mut self, _: Result<Contribution>, _: &mut Context) -> Result<Option<Flat>> {
+    fn mean(&mut self, _: Result<Contribution>, _: &mut Context) -> Result<Stepped> {
         Err(local::no_mean())
     }
 
@@ -183,36 +183,34 @@ impl Algorithm for Outer {
         replica: &mut dyn Replica,
         own: Result<Contribution>,
         context: &mut Context,
-    ) -> Result<()> {
+    ) -> Result<Stepped> {
         let mut own = local::leave_on_fault(own, context)?;
         self.state.adopt(context.parameters)?;
         let (rates, age) = (std::mem::take(&mut own.rates), self.state.age + 1);
-        let is_warming_up = context.reducer.policy.is_warming_up();
+        let is_warming_up = context.reducer.policy().is_warming_up();
         if self.has_nothing_to_add(context)? {
-            self.step_alone(replica, own, context)?;
+            self.step_locally(replica, own, context)?;
             self.state.forget();
         } else if is_warming_up || self.schedule.has_landing(context.parameters, age) {
-            self.settle(context.reducer, context.worker)?;
+            self.finish_sum(context.reducer, context.worker)?;
             self.atomically(replica, |this, replica| {
-                this.step_alone(replica, own, context)?;
+                this.step_locally(replica, own, context)?;
                 match is_warming_up {
                     true => this.exchange_all(replica, rates, context),
                     false => this.take_turn(replica, rates, context),
                 }
             })?;
         } else {
-            self.step_alone(replica, own, context)?;
+            self.step_locally(replica, own, context)?;
         }
-        context.reducer.counts.steps += 1;
-        Ok(())
+        Ok(Stepped::Taken(None))
     }
 
     fn standing(&self) -> Standing {
         Standing {
-            steps_alone: true,
             has_moments: self.outer.momentum > 0.0,
-            is_behind: self.flight.is_some() || self.state.arrived.is_some(),
-            moved: (self.state.age > 0).then(|| are_present(&self.state.drift.anchors)),
+            is_behind: self.pending.is_some() || self.state.arrived.is_some(),
+            moved: (self.state.age > 0).then(|| are_present(&self.state.local.anchors)),
         }
     }
 
@@ -220,23 +218,23 @@ impl Algorithm for Outer {
         policy.steps_in_round(self.schedule.local_steps)
     }
 
-    fn settle(&mut self, reducer: &mut Reducer, worker: &Worker) -> Result<()> {
-        let Some((flight, receipt)) = self.flight.take() else {
+    fn finish_sum(&mut self, reducer: &mut Reducer, worker: &Worker) -> Result<()> {
+        let Some((pending, receipt)) = self.pending.take() else {
             return Ok(());
         };
-        let means = reducer.land(flight, worker);
+        let means = reducer.finish(pending, worker);
         if !matches!(means, Ok(Some(_))) {
             self.state.unsend(receipt);
         }
         self.state.arrived = means?;
         if let Some(means) = &self.state.arrived {
-            self.state.drift.held_back = reducer.held_back(&are_present(means), worker)?;
+            self.state.local.held_back = reducer.held_back(&are_present(means), worker)?;
         }
         Ok(())
     }
 
     fn anchors(&mut self) -> &mut [Option<Tensor<1>>] {
-        &mut self.state.drift.anchors
+        &mut self.state.local.anchors
     }
 
     fn forget_local_steps(&mut self) {

@@ -16,7 +16,7 @@ pub(super) struct OuterState {
     model: Description,
     /// The steps since the replicas were last equal.
     pub age: u64,
-    pub drift: LocalState,
+    pub local: LocalState,
     /// The mean update of the fragment that was sent last, until it lands.
     pub arrived: Option<Flat>,
     velocities: Flat,
@@ -44,7 +44,7 @@ impl OuterState {
         Self {
             model: parameters::describe(parameters),
             age: 0,
-            drift: LocalState::none(parameters.len()),
+            local: LocalState::none(parameters.len()),
             arrived: None,
             velocities: vec![None; parameters.len()],
         }
@@ -63,7 +63,7 @@ impl OuterState {
     }
 
     pub fn shared(&self, replica: &dyn Replica, chosen: &[bool]) -> Result<Flat> {
-        local::shared(&self.drift.anchors, replica, chosen)
+        local::shared(&self.local.anchors, replica, chosen)
     }
 
     /// Steps the inner optimizer, and anchors the weights that move for the first time.
@@ -72,7 +72,7 @@ impl OuterState {
         replica.step_inner(gradients)?;
         let LocalState {
             anchors, tallies, ..
-        } = &mut self.drift;
+        } = &mut self.local;
         for ((anchor, tally), shared) in anchors.iter_mut().zip(tallies).zip(shared) {
             *tally += Tally {
                 steps: 1,
@@ -87,19 +87,19 @@ impl OuterState {
 
     /// How far this rank has moved the chosen parameters. Their next updates count from here.
     pub fn send(&mut self, replica: &dyn Replica, chosen: &[bool]) -> Result<(Flat, Receipt)> {
-        let drift = &mut self.drift;
+        let local = &mut self.local;
         let has_moved = |(&is_chosen, tally): (&bool, &Tally)| is_chosen && tally.has_moved;
-        let moved: Vec<bool> = chosen.iter().zip(&drift.tallies).map(has_moved).collect();
+        let moved: Vec<bool> = chosen.iter().zip(&local.tallies).map(has_moved).collect();
         let (mut updates, mut receipt) = (replica.read(&moved)?, Receipt::default());
         for index in (0..chosen.len()).filter(|&index| chosen[index]) {
-            let start = drift.starts[index].clone();
-            drift.starts[index] = updates[index].clone().or(start.clone());
-            let from = start.clone().or_else(|| drift.anchors[index].clone());
+            let start = local.starts[index].clone();
+            local.starts[index] = updates[index].clone().or(start.clone());
+            let from = start.clone().or_else(|| local.anchors[index].clone());
             updates[index] = updates[index]
                 .take()
                 .zip(from)
                 .map(|(now, from)| now - from);
-            let tally = std::mem::take(&mut drift.tallies[index]);
+            let tally = std::mem::take(&mut local.tallies[index]);
             receipt.0.push((index, start, tally));
         }
         Ok((updates, receipt))
@@ -110,7 +110,7 @@ impl OuterState {
     pub fn include_resting(&mut self, parameters: &[Parameter]) {
         let LocalState {
             anchors, tallies, ..
-        } = &mut self.drift;
+        } = &mut self.local;
         for ((tally, anchor), parameter) in tallies.iter_mut().zip(anchors).zip(parameters) {
             tally.has_moved |= anchor.is_some() && parameter.is_trained;
         }
@@ -119,8 +119,8 @@ impl OuterState {
     /// Takes back [`send`](Self::send), so that the next turn sends those steps too.
     pub fn unsend(&mut self, receipt: Receipt) {
         for (index, start, tally) in receipt.0 {
-            self.drift.starts[index] = start;
-            self.drift.tallies[index] += tally;
+            self.local.starts[index] = start;
+            self.local.tallies[index] += tally;
         }
     }
 
@@ -128,8 +128,8 @@ impl OuterState {
     pub fn revert(&mut self, replica: &mut dyn Replica, receipt: Receipt) -> Result<()> {
         let mut shared = vec![None; self.velocities.len()];
         for (index, ..) in receipt.0 {
-            self.drift.starts[index] = None;
-            shared[index] = self.drift.anchors[index].clone();
+            self.local.starts[index] = None;
+            shared[index] = self.local.anchors[index].clone();
         }
         replica.write(shared)
     }
@@ -146,7 +146,7 @@ impl OuterState {
             starts,
             held_back,
             ..
-        } = &mut self.drift;
+        } = &mut self.local;
         for (index, (mean, shared)) in means.into_iter().zip(shared).enumerate() {
             let Some(((mean, shared), own)) = mean.zip(shared).zip(weights[index].take()) else {
                 continue;
@@ -163,7 +163,7 @@ impl OuterState {
         replica.write(weights)
     }
 
-    /// Once all has been exchanged, it gives this rank the shared weights bit for bit.
+    /// Once all has been exchanged, gives this rank the shared weights bit for bit.
     pub fn close(&mut self, replica: &mut dyn Replica) -> Result<()> {
         replica.write(self.forget().anchors)
     }
@@ -171,7 +171,7 @@ impl OuterState {
     /// Takes this rank's weights for the shared ones.
     pub fn forget(&mut self) -> LocalState {
         self.age = 0;
-        std::mem::replace(&mut self.drift, LocalState::none(self.velocities.len()))
+        std::mem::replace(&mut self.local, LocalState::none(self.velocities.len()))
     }
 
     pub fn save(&self, parameters: &[Parameter]) -> State {
@@ -186,7 +186,7 @@ impl OuterState {
                 (Nesterov::VELOCITY, own.velocities),
                 (ARRIVED, own.arrived.unwrap_or_default()),
             ],
-            drift: Some(own.drift),
+            local: Some(own.local),
         }
     }
 
@@ -195,7 +195,7 @@ impl OuterState {
         let fresh = Self::new(parameters);
         Self {
             age: state.age,
-            drift: state.drift.unwrap_or(fresh.drift),
+            local: state.local.unwrap_or(fresh.local),
             velocities: arrays.next().unwrap_or(fresh.velocities),
             arrived: arrays.find(|means| means.iter().any(Option::is_some)),
             model: fresh.model,

@@ -1,3 +1,4 @@
+mod combinations;
 mod optional;
 mod settings;
 mod stored;

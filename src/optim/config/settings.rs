@@ -4,9 +4,10 @@ use burn::module::ParamGroup;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::auto::{self, Auto};
+use crate::auto::Auto;
 use crate::collective::{Group, Policy, Reducer};
 use crate::comm::{Description, Hosts};
+use crate::features::FeatureSettings;
 use crate::layout::Version;
 use crate::method::Algorithm;
 use crate::method::delayed::Delayed;
@@ -99,9 +100,9 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Without what belongs to an optimizer.
+    /// Leaves out the settings that belong to an optimizer, and warns of any that were set.
     pub fn for_plain_tensors(self) -> Self {
-        Self {
+        let plain = Self {
             compression: self.compression,
             dense_warmup: self.dense_warmup,
             residual_decay: self.residual_decay,
@@ -113,7 +114,13 @@ impl Settings {
             bucket_size: self.bucket_size,
             two_level: self.two_level,
             ..Self::default()
+        };
+        let (mut ignored, kept) = (self.describe("").0, plain.describe("").0);
+        ignored.retain(|line| !kept.contains(line));
+        if !ignored.is_empty() {
+            log::warn!("an `AllReduce` has no use for an optimizer's settings: {ignored:?}");
         }
+        plain
     }
 
     /// At the ratios of the outer method, dense vectors would take much of the traffic.
@@ -126,7 +133,7 @@ impl Settings {
         self.dense_below.unwrap_or(usual)
     }
 
-    fn outer_momentum(&self) -> f64 {
+    pub(super) fn outer_momentum(&self) -> f64 {
         let usual = if self.method == Method::Outer {
             Outer::USUAL_MOMENTUM
         } else {
@@ -171,6 +178,18 @@ impl Settings {
         }
     }
 
+    pub fn features(&self, ranks: usize) -> FeatureSettings {
+        FeatureSettings {
+            method: self.method,
+            has_local_momentum: self.local_momentum > 0.0,
+            clip_norm: self.clip_norm,
+            replica_check: self.replica_check && ranks > 1,
+            state_merging: self.state_merging && ranks > 1,
+            rank_seeds: self.rank_seeds,
+            save_frozen: self.save_frozen,
+        }
+    }
+
     /// Collective. `purpose` must be the same on every rank, like the settings.
     pub fn reducer(&self, purpose: Result<&str>, worker: &Worker) -> Result<Reducer> {
         let described = self
@@ -180,7 +199,7 @@ impl Settings {
         Reducer::new(|hosts| self.policy(hosts, worker), described, worker)
     }
 
-    pub fn policy(&self, hosts: Hosts, worker: &Worker) -> Policy {
+    pub fn policy(&self, hosts: &Hosts, worker: &Worker) -> Policy {
         Policy {
             compression: self.compression,
             groups: self.groups.clone(),
@@ -200,28 +219,10 @@ impl Settings {
             values_are_squared: self.method != Method::Gradients,
             rank: worker.rank(),
             ranks: worker.size(),
-            hosts: (self.two_level && hosts.rails() > 1).then(|| hosts.into()),
+            hosts: (self.two_level && hosts.rails() > 1).then(|| hosts.clone().into()),
             chosen: None,
             exchanges: 0,
         }
-    }
-
-    /// Only the gradients of this step can leave during its backward pass.
-    pub fn check_overlap(&self) -> Result<()> {
-        let reason = match self.method {
-            Method::Gradients if !self.delay => return Ok(()),
-            Method::Gradients => "`delay` hides the exchange behind the next step already".into(),
-            method => format!("`backward` is for the method gradients, not {method}"),
-        };
-        Err(Error::setting("call", reason))
-    }
-
-    pub fn check_auto(&self, compression: Compression) -> Result<()> {
-        if compression.is_auto() && self.two_level {
-            let reason = "auto's forecast is for one level; name a codec, or turn `two_level` off";
-            return Err(Error::setting("compression", reason));
-        }
-        auto::check_method(compression, self.method)
     }
 
     /// Errors name a setting as its key in a file, which is also its `with_` method.
@@ -271,48 +272,7 @@ impl Settings {
                 ));
             }
         }
-        self.validate_method()
-    }
-
-    /// A setting that the method would ignore is a mistake.
-    fn validate_method(&self) -> Result<()> {
-        let usual = Self::default();
-        let local: &[Method] = &[Method::Updates, Method::Outer];
-        let (adam, gradients) = (&[Method::OneBitAdam], &[Method::Gradients]);
-        for (name, is_set, methods) in [
-            ("local_steps", self.local_steps != usual.local_steps, local),
-            ("outer_momentum", self.outer_momentum() != 0.0, local),
-            ("outer_rate", self.outer_rate != usual.outer_rate, local),
-            ("adam_betas", self.adam_betas != usual.adam_betas, adam),
-            (
-                "adam_epsilon",
-                self.adam_epsilon != usual.adam_epsilon,
-                adam,
-            ),
-            ("overlap_steps", self.overlap_steps != 0, &[Method::Outer]),
-            ("delay", self.delay, gradients),
-            ("local_momentum", self.local_momentum != 0.0, gradients),
-        ] {
-            if is_set && !methods.contains(&self.method) {
-                let names: Vec<_> = methods.iter().map(Method::to_string).collect();
-                let (names, method) = (names.join(" or "), self.method);
-                let reason = format!("it is for the method {names}, not {method}");
-                return Err(Error::setting(name, reason));
-            }
-        }
-        self.check_auto(self.compression)?;
-        if self.groups.iter().any(|group| group.compression.is_auto()) {
-            let reason = "auto picks one codec for all parameters outside the groups";
-            return Err(Error::setting("groups", reason));
-        }
-        if self.delayed_agreement && !self.delay {
-            return Err(Error::setting("delayed_agreement", "it needs `delay` too"));
-        }
-        if self.method == Method::OneBitAdam && self.dense_warmup == 0 {
-            let reason = "1-bit Adam learns its variance there; try a sixth of the run";
-            return Err(Error::setting("dense_warmup", reason));
-        }
-        Ok(())
+        self.check_combinations(self.compression)
     }
 
     /// A line for each setting.

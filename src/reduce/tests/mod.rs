@@ -5,7 +5,10 @@ mod plans;
 use burn::tensor::{Device, Shape, Tensor, TensorData};
 use bytes::Bytes;
 
-use super::{Reduction, Residual, Schedule, Sizes, Slot, SumPlan, TensorSpec, Weighting};
+use super::all_gather::AllGather;
+use super::{
+    ReduceScatter, Reduction, Residual, Schedule, Sizes, Slot, SumPlan, TensorSpec, Weighting,
+};
 use crate::codec::{Stage, Subject};
 use crate::layout::{Precision, ValueFormat};
 use crate::{Compression, Result};
@@ -94,35 +97,43 @@ fn schedule(overlaps: bool) -> Schedule {
     }
 }
 
+fn tensors(schedule: &Schedule, rank: usize, step: usize) -> Vec<Option<Tensor<1>>> {
+    let tensor = |index| {
+        let values = input(index, rank, step);
+        let data = TensorData::new(values.clone(), [values.len()]);
+        schedule.active[index].then(|| Tensor::from_data(data, &Device::flex()))
+    };
+    (0..SHAPES.len()).map(tensor).collect()
+}
+
 /// Runs every wave. `damage` gets the last wave's sums.
-fn exchange<'a>(
-    plans: &'a mut [SumPlan],
+fn exchange(
+    plans: &mut [SumPlan],
     schedule: &Schedule,
     weighting: Weighting,
     step: usize,
     damage: impl Fn(&mut Vec<Bytes>),
-) -> Result<Vec<Reduction<'a>>> {
+) -> Result<Vec<Reduction>> {
     let start = |(rank, plan)| {
-        let tensor = |index| {
-            let values = input(index, rank, step);
-            let data = TensorData::new(values.clone(), [values.len()]);
-            schedule.active[index].then(|| Tensor::from_data(data, &Device::flex()))
-        };
         Reduction::new(
             plan,
             schedule.clone(),
-            (0..SHAPES.len()).map(tensor).collect(),
+            tensors(schedule, rank, step),
             weighting,
         )
     };
     let mut ranks: Vec<Reduction> = plans.iter_mut().enumerate().map(start).collect();
-    let waves = ranks[0].waves();
+    let waves = plans[0].waves();
     for wave in 0..waves {
-        let sent = ranks.iter_mut().map(|rank| rank.stripes(wave, &[]));
+        let sent = ranks
+            .iter_mut()
+            .zip(&*plans)
+            .map(|(rank, plan)| rank.scatter.stripes(plan, wave, &[]));
         let sent = sent.collect::<Result<Vec<_>>>()?;
         let sum = |(owner, rank): (usize, &mut Reduction)| {
             let inbox = sent.iter().map(|messages| messages[owner].clone().into());
-            rank.sum(wave, inbox.collect()).map(Bytes::from)
+            rank.sum(&plans[owner], wave, inbox.collect())
+                .map(Bytes::from)
         };
         let mut sums = ranks
             .iter_mut()
@@ -132,9 +143,9 @@ fn exchange<'a>(
         if wave + 1 == waves {
             damage(&mut sums);
         }
-        ranks
-            .iter_mut()
-            .try_for_each(|rank| rank.accept(wave, sums.clone()))?;
+        for (rank, plan) in ranks.iter_mut().zip(&*plans) {
+            rank.accept(plan, wave, sums.clone())?;
+        }
     }
     Ok(ranks)
 }
@@ -144,10 +155,44 @@ fn sum(plans: &mut [SumPlan], schedule: &Schedule, weighting: Weighting, step: u
     let ranks = exchange(plans, schedule, weighting, step, |_| {}).unwrap();
     let results: Vec<Values> = ranks
         .into_iter()
-        .map(|rank| read(rank.commit().0))
+        .zip(plans)
+        .map(|(rank, plan)| read(rank.commit(plan).0))
         .collect();
     assert!(results.iter().all(|result| *result == results[0]));
     results[0].clone()
+}
+
+/// A sharded optimizer would step where this squares.
+#[test]
+fn owners_can_send_back_other_values_than_their_sums() {
+    let (mut plans, schedule) = (plans("none", 3), schedule(false));
+    let (mut scatters, mut sent) = (Vec::new(), Vec::new());
+    for (rank, plan) in plans.iter_mut().enumerate() {
+        plan.arrange(schedule.clone());
+        let scatter = ReduceScatter::new(plan, tensors(&schedule, rank, 0), Weighting::NONE);
+        sent.push(scatters.push_mut(scatter).stripes(plan, 0, &[]).unwrap());
+    }
+    let mut messages = Vec::new();
+    for (owner, (plan, scatter)) in plans.iter().zip(&mut scatters).enumerate() {
+        let mut inbox: Vec<Bytes> = sent.iter().map(|all| all[owner].clone().into()).collect();
+        let mut gather = AllGather::new(plan, Weighting::NONE);
+        let squared = |batch| {
+            let stripes = scatter.receive(plan, batch, &mut inbox).unwrap();
+            let sum = scatter.add(plan, batch, stripes, None);
+            gather.encode(plan, batch, sum.square()).payload
+        };
+        let payloads = plan.own_batches(0).map(squared).collect();
+        messages.push(gather.message(plan, 0, payloads).unwrap().into());
+    }
+    let (plan, mut results) = (&plans[1], vec![None; SHAPES.len()]);
+    let mut gather = AllGather::new(plan, Weighting::NONE);
+    gather.receive(plan, 0, messages).unwrap();
+    (0..plan.buckets.len()).for_each(|bucket| gather.decode(plan, bucket, None, &mut results));
+    for (tensor, result) in read(results).into_iter().enumerate() {
+        let [a, b, c] = [0, 1, 2].map(|rank| input(tensor, rank, 0));
+        let squares = (0..a.len()).map(|at| (a[at] + b[at] + c[at]).powi(2));
+        assert_eq!(result, Some(squares.collect()));
+    }
 }
 
 #[test]

@@ -5,17 +5,17 @@
 
 use burn::optim::ModuleOptimizer;
 use burn::tensor::{DType, Device};
+use burn_pack::Reader;
 
-use crate::checkpoint::state_types;
 use crate::model::Parameter;
 use crate::ops::device::catch_fault;
-use crate::{Error, Result};
+use crate::{BoxError, Error, Result};
 
 #[derive(Default)]
-pub(super) struct Widening {
+pub(crate) struct Widening {
     /// `None` until the first step, and again after a load.
     is_on: Option<bool>,
-    /// Such steps are in the parameters' own types, and so their state must stay.
+    /// The user's own steps are in the parameters' types, so their state must keep those.
     pub is_stepped_by_hand: bool,
 }
 
@@ -25,7 +25,7 @@ fn default_type() -> DType {
 
 /// The half-precision parameters, if Burn would load their state as a wider type.
 fn narrow(parameters: &[Parameter]) -> impl Iterator<Item = &Parameter> {
-    // In this order, so that most models never touch the default device.
+    // The cheap test comes first, so that most models never touch the default device.
     let is_narrow =
         |one: &&Parameter| one.is_narrower_than(DType::F32) && one.is_narrower_than(default_type());
     parameters.iter().filter(is_narrow)
@@ -76,9 +76,17 @@ fn has_wide_state(inner: &ModuleOptimizer, parameters: &[Parameter]) -> Result<O
     if narrow(parameters).next().is_none() {
         return Ok(None);
     }
-    let types =
-        state_types(inner).map_err(|error| Error::setting("inner optimizer", error.to_string()))?;
-    let is_wide = |one: &Parameter| Some(!types.get(&one.id.val())?.contains(&one.dtype));
+    let read = || -> Result<_, BoxError> {
+        Ok(Reader::from_bytes(catch_fault(|| inner.into_bytes())??)?.into_tensors()?)
+    };
+    let state = read().map_err(|error| Error::setting("inner optimizer", error.to_string()))?;
+    let is_wide = |one: &Parameter| {
+        let own = state
+            .iter()
+            .filter(|tensor| tensor.param_id == Some(one.id.val()));
+        own.map(|tensor| tensor.dtype != one.dtype)
+            .reduce(|all, next| all && next)
+    };
     Ok(narrow(parameters)
         .filter_map(is_wide)
         .reduce(|all, next| all && next))

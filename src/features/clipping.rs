@@ -13,51 +13,69 @@ use crate::model::{Flat, Parameter, probe};
 use crate::ops::scan::{norms, total_norm};
 use crate::reduce::Slot;
 
-#[derive(Default)]
-pub(super) struct Clipping {
+pub(crate) struct Clipping {
+    /// The limit on the norm of all gradients together.
+    limit: Option<f64>,
+    /// Without a mean gradient, each rank clips its own.
+    has_mean_gradient: bool,
+    /// Whether the inner optimizer steps on each rank's own gradients, before any codec.
+    is_local: bool,
     pub last_norm: Option<f64>,
-    /// By path, whether the inner optimizer clips it. One of its groups may not.
+    /// By path, whether the inner optimizer clips that parameter. One of its groups may not.
     is_clipped: HashMap<String, bool>,
 }
 
 impl Clipping {
-    /// For a method with no mean gradient.
-    pub fn clip_own(&mut self, own: &mut Contribution, limit: f64) -> Result<()> {
-        let norm = total_norm(&own.values)?;
-        self.last_norm = Some(norm);
-        // The step finds what is not finite, and skips.
-        if norm.is_finite() {
-            scale_to(&mut own.values, limit, norm);
-            own.was_sent_early &= norm <= limit;
+    pub fn new(limit: Option<f64>, has_mean_gradient: bool, is_local: bool) -> Self {
+        Self {
+            limit,
+            has_mean_gradient,
+            is_local,
+            last_norm: None,
+            is_clipped: HashMap::new(),
         }
-        Ok(())
     }
 
-    /// Tells the other ranks if this one's gradients are over the limit.
-    pub fn report_norm(
+    /// Clips this rank's gradients, or tells the other ranks how far they are over the limit.
+    pub fn before_sum(
+        &mut self,
         own: &mut Contribution,
-        limit: f64,
+        inner: &ModuleOptimizer,
         policy: &Policy,
         parameters: &[Parameter],
     ) -> Result<()> {
-        if policy.slots(parameters).iter().any(Slot::is_lossy) {
-            own.norm_ratios
-                .extend(excess(None, total_norm(&own.values)?, limit));
+        match self.limit {
+            Some(limit) if !self.has_mean_gradient => {
+                let norm = *self.last_norm.insert(total_norm(&own.values)?);
+                // The step finds what is not finite, and skips.
+                if norm.is_finite() && norm > limit {
+                    scale(own.values_to_change(), limit / norm);
+                }
+            }
+            Some(limit) if policy.slots(parameters).iter().any(Slot::is_lossy) => {
+                own.norm_ratios
+                    .extend(ratio_over(None, total_norm(&own.values)?, limit));
+            }
+            None if !self.is_local => self.anticipate(own, inner, policy, parameters)?,
+            _ => {}
         }
         Ok(())
     }
 
     /// `divisor` is what the ranks have divided their gradients by.
-    pub fn clip_mean(&mut self, means: &mut Flat, limit: f64, divisor: Option<f64>) -> Result<()> {
-        let norm = total_norm(means)?;
-        let true_norm = norm * divisor.unwrap_or(1.0);
-        self.last_norm = Some(true_norm);
-        scale_to(means, limit, norm);
+    pub fn after_sum(&mut self, means: &mut Flat, divisor: Option<f64>) -> Result<()> {
+        if let Some(limit) = self.limit.filter(|_| self.has_mean_gradient) {
+            let norm = total_norm(means)?;
+            self.last_norm = Some(norm * divisor.unwrap_or(1.0));
+            if norm > limit {
+                scale(means, limit / norm);
+            }
+        }
         Ok(())
     }
 
-    /// Like [`report_norm`](Self::report_norm), for the clipping of each tensor by the inner optimizer.
-    pub fn anticipate(
+    /// Keeps out of the residuals what the inner optimizer's clipping of each tensor will take.
+    fn anticipate(
         &mut self,
         own: &mut Contribution,
         inner: &ModuleOptimizer,
@@ -82,22 +100,21 @@ impl Clipping {
                 false => largest > bound,
             });
             if may_exceed && slot.is_lossy() && self.clips(inner, &parameters[index], limit) {
-                let values = &mut own.values[index];
                 if is_by_norm {
-                    suspects[index] = values.clone();
+                    suspects[index] = own.values[index].clone();
                 } else {
+                    let values = &mut own.values_to_change()[index];
                     *values = values.take().map(|values| values.clamp(-bound, bound));
-                    own.was_sent_early = false;
                 }
             }
         }
         let norms = norms(&suspects)?.into_iter().enumerate();
         (own.norm_ratios)
-            .extend(norms.filter_map(|(index, norm)| excess(Some(index), norm?, limit)));
+            .extend(norms.filter_map(|(index, norm)| ratio_over(Some(index), norm?, limit)));
         Ok(())
     }
 
-    /// It does if gradients of two sizes, both over the limit, have the same effect.
+    /// The inner optimizer clips a parameter if gradients of two sizes, both over the limit, have the same effect.
     fn clips(&mut self, inner: &ModuleOptimizer, parameter: &Parameter, limit: f64) -> bool {
         let effect = |gradient| {
             let shape = Shape::from(vec![2; parameter.shape.num_dims()]);
@@ -112,15 +129,13 @@ impl Clipping {
     }
 }
 
-fn excess(parameter: Option<usize>, norm: f64, limit: f64) -> Option<NormRatio> {
+fn ratio_over(parameter: Option<usize>, norm: f64, limit: f64) -> Option<NormRatio> {
     let ratio = norm / limit;
     (ratio > 1.0 && ratio.is_finite()).then_some(NormRatio { parameter, ratio })
 }
 
-fn scale_to(flat: &mut Flat, limit: f64, norm: f64) {
-    if norm > limit {
-        for tensor in flat {
-            *tensor = tensor.take().map(|tensor| tensor * (limit / norm));
-        }
+fn scale(flat: &mut Flat, factor: f64) {
+    for tensor in flat {
+        *tensor = tensor.take().map(|tensor| tensor * factor);
     }
 }

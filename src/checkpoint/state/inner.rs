@@ -10,15 +10,25 @@ use burn::optim::{ModuleOptimizer, OptimizerRecord};
 use burn::tensor::{Bytes, DType, Device};
 use burn_pack::{Reader, Scalar, Writer};
 
-use super::pack::File;
 use crate::backends::is_gpu;
+use crate::checkpoint::file::File;
 use crate::comm::panicked;
 use crate::model::{Parameter, probe};
 use crate::ops::device::catch_fault;
 use crate::{BoxError, Error};
 
+pub(in crate::checkpoint) const OPTIMIZER: &str = "optimizer.bpk";
+
+/// The file of a rank's own optimizer, under the methods in which each rank has one.
+pub(in crate::checkpoint) fn optimizer_of(rank: usize) -> String {
+    match rank {
+        0 => OPTIMIZER.into(),
+        _ => format!("optimizer-{rank}.bpk"),
+    }
+}
+
 /// The state of `optimizer` as it is now, under the ids that `ids` leads to. No values are copied yet.
-pub(super) fn file(
+pub(in crate::checkpoint) fn file(
     name: impl Into<String>,
     optimizer: &ModuleOptimizer,
     parameters: &[Parameter],
@@ -38,7 +48,7 @@ pub(super) fn file(
     Ok(File::new(name, move || pack(State::of(&optimizer)?, &ids)))
 }
 
-/// It refuses now what could not be loaded later.
+/// Refuses now what could not be loaded later.
 fn pack(state: State, ids: &HashMap<u64, u64>) -> Result<Bytes, BoxError> {
     let state = state.renamed(ids);
     for tensor in state
@@ -57,7 +67,7 @@ fn pack(state: State, ids: &HashMap<u64, u64>) -> Result<Bytes, BoxError> {
 }
 
 /// `optimizer` with the state in `bytes`. `ids` leads from the saved ids to today's.
-pub(super) fn restore(
+pub(in crate::checkpoint) fn restore(
     optimizer: &ModuleOptimizer,
     bytes: Vec<u8>,
     ids: &HashMap<u64, u64>,
@@ -96,20 +106,6 @@ pub(super) fn restore(
         _ => format!("it is of another optimizer: this one has no place for `{field}` of `{path}`"),
     }
     .into())
-}
-
-/// For each parameter id that has state, the types of its tensors.
-pub(crate) fn state_types(
-    optimizer: &ModuleOptimizer,
-) -> Result<HashMap<u64, Vec<DType>>, BoxError> {
-    let mut types = HashMap::<_, Vec<_>>::new();
-    for tensor in State::of(optimizer)?.tensors {
-        types
-            .entry(tensor.param_id.unwrap_or_default())
-            .or_default()
-            .push(tensor.dtype);
-    }
-    Ok(types)
 }
 
 fn path_of<'a>(name: &'a str, paths: &'a BTreeMap<String, String>) -> &'a str {

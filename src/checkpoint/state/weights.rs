@@ -9,26 +9,32 @@ use burn::module::Module;
 use burn::tensor::{Bytes, TensorData};
 use burn_pack::Reader;
 
-use super::Base;
 use crate::Result;
-use crate::model::tensors::{AnyTensor, Form, Replacer, for_each};
+use crate::checkpoint::file::File;
+use crate::features::{FrozenChecksums, checksum};
+use crate::model::tensors::{Form, Replacer, for_each};
 
-pub(super) fn checksum(tensor: &dyn AnyTensor) -> Result<u32> {
-    Ok(crc32fast::hash(tensor.read(Form::Stored)?.as_bytes()))
+pub(in crate::checkpoint) const MODEL: &str = "model.bpk";
+
+/// The file of the tensors in which a rank's model differs from the shared one.
+pub(in crate::checkpoint) fn model_of(rank: usize) -> String {
+    format!("model-{rank}.bpk")
 }
 
-pub(super) fn checksums(model: &impl Module) -> Result<Vec<u32>> {
+pub(in crate::checkpoint) fn checksums(model: &impl Module) -> Result<Vec<u32>> {
     for_each(model, |_, tensor| checksum(tensor))
         .into_iter()
         .collect()
 }
 
-/// A copy of the tensors whose positions and paths are `wanted`, under the ids that `ids` leads to.
-pub(super) fn copy(
+/// A file of the tensors whose positions and paths are `wanted`, under the ids that `ids` leads to.
+/// `None` if there are none.
+pub(in crate::checkpoint) fn file(
+    name: impl Into<String>,
     model: &impl Module,
     wanted: impl Fn(usize, &str) -> bool,
     ids: &HashMap<u64, u64>,
-) -> Result<Vec<burn_pack::Tensor>> {
+) -> Result<Option<File>> {
     let mut positions = 0..;
     let tensors = for_each(model, |path, tensor| {
         positions
@@ -41,11 +47,13 @@ pub(super) fn copy(
                 Ok(burn_pack::Tensor::new(path, dtype, shape, Some(id), bytes))
             })
     });
-    tensors.into_iter().flatten().collect()
+    let tensors = tensors.into_iter().flatten().collect::<Result<Vec<_>>>()?;
+    let is_needed = !tensors.is_empty();
+    Ok(is_needed.then(|| File::new(name, || Ok(burn_pack::Writer::new(tensors).into_bytes()?))))
 }
 
 /// Saved tensors that are known to fit a model.
-pub(super) struct SavedTensors {
+pub(in crate::checkpoint) struct SavedTensors {
     /// In the model's order.
     tensors: Vec<Option<TensorData>>,
     /// From each parameter's id when it was saved to its id now.
@@ -57,7 +65,7 @@ impl SavedTensors {
     pub fn unpack(
         bytes: Vec<u8>,
         model: &impl Module,
-        base: Option<&Base>,
+        base: Option<&FrozenChecksums>,
     ) -> Result<Self, String> {
         let read = |tensor: burn_pack::Tensor| {
             let (path, dtype, shape, id, bytes) =
@@ -84,7 +92,7 @@ impl SavedTensors {
                 ids.extend(id.map(|id| (id, tensor.id().val())));
                 Ok(Some(data))
             }
-            None => match base.map(|base| base.checksums.get(&path)) {
+            None => match base.map(|base| base.get(&path)) {
                 None => Ok(None),
                 Some(None) => Err(another(&path, "is not in it")),
                 Some(Some(&saved))

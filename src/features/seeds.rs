@@ -10,49 +10,54 @@ use crate::collective::Reducer;
 use crate::model::{Devices, Parameter};
 use crate::ops::device::download;
 
-#[derive(Default)]
 pub(crate) struct Seeds {
+    pub is_on: bool,
     pub key: Option<u64>,
 }
 
 impl Seeds {
-    /// After a broadcast. The process of rank 0 is left alone, so it draws what one device would.
-    pub fn part_ways(&self, parameters: &[Parameter], reducer: &Reducer) -> Result<()> {
-        let rank = reducer.policy.rank;
-        if self.key.is_none()
-            && rank > 0
-            && reducer.processes[rank] == rank
-            && !parameters.is_empty()
-        {
+    pub fn new(is_on: bool, key: Option<u64>) -> Self {
+        Self {
+            is_on,
+            key: key.filter(|_| is_on),
+        }
+    }
+
+    /// The process of rank 0 is left alone, so it draws what one device would.
+    pub fn after_broadcast(&self, parameters: &[Parameter], reducer: &Reducer) -> Result<()> {
+        let rank = reducer.policy().rank;
+        let leads_process = rank > 0 && reducer.membership().processes[rank] == rank;
+        if self.is_on && self.key.is_none() && leads_process && !parameters.is_empty() {
             Devices::of(parameters).seed(mixed(draw(parameters)?, rank as u64));
         }
         Ok(())
     }
 
     /// Draws the key in the first step, by when the program has set its seed.
-    pub fn prepare(&mut self, parameters: &[Parameter], reducer: &Reducer) -> Result<()> {
-        if self.key.is_none() && owns_generator(reducer) {
+    pub fn before_step(&mut self, parameters: &[Parameter], reducer: &Reducer) -> Result<()> {
+        if self.is_on && self.key.is_none() && owns_generator(reducer) {
             self.key = Some(draw(parameters)?);
         }
         Ok(())
     }
 
-    pub fn advance(&mut self, parameters: &[Parameter], reducer: &Reducer) {
+    pub fn after_step(&mut self, parameters: &[Parameter], reducer: &Reducer) {
         self.key = self.key.map(|key| mixed(key, u64::MAX));
         self.apply(parameters, reducer);
     }
 
-    /// With other ranks than were saved, several can have one key.
+    /// Seeds the generator. The rank counts too, since after a resume several ranks can have one key.
     pub fn apply(&self, parameters: &[Parameter], reducer: &Reducer) {
         if let Some(key) = self.key.filter(|_| owns_generator(reducer)) {
-            Devices::of(parameters).seed(mixed(key, reducer.policy.rank as u64));
+            Devices::of(parameters).seed(mixed(key, reducer.policy().rank as u64));
         }
     }
 }
 
 /// Threads draw from one generator, and so get different numbers. A lone rank is plain Burn.
 fn owns_generator(reducer: &Reducer) -> bool {
-    let (processes, own) = (&reducer.processes, reducer.processes[reducer.policy.rank]);
+    let processes = &reducer.membership().processes;
+    let own = processes[reducer.policy().rank];
     processes.len() > 1 && processes.iter().filter(|&&process| process == own).count() == 1
 }
 

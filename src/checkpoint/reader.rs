@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::folder::at;
+use serde::de::DeserializeOwned;
+
+use super::file::{at, from_cbor};
 use super::manifest::{Fingerprint, Manifest};
 use crate::comm::{Call, Receiver};
-use crate::{Error, Result, Worker};
+use crate::{BoxError, Error, Result, Worker};
 
 #[derive(Clone)]
 pub(super) struct Location {
@@ -39,8 +41,8 @@ impl Location {
 
 type Read<'a> = Box<dyn Fn(&Location) -> Result<Vec<u8>> + 'a>;
 
-/// It is the same on every rank.
-pub(super) struct Source<'a> {
+/// Every rank's reader lists the same files.
+pub(super) struct StateReader<'a> {
     pub manifest: Manifest,
     /// The folder of that manifest.
     pub home: PathBuf,
@@ -60,9 +62,14 @@ pub(super) fn heir(position: usize, (saved, saved_ranks): (usize, usize), ranks:
     }
 }
 
-impl Source<'_> {
+impl StateReader<'_> {
     pub fn has(&self, name: &str) -> bool {
         self.files.contains_key(name)
+    }
+
+    /// Whether the ranks were saved between two exchanges, each with weights of its own.
+    pub fn has_local_steps(&self) -> bool {
+        self.manifest.method.is_local() && self.manifest.moments_age > 0
     }
 
     /// The saved rank in whose place `rank` goes on.
@@ -94,6 +101,16 @@ impl Source<'_> {
         let parsed = parse(self.send(file, Receiver::All)?.unwrap_or_default());
         self.worker
             .all_ok(Call::Load, parsed.map_err(at(&file.path)))
+    }
+
+    /// Collective. Like [`fetch`](Self::fetch) for a CBOR file, and `None` if there is no such file.
+    pub fn shared_cbor<S: DeserializeOwned, T>(
+        &self,
+        name: &str,
+        upload: impl FnOnce(S) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let parse = |bytes: Vec<u8>| Ok::<_, BoxError>(upload(from_cbor(&bytes)?)?);
+        self.has(name).then(|| self.fetch(name, parse)).transpose()
     }
 
     /// Collective. Each rank gets the file that `name_of` gives it, if any, and all parse at once.

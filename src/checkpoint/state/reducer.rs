@@ -1,0 +1,100 @@
+//! Each rank's residuals, and the low-rank factors and the mask that all ranks share.
+
+use super::factors::{self, Factors};
+use super::{Layout, StateWriter, Stateful, arrays, method};
+use crate::checkpoint::file::{File, at, from_cbor};
+use crate::checkpoint::reader::{StateReader, heir};
+use crate::collective::{Counts, Reducer, ReducerState};
+use crate::comm::Call;
+use crate::method::delayed::DELAYED;
+use crate::model::Flat;
+use crate::reduce::Residual;
+use crate::{Residuals, Result};
+
+const MASK: &str = "live.cbor";
+
+fn residuals_of(rank: usize) -> String {
+    format!("residuals-{rank}.cbor")
+}
+
+impl Stateful for Reducer {
+    type Loaded = ReducerState;
+
+    fn save(&self, writer: &mut StateWriter, layout: &Layout) -> Result<()> {
+        if let Some(rank) = writer.rank {
+            let residuals = self.store().download(self.policy(), layout.worker)?;
+            writer.files.push(File::cbor(residuals_of(rank), residuals));
+            return Ok(());
+        }
+        let stored = Factors::download(self.store().factors(layout.worker)?, &layout.parameters)?;
+        writer
+            .files
+            .extend(stored.map(|stored| File::cbor(factors::NAME, stored)));
+        let mask = self.mask().map(|mask| mask.get()).unwrap_or_default();
+        arrays::save(MASK, [&mask, &Flat::new()], writer, layout)
+    }
+
+    fn load(&self, reader: &StateReader, layout: &Layout) -> Result<ReducerState> {
+        let [mask, _] = match self.mask() {
+            Some(_) => arrays::load(MASK, reader, layout)?,
+            None => Default::default(),
+        };
+        let mut residuals = load_residuals(reader, layout)?;
+        let upload = |stored: Factors| stored.upload(&layout.parameters, &layout.slots);
+        let factors = reader
+            .shared_cbor(factors::NAME, upload)?
+            .unwrap_or_default();
+        for (residual, factor) in residuals.iter_mut().zip(factors) {
+            residual.factor = factor;
+        }
+        let manifest = &reader.manifest;
+        Ok(ReducerState {
+            counts: Counts {
+                steps: manifest.steps,
+                skipped_steps: manifest.skipped_steps,
+                non_finite_run: manifest.non_finite_run,
+            },
+            exchanges: layout.policy.exchanges,
+            chosen: layout.policy.chosen,
+            residuals,
+            mask,
+        })
+    }
+}
+
+/// The saved ranks' residuals go round today's ranks, which keeps their sum.
+fn load_residuals(reader: &StateReader, layout: &Layout) -> Result<Vec<Residual>> {
+    let Layout {
+        parameters,
+        slots,
+        policy,
+        worker,
+        ..
+    } = layout;
+    let mut own = Residuals::new(policy, 0);
+    let mut absorb = |bytes: Vec<u8>| {
+        let saved = from_cbor(&bytes)?;
+        drop(bytes);
+        own.absorb(saved, parameters, slots)
+            .map_err(|error| error.to_string())
+    };
+    for parts in reader.parts.chunks(worker.size()) {
+        let name_of = |rank| {
+            let mut parts = parts.iter().enumerate();
+            let is_heir = |&(position, &saved): &_| {
+                heir(position, (saved, reader.manifest.ranks), worker.size()) == rank
+            };
+            parts.find(is_heir).map(|(_, &saved)| residuals_of(saved))
+        };
+        reader.fetch_own(name_of, &mut absorb)?;
+    }
+    // With the delay turned off, a delayed mean goes out with the next step, as a residual.
+    let (delayed, _) = method::place_of(DELAYED);
+    if reader.has(&delayed) && !layout.has_delay {
+        reader.fetch_own(|rank| (rank == 0).then(|| delayed.clone()), &mut absorb)?;
+    }
+    let uploaded = own
+        .upload(parameters, slots, policy)
+        .map_err(at(&reader.home));
+    worker.all_ok(Call::Load, uploaded)
+}

@@ -1,0 +1,12 @@
+//! What a step does beside its method. Each feature is one type that owns its state.
+
+mod base;
+mod clipping;
+mod seeds;
+mod set;
+mod widening;
+
+pub(crate) use base::{FrozenBase, FrozenChecksums, checksum};
+pub(crate) use clipping::Clipping;
+pub(crate) use seeds::Seeds;
+pub(crate) use set::{FeatureSettings, Features};
