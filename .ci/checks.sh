@@ -9,11 +9,13 @@ install mesa-vulkan-drivers libvulkan1 libopenmpi-dev openmpi-bin libclang-dev p
 export CARGO_INCREMENTAL=0 RUSTC_WORKSPACE_WRAPPER=$PWD/.ci/rustc
 
 # CubeCL's threads spin while they wait for each other. With few cores, that takes half the time of
-# the tests on wgpu. In this copy they yield at once.
+# the tests on wgpu. In this copy they soon sleep.
 mkdir -p "$CARGO_TARGET_DIR"
 patient=$(realpath "$CARGO_TARGET_DIR")/cubecl-common
 edited_copy cubecl-common "$patient" src/device/handle/channel.rs \
-    's/\(const SPIN_BUDGET_SERVER: u32 = \)[0-9_]*;/\11;/'
+    's/\(const SPIN_BUDGET_SERVER: u32 = \)[0-9_]*;/\11;/
+    s/\(const YIELD_BUDGET_SERVER: u32 = \)[0-9_]*;/\11;/
+    s/\(const PARK_STEP_SERVER: Duration = \).*;/\1Duration::from_millis(20);/'
 
 # shellcheck disable=SC2034 # The scripts use it.
 checks=(--profile checks --features "ndarray,_checks,mpi,tui,tokenizers" --config "paths=['$patient']")

@@ -4,6 +4,9 @@
 # Burn builds slowly, so the build outlives the checkout.
 export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/burn-compress/target}"
 
+# CubeCL's compilers make many errors that they handle, and each would capture a backtrace.
+export RUST_LIB_BACKTRACE=0
+
 # Mesa's software Vulkan needs this folder. The checks use it for scratch too.
 XDG_RUNTIME_DIR=$(mktemp -d)
 export XDG_RUNTIME_DIR

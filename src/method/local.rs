@@ -2,10 +2,8 @@
 
 use burn::tensor::Tensor;
 
-use super::{Context, Replica};
+use super::Context;
 use crate::collective::{Contribution, Policy, Share};
-use crate::comm::Description;
-use crate::model::Flat;
 use crate::{Error, Result, Skip};
 
 pub(crate) fn no_mean() -> Error {
@@ -38,30 +36,11 @@ pub(super) fn leave_on_fault(own: Result<Contribution>, context: &Context) -> Re
 }
 
 /// A step's weight in the mean of the ranks' updates.
-pub(super) fn samples_in(share: Share) -> usize {
+pub(super) fn samples_in(share: Share) -> u64 {
     match share {
-        Share::Samples(samples) => samples,
+        Share::Samples(samples) => samples as u64,
         Share::Equal | Share::Whole => 1,
     }
-}
-
-pub(super) fn changed_between_exchanges(model: &Description, before: &Description) -> Error {
-    let reason = format!(
-        "it has changed between exchanges, as {}",
-        model.difference(before)
-    );
-    Error::setting("model", reason)
-}
-
-/// The chosen parameters' shared weights. One without an anchor has not left them.
-pub(super) fn shared(anchors: &Flat, replica: &dyn Replica, chosen: &[bool]) -> Result<Flat> {
-    let anchors = chosen.iter().zip(anchors);
-    let is_resting = |(&is_chosen, anchor): (&bool, &Option<_>)| is_chosen && anchor.is_none();
-    let resting = replica.read(&anchors.clone().map(is_resting).collect::<Vec<_>>())?;
-    let pick = |((&is_chosen, anchor), resting): ((&bool, &Option<Tensor<1>>), _)| {
-        anchor.clone().filter(|_| is_chosen).or(resting)
-    };
-    Ok(anchors.zip(resting).map(pick).collect())
 }
 
 /// Nesterov's momentum on the mean update, as in CNTK's block momentum and in DiLoCo.
@@ -77,9 +56,6 @@ impl Nesterov {
         momentum: 0.0,
         rate: 1.0,
     };
-
-    /// The velocity's name in a checkpoint.
-    pub const VELOCITY: &str = "outer-velocity";
 
     /// A warm-up has neither the momentum nor the rate.
     pub fn under(self, policy: &Policy) -> Self {

@@ -8,6 +8,7 @@ mod local_state;
 pub(crate) mod one_bit_adam;
 pub(crate) mod outer;
 mod replica;
+mod round;
 pub(crate) mod updates;
 
 use std::fmt;

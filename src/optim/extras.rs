@@ -27,7 +27,7 @@ use crate::{CompressedOptimizer, Error, Result};
 /// let next_rate = || run_threads(2, |worker| {
 ///     let mut optim = CompressedOptimizerConfig::default().init(AdamConfig::new().init(), &worker)?;
 ///     let model = optim.broadcast(LinearConfig::new(8, 8).init(&Device::flex().autodiff()))?;
-///     let mut average = apply_running_updates(model);
+///     let mut average = model.valid();
 ///     let mut schedule = LinearLrSchedulerConfig::new(1.0, 0.0, 4).init()?;
 ///
 ///     let extras = Extras::new().scheduler("rate", &mut schedule).module("average", &mut average);

@@ -4,14 +4,15 @@
 //! A fragment lands after a fixed number of steps, however early its mean has come. So the link's
 //! speed changes how long a step waits, and never what it computes.
 
+mod fragments;
 mod schedule;
-mod state;
 
 use burn::tensor::Tensor;
 
+use self::fragments::Receipt;
 pub(crate) use self::schedule::FragmentSchedule;
-use self::state::{OuterState, Receipt};
 use super::local::{self, Nesterov};
+use super::round::Round;
 use super::{Algorithm, Context, Replica, Standing, State, Stepped};
 use crate::collective::{
     Contribution, Outcome, PendingSum, Policy, Proposal, Reducer, Share, Start,
@@ -23,7 +24,7 @@ use crate::{Error, Result, Worker};
 pub(crate) struct Outer {
     schedule: FragmentSchedule,
     outer: Nesterov,
-    state: OuterState,
+    round: Round,
     /// The exchange under way, and how to take it back.
     pending: Option<(PendingSum, Receipt)>,
     /// This rank's steps in a row, up to the last, whose gradients were not finite.
@@ -38,21 +39,21 @@ impl Outer {
         Self {
             schedule,
             outer,
-            state: OuterState::default(),
+            round: Round::default(),
             pending: None,
             non_finite_run: 0,
         }
     }
 
-    /// If `work` fails, the caller gets back the model as it is now, and the state fits that.
+    /// If `work` fails, the caller gets back the model as it is now, and the round fits that.
     fn atomically(
         &mut self,
         replica: &mut dyn Replica,
         work: impl FnOnce(&mut Self, &mut dyn Replica) -> Result<()>,
     ) -> Result<()> {
         replica.keep_copy();
-        let before = self.state.clone();
-        work(self, replica).inspect_err(|_| self.state = before)
+        let before = self.round.clone();
+        work(self, replica).inspect_err(|_| self.round = before)
     }
 
     fn step_locally(
@@ -74,8 +75,8 @@ impl Outer {
         } else if own.share != Share::Samples(0) {
             self.non_finite_run = 0;
         }
-        let samples = local::samples_in(own.share) as u64;
-        let stepped = self.state.step(replica, own.values, samples);
+        let samples = local::samples_in(own.share);
+        let stepped = self.round.step(replica, own.values, samples);
         context.worker.abort_on_error(stepped)
     }
 
@@ -85,11 +86,11 @@ impl Outer {
         outer: Nesterov,
         context: &mut Context,
     ) -> Result<()> {
-        let Some(means) = self.state.arrived.take() else {
+        let Some(means) = self.round.arrived.take() else {
             return Ok(());
         };
         context.check.note(context.parameters, &means);
-        let landed = self.state.land(replica, means, outer);
+        let landed = self.round.land(replica, means, outer);
         context.worker.abort_on_error(landed)
     }
 
@@ -101,22 +102,22 @@ impl Outer {
         rates: Vec<u64>,
         context: &mut Context,
     ) -> (Proposal, Receipt) {
-        let (parameters, state) = (context.parameters, &mut self.state);
+        let (parameters, round) = (context.parameters, &mut self.round);
         let (mut receipt, mut steps) = (Receipt::default(), 1);
         let contribute = || {
             let (exchanges, read) = (context.reducer.policy().exchanges, |chosen: &_| {
-                state.shared(replica, chosen)
+                round.shared(replica, chosen)
             });
             let checksum = context.check.checksum(parameters, exchanges, read)?;
             let updates;
-            (updates, receipt) = state.send(replica, chosen)?;
+            (updates, receipt) = round.send(replica, chosen)?;
             let samples;
             (samples, steps) = receipt.samples_and_steps(parameters);
             let share = Share::Samples(samples as usize);
             let mut own = Contribution::scanned(updates, share)?;
             if local::screen(&mut own, context).is_some() {
                 // This rank's weights have overflowed.
-                state.revert(replica, std::mem::take(&mut receipt))?;
+                round.revert(replica, std::mem::take(&mut receipt))?;
             }
             (own.rates, own.checksum) = (rates, checksum);
             Ok(own)
@@ -136,7 +137,7 @@ impl Outer {
         context: &mut Context,
     ) -> Result<()> {
         self.land(replica, self.outer, context)?;
-        let Some(chosen) = self.schedule.departure(context.parameters, self.state.age) else {
+        let Some(chosen) = self.schedule.departure(context.parameters, self.round.age) else {
             return Ok(());
         };
         let (proposal, receipt) = self.propose(replica, &chosen, rates, context);
@@ -154,21 +155,21 @@ impl Outer {
     ) -> Result<()> {
         let outer = self.outer.under(context.reducer.policy());
         self.land(replica, outer, context)?;
-        self.state.include_resting(context.parameters);
+        self.round.include_resting(context.parameters);
         let all = vec![true; context.parameters.len()];
         let (proposal, _) = self.propose(replica, &all, rates, context);
         // With no samples on any rank there is nothing to send, and no step was skipped for it.
         if let Outcome::Agreed(summation) = proposal.agree(context.worker)? {
-            self.state.arrived = Some(context.sum(*summation)?);
+            self.round.arrived = Some(context.sum(*summation)?);
         }
         self.land(replica, outer, context)?;
-        self.state.close(replica)
+        self.round.close(replica)
     }
 
     /// A lone worker exchanges nothing, since its anchor plus its update would differ from its weights by rounding.
     fn has_nothing_to_add(&self, context: &Context) -> Result<bool> {
         Ok(context.worker.size() == 1
-            && self.state.age == 0
+            && self.round.age == 0
             && context.reducer.store().norm(context.worker)? == 0.0)
     }
 }
@@ -185,12 +186,12 @@ impl Algorithm for Outer {
         context: &mut Context,
     ) -> Result<Stepped> {
         let mut own = local::leave_on_fault(own, context)?;
-        self.state.adopt(context.parameters)?;
-        let (rates, age) = (std::mem::take(&mut own.rates), self.state.age + 1);
+        self.round.adopt(context)?;
+        let (rates, age) = (std::mem::take(&mut own.rates), self.round.age + 1);
         let is_warming_up = context.reducer.policy().is_warming_up();
         if self.has_nothing_to_add(context)? {
             self.step_locally(replica, own, context)?;
-            self.state.forget();
+            self.round.forget();
         } else if is_warming_up || self.schedule.has_landing(context.parameters, age) {
             self.finish_sum(context.reducer, context.worker)?;
             self.atomically(replica, |this, replica| {
@@ -209,8 +210,8 @@ impl Algorithm for Outer {
     fn standing(&self) -> Standing {
         Standing {
             has_moments: self.outer.momentum > 0.0,
-            is_behind: self.pending.is_some() || self.state.arrived.is_some(),
-            moved: (self.state.age > 0).then(|| are_present(&self.state.local.anchors)),
+            is_behind: self.pending.is_some() || self.round.arrived.is_some(),
+            moved: self.round.moved(),
         }
     }
 
@@ -224,39 +225,38 @@ impl Algorithm for Outer {
         };
         let means = reducer.finish(pending, worker);
         if !matches!(means, Ok(Some(_))) {
-            self.state.unsend(receipt);
+            self.round.unsend(receipt);
         }
-        self.state.arrived = means?;
-        if let Some(means) = &self.state.arrived {
-            self.state.local.held_back = reducer.held_back(&are_present(means), worker)?;
+        self.round.arrived = means?;
+        if let Some(means) = &self.round.arrived {
+            self.round.local.held_back = reducer.held_back(&are_present(means), worker)?;
         }
         Ok(())
     }
 
     fn anchors(&mut self) -> &mut [Option<Tensor<1>>] {
-        &mut self.state.local.anchors
+        &mut self.round.local.anchors
     }
 
     fn forget_local_steps(&mut self) {
-        self.state.arrived = None;
-        self.state.forget();
+        self.round.forget();
     }
 
     fn converge(&mut self, replica: &mut dyn Replica, context: &mut Context) -> Result<()> {
-        if self.state.age == 0 {
+        if self.round.age == 0 {
             return Ok(());
         }
-        self.state.adopt(context.parameters)?;
+        self.round.adopt(context)?;
         self.atomically(replica, |this, replica| {
             this.exchange_all(replica, Vec::new(), context)
         })
     }
 
     fn save(&self, parameters: &[Parameter]) -> State {
-        self.state.save(parameters)
+        self.round.save(parameters)
     }
 
     fn load(&mut self, state: State, parameters: &[Parameter]) {
-        (self.state, self.non_finite_run) = (OuterState::load(state, parameters), 0);
+        (self.round, self.non_finite_run) = (Round::load(state, parameters), 0);
     }
 }

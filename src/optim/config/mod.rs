@@ -325,8 +325,7 @@ impl CompressedOptimizerConfig {
     /// 0's weights. On by default. A real difference, as from a missing broadcast, is an
     /// [`Error::RankMismatch`](crate::Error::RankMismatch) that names the rank and the parameter.
     ///
-    /// Turn it off if each rank trains a part of the model by itself, or if two optimizers with
-    /// local steps share one model.
+    /// Turn it off if each rank trains a part of the model by itself.
     ///
     /// # When replicas are compared
     ///
@@ -339,8 +338,9 @@ impl CompressedOptimizerConfig {
     /// passed, and whenever a sample shows a gap of over 1/4,096 of the norm. It looks only at the
     /// weights that its optimizer has updated.
     ///
-    /// Every flush and save compares all weights that need a gradient, in one exchange. A flush
-    /// mends them, and a save stores those of rank 0. A rescue meets no other rank, and compares
+    /// Every flush and save compares all weights that need a gradient, in one exchange. Once any
+    /// optimizer of the job takes local steps, each compares only its own. A flush mends them, and
+    /// averages those that are frozen by then. A save stores those of rank 0. A rescue meets no other rank, and compares
     /// nothing. `reduce` and `reduce_flush` only borrow the model, so they refuse a real difference
     /// and mend nothing.
     ///
@@ -352,8 +352,11 @@ impl CompressedOptimizerConfig {
     ///   device whose products are in TF32 beside one that has f32.
     /// - No value differs by more than 1/4 of the tensor's largest.
     /// - In a run's first 64 steps, a sample of the gap is at most 1/8 of how far that sample has
-    ///   moved, beside 512 units in the last place. So different optimizers show at any learning
-    ///   rate. The first two limits then grow with that movement too.
+    ///   moved, beside 512 units in the last place. So Adam beside SGD shows at any learning rate
+    ///   in f32. The first two limits then grow with that movement too.
+    ///
+    /// So a mend can hide another weight decay, or another optimizer at a low rate in half precision
+    /// or after a resume. Rank 0 logs the first mend.
     ///
     /// The inner optimizer's state is not compared or mended. Its drift stays in the last bits,
     /// since it follows the same gradients on all ranks.

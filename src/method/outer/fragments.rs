@@ -1,26 +1,12 @@
-//! How one rank's weights stand to those that all ranks share.
+//! Sends some of a round's updates off, and lands their mean while the local steps go on.
 
 use burn::tensor::Tensor;
 
 use crate::Result;
-use crate::comm::Description;
-use crate::method::local::{self, Nesterov};
-use crate::method::{LocalState, Replica, State, Tally};
-use crate::model::{Flat, Parameter, are_present, parameters};
-
-/// The name in a checkpoint of the means that have arrived.
-const ARRIVED: &str = "outer-mean";
-
-#[derive(Clone, Default)]
-pub(super) struct OuterState {
-    model: Description,
-    /// The steps since the replicas were last equal.
-    pub age: u64,
-    pub local: LocalState,
-    /// The mean update of the fragment that was sent last, until it lands.
-    pub arrived: Option<Flat>,
-    velocities: Flat,
-}
+use crate::method::local::Nesterov;
+use crate::method::round::Round;
+use crate::method::{LocalState, Replica, Tally};
+use crate::model::{Flat, Parameter, are_present};
 
 /// For each parameter that was sent: its index, and its start and tally until then.
 #[derive(Default)]
@@ -39,54 +25,13 @@ impl Receipt {
     }
 }
 
-impl OuterState {
-    fn new(parameters: &[Parameter]) -> Self {
-        Self {
-            model: parameters::describe(parameters),
-            age: 0,
-            local: LocalState::none(parameters.len()),
-            arrived: None,
-            velocities: vec![None; parameters.len()],
-        }
-    }
-
-    /// Starts afresh for another model, which a step can bring after `reset_residuals`.
-    pub fn adopt(&mut self, parameters: &[Parameter]) -> Result<()> {
-        let model = parameters::describe(parameters);
-        if model != self.model && self.age > 0 {
-            return Err(local::changed_between_exchanges(&model, &self.model));
-        }
-        if model != self.model {
-            *self = Self::new(parameters);
-        }
-        Ok(())
-    }
-
-    pub fn shared(&self, replica: &dyn Replica, chosen: &[bool]) -> Result<Flat> {
-        local::shared(&self.local.anchors, replica, chosen)
-    }
-
-    /// Steps the inner optimizer, and anchors the weights that move for the first time.
-    pub fn step(&mut self, replica: &mut dyn Replica, gradients: Flat, samples: u64) -> Result<()> {
-        let shared = self.shared(replica, &are_present(&gradients))?;
-        replica.step_inner(gradients)?;
-        let LocalState {
-            anchors, tallies, ..
-        } = &mut self.local;
-        for ((anchor, tally), shared) in anchors.iter_mut().zip(tallies).zip(shared) {
-            *tally += Tally {
-                steps: 1,
-                samples,
-                has_moved: shared.is_some(),
-            };
-            *anchor = anchor.take().or(shared);
-        }
-        self.age += 1;
-        Ok(())
-    }
-
+impl Round {
     /// How far this rank has moved the chosen parameters. Their next updates count from here.
-    pub fn send(&mut self, replica: &dyn Replica, chosen: &[bool]) -> Result<(Flat, Receipt)> {
+    pub(super) fn send(
+        &mut self,
+        replica: &dyn Replica,
+        chosen: &[bool],
+    ) -> Result<(Flat, Receipt)> {
         let local = &mut self.local;
         let has_moved = |(&is_chosen, tally): (&bool, &Tally)| is_chosen && tally.has_moved;
         let moved: Vec<bool> = chosen.iter().zip(&local.tallies).map(has_moved).collect();
@@ -107,7 +52,7 @@ impl OuterState {
 
     /// Makes the next exchange send every anchored parameter that is still trained, so that a flush
     /// delivers residuals too.
-    pub fn include_resting(&mut self, parameters: &[Parameter]) {
+    pub(super) fn include_resting(&mut self, parameters: &[Parameter]) {
         let LocalState {
             anchors, tallies, ..
         } = &mut self.local;
@@ -117,7 +62,7 @@ impl OuterState {
     }
 
     /// Takes back [`send`](Self::send), so that the next turn sends those steps too.
-    pub fn unsend(&mut self, receipt: Receipt) {
+    pub(super) fn unsend(&mut self, receipt: Receipt) {
         for (index, start, tally) in receipt.0 {
             self.local.starts[index] = start;
             self.local.tallies[index] += tally;
@@ -125,7 +70,7 @@ impl OuterState {
     }
 
     /// Puts what was just sent back to the shared weights, and forgets its steps.
-    pub fn revert(&mut self, replica: &mut dyn Replica, receipt: Receipt) -> Result<()> {
+    pub(super) fn revert(&mut self, replica: &mut dyn Replica, receipt: Receipt) -> Result<()> {
         let mut shared = vec![None; self.velocities.len()];
         for (index, ..) in receipt.0 {
             self.local.starts[index] = None;
@@ -138,7 +83,12 @@ impl OuterState {
     ///
     /// This rank keeps its steps since it sent the updates. It also keeps what the codec has
     /// held back of those, or it would take the same steps again while they wait in the residual.
-    pub fn land(&mut self, replica: &mut dyn Replica, means: Flat, outer: Nesterov) -> Result<()> {
+    pub(super) fn land(
+        &mut self,
+        replica: &mut dyn Replica,
+        means: Flat,
+        outer: Nesterov,
+    ) -> Result<()> {
         let active = are_present(&means);
         let (shared, mut weights) = (self.shared(replica, &active)?, replica.read(&active)?);
         let LocalState {
@@ -161,44 +111,5 @@ impl OuterState {
             weights[index] = Some(start.clone() + since);
         }
         replica.write(weights)
-    }
-
-    /// Once all has been exchanged, gives this rank the shared weights bit for bit.
-    pub fn close(&mut self, replica: &mut dyn Replica) -> Result<()> {
-        replica.write(self.forget().anchors)
-    }
-
-    /// Takes this rank's weights for the shared ones.
-    pub fn forget(&mut self) -> LocalState {
-        self.age = 0;
-        std::mem::replace(&mut self.local, LocalState::none(self.velocities.len()))
-    }
-
-    pub fn save(&self, parameters: &[Parameter]) -> State {
-        let own = if self.model == parameters::describe(parameters) {
-            self.clone()
-        } else {
-            Self::new(parameters)
-        };
-        State {
-            age: own.age,
-            arrays: vec![
-                (Nesterov::VELOCITY, own.velocities),
-                (ARRIVED, own.arrived.unwrap_or_default()),
-            ],
-            local: Some(own.local),
-        }
-    }
-
-    pub fn load(state: State, parameters: &[Parameter]) -> Self {
-        let mut arrays = state.arrays.into_iter().map(|(_, array)| array);
-        let fresh = Self::new(parameters);
-        Self {
-            age: state.age,
-            local: state.local.unwrap_or(fresh.local),
-            velocities: arrays.next().unwrap_or(fresh.velocities),
-            arrived: arrays.find(|means| means.iter().any(Option::is_some)),
-            model: fresh.model,
-        }
     }
 }
