@@ -31,7 +31,9 @@ refuse() {
 }
 
 here=$(realpath "$(dirname "$0")")
-backend='' logs=$here/logs limit=460 parts=() bench_options=() mnist_options=()
+backend='' logs=$here/logs limit=460 parts=() bench_options=()
+# A software adapter needs a minute for each epoch of the sample.
+mnist_options=(--epochs 5)
 while (($# > 0)); do
     [[ ! $1 =~ ^--(mnist|logs|limit|threads)$ || -n ${2-} ]] || refuse "$1 needs a value"
     case $1 in

@@ -12,7 +12,7 @@ use crate::{Compression, Result, Worker};
 
 /// Enough for a median that the slow first step does not decide.
 const STEPS_TO_FIRST_PICK: u64 = 5;
-/// A review costs one latency of the link, where these steps cost 48.
+/// A review pays one latency of the link, and the steps before it pay 48.
 const STEPS_PER_REVIEW: u64 = 16;
 
 pub(crate) struct Auto<A> {
@@ -108,7 +108,7 @@ impl Tuner {
     }
 }
 
-/// The lower one, since a pause to evaluate or to save is no step's compute.
+/// The lower median, so that a pause to evaluate or to save does not count as compute.
 fn median(times: &mut [Duration]) -> Duration {
     times.sort();
     let middle = times.len().saturating_sub(1) / 2;

@@ -57,7 +57,7 @@ impl StateWriter<'_> {
             .push(weights::file(MODEL, model, |_, _| true, &ids)?.unwrap_or_else(empty));
         if let Some(optimizer) = optimizer {
             self.files
-                .push(inner::file(OPTIMIZER, optimizer, &parameters, ids)?);
+                .push(inner::file(OPTIMIZER, optimizer, &parameters, ids));
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ use super::{Job, shards};
 use crate::comm::{Call, Receiver};
 use crate::{Error, Result, Worker};
 
-/// Collective. The ranks must have met.
+/// Collective. The caller must have run `meet_to_save`.
 pub(crate) fn save(
     job: &Job,
     root: &Path,

@@ -11,7 +11,7 @@ pub(super) const NAME: &str = "manifest";
 
 const MAGIC: &[u8; 8] = b"BURNCOMP";
 const VERSION: u32 = 1;
-/// Leaves room to count on.
+/// This limit keeps a loaded count from overflowing.
 const MAX_COUNT: u64 = u64::MAX / 2;
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -136,7 +136,7 @@ impl<'a, M: Module> Packer<'a, M> {
                 job.inner,
                 &layout.parameters,
                 self.ids.clone(),
-            )?);
+            ));
         }
         let mut writer = StateWriter {
             rank,

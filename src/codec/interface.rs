@@ -33,6 +33,7 @@ pub(crate) trait Codec: Send {
     }
 
     /// May write over the values, but not over the old residual, which a failed step still needs.
+    /// The same input must give the same bytes, since a commit may encode again.
     fn encode(&self, input: Input, columns: &Columns, turn: Turn) -> Encoded;
 
     /// Says why a payload of the right length cannot have come from `encode`.
@@ -49,13 +50,13 @@ pub(crate) trait Codec: Send {
     ) -> Tensor<1>;
 }
 
-/// When and where a codec is called. A codec that draws random numbers seeds them from this, so that
-/// all ranks decode alike and a resumed run repeats.
+/// When and where a codec is called, for one that needs random numbers. What `decode` must repeat, such
+/// as a rotation, may depend only on the exchange. What `encode` alone draws may depend on the rank too.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Turn {
     /// How many exchanges have come before. It is the same on all ranks, and checkpoints keep it.
     pub exchange: u64,
-    /// This rank's number among the owners.
+    /// The calling rank's number among the owners.
     pub rank: usize,
 }
 

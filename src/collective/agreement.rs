@@ -51,7 +51,7 @@ pub(crate) struct Proposal {
     pub(super) ranks: usize,
     pub(super) parameters: Vec<Parameter>,
     pub(super) agreed_model: AgreedModel,
-    /// A sum in place of a mean is not scaled.
+    /// Whether each rank's values are scaled by its share.
     pub(super) is_mean: bool,
     pub(super) prepared: Result<(Offer, Summation)>,
 }

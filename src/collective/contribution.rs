@@ -68,7 +68,7 @@ impl Contribution {
         }
     }
 
-    /// The values, to change. Any that the backward pass has sent are then out of date.
+    /// Lends the values, and so cancels any overlap. A change that makes them larger must update `largest`.
     pub fn values_to_change(&mut self) -> &mut Flat {
         self.was_sent_early = false;
         &mut self.values

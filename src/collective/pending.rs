@@ -7,6 +7,7 @@ use crate::ops::device::wait_for;
 use crate::{Result, Worker};
 
 /// Where a sum is to run.
+#[allow(clippy::large_enum_variant, reason = "it is only ever an argument")]
 pub(crate) enum Start {
     /// On the thread that waits for it.
     Inline(Summation),

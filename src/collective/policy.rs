@@ -137,7 +137,7 @@ impl Policy {
             .map_or(self.ranks, |hosts| hosts.count())
     }
 
-    /// The policy of a saved state.
+    /// The policy as it is after so many `exchanges`, with that `chosen` compression.
     pub fn after(&self, exchanges: u64, chosen: Option<Compression>) -> Self {
         Self {
             exchanges,

@@ -20,7 +20,8 @@ use crate::{Compression, Error, Result, Worker};
 /// steps that undo the excess would make the residual swing.
 const MOST_HELD_BACK: f64 = 1.25;
 
-/// It holds no worker, because it may itself live in a worker's background job.
+/// One rank's residuals, counts and codec policy. It holds no worker, because it may
+/// itself live in a worker's background job.
 pub(crate) struct Reducer {
     id: u32,
     membership: Membership,
@@ -39,7 +40,7 @@ pub(crate) struct Reducer {
     last_share: f64,
 }
 
-/// The same on every rank, but for skips between exchanges.
+/// These counts are equal on all ranks, except for skipped local steps.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Counts {
     pub steps: u64,
@@ -199,8 +200,8 @@ impl Reducer {
         summation.map(start).transpose()
     }
 
-    /// Every sum starts here. It counts as an exchange unless [`finish`](Self::finish) finds that it
-    /// gave no results.
+    /// Every sum begins here, though an inline one runs only in [`finish`](Self::finish). A sum counts
+    /// as an exchange unless it turns out to give no results.
     pub fn start(
         &mut self,
         start: Start,
@@ -245,7 +246,7 @@ impl Reducer {
                 self.work += sum.work;
                 (Ok(sum.results), false)
             }
-            // These two were counted as steps at their start.
+            // A failed `AllReduce` or delayed agreement was already counted as a step.
             Stage::Done(Err(error)) => (Err(error), call == Call::AllReduce),
             Stage::NotAgreed(skip) => (skip.map(Err), call == Call::Step),
             _ => unreachable!("the sum is complete"),
@@ -373,7 +374,7 @@ impl Reducer {
         self.policy.chosen = Some(compression);
     }
 
-    /// Puts the warm-ups to where they are after so many `exchanges`.
+    /// Sets the count of exchanges, which the warm-ups and a codec's `Turn` follow.
     pub fn set_warmup_progress(&mut self, exchanges: u64) {
         self.policy.exchanges = exchanges;
     }

@@ -1,4 +1,4 @@
-//! Carries the messages of every sum, on one level or on two.
+//! Drives the encoding and summing of every sum, and carries its messages on one level or on two.
 //!
 //! A wave makes a few hops. Every rank starts the same exchanges in the same order, each for one
 //! hop, and puts into each whatever it has ready for that hop. The receiver knows all lengths, so

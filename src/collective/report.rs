@@ -17,7 +17,7 @@ use crate::{Error, Result};
 pub struct Stats {
     /// Steps whose gradients were averaged.
     pub steps: u64,
-    /// Steps that all ranks skipped.
+    /// Steps that were skipped, including local ones that only this rank skipped.
     pub skipped_steps: u64,
     /// Steps whose gradients travelled during their [backward pass](crate::CompressedOptimizer::backward).
     pub overlapped_steps: u64,

@@ -17,7 +17,7 @@ pub(super) type SharedPlan = Arc<Mutex<Option<SumPlan>>>;
 #[derive(Default)]
 pub(crate) struct ResidualStore {
     pub(super) plan: SharedPlan,
-    /// Without one, any model will do.
+    /// While no model is bound, the store accepts any.
     model: Option<BoundModel>,
 }
 

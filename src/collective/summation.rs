@@ -33,7 +33,7 @@ pub(crate) struct Summation {
     pub(super) bucket_len: usize,
     pub(super) device: Device,
     pub(super) residuals: SharedPlan,
-    /// `None` on one level.
+    /// This is `None` unless the sum has two levels.
     pub(super) hosts: Option<Arc<Hosts>>,
     pub(super) flags: StepFlags,
     pub(super) mask: Option<NonzeroMask>,

@@ -16,7 +16,7 @@ pub(super) struct Link {
     pub all_have_channels: AtomicBool,
     pub timeout: Mutex<Duration>,
     place: Mutex<Place>,
-    has_failed: AtomicBool,
+    pub has_failed: AtomicBool,
     /// Whether the ranks have agreed to stop before their work is done.
     pub is_stopping: AtomicBool,
     pub poses_as_gpu: AtomicBool,

@@ -41,7 +41,7 @@ impl Worker {
             if time >= measurable || bytes == most {
                 let on_the_wire = time.saturating_sub(latency).max(Duration::from_micros(1));
                 return Ok(LinkSpeed {
-                    latency: latency,
+                    latency,
                     bytes_per_second: bytes as f64 / on_the_wire.as_secs_f64(),
                 });
             }

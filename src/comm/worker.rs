@@ -192,6 +192,11 @@ impl Worker {
         self.link.has_local_steps.load(Ordering::Relaxed)
     }
 
+    /// Whether an exchange has failed since the last recovery.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.link.has_failed.load(Ordering::Relaxed)
+    }
+
     /// If an exchange has failed, goes on with the ranks that are left. All of them must call it.
     pub(crate) fn shrink(&self) -> Result<()> {
         self.wait_idle();

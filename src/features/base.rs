@@ -36,7 +36,7 @@ impl FrozenBase {
         }
     }
 
-    /// Takes the first model that it sees for the one that a new run would build.
+    /// Records the frozen tensors of the first model seen, which is the one that a new run would build.
     pub fn note(&mut self, model: &impl Module) -> Result<()> {
         if self.is_on && self.checksums.is_none() {
             self.checksums = Some(frozen_in(model)?);

@@ -54,7 +54,8 @@ impl Seeds {
     }
 }
 
-/// Threads draw from one generator, and so get different numbers. A lone rank is plain Burn.
+/// A rank owns the generator if it has peers and is alone in its process. Threads share one generator,
+/// and so get different numbers anyway.
 fn owns_generator(reducer: &Reducer) -> bool {
     let processes = &reducer.membership().processes;
     let own = processes[reducer.policy().rank];

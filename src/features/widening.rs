@@ -36,7 +36,7 @@ impl Widening {
         (self.is_on == Some(true)).then(default_type)
     }
 
-    /// Any state that is there decides. Without, a model of mixed types widens from the start, so
+    /// Existing optimizer state decides the type. Without any, a model of mixed types widens from the start, so
     /// that saving changes no bit. One of a single type keeps its optimizer's smaller state.
     pub fn decide(&mut self, inner: &ModuleOptimizer, parameters: &[Parameter]) -> Result<()> {
         if self.is_on.is_some() {

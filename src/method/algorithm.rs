@@ -59,7 +59,7 @@ pub(crate) trait Algorithm: Send {
         None
     }
 
-    /// Between two exchanges, the weights that all ranks share, where this rank has left them.
+    /// An anchor is the value that all ranks share of a weight which this rank has moved since.
     fn anchors(&mut self) -> &mut [Option<Tensor<1>>] {
         &mut []
     }
@@ -100,7 +100,7 @@ impl Context<'_> {
     pub fn sum(&mut self, summation: Summation) -> Result<Flat> {
         Ok(self
             .try_sum(summation)?
-            .expect("only late values can be refused"))
+            .expect("only values made after the agreement make a sum skip"))
     }
 
     /// Like [`sum`](Self::sum), or `None` if all ranks skip the step over its late values.

@@ -111,7 +111,7 @@ impl CompressedOptimizer {
         let read = |chosen: &[bool]| {
             let mut weights = parameters::read(model, parameters, chosen)?;
             for (weights, anchor) in weights.iter_mut().zip(&*anchors) {
-                // The anchors of another model do not fit, and the step refuses that model.
+                // Anchors of another shape are ignored, since the step will refuse that model.
                 if let Some((weights, anchor)) = weights.as_mut().zip(anchor.as_ref())
                     && weights.shape() == anchor.shape()
                 {

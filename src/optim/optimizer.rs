@@ -17,8 +17,8 @@ use crate::{Compression, Forecast, Method, Result, Skip, Stats, StepError, Worke
 ///
 /// Make it with [`CompressedOptimizerConfig::init`](crate::CompressedOptimizerConfig::init).
 /// Every rank calls [`broadcast`](Self::broadcast) once and then [`step`](Self::step) equally
-/// often. On CPUs, the trained parameters are then bit-identical on all ranks after each step. GPUs
-/// can differ in their last bits, which the ranks [mend](crate::CompressedOptimizerConfig::with_replica_check).
+/// often. On CPUs, the trained parameters are then bit-identical on all ranks after each step, or under
+/// local steps after each flush. GPUs can differ in their last bits, which the ranks [mend](crate::CompressedOptimizerConfig::with_replica_check).
 /// With one worker nothing is compressed, and it equals the inner optimizer.
 ///
 /// A run repeats exactly for a seed. The exception is ranks on threads whose model draws from Burn's
@@ -201,7 +201,7 @@ impl CompressedOptimizer {
     ///
     /// A parameter with no gradient on this rank counts as zero here. One with none on any rank
     /// is left alone. If any rank has a NaN or infinite gradient, all return their model
-    /// unchanged, and [`last_skip`](Self::last_skip) says why.
+    /// unchanged, and [`last_skip`](Self::last_skip) says why. In a local step only that rank skips.
     ///
     /// # Errors
     ///
@@ -257,7 +257,7 @@ impl CompressedOptimizer {
         model: &M,
         grads: GradientsParams,
     ) -> Result<Option<GradientsParams>> {
-        self.mean(model, grads, Share::Equal)
+        self.reduce_with(model, grads, Share::Equal)
     }
 
     /// The first half of [`step_weighted`](Self::step_weighted). See [`reduce`](Self::reduce).
@@ -267,7 +267,7 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         samples: usize,
     ) -> Result<Option<GradientsParams>> {
-        self.mean(model, grads, Share::Samples(samples))
+        self.reduce_with(model, grads, Share::Samples(samples))
     }
 
     /// The delayed mean that [`flush`](Self::flush) would apply. See [`reduce`](Self::reduce).

@@ -1,4 +1,4 @@
-//! The phases of a step. Each feature is called here, in the phase in which it acts.
+//! The phases of a step. This file calls each feature in its phase. Broadcasts and saves call some too.
 
 use burn::module::Module;
 use burn::optim::{GradientsParams, ModuleOptimizer};
@@ -23,7 +23,8 @@ impl CompressedOptimizer {
         let parameters = &parameters::list(&model);
         // Mend: replicas that the last agreement has shown to differ take rank 0's weights.
         let model = self.mend_if_drifted(model, parameters)?;
-        // Prepare: this rank's gradients are checked and clipped. An error goes to all ranks.
+        // Prepare: this rank's gradients are checked and clipped. An error stays in `own`, so that the
+        // agreement reports it to all ranks.
         let own = (self.prepare(&model, parameters, grads, share))
             .and_then(|own| self.prepare_update(own, &model, parameters, &stepper));
         let model = self.with_replica(model, parameters, stepper, |step, replica| {
@@ -39,7 +40,7 @@ impl CompressedOptimizer {
     }
 
     /// The phases of a step that do not change the model, for [`reduce`](Self::reduce).
-    pub(super) fn mean(
+    pub(super) fn reduce_with(
         &mut self,
         model: &impl Module,
         grads: GradientsParams,
@@ -93,6 +94,7 @@ impl CompressedOptimizer {
                 parameters.iter().map(|one| one.is_trained),
             ))?);
         }
+        // This scans the gradients, unless `backward` has sent them.
         let mut own = features.overlap.contribution(gradients, share, reducer)?;
         // Between two exchanges, the model does not hold the weights that the ranks share.
         if self.algorithm.standing().moved.is_none() {
@@ -197,7 +199,7 @@ impl Step<'_> {
         self.finish_means(means)
     }
 
-    /// Makes means ready for the inner optimizer.
+    /// Clips the means, and notes which parameters they update.
     pub fn finish_means(&mut self, mut means: Option<Flat>) -> Result<Option<Flat>> {
         let Context {
             parameters,

@@ -81,55 +81,60 @@ impl TrainingLoop {
     ///
     /// After a [recovery](CompressedOptimizer::recover), `train` is called again, perhaps with no steps
     /// left. So it must take its place in the data and its learning rate from
-    /// [`progress`](TrainingRun::progress), and split the data anew each time.
+    /// [`progress`](TrainingRun::progress), and split the data anew each time. A stop or a recovery
+    /// can skip the code between two steps, so put any that must run before its step, not after it.
+    ///
+    /// The ranks wait for each other at the end, so do one rank's long work, such as an export, after this call.
     ///
     /// # Errors
     ///
-    /// Those of a load or a recovery, and any from `train` but an [`Error::Comm`] that it recovers from.
+    /// Those of a load or a recovery, and any from `train` that no failed exchange has caused. Also
+    /// that of an exchange which fails again, with no rank lost and no step taken since the last time.
     pub fn run<M: Module, P: Serialize + DeserializeOwned, T>(
         mut self,
         optim: &mut CompressedOptimizer,
         model: M,
         start: P,
-        mut train: impl FnMut(&mut TrainingRun<M, P>) -> Result<T, BoxError>,
+        train: impl FnMut(&mut TrainingRun<M, P>) -> Result<T, BoxError>,
     ) -> Result<Option<T>, BoxError> {
-        if !self.fails_fast && !matches!(self.store, Store::None) {
+        let (model, saved) = self.store.load(optim, model).map_err(Error::from)?;
+        let hears_signals = !self.fails_fast && !matches!(self.store, Store::None);
+        let was_listening = optim.signals.is_some();
+        if hears_signals {
             optim.stop_on_signals()?;
         }
-        let (model, saved) = self.store.load(optim, model).map_err(Error::from)?;
-        let mut run = TrainingRun {
+        let run = TrainingRun {
             optim,
             model: Some(model),
             progress: saved.unwrap_or(start),
             store: self.store,
+            hears_signals,
+            is_stopped: false,
+            may_lack_save: false,
         };
-        loop {
-            let ended = match train(&mut run) {
-                Err(error) if error.is::<Stopped>() => Ok(None),
-                ended => ended.map(Some),
-            };
-            match ended.and_then(|value| Ok(run.finish().map(|()| value)?)) {
-                Err(error)
-                    if !self.fails_fast && matches!(error.downcast_ref(), Some(Error::Comm(_))) =>
-                {
-                    log::warn!("recovering from a failed exchange: {error}");
-                    run.recover()?;
-                }
-                ended => return ended,
-            }
+        let ended = run.until_finished(train, self.fails_fast);
+        // After a stop, the launcher may pass the same signal on again.
+        if !was_listening && !matches!(ended, Ok(None)) {
+            optim.signals = None;
         }
+        ended
     }
 }
 
 /// The model, the optimizer and the progress of a [`TrainingLoop`].
 ///
 /// The progress changes only together with a step, so a failure never repeats a step or skips one.
+/// Only a [delayed](crate::CompressedOptimizerConfig::with_delay) gradient that is under way is lost.
 pub struct TrainingRun<'a, M, P> {
     optim: &'a mut CompressedOptimizer,
     /// It is `None` only while the optimizer has the model. A clone would double the weights' memory.
     model: Option<M>,
     progress: P,
     store: Store,
+    hears_signals: bool,
+    is_stopped: bool,
+    /// Whether a recovery has come since the last save, and so may have interrupted one.
+    may_lack_save: bool,
 }
 
 const MODEL_IS_BACK: &str = "the optimizer gives the model back unless it panics";
@@ -190,7 +195,68 @@ impl<M: Module, P: Serialize + DeserializeOwned> TrainingRun<'_, M, P> {
     /// Saves a checkpoint, if the loop has any. Every rank calls it.
     pub fn save(&mut self) -> Result<()> {
         let model = self.model.as_ref().expect(MODEL_IS_BACK);
-        self.store.save(self.optim, model, &self.progress)
+        self.store.save(self.optim, model, &self.progress)?;
+        self.may_lack_save = false;
+        Ok(())
+    }
+
+    fn until_finished<T>(
+        mut self,
+        mut train: impl FnMut(&mut Self) -> Result<T, BoxError>,
+        fails_fast: bool,
+    ) -> Result<Option<T>, BoxError> {
+        let (mut value, mut recovered_at) = (None, None);
+        loop {
+            let Err(error) = self.attempt(&mut train, &mut value, recovered_at.is_some()) else {
+                return Ok(value.flatten());
+            };
+            // The user's code may have wrapped the error, so the transport is asked too.
+            let is_from_exchange = matches!(error.downcast_ref(), Some(Error::Comm(_)));
+            if fails_fast || !(is_from_exchange || self.optim.worker.has_failed()) {
+                return Err(error);
+            }
+            log::warn!("recovering from a failed exchange: {error}");
+            if let Err(failure) = self.recover() {
+                return Err(if is_from_exchange {
+                    failure.into()
+                } else {
+                    error
+                });
+            }
+            let now = (self.optim.worker.size(), self.optim.stats().steps);
+            if recovered_at.replace(now) == Some(now) {
+                return Err(error);
+            }
+        }
+    }
+
+    /// Puts the result of `train` into `value`, and waits until all ranks have theirs. After a
+    /// recovery, `train` runs again only if some rank has none.
+    fn attempt<T>(
+        &mut self,
+        train: &mut impl FnMut(&mut Self) -> Result<T, BoxError>,
+        value: &mut Option<Option<T>>,
+        has_recovered: bool,
+    ) -> Result<(), BoxError> {
+        let worker = self.optim.worker.metered();
+        if has_recovered && worker.mean([f64::from(value.is_none())], 1)? != [0.0] {
+            (*value, self.is_stopped, self.may_lack_save) = (None, false, true);
+        }
+        if value.is_none() {
+            let trained = train(self);
+            let trained = if self.is_stopped {
+                None
+            } else {
+                Some(trained?)
+            };
+            if self.may_lack_save {
+                self.save()?;
+            }
+            self.store.wait(self.optim)?;
+            *value = Some(trained);
+        }
+        // A rank that left earlier could take the last step with it, while the others still need that.
+        Ok(worker.barrier()?)
     }
 
     fn update(
@@ -208,17 +274,12 @@ impl<M: Module, P: Serialize + DeserializeOwned> TrainingRun<'_, M, P> {
 
     fn advance(&mut self, next: P) -> Result<(), BoxError> {
         self.progress = next;
-        if !self.optim.should_stop() {
+        if !self.hears_signals || !self.optim.should_stop() {
             return Ok(());
         }
         self.save()?;
+        self.is_stopped = true;
         Err(Stopped.into())
-    }
-
-    /// A rank that left earlier could take the last step with it, while the others still need that to recover.
-    fn finish(&mut self) -> Result<()> {
-        self.store.wait(self.optim)?;
-        self.optim.worker.metered().barrier()
     }
 
     fn recover(&mut self) -> Result<()> {

@@ -19,7 +19,7 @@ use crate::ops::device::download;
 use crate::ops::flat;
 use crate::ops::gradient_hook::{Gradient, GradientHook, with_gradient_hook};
 
-/// The gradient of this shape that has so many before it. Another batch size does not change it.
+/// A shape, and how many gradients of that shape came before. Another batch size changes neither.
 pub(crate) type ReadyPoint = (Shape, usize);
 
 /// The gradients of `loss`. `watcher` is shown each one that the pass makes, and comes back after it.

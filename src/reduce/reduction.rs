@@ -15,7 +15,7 @@ use super::{ReduceScatter, Schedule, SumPlan, Weighting, Work};
 use crate::codec::{Encoded, Payload};
 use crate::{Error, Result};
 
-/// The share of the gradients' memory that may wait for the commit, before time is spent to save some.
+/// Above this share of the gradients' memory, an owner sums again at the commit to save some.
 const WAITING_MEMORY: f64 = 0.22;
 
 /// Whether an owner keeps every rank's stripes until the commit, in place of its new residual.

@@ -215,7 +215,7 @@ impl Residual {
         }
     }
 
-    /// Makes `rank` send what it owed for its stripe along with its own values. So nothing is
+    /// Moves the owner residual of `rank` into its sender residual. So nothing is
     /// lost, and nothing moves between ranks.
     pub(super) fn disown(&mut self, slot: &Slot, rank: usize) {
         let Some(owned) = self.take_owned(slot, rank) else {

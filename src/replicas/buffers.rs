@@ -83,7 +83,7 @@ impl BufferSync {
         }
     }
 
-    /// The steps before a save may have left a merge to their delayed mean. It costs one exchange at most.
+    /// The first step after a load merges the buffers, in case a delayed mean had a merge pending.
     pub fn resumed(&self) -> Self {
         Self {
             is_quiet: !self.is_on,

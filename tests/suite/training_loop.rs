@@ -3,6 +3,8 @@
 #![cfg(feature = "flex")]
 
 use std::path::Path;
+use std::sync::Barrier;
+use std::time::Duration;
 
 use burn::prelude::*;
 use burn_compress::{BoxError, Checkpoints, Error, TrainingLoop, Worker, run_threads};
@@ -118,6 +120,100 @@ fn the_survivors_rescue_their_last_step() {
     };
     assert_eq!(run(3), [Some(3), Some(3), None]);
     assert_eq!(run(2), [Some(3); 2]);
+}
+
+/// Rank 2 dies in each exchange after the last step, and its last message misses rank 1.
+#[test]
+fn a_loss_at_the_end_costs_no_save_and_repeats_no_finished_loop() {
+    let run = |folder: &Path, deaths| {
+        let cluster = Cluster {
+            deaths,
+            ..Cluster::of(&[0; 3])
+        };
+        cluster.run(|worker, node| {
+            let (mut optim, mut ends) = (sgd(&small_config("none"), &worker), 0);
+            let model = Bag::new(&[40], &Device::flex());
+            let training = TrainingLoop::new().with_checkpoints(folder);
+            let first = training.run(&mut optim, model, 0, |run| {
+                let first = *run.progress();
+                for step in first..2 {
+                    run.step(0.1, run.model().random_gradients(0, step), step + 1)?;
+                    node.arm_if(step == 1);
+                    run.save()?;
+                }
+                ends += 1;
+                Ok(first)
+            });
+            (first.ok().flatten(), ends, node.exchanges())
+        })
+    };
+    let exchanges = run(TempDir::new().unwrap().path(), Vec::new())[2].2;
+    for (after, unreached) in [(0, None), (1, None), (exchanges - 1, Some(1))] {
+        let folder = TempDir::new().unwrap();
+        let results = run(
+            folder.path(),
+            vec![Death {
+                rank: 2,
+                after,
+                unreached,
+            }],
+        );
+        for (first, ends, _) in &results[..2] {
+            assert!(first.is_some() && *ends == 1, "after {after}: {results:?}");
+        }
+        assert_eq!(
+            run(folder.path(), Vec::new())[0].0,
+            Some(2),
+            "after {after}"
+        );
+    }
+}
+
+#[test]
+fn a_loss_is_survived_though_the_loop_wraps_its_error() {
+    let sizes = Cluster::of(&[0; 3]).run(|worker, node| {
+        let mut optim = sgd(&small_config("none"), &worker);
+        let size = TrainingLoop::new().run(&mut optim, Bag::new(&[40], &Device::flex()), 0, |_| {
+            if node.id == 2 {
+                return Err("it breaks down".into());
+            }
+            worker
+                .barrier()
+                .map_err(|error| format!("cannot validate: {error}"))?;
+            Ok(worker.size())
+        });
+        size.ok().flatten()
+    });
+    assert_eq!(sizes, [Some(2), Some(2), None]);
+}
+
+/// Rank 0 comes to the exchange only once rank 1 has given up on it, so no rank is ever lost.
+#[test]
+fn an_exchange_that_keeps_failing_ends_the_loop() {
+    let has_timed_out = Barrier::new(2);
+    let calls = Cluster::of(&[0; 2]).run(|worker, _| {
+        let (mut optim, mut calls) = (sgd(&small_config("none"), &worker), 0);
+        let ended =
+            TrainingLoop::new().run(&mut optim, Bag::new(&[40], &Device::flex()), 0, |_| {
+                calls += 1;
+                let mut met = Ok(());
+                if worker.rank() == 1 {
+                    worker.set_timeout(Duration::from_millis(20));
+                    met = worker.barrier();
+                    worker.set_timeout(Duration::from_secs(60));
+                }
+                has_timed_out.wait();
+                Ok(met
+                    .and_then(|()| worker.barrier())
+                    .and_then(|()| worker.barrier())?)
+            });
+        assert!(matches!(
+            ended.unwrap_err().downcast_ref(),
+            Some(Error::Comm(_))
+        ));
+        calls
+    });
+    assert_eq!(calls, [2, 2]);
 }
 
 #[test]

@@ -32,7 +32,7 @@ pub(crate) struct Written {
 }
 
 impl Save {
-    /// Collective. The ranks must have met.
+    /// Collective. The caller must have run `meet_to_save`.
     pub fn begin(
         job: &Job,
         root: &Path,

@@ -10,12 +10,12 @@ use burn::optim::{ModuleOptimizer, OptimizerRecord};
 use burn::tensor::{Bytes, DType, Device};
 use burn_pack::{Reader, Scalar, Writer};
 
+use crate::BoxError;
 use crate::backends::is_gpu;
 use crate::checkpoint::file::File;
 use crate::comm::panicked;
 use crate::model::{Parameter, probe};
 use crate::ops::device::catch_fault;
-use crate::{BoxError, Error};
 
 pub(in crate::checkpoint) const OPTIMIZER: &str = "optimizer.bpk";
 
@@ -33,19 +33,17 @@ pub(in crate::checkpoint) fn file(
     optimizer: &ModuleOptimizer,
     parameters: &[Parameter],
     ids: HashMap<u64, u64>,
-) -> Result<File, Error> {
+) -> File {
     // A clone of an optimizer shares its tensors behind an `Arc`, which `for_another_thread` cannot
     // reach. A GPU's record is safe on any thread, and fetches its bytes at their first use.
     // Loaded state lies on the default device until its parameter is stepped.
     if is_gpu(&Device::default()) || parameters.iter().any(|one| is_gpu(&one.device)) {
-        let record = catch_fault(|| optimizer.to_record())?;
-        return Ok(File::new(name, move || {
-            pack(State::from_record(record)?, &ids)
-        }));
+        let record = catch_fault(|| optimizer.to_record());
+        return File::new(name, move || pack(State::from_record(record?)?, &ids));
     }
     // Burn changes no tensor that has two owners, so the clone keeps today's values.
     let optimizer = optimizer.clone();
-    Ok(File::new(name, move || pack(State::of(&optimizer)?, &ids)))
+    File::new(name, move || pack(State::of(&optimizer)?, &ids))
 }
 
 /// Refuses now what could not be loaded later.

@@ -15,7 +15,7 @@ use crate::{BoxError, Error, Residuals, Result};
 /// Far more than a few rounds can have.
 const MAX_STEPS: u64 = 1 << 40;
 
-/// An array's file, and its place there. The two names of the first line are of different methods.
+/// An array's file, and its place there. Two arrays can share a place if no method has both.
 pub(super) fn place_of(name: &str) -> (String, usize) {
     match name {
         "adam-momentum" | "outer-velocity" => ("moments.cbor".into(), 0),

@@ -35,7 +35,7 @@ impl FragmentSchedule {
             .min(parameters.len() as u64)
     }
 
-    /// The remainder, in rounds, of the steps after which a fragment leaves.
+    /// The step of each round after which a fragment leaves.
     fn turn_of(self, fragment: u64, count: u64) -> u64 {
         (fragment + 1) * self.local_steps / count % self.local_steps
     }

@@ -153,7 +153,8 @@ impl CompressedOptimizerConfig {
     /// For [`Method::Outer`]: how many steps a fragment has for its exchange, before a step waits
     /// for it. The default, 0, stands for one in 25 of the local steps, rounded up.
     ///
-    /// More steps hide a slower link, and cost some accuracy. A fragment always lands before the
+    /// More steps hide a slower link, and cost some accuracy: in a PyTorch copy of `char_lm`,
+    /// twelve ended with a 1.4% higher loss than two. A fragment always lands before the
     /// next one leaves, so more than a quarter of the local steps is of no use.
     ///
     /// A step does not wait if three latencies and a quarter of one exchange of the whole model fit

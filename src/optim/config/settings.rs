@@ -123,7 +123,7 @@ impl Settings {
         plain
     }
 
-    /// At the ratios of the outer method, dense vectors would take much of the traffic.
+    /// The outer method compresses small tensors too, or they would take much of its traffic.
     fn dense_below(&self) -> usize {
         let usual = if self.method == Method::Outer {
             0
@@ -151,6 +151,7 @@ impl Settings {
         }
     }
 
+    /// `Auto` only passes calls on, unless the compression is `auto`.
     pub fn algorithm(&self, ranks: usize) -> Box<dyn Algorithm> {
         let outer = Nesterov {
             momentum: self.outer_momentum(),
