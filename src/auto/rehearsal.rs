@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::backends::{check_support, is_gpu};
 use crate::collective::{Policy, Summation};
+use crate::compat::device::wait_for;
 use crate::model::Parameter;
-use crate::ops::device::wait_for;
 use crate::reduce::{Slot, Weighting};
 use crate::{Compression, Result, ThreadCommunicator, Worker};
 

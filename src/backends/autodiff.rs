@@ -1,19 +1,17 @@
 //! The backward passes of [`GradientOps`].
 
-use std::marker::PhantomData;
-
 use burn::backend::autodiff::NodeId;
 use burn::backend::autodiff::checkpoint::base::Checkpointer;
 use burn::backend::autodiff::checkpoint::strategy::CheckpointStrategy;
-use burn::backend::autodiff::grads::{DistributedRegistration, GradID, Gradients};
+use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
 use burn::backend::tensor::{FloatTensor, IntTensor};
-use burn::backend::{Autodiff, Backend, BackendTensor, TensorMetadata, TensorPrimitive};
+use burn::backend::{Autodiff, Backend, BackendTensor, TensorMetadata};
 use burn::backend::{DispatchKindConversion, DispatchTensor};
-use burn::tensor::container::TensorContainer;
 use burn::tensor::{IntDType, Tensor};
 
-use super::{BlockOps, CustomBackward, Gradient, GradientHook, GradientOps};
+use super::{BlockOps, CustomBackward, GradientOps};
+use crate::compat::{GradientHook, HookBackward};
 use crate::layout::Blocks;
 
 impl<B: BlockOps, C: CheckpointStrategy> GradientOps for Autodiff<B, C>
@@ -141,40 +139,6 @@ where
             let gradient = DispatchTensor::from_backend(BackendTensor::<B>::Float(gradient));
             let data = (ops.state.0)(Tensor::from_dispatch(gradient));
             grads.register::<B>(input.id, B::float_from_data(data, &device));
-        }
-    }
-}
-
-/// Runs first, and swaps Burn's store of gradients for one that reports each entry, as Burn's own
-/// data parallelism does.
-#[derive(Debug)]
-struct HookBackward;
-
-impl<B: Backend> Backward<B, 1> for HookBackward
-where
-    DispatchTensor: DispatchKindConversion<B>,
-{
-    type State = GradientHook;
-
-    fn backward(self, ops: Ops<GradientHook, 1>, grads: &mut Gradients, _: &mut Checkpointer) {
-        let ones = grads.consume::<B>(&ops.node);
-        if let [Some(loss)] = ops.parents {
-            let reporter = Reporter::<B>(ops.state, PhantomData);
-            *grads = Gradients::new_distributed::<B>(loss, ones, Box::new(reporter));
-        }
-    }
-}
-
-struct Reporter<B>(GradientHook, PhantomData<B>);
-
-impl<B: Backend> DistributedRegistration for Reporter<B>
-where
-    DispatchTensor: DispatchKindConversion<B>,
-{
-    fn on_register(&mut self, node: &NodeId, store: &mut TensorContainer<GradID>) {
-        if let Some(TensorPrimitive::<B>::Float(gradient)) = store.get(&node.value) {
-            let gradient = DispatchTensor::from_backend(BackendTensor::<B>::Float(gradient));
-            (self.0.0)(Gradient(gradient));
         }
     }
 }

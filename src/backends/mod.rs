@@ -16,6 +16,6 @@ mod host_integer;
 mod ndarray;
 mod support;
 
-pub(crate) use extension::gradients::{CustomBackward, Gradient, GradientHook, GradientOps};
+pub(crate) use extension::gradients::{CustomBackward, GradientOps};
 pub(crate) use extension::{blocks::BlockOps, compression::CompressionOps, integer::IntegerOps};
 pub(crate) use support::{check_support, is_gpu, len_limit, share_memory};

@@ -9,8 +9,8 @@ use burn::tensor::{DType, Tensor, TensorData};
 use serde::{Deserialize, Serialize};
 
 use crate::comm::WeakWorker;
+use crate::compat::device::download;
 use crate::ops::custom_backward::{CustomBackward, with_custom_backward};
-use crate::ops::device::download;
 use crate::{Error, Result, Worker};
 
 #[derive(Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 use burn::tensor::{Bytes, DType, Device, Int, Tensor, TensorData, Transaction};
 
 use crate::Result;
-use crate::ops::device::download_all;
+use crate::compat::device::download_all;
 
 /// Encoded values on a device. Each payload in it is padded to whole elements.
 #[derive(Clone)]

@@ -9,8 +9,8 @@ use burn::tensor::{DType, Device, Tensor};
 use bytes::Bytes;
 
 use crate::comm::{Bulk, lock};
+use crate::compat::device::download;
 use crate::model::Flat;
-use crate::ops::device::download;
 use crate::ops::flat;
 use crate::ops::scan::largest;
 use crate::reduce::Slot;

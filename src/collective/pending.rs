@@ -3,7 +3,7 @@
 use super::summation::Sum;
 use super::{Outcome, Proposal, Skip, Summation};
 use crate::comm::{Call, Pending};
-use crate::ops::device::wait_for;
+use crate::compat::device::wait_for;
 use crate::{Result, Worker};
 
 /// Where a sum is to run.

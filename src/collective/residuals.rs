@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Policy;
 use crate::backends::check_support;
+use crate::compat::device::{confirm, download};
 use crate::layout::{Precision, Version};
 use crate::model::Parameter;
-use crate::ops::device::{confirm, download};
 use crate::ops::flat;
 use crate::reduce::{Residual, Slot};
 use crate::{Error, Result};

@@ -14,8 +14,8 @@ use super::relay::{Relay, Supply};
 use super::summation::{Sum, plans_for_gpu};
 use super::{Policy, Share, Summation};
 use crate::comm::{Pending, lock};
+use crate::compat::device::wait_for;
 use crate::model::{Parameter, parameters};
-use crate::ops::device::wait_for;
 use crate::reduce::{Reduction, Slot, Work};
 use crate::{Result, Worker};
 

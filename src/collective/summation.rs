@@ -11,9 +11,9 @@ use super::store::SharedPlan;
 use super::{Contribution, Policy, Share, Skip};
 use crate::backends::is_gpu;
 use crate::comm::{Bulk, Call, Hosts, lock, seal};
+use crate::compat::device::wait_for;
 use crate::compat::for_another_thread;
 use crate::model::{Flat, Parameter};
-use crate::ops::device::wait_for;
 use crate::reduce::{Factoring, Reduction, Residual, Schedule, Slot, SumPlan, Weighting, Work};
 use crate::{Result, Worker};
 

@@ -1,13 +1,18 @@
-//! Everything that relies on how Burn 0.22 behaves in private. Each file has a test that pins it.
+//! Everything that relies on how Burn 0.22 behaves in private. Each file has or names a test that pins it.
 
 mod address;
+pub(crate) mod device;
 mod device_names;
+mod gradient_store;
 mod handover;
 mod layer_registry;
 mod lazy_weights;
 #[cfg(feature = "train")]
 mod learner;
 mod load_errors;
+#[cfg(feature = "train")]
+mod metric_logger;
+mod optimizer_state;
 mod running_state;
 #[cfg(feature = "dataset")]
 mod sampler;
@@ -15,13 +20,17 @@ mod trial_step;
 
 pub(crate) use address::address_of;
 pub(crate) use device_names::missing_backend;
+pub(crate) use gradient_store::{Gradient, GradientHook, HookBackward};
 pub(crate) use handover::for_another_thread;
 pub(crate) use layer_registry::{find_layers, register_layer, replacement_layer, with_layers};
 pub(crate) use lazy_weights::weight_dims;
 #[cfg(feature = "train")]
 pub(crate) use learner::{count_layers, has_threads, records_of, scheduler_state};
 pub(crate) use load_errors::fail_load;
-pub(crate) use running_state::apply_running_updates;
+#[cfg(feature = "train")]
+pub(crate) use metric_logger::PerEpochLogger;
+pub(crate) use optimizer_state::OptimizerState;
+pub(crate) use running_state::{FloatSnapshot, apply_running_updates};
 #[cfg(feature = "dataset")]
 pub(crate) use sampler::is_sampler;
 pub(crate) use trial_step::trial_step;

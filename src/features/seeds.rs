@@ -7,8 +7,8 @@ use burn::tensor::{Distribution, Tensor};
 
 use crate::Result;
 use crate::collective::Reducer;
+use crate::compat::device::download;
 use crate::model::{Devices, Parameter};
-use crate::ops::device::download;
 
 pub(crate) struct Seeds {
     pub is_on: bool,

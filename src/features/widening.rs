@@ -5,11 +5,11 @@
 
 use burn::optim::ModuleOptimizer;
 use burn::tensor::{DType, Device};
-use burn_pack::Reader;
 
+use crate::compat::OptimizerState;
+use crate::compat::device::catch_fault;
 use crate::model::Parameter;
-use crate::ops::device::catch_fault;
-use crate::{BoxError, Error, Result};
+use crate::{Error, Result};
 
 #[derive(Default)]
 pub(crate) struct Widening {
@@ -76,12 +76,11 @@ fn has_wide_state(inner: &ModuleOptimizer, parameters: &[Parameter]) -> Result<O
     if narrow(parameters).next().is_none() {
         return Ok(None);
     }
-    let read = || -> Result<_, BoxError> {
-        Ok(Reader::from_bytes(catch_fault(|| inner.into_bytes())??)?.into_tensors()?)
-    };
-    let state = read().map_err(|error| Error::setting("inner optimizer", error.to_string()))?;
+    let state = OptimizerState::of(inner)
+        .map_err(|error| Error::setting("inner optimizer", error.to_string()))?;
     let is_wide = |one: &Parameter| {
         let own = state
+            .tensors
             .iter()
             .filter(|tensor| tensor.param_id == Some(one.id.val()));
         own.map(|tensor| tensor.dtype != one.dtype)

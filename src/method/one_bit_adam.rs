@@ -11,8 +11,8 @@ use super::algorithm::Arrays;
 use super::{Algorithm, Context, Standing, State, Stepped};
 use crate::collective::{Contribution, Summation};
 use crate::comm::Call;
+use crate::compat::device::catch_fault;
 use crate::model::{Flat, Parameter};
-use crate::ops::device::catch_fault;
 use crate::ops::flat;
 use crate::{Error, Result};
 

@@ -10,4 +10,4 @@ mod upload;
 pub(crate) mod walk;
 
 pub(crate) use parameters::{Devices, Flat, Parameter, are_present};
-pub(crate) use upload::{Floats, upload_into};
+pub(crate) use upload::upload_into;

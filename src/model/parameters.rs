@@ -11,8 +11,8 @@ use burn::tensor::{DType, Device, Shape, Tensor};
 use super::walk::{Kind, Visit, address_of, walk};
 use crate::backends::check_support;
 use crate::comm::Description;
+use crate::compat::device::{moved, wait_for};
 use crate::layout::Precision;
-use crate::ops::device::{moved, wait_for};
 use crate::ops::flat;
 use crate::{Error, Result};
 

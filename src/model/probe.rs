@@ -4,8 +4,8 @@ use burn::optim::ModuleOptimizer;
 use burn::tensor::{Shape, TensorData};
 
 use super::Parameter;
+use crate::compat::device::catch_fault;
 use crate::compat::trial_step;
-use crate::ops::device::catch_fault;
 
 /// A [`trial_step`] on `parameter`. Returns `None` if the optimizer cannot take it.
 pub(crate) fn first_step(

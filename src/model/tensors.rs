@@ -6,8 +6,8 @@ use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
 
 use super::walk::{Kind, Visit, walk};
 use crate::Result;
+use crate::compat::device::{catch_fault, download};
 use crate::ops::check_range;
-use crate::ops::device::{catch_fault, download};
 
 /// A layer may store a tensor in another layout than it computes with, as a column-major one does.
 #[derive(Clone, Copy, PartialEq)]

@@ -5,7 +5,7 @@ use std::ops::{Range, RangeBounds};
 
 use super::{QuantizedMatrix, unquantize};
 use crate::BoxError;
-use crate::ops::device::download;
+use crate::compat::device::download;
 
 /// Columns, and values in each, that `Display` shows of a large matrix.
 const PREVIEW: usize = 8;

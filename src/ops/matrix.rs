@@ -4,8 +4,8 @@ use burn::tensor::{DType, Device, Int, Tensor};
 
 use super::flat;
 use crate::backends::check_support;
+use crate::compat::device::{download, moved, wait_for};
 use crate::layout::{Columns, Precision, RecordFormat};
-use crate::ops::device::{download, moved, wait_for};
 use crate::{Error, Result};
 
 /// Packed codes with two bounds per column, kept on the device that made them.

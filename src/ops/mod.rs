@@ -3,7 +3,6 @@
 mod arguments;
 mod blocks;
 pub(crate) mod custom_backward;
-pub(crate) mod device;
 mod display;
 pub(crate) mod flat;
 pub(crate) mod gradient_hook;

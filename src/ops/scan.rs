@@ -8,8 +8,8 @@ use burn::tensor::{Int, Tensor, Transaction};
 
 use crate::Result;
 use crate::backends::{CompressionOps, share_memory};
+use crate::compat::device::download_all;
 use crate::layout::{Precision, SCAN_GROUP, ScanSum, scan_parts};
-use crate::ops::device::download_all;
 
 /// This factor brings any f32 to where its square is finite.
 const SHRINK: f64 = 1.0 / (1u128 << 80) as f64;

@@ -4,8 +4,8 @@ use burn::tensor::{DType, Device, Int, Tensor};
 
 use super::flat;
 use crate::backends::check_support;
+use crate::compat::device::{self, download};
 use crate::layout::{Columns, Precision, Quota, SparseFormat};
-use crate::ops::device::{self, download};
 use crate::{Error, Result, TopK};
 
 /// The values that [`top_k`](crate::top_k) selected, with their indices, kept on its device.

@@ -9,8 +9,8 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use super::mending::Occasion;
 use crate::checkpoint::{Extra, ExtraReader, Snapshot, StateWriter};
 use crate::comm::Call;
-use crate::compat::apply_running_updates;
-use crate::model::{Floats, parameters};
+use crate::compat::{FloatSnapshot, apply_running_updates};
+use crate::model::parameters;
 use crate::{CompressedOptimizer, Error, Result};
 
 /// What a checkpoint is to hold beside the model and its optimizer. All are saved together or not
@@ -178,7 +178,7 @@ impl Extra for Schedule<'_> {
 struct Staged<'a, M, T> {
     live: &'a mut M,
     /// With the running statistics from before, which reading replaces.
-    read: RefCell<Option<(Floats, Option<T>)>>,
+    read: RefCell<Option<(FloatSnapshot, Option<T>)>>,
 }
 
 impl<'a, M: Module, T> Staged<'a, M, T> {
@@ -192,7 +192,7 @@ impl<'a, M: Module, T> Staged<'a, M, T> {
         // A load may try several checkpoints.
         let (_, place) = staged.get_or_insert_with(|| {
             apply_running_updates(self.live);
-            (Floats::of(self.live), None)
+            (FloatSnapshot::of(self.live), None)
         });
         *place = Some(read(self.live)?);
         Ok(())

@@ -13,9 +13,9 @@ use burn::tensor::{Shape, Tensor};
 
 use crate::Result;
 use crate::comm::lock;
+use crate::compat::device::download;
 use crate::layout::Precision;
 use crate::model::parameters::{self, Parameter};
-use crate::ops::device::download;
 use crate::ops::flat;
 use crate::ops::gradient_hook::{Gradient, GradientHook, with_gradient_hook};
 

@@ -13,10 +13,10 @@ use burn::tensor::{Tensor, TensorData};
 use super::statistics;
 use crate::comm::{Call, Receiver, odd_one_out};
 use crate::compat::apply_running_updates;
+use crate::compat::device::{catch_fault, download};
 use crate::model::tensors::{Form, Replacer, for_each};
 use crate::model::walk::{Kind, Visit, address_of, walk};
 use crate::model::{Parameter, parameters};
-use crate::ops::device::{catch_fault, download};
 use crate::ops::scan;
 use crate::{Error, Result, Worker};
 

@@ -3,8 +3,8 @@
 use burn::tensor::{FloatDType, Slice, Tensor, Transaction};
 
 use crate::Result;
+use crate::compat::device::download_all;
 use crate::model::{Flat, Parameter};
-use crate::ops::device::download_all;
 
 /// A sample has at most this many of a tensor's values.
 const SAMPLE_LEN: usize = 64;

@@ -10,11 +10,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::gauges::Gauge;
-use super::logger::PerEpochLogger;
 use super::rank::Rank;
 use super::silent::SilentRenderer;
 use super::strategy::{ParkedModel, Strategy};
 use crate::comm::{Call, lock};
+use crate::compat::PerEpochLogger;
 use crate::error::message_of;
 use crate::optim::Store;
 use crate::{Checkpoints, CompressedOptimizer, Error, StepError};

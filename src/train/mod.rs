@@ -6,7 +6,6 @@ mod epoch;
 mod fit;
 mod gauges;
 mod learner;
-mod logger;
 mod output_gather;
 mod packing;
 mod poll;

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::BoxError;
-use crate::ops::device::catch_fault;
+use crate::compat::device::catch_fault;
 
 type Pack<T> = dyn Fn(&T) -> Result<Vec<u8>, BoxError> + Send + Sync;
 type Unpack<T> = dyn Fn(&[u8], &Device) -> Result<T, BoxError> + Send + Sync;

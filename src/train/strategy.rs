@@ -14,14 +14,14 @@ use super::rank::Rank;
 #[cfg(unix)]
 use super::terminal::StdoutRedirect;
 use crate::comm::{Call, lock};
+use crate::compat::FloatSnapshot;
 use crate::compat::records_of;
-use crate::model::Floats;
 use crate::{Result, StepError};
 
 /// Holds the model while Burn picks its renderer, and loads any checkpoint of its own into a clone.
 pub(super) struct ParkedModel<M> {
     model: M,
-    floats: Floats,
+    floats: FloatSnapshot,
     #[cfg(unix)]
     _redirect: Option<StdoutRedirect>,
 }
@@ -29,7 +29,7 @@ pub(super) struct ParkedModel<M> {
 impl<M: Module> ParkedModel<M> {
     pub fn new(model: M, #[cfg_attr(not(unix), allow(unused_variables))] is_first: bool) -> Self {
         Self {
-            floats: Floats::of(&model),
+            floats: FloatSnapshot::of(&model),
             model,
             #[cfg(unix)]
             _redirect: is_first.then(StdoutRedirect::if_needed).flatten(),

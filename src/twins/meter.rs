@@ -6,7 +6,7 @@ use burn::tensor::{DType, Tensor};
 
 use crate::Result;
 use crate::comm::lock;
-use crate::ops::device::download;
+use crate::compat::device::download;
 use crate::ops::flat::cast;
 
 #[derive(Debug, Default)]

@@ -1,11 +1,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use burn::backend::ops::FloatTensorOps;
 use burn::backend::tensor::{FloatTensor, IntTensor};
-use burn::backend::{Backend, Dispatch, DispatchTensor, TensorMetadata, backend_extension};
-use burn::tensor::{Shape, Tensor, TensorData};
+use burn::backend::{Backend, backend_extension};
+use burn::tensor::{Tensor, TensorData};
 
+use crate::compat::GradientHook;
 use crate::layout::Blocks;
 
 /// Each op returns its first argument, and under autodiff gives it a backward pass of ours.
@@ -64,29 +64,5 @@ pub(crate) struct CustomBackward(pub Arc<dyn Fn(Tensor<1>) -> TensorData + Send 
 impl fmt::Debug for CustomBackward {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("CustomBackward")
-    }
-}
-
-/// What the backward pass has added up so far for some tensor of the graph, of any rank.
-pub(crate) struct Gradient(pub DispatchTensor);
-
-impl Gradient {
-    pub fn shape(&self) -> Shape {
-        self.0.shape()
-    }
-
-    pub fn into_flat(self) -> Tensor<1> {
-        let flat = Shape::new([self.shape().num_elements()]);
-        Tensor::from_dispatch(Dispatch::float_reshape(self.0, flat))
-    }
-}
-
-/// Is shown each gradient of a pass. It must record no op, since Burn holds the graph's lock.
-#[derive(Clone)]
-pub(crate) struct GradientHook(pub Arc<dyn Fn(Gradient) + Send + Sync>);
-
-impl fmt::Debug for GradientHook {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("GradientHook")
     }
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::compat::device::{confirm, download};
 use crate::layout::Version;
 use crate::model::{Flat, Parameter};
-use crate::ops::device::{confirm, download};
 use crate::ops::flat;
 use crate::reduce::Slot;
 use crate::{Error, Result};

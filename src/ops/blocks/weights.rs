@@ -4,8 +4,8 @@ use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use super::terms::{bands, terms_of};
 use crate::Result;
 use crate::backends::{BlockOps, GradientOps, check_support, len_limit};
+use crate::compat::device::{download, moved};
 use crate::layout::{BlockCodes, Blocks, Precision};
-use crate::ops::device::{download, moved};
 use crate::ops::flat::{cast, joined, upload};
 use crate::ops::integer::operands::{
     check_weights, download_bits, fitted, fitted_bias, product_of,

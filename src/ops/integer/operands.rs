@@ -5,8 +5,8 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 
 use super::bands::padded_len;
 use crate::backends::check_support;
+use crate::compat::device::download;
 use crate::layout::Precision;
-use crate::ops::device::download;
 use crate::ops::flat::cast;
 use crate::{Error, Result};
 

@@ -6,8 +6,8 @@ use super::operands::{check_weights, download_bits, fitted, fitted_bias, product
 use super::symmetric::codes_of;
 use crate::Result;
 use crate::backends::{IntegerOps, check_support, len_limit};
+use crate::compat::device::{download, moved};
 use crate::layout::{Encoding, Precision, Product, Width};
-use crate::ops::device::{download, moved};
 use crate::ops::flat::{cast, upload};
 
 /// The right-hand side of a product, in the form that its device's kernels read. It is not empty.

@@ -1,5 +1,5 @@
 //! The calls at which a device's fault, such as a lack of memory or a lost card, comes to light.
-//! Burn would panic at each, and here it is an error.
+//! Burn would panic at each, and here it is an error. `tests/suite/device_faults.rs` pins when a fault shows.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};

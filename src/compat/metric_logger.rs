@@ -1,4 +1,5 @@
 //! The metrics of every rank but the first. Early stopping reads them if a rank takes over from rank 0.
+//! The test `a_rank_that_takes_the_place_of_rank_0_stops_early_too` pins that.
 
 use std::collections::HashMap;
 
@@ -8,7 +9,7 @@ use burn::train::metric::{MetricDefinition, NumericEntry};
 
 /// Burn's logger in memory takes the first epoch that it sees for epoch 1, so each epoch gets its own logger.
 #[derive(Default)]
-pub(super) struct PerEpochLogger {
+pub(crate) struct PerEpochLogger {
     definitions: Vec<MetricDefinition>,
     epochs: HashMap<usize, InMemoryMetricLogger>,
 }
