@@ -139,6 +139,7 @@ pub use optim::{
     AllReduce, Checkpoints, CompressedOptimizer, CompressedOptimizerConfig, Extras,
     PendingAllReduce, StepError, TrainingLoop, TrainingRun,
 };
+pub use replicas::StateRule;
 
 #[cfg(feature = "train")]
 pub use train::CompressedLearner;

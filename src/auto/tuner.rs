@@ -7,6 +7,7 @@ use super::selector::{CodecSelector, Pace};
 use crate::collective::{Contribution, Reducer};
 use crate::comm::{Call, Description};
 use crate::method::{Algorithm, Context, Standing, State, Stepped};
+use crate::model::edits::Edit;
 use crate::model::{Flat, Parameter, parameters};
 use crate::{Compression, Result, Worker};
 
@@ -143,6 +144,15 @@ impl<A: Algorithm> Algorithm for Auto<A> {
 
     fn finish_sum(&mut self, reducer: &mut Reducer, worker: &Worker) -> Result<()> {
         self.method.finish_sum(reducer, worker)
+    }
+
+    fn note_edits(
+        &mut self,
+        edits: Vec<Edit>,
+        reducer: &mut Reducer,
+        worker: &Worker,
+    ) -> Result<()> {
+        self.method.note_edits(edits, reducer, worker)
     }
 
     fn take_delayed(&mut self) -> Option<Flat> {

@@ -3,7 +3,7 @@ use burn_cubecl::tensor::CubeTensor;
 
 use super::{BlockOps, CompressionOps, GradientOps, IntegerOps};
 use crate::kernels::cube::{
-    basis, bf16, blocks, dense, low_rank, matmul, quantize, scan, signs, symmetric, top_k,
+    basis, bf16, blocks, dense, low_rank, matmul, quantize, scan, signs, sketch, symmetric, top_k,
     unquantize,
 };
 use crate::layout::{
@@ -121,6 +121,10 @@ impl CompressionOps for CubeBackend {
 
     fn add_rows(rows: CubeTensor, len: usize, _: Precision) -> CubeTensor {
         dense::add_rows(rows, len)
+    }
+
+    fn sketch(values: CubeTensor, scale: f64, seed: u32, precision: Precision) -> CubeTensor {
+        sketch::sketch(values, scale, seed, precision)
     }
 
     fn scan_bits(

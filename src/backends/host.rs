@@ -9,7 +9,9 @@ use bytemuck::Pod;
 use fearless_simd::Level;
 
 use super::CompressionOps;
-use crate::kernels::cpu::{Input, Real, Word, bf16, dense, low_rank, quantize, scan, signs, top_k};
+use crate::kernels::cpu::{
+    Input, Real, Word, bf16, dense, low_rank, quantize, scan, signs, sketch, top_k,
+};
 use crate::layout::{
     Basis, Columns, LowRank, Precision, RecordFormat, ScanSum, SignFormat, SparseFormat, Statistic,
     WriteMode,
@@ -244,6 +246,12 @@ impl<B: HostBackend> CompressionOps for B {
     fn add_rows(rows: B::Tensor, len: usize, precision: Precision) -> B::Tensor {
         with_float!(precision, T => {
             B::from_vec(dense::add_rows(Level::new(), &B::read::<T>(&rows), len))
+        })
+    }
+
+    fn sketch(values: B::Tensor, scale: f64, seed: u32, precision: Precision) -> B::Tensor {
+        with_float!(precision, T => {
+            B::from_vec(sketch::sketch(Level::new(), &B::read::<T>(&values), T::of(scale), seed))
         })
     }
 

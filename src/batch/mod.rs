@@ -1,6 +1,7 @@
 //! What makes the ranks' batches act as one.
 
 mod gather;
+mod meeting;
 mod norm;
 #[cfg(feature = "dataset")]
 mod share;

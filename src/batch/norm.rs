@@ -14,7 +14,7 @@ use crate::{Result, Worker};
 ///
 /// It has the paths of `BatchNorm`, so each loads the other's files. While it trains, it makes one
 /// [gather](Worker::gather) in the forward pass and one exchange in the backward pass, and the rules
-/// of a gather apply. If one fails, the next exchange of gradients reports that.
+/// of a gather apply. A rank may give it no rows. If an exchange fails, the next step reports that.
 ///
 /// ```
 /// use burn::{nn::BatchNormConfig, prelude::*};
@@ -33,13 +33,20 @@ use crate::{Result, Worker};
 pub struct SyncBatchNorm {
     norm: BatchNorm,
     worker: WeakWorker,
+    /// Names the layer until a broadcast or a load has shown its path.
+    number: u32,
 }
 
 impl SyncBatchNorm {
     /// Wraps `norm`. Once the job has ended, the layer acts as a plain `BatchNorm`.
     pub fn new(norm: BatchNorm, worker: &Worker) -> Self {
-        let worker = worker.downgrade();
-        Self { norm, worker }
+        let mut log = worker.gathers();
+        log.norms += 1;
+        Self {
+            norm,
+            worker: worker.downgrade(),
+            number: log.norms,
+        }
     }
 
     /// The plain layer.
@@ -56,38 +63,48 @@ impl SyncBatchNorm {
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let trains = input.device().is_autodiff() && self.norm.training.is_enabled();
         let fits = input.dims().get(1) == Some(&self.norm.gamma.dims()[0]);
-        let has_values = input.shape().num_elements() > 0;
-        let worker = self
-            .worker
-            .upgrade()
-            .filter(|worker| trains && fits && has_values && worker.size() > 1);
-        match worker.map(|worker| worker.abort_on_error(self.normalize(input.clone(), &worker))) {
-            None => self.norm.forward(input),
-            Some(Ok(output)) => output,
-            Some(Err(error)) => {
-                log::warn!("cannot synchronise a batch norm: {error}");
-                self.norm.forward(input)
-            }
+        let worker = self.worker.upgrade();
+        let Some(worker) = worker.filter(|worker| trains && fits && worker.size() > 1) else {
+            return self.norm.forward(input);
+        };
+        self.normalize(input.clone(), &worker)
+            .unwrap_or_else(|error| {
+                worker.fail_next_step(error);
+                input
+            })
+    }
+
+    fn name(&self, worker: &Worker) -> String {
+        match worker.gathers().paths.get(&self.norm.gamma.id.val()) {
+            Some(path) => format!("the norm of `{path}`"),
+            None => format!("norm number {}, in order of creation", self.number),
         }
     }
 
     fn normalize<const D: usize>(&self, input: Tensor<D>, worker: &Worker) -> Result<Tensor<D>> {
         let (dims, dtype, device) = (input.dims(), input.dtype(), input.device());
-        let (samples, channels) = (dims[0], dims[1]);
-        let len = input.shape().num_elements() / (samples * channels);
+        let (samples, channels, len) = (dims[0], dims[1], dims[2..].iter().product::<usize>());
         let wide = if dtype == DType::F64 {
             dtype
         } else {
             DType::F32
         };
-        let input = cast(input, wide).reshape([samples, channels, len]);
-
-        let mean_of = |values: Tensor<3>| values.mean_dim(2).mean_dim(0);
-        let mean = mean_of(input.clone());
-        let variance = mean_of((input.clone() - mean.clone()).square());
-        // Sequences may have another length on each rank.
-        let count = Tensor::full([1, channels, 1], (samples * len) as f64, (&device, wide));
-        let all = worker.gather_weighted(Tensor::cat(vec![mean, variance, count], 2), samples)?;
+        let values = (samples * len > 0)
+            .then(|| cast(input.clone(), wide).reshape([samples, channels, len]));
+        let moments = |values: Tensor<3>| {
+            let mean_of = |values: Tensor<3>| values.mean_dim(2).mean_dim(0);
+            let mean = mean_of(values.clone());
+            let variance = mean_of((values - mean.clone()).square());
+            // Sequences may have another length on each rank.
+            let count = Tensor::full([1, channels, 1], (samples * len) as f64, (&device, wide));
+            Tensor::cat(vec![mean, variance, count], 2)
+        };
+        let own = (values.clone())
+            .map_or_else(|| Tensor::empty([0, channels, 3], (&device, wide)), moments);
+        let all = worker.gather_as(self.name(worker), own, samples)?;
+        if all.dims()[0] == 0 {
+            return Ok(input);
+        }
         let [means, variances, counts] = [0, 1, 2].map(|place| all.clone().narrow(2, place, 1));
         let counts = counts.detach();
         let shares = counts.clone() / counts.sum_dim(0);
@@ -108,9 +125,12 @@ impl SyncBatchNorm {
             let new = cast(new.clone().detach().reshape([channels]), old.dtype());
             running.update((old * (1.0 - momentum) + new * *momentum).detach());
         }
+        let Some(values) = values else {
+            return Ok(input);
+        };
         let [gamma, beta] =
             [gamma, beta].map(|one| cast(one.val(), wide).reshape([1, channels, 1]));
-        let output = (input - mean) * (gamma / (variance + *epsilon).sqrt()) + beta;
+        let output = (values - mean) * (gamma / (variance + *epsilon).sqrt()) + beta;
         Ok(cast(output.reshape(dims), dtype))
     }
 

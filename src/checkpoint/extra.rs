@@ -20,7 +20,6 @@ use super::{ExtraReader, Job, Snapshot, StateWriter};
 use crate::comm::Call;
 use crate::compat::apply_running_updates;
 use crate::features::FrozenChecksums;
-use crate::model::tensors::for_each;
 use crate::model::{parameters, upload_into};
 use crate::{Error, Result};
 
@@ -66,12 +65,7 @@ impl StateWriter<'_> {
     pub fn job(&mut self, job: &Job, model: &impl Module) -> Result<()> {
         let (packer, place) = (Packer::new(job, model)?, Path::new(self.extra));
         let files = match self.rank {
-            Some(rank) => {
-                let is_trained = for_each(model, |_, tensor| tensor.is_trained());
-                packer.own(rank, |position| {
-                    job.has_local_steps || !is_trained[position]
-                })?
-            }
+            Some(rank) => packer.own_uncompared(rank)?,
             None => {
                 packer.refuse_overflow(place)?;
                 let manifest = packer.manifest(&(), place)?;
@@ -162,6 +156,7 @@ impl ExtraReader<'_> {
             job,
             job.reducer.policy(),
             model,
+            false,
         )
     }
 }

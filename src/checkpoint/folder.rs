@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::draft::Draft;
 use super::file::at;
 use super::manifest::{self, Fingerprint, Manifest};
+use super::mark::Mark;
 use super::reader::Location;
 use crate::{Error, Result};
 
@@ -44,7 +45,14 @@ pub(super) fn list(root: &Path) -> Result<Vec<u64>> {
 
 pub(super) fn read_manifest(folder: &Path) -> Result<Manifest> {
     let path = folder.join(manifest::NAME);
-    Manifest::from_bytes(&fs::read(&path).map_err(at(&path))?).map_err(at(&path))
+    Manifest::from_bytes(&manifest::read(&path)?).map_err(at(&path))
+}
+
+/// The newest checkpoint in `root`, if it can be read.
+pub(super) fn newest_in(root: &Path) -> Option<Mark> {
+    let Manifest { run, steps, .. } =
+        read_manifest(&path_of(root, list(root).ok()?.pop()?)).ok()?;
+    Some(Mark { run, steps })
 }
 
 /// Reads a file that a manifest lists, and checks it.
@@ -79,10 +87,9 @@ pub(super) fn refuse_other_run(root: &Path, run: u64) -> Result<()> {
     }
 }
 
-/// Begins a checkpoint in `root`. No other job can save there until the returned lock is dropped.
-pub(super) fn begin(root: &Path, manifest: Manifest) -> Result<(Draft, File)> {
-    list(root)?;
-    fs::create_dir_all(root).map_err(at(root))?;
+/// Keeps other jobs from changing the names in `root`. It is never held while this rank waits for
+/// another, or a rank that the others have gone on without would keep them from saving.
+fn lock(root: &Path) -> Result<File> {
     let path = root.join(LOCK);
     let lock = File::create(&path).map_err(at(&path))?;
     // Other errors are from file systems without locks, which must still work.
@@ -92,18 +99,30 @@ pub(super) fn begin(root: &Path, manifest: Manifest) -> Result<(Draft, File)> {
             "another job is saving into this folder",
         ));
     }
+    Ok(lock)
+}
+
+/// Begins a checkpoint in `root`, for the ranks that have that `session`. It removes every other draft, so
+/// only the latest save can end. Those are from a killed job, or from a rank that has been left behind.
+pub(super) fn begin(root: &Path, manifest: Manifest, session: u64) -> Result<Draft> {
+    list(root)?;
+    fs::create_dir_all(root).map_err(at(root))?;
+    let _lock = lock(root)?;
     refuse_other_run(root, manifest.run)?;
-    let folder = root.join(DRAFT);
-    if folder.exists() {
-        // A killed job has left it.
-        fs::remove_dir_all(&folder).map_err(at(&folder))?;
+    for entry in fs::read_dir(root).map_err(at(root))?.flatten() {
+        if entry.file_name().to_string_lossy().starts_with(DRAFT) {
+            fs::remove_dir_all(entry.path()).map_err(at(&entry.path()))?;
+        }
     }
+    let folder = root.join(format!("{DRAFT}-{session:016x}"));
     fs::create_dir(&folder).map_err(at(&folder))?;
-    Ok((Draft { folder, manifest }, lock))
+    Ok(Draft { folder, manifest })
 }
 
 /// Makes `draft` the newest checkpoint in `root`, and only then deletes this run's older ones.
 pub(super) fn commit(mut draft: Draft, root: &Path) -> Result<()> {
+    let _lock = lock(root)?;
+    refuse_other_run(root, draft.manifest.run)?;
     let older = list(root)?;
     draft.seal(&path_of(
         root,

@@ -1,7 +1,7 @@
 //! A checkpoint that only rank 0 writes and reads. One rename commits the state of every rank.
 
 use std::path::Path;
-use std::{fs, thread};
+use std::thread;
 
 use burn::module::Module;
 use serde::Serialize;
@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::file::{File, at};
 use super::folder;
 use super::manifest::{self, Manifest};
+use super::mark::Mark;
 use super::pack::Packer;
 use super::reader::{Location, StateReader};
 use super::state::weights;
@@ -39,13 +40,14 @@ pub(crate) fn save(
     let packer = packer.under_ids(ids[0].iter().copied());
     let differs = |index| checksums[worker.rank()].get(index) != checksums[0].get(index);
 
-    // The lock must outlive the thread that has the draft.
-    let mut lock = None;
-    thread::scope(|scope| {
+    let saved = thread::scope(|scope| {
         let begin = || {
             shards::refuse_other_run(root, job.run)?;
-            let (draft, held) = folder::begin(root, packer.manifest(progress, root)?)?;
-            lock = Some(held);
+            let draft = folder::begin(
+                root,
+                packer.manifest(progress, root)?,
+                job.reducer.membership().id,
+            )?;
             let writer = Writer::start(draft, root, scope)?;
             for file in packer.shared()? {
                 writer.write(file.name.clone(), file.encode(root)?);
@@ -73,7 +75,12 @@ pub(crate) fn save(
         }
         let commit = |writer: Writer| folder::commit(writer.finish()?, root);
         worker.all_ok(Call::Save, writer.map_or(Ok(()), commit))
-    })
+    });
+    let mark = Mark {
+        run: job.run,
+        steps: job.reducer.counts().steps,
+    };
+    saved.inspect(|()| mark.leave(root, folder::newest_in(root) == Some(mark)))
 }
 
 /// The number of the newest checkpoint that this rank sees. Only rank 0 must be able to look.
@@ -103,7 +110,7 @@ pub(super) fn open<'a>(
         return Ok(None);
     };
     let path = home.join(manifest::NAME);
-    let read = || fs::read(&path).map_err(at(&path));
+    let read = || manifest::read(&path);
     let bytes = worker.transfer(Call::Load, 0, Receiver::All, read)?;
     let manifest = Manifest::from_bytes(&bytes.unwrap_or_default()).map_err(at(&path));
     let manifest = worker.all_ok(Call::Load, manifest)?;

@@ -70,7 +70,7 @@ impl Handover {
                 files.extend(packer.shared()?);
             }
             if self.furthest_ranks.contains(&worker.rank()) {
-                files.extend(packer.own(worker.rank(), |_| job.has_local_steps)?);
+                files.extend(packer.own_uncompared(worker.rank())?);
             }
             let mut manifest = packer.manifest(progress, home)?;
             for file in files {
@@ -93,6 +93,12 @@ impl Handover {
             read: Box::new(|file| Ok(contents[&file.path].to_vec())),
             worker,
         };
-        unpack(reader, job, policy, model)
+        unpack(
+            reader,
+            job,
+            policy,
+            model,
+            !self.furthest_ranks.contains(&worker.rank()),
+        )
     }
 }

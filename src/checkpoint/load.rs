@@ -5,6 +5,7 @@ use std::path::Path;
 use burn::module::Module;
 use serde::de::DeserializeOwned;
 
+use super::mark::{self, Mark};
 use super::reader::StateReader;
 use super::shards::{self, Survey, Verdicts};
 use super::unpack::unpack;
@@ -30,17 +31,22 @@ pub(crate) fn load<M: Module, P: DeserializeOwned>(
     options: &mut LoadOptions,
 ) -> Result<Option<Snapshot<M, P>>> {
     let worker = &job.worker;
-    let own = gathered::newest(root, worker)
-        .map(|newest| (job.reducer.id(), (newest, shards::look(root))));
+    let own = gathered::newest(root, worker).map(|newest| {
+        (
+            job.reducer.id(),
+            (newest, (shards::look(root), Mark::all_in(root))),
+        )
+    });
     let seen = worker.all_gather(Call::Load, own)?;
     odd_one_out(
         &seen,
         |(optimizer, _)| *optimizer,
         |odd, usual| format!("it is loading optimizer {odd}, not {usual}, in order of creation"),
     )?;
-    let (newest, sightings): (Vec<_>, Vec<_>) = seen.into_iter().map(|(_, seen)| seen).unzip();
+    let (newest, (sightings, marks)): (Vec<_>, (Vec<_>, Vec<_>)) =
+        seen.into_iter().map(|(_, seen)| seen).unzip();
     let gathered = gathered::open(root, &newest, worker)?;
-    let read = |reader: StateReader| unpack(reader, job, job.reducer.policy(), model);
+    let read = |reader: StateReader| unpack(reader, job, job.reducer.policy(), model, false);
 
     let floor = gathered.as_ref().map_or(0, |source| source.manifest.steps);
     let mut faults = Vec::new();
@@ -49,6 +55,14 @@ pub(crate) fn load<M: Module, P: DeserializeOwned>(
         Survey::newest_first(sightings, options.lacks_parts),
         Verdicts::default(),
     );
+    let of_gathered = gathered.iter().map(|source| Mark {
+        run: source.manifest.run,
+        steps: source.manifest.steps,
+    });
+    let newest = of_gathered
+        .chain(surveys.iter().map(Survey::mark))
+        .max_by_key(|mark| mark.steps);
+    mark::refuse_missing(&marks, newest, root)?;
     for survey in surveys.iter().take_while(|survey| survey.steps() >= floor) {
         match survey.load(root, worker, &mut verdicts, read) {
             Ok(None) => continue,
@@ -66,6 +80,12 @@ pub(crate) fn load<M: Module, P: DeserializeOwned>(
     }
     if snapshot.is_none() && !faults.is_empty() {
         return Err(faults.remove(0));
+    }
+    if snapshot.is_none() {
+        surveys
+            .iter()
+            .try_for_each(|survey| survey.refuse_lost_disk(root))?;
+        mark::refuse_missing(&marks, None, root)?;
     }
     (options.passed_over, options.verdicts) = (Some(faults), verdicts);
     Ok(snapshot)

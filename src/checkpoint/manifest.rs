@@ -1,16 +1,22 @@
 //! The file that says what a checkpoint holds: magic, version, CBOR, and a CRC-32 of those three.
 
 use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufReader, Seek};
+use std::path::Path;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::file::{from_cbor, to_cbor};
+use super::file::{at, from_cbor, to_cbor};
 use crate::{Compression, Method};
 
 pub(super) const NAME: &str = "manifest";
 
 const MAGIC: &[u8; 8] = b"BURNCOMP";
 const VERSION: u32 = 1;
+/// Only a large progress value makes a manifest longer.
+const SHORT_BYTES: u64 = 1 << 20;
 /// This limit keeps a loaded count from overflowing.
 const MAX_COUNT: u64 = u64::MAX / 2;
 
@@ -55,6 +61,23 @@ impl Fingerprint {
             crc32: crc32fast::hash(bytes),
         }
     }
+}
+
+/// The bytes of a manifest's file. A long one is refused unread if its CBOR ends long before it does.
+pub(super) fn read(path: &Path) -> crate::Result<Vec<u8>> {
+    let mut file = BufReader::new(File::open(path).map_err(at(path))?);
+    let len = file.get_ref().metadata().map_err(at(path))?.len();
+    if len > SHORT_BYTES {
+        file.seek_relative(MAGIC.len() as i64 + 4)
+            .map_err(at(path))?;
+        let is_cbor = ciborium::from_reader::<IgnoredAny, _>(&mut file).is_ok();
+        if !is_cbor || file.stream_position().map_err(at(path))? + 4 != len {
+            return Err(at(path)(format!(
+                "it is damaged: it cannot have {len} bytes"
+            )));
+        }
+    }
+    fs::read(path).map_err(at(path))
 }
 
 impl Manifest {

@@ -13,10 +13,13 @@ mod handover;
 mod job;
 mod load;
 mod manifest;
+mod mark;
 mod pack;
 mod reader;
+mod regroup;
 pub(crate) mod shards;
 mod state;
+mod switch;
 mod unpack;
 mod writer;
 

@@ -15,6 +15,7 @@ use super::state::{Layout, Stateful};
 use super::{Job, StateWriter};
 use crate::compat::apply_running_updates;
 use crate::model::parameters;
+use crate::model::tensors::for_each;
 use crate::ops::scan::largest;
 use crate::{Error, Result};
 
@@ -106,13 +107,42 @@ impl<'a, M: Module> Packer<'a, M> {
     /// The files that are the same on all ranks.
     pub fn shared(&self) -> Result<Vec<File>> {
         let optimizer = (!self.is_local()).then(|| OPTIMIZER.into());
-        self.files(None, MODEL.into(), |_| true, optimizer)
+        self.files(
+            None,
+            MODEL.into(),
+            |_, path| !self.is_left_out(path),
+            optimizer,
+        )
     }
 
     /// This rank's own files, named for `rank`, with the model's tensors at the positions that differ.
     pub fn own(&self, rank: usize, differs: impl Fn(usize) -> bool) -> Result<Vec<File>> {
         let optimizer = self.is_local().then(|| optimizer_of(rank));
-        self.files(Some(rank), model_of(rank), differs, optimizer)
+        self.files(
+            Some(rank),
+            model_of(rank),
+            |position, _| differs(position),
+            optimizer,
+        )
+    }
+
+    /// Like [`own`](Self::own), for ranks that have not compared their tensors.
+    pub fn own_uncompared(&self, rank: usize) -> Result<Vec<File>> {
+        let buffers =
+            (self.job.features.buffers).may_differ(self.model, |path| self.is_left_out(path));
+        let has_steps = for_each(self.model, |path, _| {
+            self.job.has_local_steps && !self.is_left_out(&path)
+        });
+        self.own(rank, |position| {
+            has_steps[position] || buffers.contains(&position)
+        })
+    }
+
+    fn is_left_out(&self, path: &str) -> bool {
+        self.layout
+            .left_out
+            .iter()
+            .any(|left| left.contains_key(path))
     }
 
     fn is_local(&self) -> bool {
@@ -123,12 +153,10 @@ impl<'a, M: Module> Packer<'a, M> {
         &self,
         rank: Option<usize>,
         model: String,
-        is_wanted: impl Fn(usize) -> bool,
+        wanted: impl Fn(usize, &str) -> bool,
         optimizer: Option<String>,
     ) -> Result<Vec<File>> {
         let (job, layout) = (self.job, &self.layout);
-        let is_left_out = |path: &str| layout.left_out.iter().any(|left| left.contains_key(path));
-        let wanted = |position, path: &str| is_wanted(position) && !is_left_out(path);
         let mut files = Vec::from_iter(weights::file(model, self.model, wanted, &self.ids)?);
         if let Some(name) = optimizer {
             files.push(inner::file(

@@ -72,6 +72,37 @@ impl StateReader<'_> {
         self.manifest.method.is_local() && self.manifest.moments_age > 0
     }
 
+    /// Whether each of today's ranks has the files that it saved itself.
+    pub fn is_of_these_ranks(&self) -> bool {
+        [self.manifest.ranks, self.parts.len()] == [self.worker.size(); 2]
+    }
+
+    /// The turns in which today's ranks take over the saved ones. A turn has each rank's saved rank, if any.
+    pub fn inheritances(&self) -> Vec<Vec<Option<usize>>> {
+        let ranks = self.worker.size();
+        let turn = |parts: &[usize]| {
+            let mut turn = vec![None; ranks];
+            for (position, &saved) in parts.iter().enumerate() {
+                turn[heir(position, (saved, self.manifest.ranks), ranks)] = Some(saved);
+            }
+            turn
+        };
+        self.parts.chunks(ranks).map(turn).collect()
+    }
+
+    /// Collective. Like [`fetch_own`](Self::fetch_own), for a file that a saved rank may lack.
+    pub fn fetch_any<T, E: ToString>(
+        &self,
+        name_of: impl Fn(usize) -> Option<String>,
+        parse: impl FnOnce(Vec<u8>) -> Result<T, E>,
+    ) -> Result<Option<T>> {
+        let own = |rank| name_of(rank).filter(|name| self.has(name));
+        match (0..self.worker.size()).any(|rank| own(rank).is_some()) {
+            true => self.fetch_own(own, parse),
+            false => Ok(None),
+        }
+    }
+
     /// The saved rank in whose place `rank` goes on.
     pub fn part_for(&self, rank: usize) -> usize {
         let is_own = self.manifest.ranks == self.worker.size() && self.parts.contains(&rank);

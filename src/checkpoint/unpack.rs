@@ -5,24 +5,27 @@ use serde::de::DeserializeOwned;
 
 use super::file::from_cbor;
 use super::reader::StateReader;
+use super::regroup::{MeanSteps, regroup};
 use super::state::inner::{self, OPTIMIZER, optimizer_of};
 use super::state::weights::{MODEL, SavedTensors, model_of};
 use super::state::{BASE, Layout, Stateful};
-use super::{ExtraReader, Job, Snapshot, manifest};
+use super::{ExtraReader, Job, Snapshot, manifest, switch};
 use crate::collective::Policy;
 use crate::comm::Call;
-use crate::compat::apply_running_updates;
+use crate::compat::{FloatSnapshot, apply_running_updates};
 use crate::features::{Features, FrozenChecksums};
 use crate::method::delayed::DELAYED;
-use crate::model::{parameters, upload_into};
-use crate::{Error, Result};
+use crate::model::{parameters, ties, upload_into};
+use crate::{Error, Method, Result};
 
-/// Collective. `policy` is for the ranks that are there now.
+/// Collective. `policy` is for the ranks that are there now. A rank that `keeps_own` has no files here, and
+/// still has its own state in `model`.
 pub(super) fn unpack<M: Module, P: DeserializeOwned>(
     reader: StateReader,
     job: &Job,
     policy: &Policy,
     model: &M,
+    keeps_own: bool,
 ) -> Result<Snapshot<M, P>> {
     let (manifest, worker, method) = (
         &reader.manifest,
@@ -30,11 +33,7 @@ pub(super) fn unpack<M: Module, P: DeserializeOwned>(
         job.features.settings.method,
     );
     let path = reader.home.join(manifest::NAME);
-    if manifest.method != method {
-        // The methods' residuals are in different units.
-        let reason = format!("its method is {}, not {method}", manifest.method);
-        return Err(Error::checkpoint(&path, reason));
-    }
+    switch::refuse_impossible(&reader, method)?;
     if reader.parts.len() < manifest.ranks && worker.rank() == 0 {
         let (parts, ranks, steps) = (&reader.parts, manifest.ranks, manifest.steps);
         log::warn!("of {ranks} ranks, only {parts:?} have their residuals after step {steps}");
@@ -42,10 +41,13 @@ pub(super) fn unpack<M: Module, P: DeserializeOwned>(
     // A user who has configured another compression wants that one.
     let chosen =
         (manifest.chosen_compression).filter(|_| manifest.compression == policy.compression);
-    let (policy, parameters) = (
-        policy.after(manifest.warmup_steps, chosen),
-        parameters::list(model),
-    );
+    let is_switch = manifest.method != method;
+    // 1-bit Adam must learn its variance in a warm-up of its own.
+    let policy = match is_switch && method == Method::OneBitAdam {
+        true => policy.after(0, None),
+        false => policy.after(manifest.warmup_steps, chosen),
+    };
+    let parameters = parameters::list(model);
     let layout = Layout {
         slots: policy.slots(&parameters),
         parameters,
@@ -55,17 +57,37 @@ pub(super) fn unpack<M: Module, P: DeserializeOwned>(
         left_out: None,
     };
 
-    let features = job.features.load(&reader, &layout)?;
-    let tensors = read_model(&reader, &features, model)?;
+    let mut features = job.features.load(&reader, &layout)?;
+    let (mut tensors, mut steps) = read_model(&reader, &mut features, model, is_switch, &layout)?;
+    if keeps_own {
+        features
+            .buffers
+            .own(model)
+            .into_iter()
+            .for_each(|position| tensors.tensors[position] = None);
+    }
     let restore = |bytes| inner::restore(job.inner, bytes, &tensors.ids, &layout.parameters);
-    let inner = if method.is_local() {
-        let own = reader.fetch_own(|rank| Some(optimizer_of(reader.part_for(rank))), restore)?;
-        own.expect("every rank has a file")
-    } else {
-        reader.fetch(OPTIMIZER, restore)?
+    let inner = match (manifest.method.is_local(), method.is_local()) {
+        (true, true) => {
+            let own =
+                reader.fetch_own(|rank| Some(optimizer_of(reader.part_for(rank))), restore)?;
+            own.expect("every rank has a file")
+        }
+        (true, false) => reader.fetch(&optimizer_of(reader.parts[0]), restore)?,
+        (false, _) => reader.fetch(OPTIMIZER, restore)?,
     };
-    let state = job.state.load(&reader, &layout)?;
-    let reducer = job.reducer.load(&reader, &layout)?;
+    features.decay.compare(job.inner, &reader, &layout)?;
+    let mut reducer = job.reducer.load(&reader, &layout)?;
+    let (mut state, unsent) = match is_switch {
+        true => switch::switch(
+            &reader,
+            &job.state,
+            method.is_local(),
+            &mut reducer,
+            &layout,
+        )?,
+        false => (job.state.load(&reader, &layout)?, Vec::new()),
+    };
     let of_another_type =
         |reason| Error::checkpoint(&path, format!("its progress is of another type: {reason}"));
     let progress = worker.all_ok(
@@ -77,8 +99,30 @@ pub(super) fn unpack<M: Module, P: DeserializeOwned>(
     }
 
     apply_running_updates(model);
+    let before = FloatSnapshot::of(model);
+    let loaded = upload_into(model, &mut tensors.into_replacer(), Call::Load, worker)?;
+    let finish = || {
+        let weights = if is_switch && manifest.method.is_local() {
+            switch::settled_weights(&reader, &loaded, unsent, steps, &layout)?
+        } else if let Some(MeanSteps { weights, local }) = steps.take() {
+            state.local = Some(local);
+            weights
+        } else {
+            Vec::new()
+        };
+        let buffers = features.buffers.list(&loaded, &[]);
+        let started = features.buffers.start_sums(&loaded, &buffers);
+        worker.abort_on_error(started.and(parameters::send_home(weights, &layout.parameters)))
+    };
+    let weights = { finish }().inspect_err(|_| before.put_back(model))?;
+    let is_written = weights.iter().any(Option::is_some);
+    let loaded = parameters::write(loaded, &layout.parameters, weights);
     Ok(Snapshot {
-        model: upload_into(model, &mut tensors.into_replacer(), Call::Load, worker)?,
+        model: if is_written {
+            ties::restore(loaded, &layout.parameters)
+        } else {
+            loaded
+        },
         parameters: layout.parameters,
         inner,
         reducer,
@@ -89,27 +133,37 @@ pub(super) fn unpack<M: Module, P: DeserializeOwned>(
     })
 }
 
-/// Collective. The shared model, with this rank's own tensors laid over it.
+/// Collective. The shared model with this rank's own tensors laid over it. On other ranks than were saved,
+/// or for a switch of the method, also the mean of any local steps.
 fn read_model(
     reader: &StateReader,
-    loaded: &Features,
+    loaded: &mut Features,
     model: &impl Module,
-) -> Result<SavedTensors> {
+    is_switch: bool,
+    layout: &Layout,
+) -> Result<(SavedTensors, Option<MeanSteps>)> {
     let none = FrozenChecksums::new();
     let left_out = loaded.base.checksums.as_ref().filter(|_| reader.has(BASE));
     let mut tensors = reader.fetch(MODEL, |bytes| {
         SavedTensors::unpack(bytes, model, left_out.or(Some(&none)))
     })?;
-    // Today's ranks take the saved ones in turn. Weights with local steps go with their local state.
-    let has_own_model = reader.manifest.ranks == reader.worker.size() || reader.has_local_steps();
-    let own_model = |rank| {
-        let part = reader.part_for(if has_own_model { rank } else { 0 });
-        Some(model_of(part)).filter(|name| reader.has(name))
-    };
+    let must_regroup = !reader.is_of_these_ranks() || is_switch && reader.has_local_steps();
+    let shared = must_regroup.then(|| tensors.clone());
+    let own_model = |rank| Some(model_of(reader.part_for(rank)));
     if let Some(own) =
-        reader.fetch_own(own_model, |bytes| SavedTensors::unpack(bytes, model, None))?
+        reader.fetch_any(own_model, |bytes| SavedTensors::unpack(bytes, model, None))?
     {
         tensors.overlay(own);
     }
-    Ok(tensors)
+    let steps = shared.map(|shared| {
+        regroup(
+            reader,
+            (&shared, &mut tensors),
+            &mut loaded.buffers,
+            model,
+            layout,
+        )
+    });
+    let steps = steps.transpose()?.flatten();
+    Ok((tensors, steps))
 }

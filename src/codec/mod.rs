@@ -35,7 +35,8 @@ impl FromStr for Compression {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let parsed = FAMILIES.iter().find_map(|family| family.parse(name));
+        let plain = crate::layout::plain_name(name);
+        let parsed = FAMILIES.iter().find_map(|family| family.parse(&plain));
         parsed.unwrap_or_else(|| {
             let names: Vec<_> = FAMILIES.iter().map(|family| family.names()).collect();
             let reason = format!("`{name}` is not one of {}", names.join(", "));

@@ -1,13 +1,14 @@
 //! The small exchange that opens a step. No state changes until all ranks have read it alike.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
-use super::norm_ratio::{self, NormRatio};
+use super::limits::{self, SentSketch};
 use super::summation::{StepFlags, plans_for_gpu};
 use super::{Skip, Summation};
-use crate::comm::{Call, Description, lock, odd_one_out};
+use crate::comm::{Call, Description, WeightRatio, lock, odd_one_out, wrong_weights};
 use crate::model::Parameter;
 use crate::{Error, Result, Worker};
 
@@ -28,6 +29,7 @@ pub(super) struct Offer {
     /// `None` if the ranks count equally.
     pub samples: Option<u64>,
     pub earlier_samples: u64,
+    pub needs_no_samples: bool,
     /// One bit per parameter.
     pub has_values: Vec<u8>,
     /// The first parameter whose values this rank cannot send.
@@ -36,9 +38,28 @@ pub(super) struct Offer {
     pub wants_to_stop: bool,
     /// Whether this rank has sent these very values during its backward pass.
     pub has_sent_early: bool,
-    /// A checksum of the tensors that have no gradient.
-    pub buffer_checksum: Option<u32>,
-    pub norm_ratios: Vec<NormRatio>,
+    /// A checksum of the tensors that have no gradient and no rule.
+    pub undeclared: u32,
+    pub sketches: Vec<SentSketch>,
+    /// The largest magnitude in the values, if an outlier is to go uncompressed.
+    pub peak: Option<f64>,
+    pub gather_ratios: Vec<WeightRatio>,
+    /// For each parameter whose weights the user has replaced, whether they have changed.
+    pub replaced: BTreeMap<usize, bool>,
+}
+
+impl Offer {
+    fn weight(&self) -> f64 {
+        self.samples.unwrap_or(1) as f64 + self.earlier_samples as f64
+    }
+}
+
+/// The share of `own` among `offers`. If none has samples, they count equally.
+fn share_among<'a>(own: &Offer, offers: impl Iterator<Item = &'a Offer> + Clone) -> f64 {
+    match offers.clone().map(Offer::weight).sum::<f64>() {
+        0.0 => 1.0 / offers.count() as f64,
+        total => own.weight() / total,
+    }
 }
 
 /// The model that all ranks last showed each other.
@@ -53,6 +74,7 @@ pub(crate) struct Proposal {
     pub(super) agreed_model: AgreedModel,
     /// Whether each rank's values are scaled by its share.
     pub(super) is_mean: bool,
+    pub(super) undeclared: Vec<(String, u64)>,
     pub(super) prepared: Result<(Offer, Summation)>,
 }
 
@@ -101,7 +123,26 @@ impl Proposal {
         {
             return Ok(Outcome::Skipped(skip));
         }
-        if offers.iter().all(|offer| offer.samples == Some(0)) {
+        if offers
+            .iter()
+            .any(|offer| offer.undeclared != offers[0].undeclared)
+        {
+            refuse_undeclared(&worker.all_gather(Call::Merge, Ok(self.undeclared))?)?;
+        }
+        check_gathers(&offers)?;
+        let has_changed = |index| {
+            offers
+                .iter()
+                .any(|offer| offer.replaced.get(&index) == Some(&true))
+        };
+        let replaced: Vec<usize> = (0..self.parameters.len())
+            .filter(|&index| has_changed(index))
+            .collect();
+        if replaced.is_empty()
+            && offers
+                .iter()
+                .all(|offer| offer.samples == Some(0) && !offer.needs_no_samples)
+        {
             return Ok(Outcome::Skipped(Skip::NoSamples));
         }
 
@@ -113,28 +154,68 @@ impl Proposal {
         summation.schedule.has_gpu = offers.iter().any(|offer| offer.is_on_gpu);
         summation.flags = StepFlags {
             is_last: offers.iter().any(|offer| offer.wants_to_stop),
-            buffers_differ: offers
-                .iter()
-                .any(|offer| offer.buffer_checksum != offers[0].buffer_checksum),
-            divisor: None,
             replicas_differ: offers
                 .iter()
                 .any(|offer| offer.checksum != offers[0].checksum),
         };
         summation.was_sent_early = offers.iter().all(|offer| offer.has_sent_early);
+        let own = &offers[worker.rank()];
         if self.is_mean {
-            let weight =
-                |offer: &Offer| offer.samples.unwrap_or(1) as f64 + offer.earlier_samples as f64;
-            let total: f64 = offers.iter().map(weight).sum();
-            summation.weighting.scale = weight(&offers[worker.rank()]) / total;
-            let shares = offers
+            summation.weighting.scale = share_among(own, offers.iter());
+            let sketches = offers
                 .iter()
-                .map(|offer| (weight(offer) / total, &offer.norm_ratios[..]));
-            summation.divisors = norm_ratio::divisors(shares);
-            summation.flags.divisor = summation.divisors.get(&None).copied();
+                .map(|offer| (share_among(offer, offers.iter()), &offer.sketches[..]));
+            summation.clipping.agree(limits::estimates(sketches));
+        }
+        if let Some(peak) = offers
+            .iter()
+            .filter_map(|offer| offer.peak)
+            .reduce(f64::max)
+        {
+            summation.is_outlier = summation.clipping.is_outlier(peak);
+        }
+        for index in replaced {
+            let editors = offers
+                .iter()
+                .filter(|offer| offer.replaced.contains_key(&index));
+            summation.replaced.insert(index, share_among(own, editors));
         }
         Ok(Outcome::Agreed(summation))
     }
+}
+
+/// `all` has each rank's paths and checksums of the tensors that have no gradient and no rule.
+pub(crate) fn refuse_undeclared(all: &[Vec<(String, u64)>]) -> Result<()> {
+    let mut firsts = BTreeMap::new();
+    for (rank, (path, checksum)) in
+        (all.iter().enumerate()).flat_map(|(rank, own)| own.iter().map(move |one| (rank, one)))
+    {
+        let &mut (first, usual) = firsts.entry(path).or_insert((rank, checksum));
+        if usual != checksum {
+            let reason = format!(
+                "has no gradient, and differs between ranks {first} and {rank}; say what it means with \
+                 `with_state(\"{path}\", rule)`, where the rule is `StateRule::Mean` as for a codebook, `Sum` \
+                 as for a counter, `First` for rank 0's, or `Own` as for a recurrent memory. If nothing \
+                 changes it, a `broadcast` is missing"
+            );
+            return Err(Error::parameter(path, reason));
+        }
+    }
+    Ok(())
+}
+
+fn check_gathers(offers: &[Offer]) -> Result<()> {
+    let is_right = |own: &Offer, &(rank, ratio): &WeightRatio| {
+        let actual = offers.get(rank).map_or(f64::NAN, Offer::weight) / own.weight();
+        // With no weight on either side, the gradient counts for nothing.
+        ratio.is_finite() && (ratio - actual).abs() <= 1e-9 * ratio || actual.is_nan()
+    };
+    let fits = |own: &Offer| own.gather_ratios.iter().all(|ratio| is_right(own, ratio));
+    offers
+        .iter()
+        .all(fits)
+        .then_some(())
+        .ok_or_else(wrong_weights)
 }
 
 /// Another optimizer on the same worker may have gone on with fewer ranks.

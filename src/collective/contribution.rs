@@ -1,9 +1,15 @@
 //! What one rank brings to a step.
 
-use super::NormRatio;
+use std::collections::BTreeMap;
+
+use burn::tensor::Tensor;
+
+use super::limits::{Limit, Scope};
 use crate::Result;
+use crate::comm::WeightRatio;
 use crate::model::Flat;
 use crate::ops::scan::largest;
+use crate::ops::sketch::Sketch;
 
 /// How much a rank's values count in the result.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -16,6 +22,11 @@ pub(crate) enum Share {
 }
 
 impl Share {
+    /// A step's weight among the steps of all ranks.
+    pub fn weight(self) -> u64 {
+        self.samples().unwrap_or(1)
+    }
+
     /// `None` if the ranks count equally.
     pub(super) fn samples(self) -> Option<u64> {
         match self {
@@ -23,6 +34,14 @@ impl Share {
             Self::Equal | Self::Whole => None,
         }
     }
+}
+
+/// Weights that the user has put in place of those that a step gave. If any rank's have changed, the
+/// sum gives the exact mean of such weights, and not that of the updates.
+pub(crate) struct Replacement {
+    pub has_changed: bool,
+    /// They may come after the agreement, with the late values.
+    pub weights: Option<Tensor<1>>,
 }
 
 #[derive(Default)]
@@ -39,11 +58,20 @@ pub(crate) struct Contribution {
     pub earlier_samples: usize,
     /// The parameters that those steps have moved, which take part even with no values here.
     pub moved: Vec<bool>,
+    /// Whether the values count even if no rank has samples.
+    pub needs_no_samples: bool,
     /// Whether this rank has sent these very values during its backward pass.
     pub(super) was_sent_early: bool,
-    /// A checksum of the model's tensors that have no gradient, if it has any.
-    pub buffer_checksum: Option<u32>,
-    pub norm_ratios: Vec<NormRatio>,
+    /// The path and the checksum of each tensor that has no gradient and no rule.
+    pub undeclared: Vec<(String, u64)>,
+    /// The limits on the mean, and the sketches that show whether it is over them.
+    pub limits: BTreeMap<Scope, Limit>,
+    pub sketches: Vec<(Scope, Sketch)>,
+    /// Whether the user may clip the mean by a limit that is not known here.
+    pub may_be_clipped: bool,
+    pub gather_ratios: Vec<WeightRatio>,
+    /// By the parameter's index.
+    pub replacements: BTreeMap<usize, Replacement>,
 }
 
 impl Contribution {
@@ -78,6 +106,7 @@ impl Contribution {
     pub fn withdraw(&mut self) {
         self.values.fill(None);
         self.largest.fill(None);
+        self.replacements.clear();
         self.share = Share::Samples(0);
     }
 }

@@ -4,9 +4,10 @@
 //! and finishes that. The `Relay` carries its messages.
 
 mod agreement;
+mod clipper;
 mod contribution;
+mod limits;
 mod mask;
-mod norm_ratio;
 mod pending;
 mod policy;
 mod reducer;
@@ -17,10 +18,11 @@ mod speculation;
 mod store;
 mod summation;
 
-pub(crate) use agreement::{Outcome, Proposal};
-pub(crate) use contribution::{Contribution, Share};
+pub(crate) use agreement::{Outcome, Proposal, refuse_undeclared};
+pub(crate) use clipper::Clipper;
+pub(crate) use contribution::{Contribution, Replacement, Share};
+pub(crate) use limits::Limit;
 pub(crate) use mask::NonzeroMask;
-pub(crate) use norm_ratio::NormRatio;
 pub(crate) use pending::{PendingSum, Start};
 pub(crate) use policy::{Group, Policy, share_out};
 pub(crate) use reducer::{Counts, Reducer, ReducerState};
@@ -28,4 +30,4 @@ pub use report::{Skip, Stats};
 pub use residuals::Residuals;
 pub(crate) use speculation::{Delivery, Speculation};
 pub(crate) use store::ResidualStore;
-pub(crate) use summation::{Summation, plans_for_gpu};
+pub(crate) use summation::{Summation, plans_for_gpu, sum_exactly};

@@ -41,6 +41,8 @@ pub(crate) struct Policy {
     pub local_momentum: f64,
     pub max_skipped_steps: u64,
     pub keeps_zeros: bool,
+    /// Whether a sum gives the mean of the gradients themselves.
+    pub has_mean_gradient: bool,
     /// Whether an optimizer squares the values before any codec has seen them.
     pub values_are_squared: bool,
     pub rank: usize,

@@ -5,15 +5,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Sender;
 
 use super::agreement::{self, AgreedModel, Offer};
+use super::limits::SentSketch;
 use super::pending::Stage;
 use super::summation::StepFlags;
 use super::{
-    Contribution, Delivery, NonzeroMask, Outcome, PendingSum, Policy, Proposal, ResidualStore,
-    Residuals, Share, Skip, Speculation, Start, Stats, Summation,
+    Clipper, Contribution, Delivery, NonzeroMask, Outcome, PendingSum, Policy, Proposal,
+    ResidualStore, Residuals, Share, Skip, Speculation, Start, Stats, Summation,
 };
 use crate::comm::{Call, Description, Hosts, Membership, lock, odd_one_out};
-use crate::model::{Flat, Parameter};
-use crate::reduce::{Residual, SumPlan, Work};
+use crate::model::{Flat, Parameter, parameters};
+use crate::reduce::{Residual, Slot, SumPlan, Work};
 use crate::{Compression, Error, Result, Worker};
 
 /// How far [`Reducer::held_back`] may overstate what a heavy rank has held back. From twice on, the
@@ -33,11 +34,16 @@ pub(crate) struct Reducer {
     flags: StepFlags,
     store: ResidualStore,
     mask: Option<NonzeroMask>,
+    clipper: Clipper,
+    /// The model that the mask and the clipper are for.
+    model: Description,
     speculation: Speculation,
     agreed_model: AgreedModel,
     work: Work,
     /// This rank's weight in the last sum.
     last_share: f64,
+    /// The parameters whose results in the last sum were weights, and not updates.
+    replaced: Vec<usize>,
 }
 
 /// These counts are equal on all ranks, except for skipped local steps.
@@ -56,6 +62,7 @@ pub(crate) struct ReducerState {
     pub chosen: Option<Compression>,
     pub residuals: Vec<Residual>,
     pub mask: Flat,
+    pub clipper: Clipper,
 }
 
 /// The calls that make a sum.
@@ -87,6 +94,9 @@ impl Reducer {
             agreed_model: AgreedModel::default(),
             work: Work::default(),
             last_share: 1.0,
+            replaced: Vec::new(),
+            clipper: Clipper::default(),
+            model: Description::default(),
         })
     }
 
@@ -121,9 +131,17 @@ impl Reducer {
         &self,
         call: Call,
         parameters: &[Parameter],
-        own: Result<Contribution>,
+        mut own: Result<Contribution>,
         is_behind: bool,
     ) -> Proposal {
+        let undeclared = own
+            .as_mut()
+            .map_or(Vec::new(), |own| std::mem::take(&mut own.undeclared));
+        let checksums = Vec::from_iter(
+            undeclared
+                .iter()
+                .flat_map(|(_, checksum)| checksum.to_le_bytes()),
+        );
         let prepare = |own: Contribution| {
             let standing = self.offer(parameters, is_behind)?;
             let mut summation = self.summation(call, parameters);
@@ -131,6 +149,7 @@ impl Reducer {
                 matches!(own.values.get(index), Some(Some(_)))
                     || own.moved.get(index) == Some(&true)
             };
+            let is_watched = own.may_be_clipped && summation.slots.iter().any(Slot::is_lossy);
             let offer = Offer {
                 non_finite: self.policy.first_non_finite(&own, &summation.slots),
                 has_values: agreement::to_bits((0..parameters.len()).map(has_values)),
@@ -138,13 +157,25 @@ impl Reducer {
                 checksum: own.checksum,
                 samples: own.share.samples(),
                 earlier_samples: own.earlier_samples as u64,
+                needs_no_samples: own.needs_no_samples,
                 wants_to_stop: self.stop_wish.load(Ordering::Relaxed),
                 has_sent_early: own.was_sent_early,
-                buffer_checksum: own.buffer_checksum,
-                norm_ratios: own.norm_ratios,
+                undeclared: crc32fast::hash(&checksums),
+                sketches: own.sketches.into_iter().map(SentSketch::new).collect(),
+                peak: is_watched.then(|| own.largest.iter().flatten().copied().fold(0.0, f64::max)),
+                gather_ratios: own.gather_ratios,
+                replaced: own
+                    .replacements
+                    .iter()
+                    .map(|(&index, one)| (index, one.has_changed))
+                    .collect(),
                 ..standing
             };
-            summation.values = own.values;
+            (summation.values, summation.clipping.limits) = (own.values, own.limits);
+            for (index, replacement) in own.replacements {
+                summation.replacements.resize(parameters.len(), None);
+                summation.replacements[index] = replacement.weights;
+            }
             Ok((offer, summation))
         };
         Proposal {
@@ -154,6 +185,7 @@ impl Reducer {
             agreed_model: Arc::clone(&self.agreed_model),
             is_mean: own.as_ref().is_ok_and(|own| own.share != Share::Whole),
             prepared: own.and_then(prepare),
+            undeclared,
         }
     }
 
@@ -165,6 +197,7 @@ impl Reducer {
         (summation.hosts, summation.mask) = (self.policy.hosts.clone(), self.mask.clone());
         (summation.residuals, summation.exchange) =
             (Arc::clone(&self.store.plan), self.policy.exchanges);
+        summation.clipping = self.clipper.terms(self.policy.has_mean_gradient);
         summation
     }
 
@@ -190,6 +223,8 @@ impl Reducer {
     ) -> Result<Option<Sender<Delivery>>> {
         let can_start = worker.size() == self.policy.ranks
             && self.speculation.knows(parameters)
+            // Without a mean gradient, each clipped step has other units.
+            && (self.policy.has_mean_gradient || self.clipper.units.is_empty())
             && self.store.check(parameters).is_ok();
         let summation = can_start.then(|| self.summation(Call::Step, parameters));
         let job = (self.id, &self.policy, parameters);
@@ -200,6 +235,15 @@ impl Reducer {
         summation.map(start).transpose()
     }
 
+    /// What the ranks share of one model is of no use for another.
+    fn adopt(&mut self, parameters: &[Parameter]) {
+        let model = parameters::describe(parameters);
+        if model != self.model {
+            self.mask.iter().for_each(|mask| mask.set(Flat::new()));
+            (self.clipper.deferred, self.model) = (Flat::new(), model);
+        }
+    }
+
     /// Every sum begins here, though an inline one runs only in [`finish`](Self::finish). A sum counts
     /// as an exchange unless it turns out to give no results.
     pub fn start(
@@ -208,6 +252,7 @@ impl Reducer {
         parameters: &[Parameter],
         worker: &Worker,
     ) -> Result<PendingSum> {
+        self.adopt(parameters);
         let (is_inline, is_agreed) = (
             matches!(start, Start::Inline(_)),
             matches!(start, Start::Background(_)),
@@ -236,15 +281,16 @@ impl Reducer {
     pub fn finish(&mut self, pending: PendingSum, worker: &Worker) -> Result<Option<Flat>> {
         let PendingSum { call, stage } = pending.completed(worker);
         let (results, takes_step_back) = match stage {
-            Stage::Done(Ok(sum)) => {
+            Stage::Done(Ok(mut sum)) => {
                 self.flags = StepFlags {
                     is_last: self.flags.is_last || sum.flags.is_last,
                     replicas_differ: self.flags.replicas_differ || sum.flags.replicas_differ,
-                    ..sum.flags
                 };
-                self.last_share = sum.share;
+                (self.last_share, self.replaced) = (sum.share, sum.replaced);
                 self.work += sum.work;
-                (Ok(sum.results), false)
+                let clip = |means| self.clipper.finish(means, &sum.clipping);
+                let clipped = worker.abort_on_error(sum.results.as_mut().map_or(Ok(()), clip));
+                (clipped.map(|()| sum.results), false)
             }
             // A failed `AllReduce` or delayed agreement was already counted as a step.
             Stage::Done(Err(error)) => (Err(error), call == Call::AllReduce),
@@ -320,7 +366,7 @@ impl Reducer {
             encode_time: work.encode_time,
             exchange_time: traffic.time + work.exchange_time,
             decode_time: work.decode_time,
-            gradient_norm: None,
+            gradient_norm: self.clipper.last_norm,
         }
     }
 }
@@ -361,8 +407,12 @@ impl Reducer {
         self.flags
     }
 
-    pub fn take_buffers_differ(&mut self) -> bool {
-        std::mem::take(&mut self.flags.buffers_differ)
+    pub fn replaced(&self) -> &[usize] {
+        &self.replaced
+    }
+
+    pub fn clipper(&self) -> &Clipper {
+        &self.clipper
     }
 
     pub fn note_reconciled(&mut self) {
@@ -392,12 +442,18 @@ impl Reducer {
         Ok(chosen.iter().enumerate().map(own).collect())
     }
 
-    /// The next step may then bring any model.
+    /// The next step may then bring any model. What all ranks share stays, since one may call this alone.
     pub fn reset_residuals(&mut self, worker: &Worker) {
         worker.wait_idle();
         self.speculation.forget();
-        self.mask.iter().for_each(|mask| mask.set(Flat::new()));
         self.store = ResidualStore::default();
+    }
+
+    /// The residuals for a user to store, with the mask that says which of them are coding errors alone.
+    pub fn residuals_with_mask(&self, worker: &Worker) -> Result<Residuals> {
+        worker.wait_idle();
+        let mask = self.mask.as_ref().map(NonzeroMask::get).unwrap_or_default();
+        self.store.download(&mask, &self.policy, worker)
     }
 
     /// Checks and uploads what this rank has saved, and leaves the counts as they are.
@@ -405,12 +461,22 @@ impl Reducer {
         let (exchanges, chosen) = (saved.steps, self.policy.chosen);
         let slots = self.policy.after(exchanges, chosen).slots(parameters);
         let residuals = saved.upload(parameters, &slots, &self.policy)?;
+        // A mask that is in use holds the saved one, and the other ranks have it too.
+        let in_use = self
+            .mask
+            .as_ref()
+            .filter(|_| self.model == parameters::describe(parameters));
+        let mask = in_use.map_or_else(
+            || saved.upload_mask(parameters, &slots),
+            |mask| Ok(mask.get()),
+        )?;
         Ok(ReducerState {
             counts: self.counts,
             exchanges,
             chosen,
             residuals,
-            mask: Flat::new(),
+            mask,
+            clipper: self.clipper.clone(),
         })
     }
 
@@ -422,6 +488,7 @@ impl Reducer {
         if let Some(mask) = &self.mask {
             mask.set(state.mask);
         }
+        (self.clipper, self.model) = (state.clipper, parameters::describe(parameters));
     }
 
     /// What the last step has shown says nothing of a state that has been loaded since.

@@ -10,13 +10,13 @@ use super::Policy;
 use crate::backends::check_support;
 use crate::compat::device::{confirm, download};
 use crate::layout::{Precision, Version};
-use crate::model::Parameter;
+use crate::model::{Flat, Parameter};
 use crate::ops::flat;
 use crate::reduce::{Residual, Slot};
 use crate::{Error, Result};
 
 /// A copy in host memory of what one rank has not yet sent, keyed by parameter path. It also
-/// holds the rank's local momentum, and how far a warm-up has come.
+/// holds the rank's local momentum, the mask of `keep_zeros`, and how far a warm-up has come.
 ///
 /// Take it with [`CompressedOptimizer::residuals`](crate::CompressedOptimizer::residuals), and
 /// store it in any serde format. Each rank's is different.
@@ -41,7 +41,9 @@ use crate::{Error, Result};
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Residuals {
-    version: Version<1>,
+    /// It is 1 unless there are masks.
+    #[serde(deserialize_with = "Version::<2>::number")]
+    version: u32,
     rank: usize,
     ranks: usize,
     /// The exchanges so far, which tell how far a warm-up has come.
@@ -65,10 +67,55 @@ struct Entry {
     velocity: Vec<u8>,
 }
 
+/// From version 2 on, an entry whose path ends in this holds a mask, and no residual.
+const MASK: &str = " mask";
+
 impl Residuals {
+    pub(super) fn add_mask(
+        &mut self,
+        path: &str,
+        slot: &Slot,
+        sender: Option<Tensor<1>>,
+    ) -> Result<()> {
+        self.version = 2;
+        self.add(
+            &format!("{path}{MASK}"),
+            slot,
+            Residual {
+                sender,
+                ..Residual::default()
+            },
+        )
+    }
+
+    pub(super) fn upload_mask(&self, parameters: &[Parameter], slots: &[Slot]) -> Result<Flat> {
+        let masks = self
+            .parameters
+            .iter()
+            .filter_map(|entry| Some((entry.path.strip_suffix(MASK)?, entry)));
+        let masks: HashMap<&str, &Entry> = masks.collect();
+        let upload = |(Parameter { path, .. }, slot): (&Parameter, &Slot)| {
+            let Some(entry) = masks
+                .get(path.as_str())
+                .filter(|entry| !entry.sender.is_empty())
+            else {
+                return Ok(None);
+            };
+            entry
+                .check_values(slot)
+                .map_err(|reason| Error::parameter(path, reason))?;
+            Ok(Some(flat::upload(
+                entry.sender.clone(),
+                slot.spec.precision.float(),
+                &parameters[0].device,
+            )))
+        };
+        parameters.iter().zip(slots).map(upload).collect()
+    }
+
     pub(crate) fn new(policy: &Policy, steps: u64) -> Self {
         Self {
-            version: Version,
+            version: 1,
             rank: policy.rank,
             ranks: policy.ranks,
             steps,
@@ -147,7 +194,7 @@ impl Residuals {
         Ok(())
     }
 
-    /// Where each entry's parameter is in `parameters`.
+    /// Where each residual's parameter is in `parameters`. The masks come after the residuals.
     fn indices(&self, parameters: &[Parameter]) -> Result<Vec<usize>> {
         let paths = parameters.iter().map(|parameter| parameter.path.as_str());
         let mut unclaimed: HashMap<&str, usize> = paths.zip(0..).collect();
@@ -157,7 +204,11 @@ impl Residuals {
                 .remove(path.as_str())
                 .ok_or_else(|| Error::parameter(path, reason))
         };
-        self.parameters.iter().map(claim).collect()
+        let residuals = self
+            .parameters
+            .iter()
+            .take_while(|entry| !entry.path.ends_with(MASK));
+        residuals.map(claim).collect()
     }
 
     /// One residual per parameter, on the first one's device.

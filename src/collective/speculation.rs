@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use burn::tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
+use super::clipper::{self, Units};
 use super::relay::{Relay, Supply};
 use super::summation::{Sum, plans_for_gpu};
 use super::{Policy, Share, Summation};
@@ -49,7 +50,7 @@ struct SpeculativeSum {
     reduction: Reduction,
     slots: Vec<Slot>,
     active: Vec<bool>,
-    share: f64,
+    units: Units,
 }
 
 /// What one rank tells the others before such a sum.
@@ -89,6 +90,7 @@ impl Speculation {
         let supply = Gradients {
             deliveries,
             has_come: vec![false; parameters.len()],
+            units: summation.clipping.units.clone(),
             limits: summation
                 .slots
                 .iter()
@@ -145,23 +147,22 @@ impl Speculation {
         self.active = agreed.schedule.active.clone();
         let is_right = |sum: &SpeculativeSum| {
             agreed.was_sent_early
-                && agreed.divisors.is_empty()
                 && (&sum.slots, &sum.active) == (&agreed.slots, &agreed.schedule.active)
         };
         let Some(sum) = self.take()?.filter(is_right) else {
             return Ok(None);
         };
+        if agreed.is_outlier || sum.units != agreed.clipping.units {
+            // The gradients have jumped in size, which is no reason to doubt the next pass.
+            self.was_used = None;
+            return Ok(None);
+        }
         let mut plan = lock(&agreed.residuals);
         let (results, work) = sum
             .reduction
             .commit(plan.as_mut().expect("the sum has made a plan"));
         (self.steps, self.was_used) = (self.steps + 1, Some(true));
-        Ok(Some(Sum {
-            results: Ok(results),
-            work,
-            share: sum.share,
-            flags: agreed.flags,
-        }))
+        Ok(Some(agreed.gives(Ok(results), work)))
     }
 
     pub(super) fn forget(&mut self) {
@@ -201,7 +202,7 @@ fn run(summation: Summation, mut supply: Gradients, worker: &Worker) -> Result<S
         reduction,
         slots: summation.slots,
         active: summation.schedule.active,
-        share: summation.weighting.scale,
+        units: summation.clipping.units,
     })
 }
 
@@ -210,6 +211,8 @@ struct Gradients {
     has_come: Vec<bool>,
     /// The largest magnitude that each gradient can have.
     limits: Vec<f64>,
+    /// The units of the last step, which the next is likely to keep.
+    units: Units,
 }
 
 impl Supply for Gradients {
@@ -220,7 +223,9 @@ impl Supply for Gradients {
                 Ok((index, gradient, largest)) => {
                     self.has_come[index] = true;
                     // A gradient that its codec cannot take goes as zeros. The step finds it, and skips.
-                    tensors[index] = Some(gradient).filter(|_| largest <= self.limits[index]);
+                    let factor = 1.0 / clipper::unit_of(&self.units, index);
+                    tensors[index] =
+                        (largest <= self.limits[index]).then(|| clipper::times(gradient, factor));
                 }
                 Err(RecvTimeoutError::Timeout) => return false,
                 Err(RecvTimeoutError::Disconnected) => self.has_come.fill(true),

@@ -76,13 +76,16 @@ impl ResidualStore {
         self.plan.lock().map_err(|_| Error::ResidualsDamaged)
     }
 
-    pub fn download(&self, policy: &Policy, worker: &Worker) -> Result<Residuals> {
+    pub fn download(&self, mask: &Flat, policy: &Policy, worker: &Worker) -> Result<Residuals> {
         let mut saved = Residuals::new(policy, policy.exchanges);
         if let (Some(plan), Some(model)) = (&*self.idle(worker)?, &self.model) {
             for ((path, slot), residual) in
                 model.paths.iter().zip(plan.slots()).zip(plan.residuals())
             {
                 saved.add(path, slot, residual)?;
+            }
+            for ((path, slot), mask) in model.paths.iter().zip(plan.slots()).zip(mask) {
+                saved.add_mask(path, slot, mask.clone())?;
             }
         }
         Ok(saved)

@@ -1,11 +1,12 @@
 //! Runs one sum that the ranks have agreed on.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use burn::tensor::Device;
+use burn::tensor::{Device, Shape};
 
+use super::clipper::{self, Terms};
 use super::mask::NonzeroMask;
-use super::norm_ratio::{self, Divisors};
 use super::relay::Relay;
 use super::store::SharedPlan;
 use super::{Contribution, Policy, Share, Skip};
@@ -13,9 +14,19 @@ use crate::backends::is_gpu;
 use crate::comm::{Bulk, Call, Hosts, lock, seal};
 use crate::compat::device::wait_for;
 use crate::compat::for_another_thread;
+use crate::layout::Precision;
 use crate::model::{Flat, Parameter};
-use crate::reduce::{Factoring, Reduction, Residual, Schedule, Slot, SumPlan, Weighting, Work};
-use crate::{Result, Worker};
+use crate::reduce::{
+    Factoring, Reduction, Residual, Schedule, Sizes, Slot, SumPlan, TensorSpec, Weighting, Work,
+};
+use crate::{Compression, Result, Worker};
+
+/// In an exact sum, every tensor goes whole, and is cut evenly.
+const EXACT: Sizes = Sizes {
+    block: 1,
+    dense_below: usize::MAX,
+    bucket: 1 << 20,
+};
 
 /// A sum with all that it needs, so that any thread can run it.
 pub(crate) struct Summation {
@@ -28,7 +39,14 @@ pub(crate) struct Summation {
     pub(super) call: Call,
     /// How many exchanges have come before.
     pub(super) exchange: u64,
-    pub(super) divisors: Divisors,
+    pub(super) clipping: Terms,
+    is_in_units: bool,
+    /// Whether the values are so large that they go uncompressed.
+    pub(super) is_outlier: bool,
+    /// The weights of the parameters that the user has replaced on this rank.
+    pub(super) replacements: Flat,
+    /// The parameters whose result is the mean of those weights, each with this rank's share in it.
+    pub(super) replaced: BTreeMap<usize, f64>,
     pub(super) slots: Vec<Slot>,
     pub(super) bucket_len: usize,
     pub(super) device: Device,
@@ -53,12 +71,8 @@ struct LateCheck {
 pub(crate) struct StepFlags {
     /// Whether a rank has asked for this step to be the last.
     pub is_last: bool,
-    /// Whether the tensors that have no gradient differ among the ranks.
-    pub buffers_differ: bool,
     /// Whether the checksums of the weights differ among the ranks.
     pub replicas_differ: bool,
-    /// What all values were divided by, to keep them within a limit.
-    pub divisor: Option<f64>,
 }
 
 pub(crate) struct Sum {
@@ -68,6 +82,9 @@ pub(crate) struct Sum {
     /// The factor on this rank's values.
     pub(super) share: f64,
     pub(super) flags: StepFlags,
+    pub(super) clipping: Terms,
+    /// The parameters whose results are weights, and not updates.
+    pub(super) replaced: Vec<usize>,
 }
 
 /// Whether this rank asks for sums with few waves and large buckets, as a GPU needs them.
@@ -75,7 +92,52 @@ pub(crate) fn plans_for_gpu(device: &Device, worker: &Worker) -> bool {
     is_gpu(device) || worker.poses_as_gpu()
 }
 
+/// Collective. The plain sum of the `active` parameters' values, with no codec and no residuals.
+pub(crate) fn sum_exactly(
+    values: Flat,
+    active: Vec<bool>,
+    parameters: &[Parameter],
+    has_gpu: bool,
+    worker: &Worker,
+) -> Result<Flat> {
+    let specs = parameters
+        .iter()
+        .map(|one| (one.shape.clone(), one.precision()));
+    let schedule = Schedule {
+        active,
+        has_gpu,
+        ..Schedule::default()
+    };
+    let summation = Summation::exact(
+        values,
+        specs,
+        schedule,
+        parameters[0].device.clone(),
+        worker,
+    );
+    Ok(summation.run(worker)?.results.unwrap_or_default())
+}
+
 impl Summation {
+    fn exact(
+        values: Flat,
+        specs: impl Iterator<Item = (Shape, Precision)>,
+        schedule: Schedule,
+        device: Device,
+        worker: &Worker,
+    ) -> Self {
+        let spec = |(shape, precision)| TensorSpec {
+            shape,
+            precision,
+            codecs: [Compression::none().plain(precision); 2],
+        };
+        let slots = Slot::list(specs.map(spec), EXACT, worker.size());
+        Self {
+            schedule,
+            ..Self::new(values, slots, EXACT.bucket, device)
+        }
+    }
+
     /// A sum on one level, with no residuals so far.
     pub fn new(values: Flat, slots: Vec<Slot>, bucket_len: usize, device: Device) -> Self {
         Self {
@@ -85,7 +147,11 @@ impl Summation {
             weighting: Weighting::NONE,
             call: Call::Step,
             exchange: 0,
-            divisors: Divisors::new(),
+            clipping: Terms::default(),
+            is_in_units: false,
+            is_outlier: false,
+            replacements: Flat::new(),
+            replaced: BTreeMap::new(),
             slots,
             bucket_len,
             device,
@@ -114,19 +180,21 @@ impl Summation {
     }
 
     /// Takes values that were made after the agreement. All ranks do so or none does, and all skip
-    /// the step if any rank's cannot be sent.
+    /// the step if any rank's cannot be sent. `values` has the updates and the replacements.
     pub fn set_late_values(
         &mut self,
-        values: Result<Flat>,
+        values: Result<(Flat, Flat)>,
         parameters: &[Parameter],
         policy: &Policy,
     ) {
         self.values = vec![None; parameters.len()];
-        let own = values.and_then(|values| Contribution::scanned(values, Share::Equal));
-        let first_non_finite = own.map(|own| {
+        let own = values.and_then(|(values, weights)| {
+            Ok((Contribution::scanned(values, Share::Equal)?, weights))
+        });
+        let first_non_finite = own.map(|(own, weights)| {
             let first = policy.first_non_finite(&own, &self.slots);
             if first.is_none() {
-                self.values = own.values;
+                (self.values, self.replacements) = (own.values, weights);
             }
             first
         });
@@ -140,12 +208,95 @@ impl Summation {
     /// Waits for the device, so that another thread can take the values.
     pub(super) fn released(mut self) -> Result<Self> {
         self.values = for_another_thread(self.values);
+        self.replacements = for_another_thread(self.replacements);
         wait_for(&self.device).map(|()| self)
     }
 
     /// Collective. The residuals change only if it gives results.
     pub fn run(mut self, worker: &Worker) -> Result<Sum> {
-        norm_ratio::scale_down(&mut self.values, &self.divisors);
+        self.divide_by_units();
+        let (residuals, replaced) = (
+            Arc::clone(&self.residuals),
+            Vec::from_iter(self.replaced.keys().copied()),
+        );
+        let exact = self
+            .split_off_exact(worker)
+            .map(|exact| exact.run(worker))
+            .transpose()?;
+        let mut sum = self.run_with_codecs(worker)?;
+        if let Some(exact) = exact {
+            sum.work.payload_bytes += exact.work.payload_bytes;
+            sum.work.dense_payload_bytes += exact.work.dense_payload_bytes;
+            sum.work.exchange_time += exact.work.exchange_time;
+            if let (Ok(results), Ok(exact)) = (&mut sum.results, exact.results) {
+                results.resize(exact.len(), None);
+                for (result, exact) in results.iter_mut().zip(exact) {
+                    *result = exact.or(result.take());
+                }
+                // What was unsent of the old weights' updates must not reach the new ones.
+                let mut plan = lock(&residuals);
+                *plan = plan.take().map(|plan| plan.without_residuals_of(&replaced));
+                sum.replaced = replaced;
+            }
+        }
+        Ok(sum)
+    }
+
+    /// A method that works on the values before their sum calls it first. A second call does nothing.
+    pub fn divide_by_units(&mut self) {
+        if !std::mem::replace(&mut self.is_in_units, true) {
+            for (index, values) in self.values.iter_mut().enumerate() {
+                let factor = 1.0 / clipper::unit_of(&self.clipping.units, index);
+                *values = values.take().map(|values| clipper::times(values, factor));
+            }
+        }
+    }
+
+    /// Moves what must bypass the codecs into a sum of its own.
+    fn split_off_exact(&mut self, worker: &Worker) -> Option<Self> {
+        if !self.is_outlier && self.replaced.is_empty() {
+            return None;
+        }
+        let count = self.slots.len();
+        self.values.resize(count, None);
+        self.replacements.resize(count, None);
+        let (mut values, mut active) = (vec![None; count], vec![false; count]);
+        for index in 0..count {
+            let own = match self.replaced.get(&index) {
+                Some(&share) => self.replacements[index]
+                    .take()
+                    .map(|weights| (weights, share)),
+                None if self.is_outlier && self.schedule.active[index] => self.values[index]
+                    .take()
+                    .map(|values| (values, self.weighting.scale)),
+                None => continue,
+            };
+            values[index] = own.map(|(values, share)| clipper::times(values, share));
+            (
+                self.values[index],
+                self.schedule.active[index],
+                active[index],
+            ) = (None, false, true);
+        }
+        let specs = self
+            .slots
+            .iter()
+            .map(|slot| (slot.spec.shape.clone(), slot.spec.precision));
+        let schedule = Schedule {
+            active,
+            has_gpu: self.schedule.has_gpu,
+            ..Schedule::default()
+        };
+        Some(Self::exact(
+            values,
+            specs,
+            schedule,
+            self.device.clone(),
+            worker,
+        ))
+    }
+
+    fn run_with_codecs(mut self, worker: &Worker) -> Result<Sum> {
         let has_unsent = lock(&self.residuals)
             .iter()
             .flat_map(SumPlan::unsent)
@@ -155,16 +306,23 @@ impl Summation {
             return self.encode_and_exchange(worker);
         }
         // A lone worker's values are the sum, once any restored residual has been delivered.
-        let skip = match self.late_check {
+        let skip = match self.late_check.take() {
             Some(late) => Skip::for_non_finite(&[late.first_non_finite?], &late.parameters)?,
             None => None,
         };
-        Ok(Sum {
-            results: skip.map_or(Ok(self.values), Err),
-            work: Work::default(),
+        let results = skip.map_or(Ok(std::mem::take(&mut self.values)), Err);
+        Ok(self.gives(results, Work::default()))
+    }
+
+    pub(super) fn gives(&self, results: Result<Flat, Skip>, work: Work) -> Sum {
+        Sum {
+            results,
+            work,
             share: self.weighting.scale,
             flags: self.flags,
-        })
+            clipping: self.clipping.clone(),
+            replaced: Vec::new(),
+        }
     }
 
     /// Like [`run`](Self::run), and even a lone worker encodes.
@@ -188,12 +346,7 @@ impl Summation {
         work.payload_bytes += note_bytes;
         work.dense_payload_bytes = dense_bytes.saturating_add(note_bytes);
         work.exchange_time = bulk.time;
-        Ok(Sum {
-            results,
-            work,
-            share: self.weighting.scale,
-            flags: self.flags,
-        })
+        Ok(self.gives(results, work))
     }
 
     /// Exchanges the mask's additions, the left factors of low rank and then the values, and commits them.

@@ -2,7 +2,7 @@
 //!
 //! A thread is known here by its id, which is its rank at the start.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -75,8 +75,34 @@ impl State {
         let thread = &self.threads[id];
         let is_awaited = |(other, _): &&(usize, _)| thread.awaited(channel).any(|id| id == *other);
         let lost = self.departures.iter().find(is_awaited);
-        let lost = lost.map(|(other, reason)| CommError::rank_lost(self.rank_of(*other), reason));
+        let lost = lost.map(|(other, reason)| match &self.threads[*other].failure {
+            // A thread that has only waited in vain is not to blame.
+            Some(late @ CommError::Timeout { ranks, .. }) if !ranks.contains(&self.rank_of(id)) => {
+                late.clone()
+            }
+            _ => CommError::rank_lost(self.rank_of(*other), reason),
+        });
         thread.failure.clone().or(lost)
+    }
+
+    /// The ranks that hold up the oldest exchange of `id`. One that waits itself gives way to those
+    /// that it waits for.
+    fn silent(&self, channel: usize, id: usize) -> Vec<usize> {
+        let awaited =
+            |id: usize| (0..CHANNELS).flat_map(move |channel| self.threads[id].awaited(channel));
+        let direct = BTreeSet::from_iter(self.threads[id].awaited(channel));
+        let (mut reached, mut next) = (BTreeSet::new(), Vec::from_iter(direct.clone()));
+        while let Some(other) = next.pop() {
+            if reached.insert(other) {
+                next.extend(awaited(other));
+            }
+        }
+        reached.retain(|&other| awaited(other).next().is_none());
+        let silent = if reached.is_empty() { direct } else { reached };
+        silent
+            .into_iter()
+            .map(|other| self.rank_of(other))
+            .collect()
     }
 
     fn must_wait(&self, channel: usize, id: usize) -> bool {
@@ -188,8 +214,7 @@ impl Hub {
         let must_wait = |state: &mut State| state.must_wait(channel, id);
         let state = &mut *self.wait(id, lock(&self.state), timeout, must_wait);
 
-        let silent = state.threads[id].awaited(channel);
-        let silent: Vec<_> = silent.map(|other| state.rank_of(other)).collect();
+        let silent = state.silent(channel, id);
         let late = (!silent.is_empty()).then(|| CommError::timeout(silent, timeout));
         if let Some(failure) = state.failure(channel, id).or(late) {
             state.depart(id, &failure.to_string());

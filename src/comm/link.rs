@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use super::{BulkChannel, Communicator, lock};
+use super::{BulkChannel, Communicator, GatherLog, lock};
 use crate::{CommError, Error, Result};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -21,6 +21,7 @@ pub(super) struct Link {
     pub is_stopping: AtomicBool,
     pub poses_as_gpu: AtomicBool,
     pub has_local_steps: AtomicBool,
+    pub gathers: Mutex<GatherLog>,
 }
 
 /// A copy of what the communicator says, since an exchange holds its lock for long.
@@ -55,6 +56,7 @@ impl Link {
             is_stopping: AtomicBool::new(false),
             poses_as_gpu: AtomicBool::new(false),
             has_local_steps: AtomicBool::new(false),
+            gathers: Mutex::default(),
         })
     }
 
@@ -91,6 +93,7 @@ impl Link {
             let (timeout, mut communicator) = (*lock(&self.timeout), lock(&self.communicator));
             communicator.shrink(timeout)?;
             *lock(&self.place) = Place::of(&**communicator)?;
+            lock(&self.gathers).restart();
             self.has_failed.store(false, Ordering::Relaxed);
         }
         Ok(())

@@ -1,13 +1,13 @@
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use super::bulk::Bulk;
 use super::job_queue::{JobQueue, Pending};
 use super::link::Link;
-use super::{Batches, Call, Communicator, lock, odd_one_out, panicked};
+use super::{Batches, Call, Communicator, GatherLog, lock, odd_one_out, panicked};
 use crate::{BoxError, Error, Result};
 
 /// One rank of a data-parallel job, with what a training loop needs beside the optimizer.
@@ -190,6 +190,10 @@ impl Worker {
 
     pub(crate) fn has_local_steps(&self) -> bool {
         self.link.has_local_steps.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn gathers(&self) -> MutexGuard<'_, GatherLog> {
+        lock(&self.link.gathers)
     }
 
     /// Whether an exchange has failed since the last recovery.

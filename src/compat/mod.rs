@@ -33,4 +33,4 @@ pub(crate) use optimizer_state::OptimizerState;
 pub(crate) use running_state::{FloatSnapshot, apply_running_updates};
 #[cfg(feature = "dataset")]
 pub(crate) use sampler::is_sampler;
-pub(crate) use trial_step::trial_step;
+pub(crate) use trial_step::{Trial, trial_step};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use burn::optim::{ModuleOptimizer, OptimizerRecord};
-use burn::tensor::{Bytes, DType};
+use burn::tensor::{Bytes, DType, TensorData};
 use burn_pack::{Reader, Scalar, Writer};
 
 use super::device::catch_fault;
@@ -85,6 +85,21 @@ impl OptimizerState {
             scalars: self.scalars.clone(),
             paths: self.paths.clone(),
         }
+    }
+
+    /// The values of all float tensors, in the order of their names.
+    pub fn floats(mut self) -> Vec<f64> {
+        self.tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        let read = |tensor: burn_pack::Tensor| {
+            let (_, dtype, shape, _, bytes) = tensor.into_parts().ok()?;
+            TensorData::try_from_bytes(bytes, shape, dtype)
+                .ok()
+                .filter(|_| dtype.is_float())
+        };
+        let tensors = self.tensors.into_iter().filter_map(read);
+        tensors
+            .flat_map(|data| Vec::from_iter(data.iter::<f64>()))
+            .collect()
     }
 
     /// Each name, with its type if it is a tensor.

@@ -3,26 +3,38 @@
 
 use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::{GradientsParams, ModuleOptimizer, OptimizerRecord};
-use burn::tensor::{Device, Shape, Tensor, TensorData};
+use burn::tensor::{DType, Device, Shape, Tensor, TensorData};
 
-/// The weights and the optimizer after a first step from zero, on a gradient that is `gradient`
-/// throughout. Returns `None` for a shape with no dimensions or over five, and panics if the optimizer does.
+/// The weights and the gradient have one value throughout.
+#[derive(Clone, Copy)]
+pub(crate) struct Trial {
+    pub weight: f64,
+    pub gradient: f64,
+    pub rate: f64,
+}
+
+/// The weights and the optimizer after a first step in f32.
+/// Returns `None` for a shape with no dimensions or over five, and panics if the optimizer does.
 pub(crate) fn trial_step(
     optimizer: &ModuleOptimizer,
     (path, id): (&str, ParamId),
     (shape, device): (Shape, &Device),
-    gradient: f64,
+    Trial {
+        weight,
+        gradient,
+        rate,
+    }: Trial,
 ) -> Option<(TensorData, ModuleOptimizer)> {
     let mut fresh = optimizer.clone().load_record(OptimizerRecord::default());
     macro_rules! step {
         ($($dims:literal)+) => {
             match shape.num_dims() {
                 $($dims => {
-                    let full = |value| Tensor::<$dims>::full(shape.clone(), value, device);
-                    let (path, param) = (path.into(), Param::initialized(id, full(0.0).autodiff()));
+                    let full = |value| Tensor::<$dims>::full(shape.clone(), value, (device, DType::F32));
+                    let (path, param) = (path.into(), Param::initialized(id, full(weight).autodiff()));
                     let mut gradients = GradientsParams::new();
                     gradients.register(id, full(gradient));
-                    fresh.step(1.0, StandIn { path, param }, gradients).param.to_data()
+                    fresh.step(rate, StandIn { path, param }, gradients).param.to_data()
                 })+
                 _ => return None,
             }
@@ -91,7 +103,11 @@ fn a_trial_step_uses_the_group_of_its_path() {
             &optimizer,
             (path, ParamId::new()),
             ([1].into(), &Device::flex()),
-            4.0,
+            Trial {
+                weight: 0.0,
+                gradient: 4.0,
+                rate: 1.0,
+            },
         );
         stepped.unwrap().0.iter::<f32>().sum::<f32>().round()
     };

@@ -1,42 +1,42 @@
-//! Clips by the norm of all gradients together, and keeps the residuals clear of what any clipping
-//! takes from the mean.
+//! Says which limits the mean of the gradients will meet, and sketches this rank's gradients for them.
 
 use std::collections::HashMap;
 
 use burn::grad_clipping::GradientClipping;
 use burn::optim::ModuleOptimizer;
-use burn::tensor::Shape;
 
 use crate::Result;
-use crate::collective::{Contribution, NormRatio, Policy};
+use crate::collective::{Contribution, Limit, Policy};
 use crate::model::{Flat, Parameter, probe};
-use crate::ops::scan::{norms, total_norm};
+use crate::ops::scan::total_norm;
+use crate::ops::sketch::{Sketch, sketches};
 use crate::reduce::Slot;
 
 pub(crate) struct Clipping {
     /// The limit on the norm of all gradients together.
     limit: Option<f64>,
-    /// Without a mean gradient, each rank clips its own.
-    has_mean_gradient: bool,
     /// Whether the inner optimizer steps on each rank's own gradients, before any codec.
     is_local: bool,
-    pub last_norm: Option<f64>,
-    /// By path, whether the inner optimizer clips that parameter. One of its groups may not.
-    is_clipped: HashMap<String, bool>,
+    /// The norm of this rank's last gradients, if it has clipped them itself.
+    pub own_norm: Option<f64>,
+    /// By path, how the inner optimizer clips that parameter.
+    inner: HashMap<String, Option<GradientClipping>>,
+    /// The one limit that Burn shows. If it changes, the user has replaced the inner optimizer.
+    first_limit: Option<f32>,
 }
 
 impl Clipping {
-    pub fn new(limit: Option<f64>, has_mean_gradient: bool, is_local: bool) -> Self {
+    pub fn new(limit: Option<f64>, is_local: bool) -> Self {
         Self {
             limit,
-            has_mean_gradient,
             is_local,
-            last_norm: None,
-            is_clipped: HashMap::new(),
+            own_norm: None,
+            inner: HashMap::new(),
+            first_limit: None,
         }
     }
 
-    /// Clips this rank's gradients, or tells the other ranks how far they are over the limit.
+    /// Clips this rank's gradients if they will have no mean, and else adds the limits to `own`.
     pub fn before_sum(
         &mut self,
         own: &mut Contribution,
@@ -44,98 +44,98 @@ impl Clipping {
         policy: &Policy,
         parameters: &[Parameter],
     ) -> Result<()> {
-        match self.limit {
-            Some(limit) if !self.has_mean_gradient => {
-                let norm = *self.last_norm.insert(total_norm(&own.values)?);
-                // The step finds what is not finite, and skips.
-                if norm.is_finite() && norm > limit {
-                    scale(own.values_to_change(), limit / norm);
-                }
-            }
-            Some(limit) if policy.slots(parameters).iter().any(Slot::is_lossy) => {
-                own.norm_ratios
-                    .extend(ratio_over(None, total_norm(&own.values)?, limit));
-            }
-            None if !self.is_local => self.anticipate(own, inner, policy, parameters)?,
-            _ => {}
+        if self.is_local {
+            return self.limit.map_or(Ok(()), |limit| self.clip_own(own, limit));
         }
-        Ok(())
-    }
-
-    /// `divisor` is what the ranks have divided their gradients by.
-    pub fn after_sum(&mut self, means: &mut Flat, divisor: Option<f64>) -> Result<()> {
-        if let Some(limit) = self.limit.filter(|_| self.has_mean_gradient) {
-            let norm = total_norm(means)?;
-            self.last_norm = Some(norm * divisor.unwrap_or(1.0));
-            if norm > limit {
-                scale(means, limit / norm);
-            }
-        }
-        Ok(())
-    }
-
-    /// Keeps out of the residuals what the inner optimizer's clipping of each tensor will take.
-    fn anticipate(
-        &mut self,
-        own: &mut Contribution,
-        inner: &ModuleOptimizer,
-        policy: &Policy,
-        parameters: &[Parameter],
-    ) -> Result<()> {
-        let Some(clipping) = inner.grad_clipping() else {
+        let is_finite = own
+            .largest
+            .iter()
+            .flatten()
+            .all(|largest| largest.is_finite());
+        if self.limit.is_none() && !inner.has_gradient_clipping() || !is_finite {
             return Ok(());
-        };
-        let (GradientClipping::Value(limit) | GradientClipping::Norm(limit)) = *clipping;
-        let (limit, is_by_norm) = (
-            f64::from(limit),
-            matches!(clipping, GradientClipping::Norm(_)),
-        );
-        // One rank's value of this size takes the mean to twice the limit.
-        let bound = 2.0 * limit * policy.ranks as f64;
-        let mut suspects: Flat = vec![None; parameters.len()];
-        for (index, slot) in policy.slots(parameters).iter().enumerate() {
-            let largest = own.largest[index].filter(|largest| largest.is_finite());
-            let may_exceed = largest.is_some_and(|largest| match is_by_norm {
-                true => largest * (slot.len() as f64).sqrt() > limit,
-                false => largest > bound,
-            });
-            if may_exceed && slot.is_lossy() && self.clips(inner, &parameters[index], limit) {
-                if is_by_norm {
-                    suspects[index] = own.values[index].clone();
-                } else {
-                    let values = &mut own.values_to_change()[index];
-                    *values = values.take().map(|values| values.clamp(-bound, bound));
-                }
+        }
+        let (slots, whole) = (policy.slots(parameters), |norm| Limit {
+            norm,
+            is_by_value: false,
+        });
+        own.limits
+            .extend(self.limit.map(|norm| (None, whole(norm))));
+        for (index, parameter) in parameters.iter().enumerate() {
+            if parameter.is_trained && slots[index].is_lossy() && inner.has_gradient_clipping() {
+                own.limits.extend(
+                    self.inner_limit(inner, parameter)
+                        .map(|limit| (Some(index), limit)),
+                );
             }
         }
-        let norms = norms(&suspects)?.into_iter().enumerate();
-        (own.norm_ratios)
-            .extend(norms.filter_map(|(index, norm)| ratio_over(Some(index), norm?, limit)));
+        // An exact mean shows its norm itself.
+        let sketches_all =
+            self.limit.is_some() && (!policy.has_mean_gradient || slots.iter().any(Slot::is_lossy));
+        let limit_of = |index: usize| {
+            own.limits
+                .get(&Some(index))
+                .map_or(f64::INFINITY, |limit| limit.norm)
+        };
+        let wanted = |(index, values): (usize, &Option<_>)| {
+            let most = own.largest[index]? * (slots[index].len() as f64).sqrt();
+            values
+                .clone()
+                .filter(|_| sketches_all || most > limit_of(index))
+        };
+        let all = sketches(
+            &own.values.iter().enumerate().map(wanted).collect::<Flat>(),
+            &own.largest,
+        )?;
+        let mut sent = Vec::from_iter(sketches_all.then(|| {
+            (
+                None,
+                all.iter().flatten().fold(Sketch::zero(), Sketch::joined),
+            )
+        }));
+        let over = |(index, sketch): (usize, Option<Sketch>)| {
+            Some((
+                Some(index),
+                sketch.filter(|one| one.norm > limit_of(index))?,
+            ))
+        };
+        sent.extend(all.into_iter().enumerate().filter_map(over));
+        own.sketches = sent;
         Ok(())
     }
 
-    /// The inner optimizer clips a parameter if gradients of two sizes, both over the limit, have the same effect.
-    fn clips(&mut self, inner: &ModuleOptimizer, parameter: &Parameter, limit: f64) -> bool {
-        let effect = |gradient| {
-            let shape = Shape::from(vec![2; parameter.shape.num_dims()]);
-            let (weights, stepped) = probe::first_step(inner, parameter, shape, gradient)?;
-            Some((weights, stepped.into_bytes().ok()?.to_vec()))
-        };
-        let test = || effect(2.0 * limit).is_some_and(|first| Some(first) == effect(8.0 * limit));
-        *self
-            .is_clipped
-            .entry(parameter.path.clone())
-            .or_insert_with(test)
+    fn clip_own(&mut self, own: &mut Contribution, limit: f64) -> Result<()> {
+        let norm = *self.own_norm.insert(total_norm(&own.values)?);
+        // The step finds what is not finite, and skips.
+        if norm.is_finite() && norm > limit {
+            for values in own.values_to_change() {
+                *values = values.take().map(|values| values * (limit / norm));
+            }
+        }
+        Ok(())
     }
-}
 
-fn ratio_over(parameter: Option<usize>, norm: f64, limit: f64) -> Option<NormRatio> {
-    let ratio = norm / limit;
-    (ratio > 1.0 && ratio.is_finite()).then_some(NormRatio { parameter, ratio })
-}
-
-fn scale(flat: &mut Flat, factor: f64) {
-    for tensor in flat {
-        *tensor = tensor.take().map(|tensor| tensor * factor);
+    fn inner_limit(&mut self, inner: &ModuleOptimizer, parameter: &Parameter) -> Option<Limit> {
+        let first_limit = inner.grad_clipping().map(probe::limit_of);
+        if std::mem::replace(&mut self.first_limit, first_limit) != first_limit {
+            self.inner.clear();
+        }
+        if !self.inner.contains_key(&parameter.path) {
+            // Most parameters share a few limits, which are quicker to confirm than to find.
+            let mut known = Vec::from_iter(inner.grad_clipping().cloned());
+            known.extend(self.inner.values().flatten().cloned());
+            let found = probe::clipping(inner, parameter, &known);
+            self.inner.insert(parameter.path.clone(), found);
+        }
+        Some(match *self.inner[&parameter.path].as_ref()? {
+            GradientClipping::Norm(norm) => Limit {
+                norm: norm.into(),
+                is_by_value: false,
+            },
+            GradientClipping::Value(value) => Limit {
+                norm: f64::from(value) * (parameter.len() as f64).sqrt(),
+                is_by_value: true,
+            },
+        })
     }
 }

@@ -2,11 +2,12 @@
 
 mod base;
 mod clipping;
+mod decay;
 mod seeds;
 mod set;
 mod widening;
 
 pub(crate) use base::{FrozenBase, FrozenChecksums, checksum};
-pub(crate) use clipping::Clipping;
+pub(crate) use decay::DecayCheck;
 pub(crate) use seeds::Seeds;
 pub(crate) use set::{FeatureSettings, Features};

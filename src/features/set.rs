@@ -1,20 +1,26 @@
 //! The features of one optimizer. `optim/step.rs` calls each in its phase of a step.
 
+use std::collections::BTreeMap;
+
 use super::base::FrozenBase;
 use super::clipping::Clipping;
+use super::decay::DecayCheck;
 use super::seeds::Seeds;
 use super::widening::Widening;
-use crate::Method;
+use crate::model::edits::EditWatch;
 use crate::overlap::Overlap;
 use crate::replicas::{BufferSync, ReplicaCheck};
+use crate::{Method, StateRule};
 
 /// The settings that features need. `CompressedOptimizerConfig` explains each.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct FeatureSettings {
     pub method: Method,
-    pub has_local_momentum: bool,
+    pub has_delay: bool,
+    pub is_alone: bool,
     pub clip_norm: Option<f64>,
     pub replica_check: bool,
+    pub state: BTreeMap<String, StateRule>,
     pub state_merging: bool,
     pub rank_seeds: bool,
     pub save_frozen: bool,
@@ -29,23 +35,28 @@ pub(crate) struct Features {
     pub clipping: Clipping,
     pub widening: Widening,
     pub buffers: BufferSync,
+    pub edits: EditWatch,
+    pub decay: DecayCheck,
 }
 
 impl Features {
     pub fn new(settings: FeatureSettings) -> Self {
         let is_local = settings.method.is_local();
-        let has_mean_gradient =
-            settings.method == Method::Gradients && !settings.has_local_momentum;
         Self {
-            settings,
             base: FrozenBase::new(!settings.save_frozen),
             seeds: Seeds::new(settings.rank_seeds, None),
             overlap: Overlap::default(),
-            check: ReplicaCheck::new(settings.replica_check),
-            clipping: Clipping::new(settings.clip_norm, has_mean_gradient, is_local),
+            check: ReplicaCheck::new(settings.replica_check && !settings.is_alone),
+            clipping: Clipping::new(settings.clip_norm, is_local),
             widening: Widening::default(),
-            // Where each rank has an optimizer of its own, the replicas differ until a flush anyway.
-            buffers: BufferSync::new(settings.state_merging && !is_local),
+            buffers: BufferSync::new(
+                settings.state.clone(),
+                settings.state_merging,
+                settings.is_alone,
+            ),
+            edits: EditWatch::default(),
+            decay: DecayCheck::default(),
+            settings,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Steps half-precision parameters in the default float type, where a checkpoint needs that.
+//! Steps half-precision parameters in the default float type, as a checkpoint needs it.
 //!
 //! Burn loads all of an optimizer's state as the float type of `Device::default()`, and then cannot
 //! step a parameter of another type with it.
@@ -36,37 +36,19 @@ impl Widening {
         (self.is_on == Some(true)).then(default_type)
     }
 
-    /// Existing optimizer state decides the type. Without any, a model of mixed types widens from the start, so
-    /// that saving changes no bit. One of a single type keeps its optimizer's smaller state.
-    pub fn decide(&mut self, inner: &ModuleOptimizer, parameters: &[Parameter]) -> Result<()> {
-        if self.is_on.is_some() {
+    /// Widens any state that is still narrow, so that a later save and load change no bit.
+    pub fn decide(&mut self, inner: &mut ModuleOptimizer, parameters: &[Parameter]) -> Result<()> {
+        if self.is_on.is_some() || self.is_stepped_by_hand {
             return Ok(());
         }
-        let mut trained = parameters.iter().filter(|one| one.is_trained);
-        let first = trained.next().map(|one| one.dtype);
-        let is_mixed = trained.any(|one| Some(one.dtype) != first);
-        self.is_on = Some(match has_wide_state(inner, parameters)? {
-            Some(is_wide) => is_wide,
-            None => is_mixed && narrow(parameters).any(|one| one.is_trained),
-        });
-        Ok(())
-    }
-
-    /// Before a save, goes over to the state that a load would give.
-    pub fn prepare_save(
-        &mut self,
-        inner: &mut ModuleOptimizer,
-        parameters: &[Parameter],
-    ) -> Result<()> {
-        let has_wider = || parameters.iter().any(|one| one.dtype == DType::F64);
-        if self.is_on == Some(false)
-            && !self.is_stepped_by_hand
-            && has_wide_state(inner, parameters)? == Some(false)
-            && !has_wider()
-        {
+        let is_wide = has_wide_state(inner, parameters)?;
+        // Burn would narrow any state in f64 on the way.
+        let can_widen =
+            is_wide != Some(false) || parameters.iter().all(|one| one.dtype != DType::F64);
+        if is_wide == Some(false) && can_widen {
             *inner = catch_fault(|| inner.clone().load_record(inner.to_record()))?;
-            self.is_on = Some(true);
         }
+        self.is_on = Some(can_widen && narrow(parameters).next().is_some());
         Ok(())
     }
 }

@@ -9,6 +9,7 @@ mod quantization;
 mod record;
 mod scan;
 mod signs;
+mod sketch;
 mod sparse;
 mod top_k;
 mod version;
@@ -23,6 +24,7 @@ pub use quantization::{Quantization, RangeRule, Threshold};
 pub(crate) use record::RecordFormat;
 pub(crate) use scan::{SCAN_GROUP, ScanSum, scan_parts};
 pub(crate) use signs::SignFormat;
+pub(crate) use sketch::{SIGN_MIXERS, SKETCH_LEN, sketch_parts};
 pub(crate) use sparse::{Quota, SparseFormat};
 pub use top_k::{TopK, ValueFormat};
 pub(crate) use version::Version;
@@ -32,4 +34,9 @@ pub(crate) use version::Version;
 pub(crate) enum WriteMode {
     Overwrite,
     Add,
+}
+
+/// A name as people type it, in the form that the crate writes.
+pub(crate) fn plain_name(name: &str) -> String {
+    name.trim().to_lowercase()
 }

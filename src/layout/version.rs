@@ -13,8 +13,15 @@ impl<const N: u32> Serialize for Version<N> {
 
 impl<'de, const N: u32> Deserialize<'de> for Version<N> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::number(deserializer).map(|_| Self)
+    }
+}
+
+impl<const N: u32> Version<N> {
+    /// For a format that must know which version it has read.
+    pub fn number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
         match u32::deserialize(deserializer)? {
-            found if (1..=N).contains(&found) => Ok(Self),
+            found if (1..=N).contains(&found) => Ok(found),
             found => Err(de::Error::custom(format_args!(
                 "format version {found} is unknown; this release of burn-compress reads up to version {N}"
             ))),

@@ -6,6 +6,7 @@ use burn::tensor::{Device, Tensor};
 use super::{LocalState, Replica};
 use crate::collective::{Contribution, PendingSum, Policy, Reducer, Start, Summation};
 use crate::comm::{Call, Description};
+use crate::model::edits::Edit;
 use crate::model::{Flat, Parameter, parameters};
 use crate::replicas::ReplicaCheck;
 use crate::{Result, Worker};
@@ -46,6 +47,21 @@ pub(crate) trait Algorithm: Send {
     /// How many steps the next exchange is for.
     fn local_steps(&self, _policy: &Policy) -> u64 {
         1
+    }
+
+    /// Whether the next step ends a round, so that tensors without a gradient are to be merged.
+    fn ends_round(&self, _policy: &Policy) -> bool {
+        true
+    }
+
+    /// Hears of weights that the user has replaced, so that no update which is still to come undoes that.
+    fn note_edits(
+        &mut self,
+        _edits: Vec<Edit>,
+        _reducer: &mut Reducer,
+        _worker: &Worker,
+    ) -> Result<()> {
+        Ok(())
     }
 
     /// Waits for a sum in the background. No rank needs to be told of its error, since either all

@@ -3,6 +3,7 @@
 use super::{Algorithm, Context, Standing, State, Stepped};
 use crate::collective::{Contribution, PendingSum, Reducer, Start};
 use crate::comm::Call;
+use crate::model::edits::Edit;
 use crate::model::{Flat, Parameter};
 use crate::{Result, Worker};
 
@@ -55,6 +56,21 @@ impl Algorithm for Delayed {
     fn finish_sum(&mut self, reducer: &mut Reducer, worker: &Worker) -> Result<()> {
         if let Some(pending) = self.pending.take() {
             self.arrived = reducer.finish(pending, worker)?;
+        }
+        Ok(())
+    }
+
+    fn note_edits(
+        &mut self,
+        edits: Vec<Edit>,
+        reducer: &mut Reducer,
+        worker: &Worker,
+    ) -> Result<()> {
+        self.finish_sum(reducer, worker)?;
+        if let Some(means) = &mut self.arrived {
+            edits
+                .iter()
+                .for_each(|edit| edit.spare_pruned(&mut means[edit.index]));
         }
         Ok(())
     }

@@ -3,7 +3,8 @@
 use burn::tensor::Tensor;
 
 use super::Context;
-use crate::collective::{Contribution, Policy, Share};
+use crate::collective::{Contribution, Policy};
+use crate::model::Flat;
 use crate::{Error, Result, Skip};
 
 pub(crate) fn no_mean() -> Error {
@@ -35,11 +36,12 @@ pub(super) fn leave_on_fault(own: Result<Contribution>, context: &Context) -> Re
     own
 }
 
-/// A step's weight in the mean of the ranks' updates.
-pub(super) fn samples_in(share: Share) -> u64 {
-    match share {
-        Share::Samples(samples) => samples as u64,
-        Share::Equal | Share::Whole => 1,
+/// Tells the mask of `keep_zeros` of the zeros among weights that have replaced the shared ones.
+pub(super) fn forget_zeros(means: &Flat, is_replaced: impl Fn(usize) -> bool, context: &Context) {
+    if let Some(mask) = context.reducer.mask() {
+        let replaced =
+            |(index, mean): (usize, &Option<_>)| mean.clone().filter(|_| is_replaced(index));
+        mask.forget_zeros(means.iter().enumerate().map(replaced).collect());
     }
 }
 

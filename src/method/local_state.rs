@@ -27,6 +27,25 @@ pub(crate) struct Tally {
     pub samples: u64,
     /// Whether any of the steps had a gradient for the parameter.
     pub has_moved: bool,
+    #[serde(default)]
+    pub edit: EditMark,
+    /// Whether the mean that has arrived is of weights, and not of updates.
+    #[serde(default)]
+    pub is_replaced: bool,
+    /// Whether the weights hold the mean steps of other ranks. All ranks have those, so they need no samples to count.
+    #[serde(default)]
+    pub has_inherited: bool,
+}
+
+/// What the user has done to a parameter.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum EditMark {
+    #[default]
+    None,
+    /// It has new weights with the old values. A clamp may have changed those of other ranks.
+    Touched,
+    Changed,
 }
 
 impl AddAssign for Tally {
@@ -34,6 +53,9 @@ impl AddAssign for Tally {
         self.steps += more.steps;
         self.samples = self.samples.saturating_add(more.samples);
         self.has_moved |= more.has_moved;
+        self.edit = self.edit.max(more.edit);
+        self.has_inherited |= more.has_inherited;
+        self.is_replaced |= more.is_replaced;
     }
 }
 

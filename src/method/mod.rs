@@ -15,11 +15,13 @@ use std::fmt;
 use std::str::FromStr;
 
 pub(crate) use algorithm::{Algorithm, Context, Standing, State, Stepped};
-pub(crate) use local_state::{LocalState, Tally};
+pub(crate) use local_state::{EditMark, LocalState, Tally};
 pub(crate) use replica::{LiveReplica, Replica, Stepper};
+pub(crate) use round::{ARRIVED, OWED, VELOCITY};
 use serde::de::value::{Error as NameError, StrDeserializer};
 use serde::{Deserialize, Serialize};
 
+use crate::layout::plain_name;
 use crate::{Error, Result};
 
 /// What the ranks compress and exchange.
@@ -74,7 +76,7 @@ impl FromStr for Method {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::deserialize(StrDeserializer::<NameError>::new(name))
+        Self::deserialize(StrDeserializer::<NameError>::new(&plain_name(name)))
             .map_err(|error| Error::setting("method", error.to_string()))
     }
 }

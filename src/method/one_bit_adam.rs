@@ -134,9 +134,10 @@ impl OneBitAdam {
 impl Algorithm for OneBitAdam {
     /// The direction to step each active parameter in. After an error the moments are as they were.
     fn mean(&mut self, own: Result<Contribution>, context: &mut Context) -> Result<Stepped> {
-        let Some(summation) = self.agree(own, context)? else {
+        let Some(mut summation) = self.agree(own, context)? else {
             return Ok(Stepped::Skipped);
         };
+        summation.divide_by_units();
         let directions = if self.moments.of(context.parameters).age < self.warmup {
             self.step_dense(summation, context)?
         } else {
@@ -154,7 +155,7 @@ impl Algorithm for OneBitAdam {
     /// Adam on top of Adam would train badly and say nothing.
     fn check_inner(&self, inner: &ModuleOptimizer, device: &Device) -> Result<()> {
         if inner.has_gradient_clipping() {
-            let reason = "under 1-bit Adam it would clip the step and not the gradient; clip each rank's gradients before `step`";
+            let reason = "under 1-bit Adam it would clip the step and not the gradient; use `with_clip_norm`";
             return Err(Error::setting("inner optimizer", reason));
         }
         let ones = || Tensor::<2>::ones([2, 2], device);

@@ -18,6 +18,9 @@ pub(crate) trait Replica {
 
     /// If the call fails later, its caller gets back the model as it is now.
     fn keep_copy(&mut self);
+
+    /// If the call fails later, the inner optimizer goes back to the state that it has now.
+    fn keep_inner(&mut self);
 }
 
 /// How the inner optimizer is to step.
@@ -39,6 +42,7 @@ pub(crate) struct LiveReplica<'a, M> {
     /// Empty only while Burn has the model.
     model: Option<M>,
     copy: Option<M>,
+    inner_copy: Option<ModuleOptimizer>,
     parameters: &'a [Parameter],
     inner: &'a mut ModuleOptimizer,
     stepper: Stepper<M>,
@@ -58,6 +62,7 @@ impl<'a, M: Module> LiveReplica<'a, M> {
         Self {
             model: Some(model),
             copy: None,
+            inner_copy: None,
             parameters,
             inner,
             stepper,
@@ -72,6 +77,9 @@ impl<'a, M: Module> LiveReplica<'a, M> {
 
     /// The model after a call that has or has not failed.
     pub fn into_model(self, has_failed: bool) -> M {
+        if let Some(inner) = self.inner_copy.filter(|_| has_failed) {
+            *self.inner = inner;
+        }
         let copy = self.copy.filter(|_| has_failed);
         let model = copy.or(self.model).expect("Burn has given the model back");
         ties::restore(model, self.parameters)
@@ -129,5 +137,9 @@ impl<M: Module> Replica for LiveReplica<'_, M> {
 
     fn keep_copy(&mut self) {
         self.copy = self.model.clone();
+    }
+
+    fn keep_inner(&mut self) {
+        self.inner_copy = Some(self.inner.clone());
     }
 }

@@ -1,15 +1,20 @@
 //! How one rank's weights stand to those that all ranks share, under a method with local steps.
 
+use std::collections::BTreeMap;
+
 use burn::tensor::Tensor;
 
-use super::{Context, LocalState, Replica, State, Tally};
+use super::{Context, EditMark, LocalState, Replica, State, Tally};
+use crate::collective::Replacement;
 use crate::comm::Description;
+use crate::model::edits::{Edit, have_changed};
 use crate::model::{Flat, Parameter, are_present, parameters};
 use crate::{Error, Result};
 
-/// The names in a checkpoint of the velocities, and of the means that have arrived.
-const VELOCITY: &str = "outer-velocity";
-const ARRIVED: &str = "outer-mean";
+/// The names of a round's arrays in a checkpoint.
+pub(crate) const VELOCITY: &str = "outer-velocity";
+pub(crate) const ARRIVED: &str = "outer-mean";
+pub(crate) const OWED: &str = "owed-gradient";
 
 #[derive(Clone, Default)]
 pub(super) struct Round {
@@ -21,6 +26,8 @@ pub(super) struct Round {
     pub arrived: Option<Flat>,
     /// The outer momentum.
     pub velocities: Flat,
+    /// What a run under another method had yet to apply of its gradients. The next step adds it.
+    owed: Flat,
 }
 
 impl Round {
@@ -31,6 +38,7 @@ impl Round {
             local: LocalState::none(parameters.len()),
             arrived: None,
             velocities: vec![None; parameters.len()],
+            owed: Flat::new(),
         }
     }
 
@@ -70,7 +78,17 @@ impl Round {
     }
 
     /// Steps the inner optimizer, and anchors the weights that move for the first time.
-    pub fn step(&mut self, replica: &mut dyn Replica, gradients: Flat, samples: u64) -> Result<()> {
+    pub fn step(
+        &mut self,
+        replica: &mut dyn Replica,
+        mut gradients: Flat,
+        samples: u64,
+    ) -> Result<()> {
+        for (gradient, owed) in gradients.iter_mut().zip(std::mem::take(&mut self.owed)) {
+            *gradient = gradient
+                .take()
+                .map(|gradient| owed.into_iter().fold(gradient, Tensor::add));
+        }
         let shared = self.shared(replica, &are_present(&gradients))?;
         replica.step_inner(gradients)?;
         let LocalState {
@@ -81,6 +99,7 @@ impl Round {
                 steps: 1,
                 samples,
                 has_moved: shared.is_some(),
+                ..Tally::default()
             };
             *anchor = anchor.take().or(shared);
         }
@@ -88,9 +107,81 @@ impl Round {
         Ok(())
     }
 
+    /// For a flush that comes before any step.
+    pub fn take_owed(&mut self) -> Option<Flat> {
+        Some(std::mem::take(&mut self.owed)).filter(|owed| owed.iter().any(Option::is_some))
+    }
+
+    /// An edit is no update: it must not be compressed, nor grow by the outer momentum.
+    pub fn note_edits(&mut self, edits: Vec<Edit>) -> Result<()> {
+        if self.age == 0 {
+            // The replicas are equal, so the edited weights are the shared ones.
+            for edit in &edits {
+                self.velocities
+                    .get_mut(edit.index)
+                    .into_iter()
+                    .for_each(|velocity| edit.spare_pruned(velocity));
+            }
+            return Ok(());
+        }
+        for (has_changed, edit) in have_changed(&edits)?.into_iter().zip(edits) {
+            let tally = &mut self.local.tallies[edit.index];
+            tally.edit = tally.edit.max(EditMark::Touched);
+            if has_changed {
+                (tally.edit, tally.has_moved) = (EditMark::Changed, true);
+                self.local.anchors[edit.index].get_or_insert(edit.before);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the user has replaced each of the chosen parameters since its last exchange.
+    pub fn edited(&self, chosen: &[bool]) -> Vec<bool> {
+        let tallies = self.local.tallies.iter().zip(chosen);
+        tallies
+            .map(|(tally, &is_chosen)| is_chosen && tally.edit != EditMark::None)
+            .collect()
+    }
+
+    /// Those parameters for an agreement, with any `weights` that are known by then.
+    pub fn replacements(&self, chosen: &[bool], mut weights: Flat) -> BTreeMap<usize, Replacement> {
+        let edited = self
+            .edited(chosen)
+            .into_iter()
+            .enumerate()
+            .filter(|&(_, is_edited)| is_edited);
+        let replacement = |(index, _): (usize, bool)| {
+            let has_changed = self.local.tallies[index].edit == EditMark::Changed;
+            let weights = weights.get_mut(index).and_then(Option::take);
+            (
+                index,
+                Replacement {
+                    has_changed,
+                    weights,
+                },
+            )
+        };
+        edited.map(replacement).collect()
+    }
+
     /// Ends the round, and gives this rank the shared weights bit for bit.
     pub fn close(&mut self, replica: &mut dyn Replica) -> Result<()> {
         replica.write(self.forget().anchors)
+    }
+
+    /// A copy to go back to. A copy of the velocities would keep them from changing in place.
+    pub fn without_velocities(&self) -> Self {
+        Self {
+            velocities: Flat::new(),
+            ..self.clone()
+        }
+    }
+
+    pub fn go_back_to(&mut self, copy: Self) {
+        *self = Self {
+            velocities: std::mem::take(&mut self.velocities),
+            ..copy
+        };
     }
 
     /// Ends the round, and takes this rank's weights for the shared ones.
@@ -109,6 +200,7 @@ impl Round {
             arrays: vec![
                 (VELOCITY, own.velocities),
                 (ARRIVED, own.arrived.unwrap_or_default()),
+                (OWED, own.owed),
             ],
             local: (own.age > 0).then_some(own.local),
         }
@@ -121,7 +213,10 @@ impl Round {
             age: state.age,
             local: state.local.unwrap_or(fresh.local),
             velocities: arrays.next().unwrap_or(fresh.velocities),
-            arrived: arrays.find(|means| means.iter().any(Option::is_some)),
+            arrived: arrays
+                .next()
+                .filter(|means| means.iter().any(Option::is_some)),
+            owed: arrays.next().unwrap_or_default(),
             model: fresh.model,
         }
     }

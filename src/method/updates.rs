@@ -5,10 +5,11 @@ use burn::tensor::Tensor;
 use super::local::{self, Nesterov};
 use super::round::Round;
 use super::{Algorithm, Context, Replica, Standing, State, Stepped};
-use crate::Result;
-use crate::collective::{Contribution, Policy, Share, Summation};
+use crate::collective::{Contribution, Policy, Reducer, Share, Summation};
 use crate::comm::Call;
+use crate::model::edits::Edit;
 use crate::model::{Flat, Parameter, are_present};
+use crate::{Result, Worker};
 
 pub(crate) struct Updates {
     local_steps: u64,
@@ -41,6 +42,9 @@ impl Updates {
             .first()
             .map_or(0, |tally| tally.samples as usize);
         (own.checksum, own.moved) = (self.checksum, are_present(&local.anchors));
+        own.replacements = self
+            .round
+            .replacements(&vec![true; own.moved.len()], Flat::new());
         Ok(own)
     }
 
@@ -71,12 +75,18 @@ impl Updates {
             worker.size() == 1 && outer == Nesterov::PLAIN && reducer.store().norm(worker)? == 0.0;
 
         summation.dense_exchanges = self.round.age;
-        summation.set_late_values(self.updates(replica), parameters, reducer.policy());
+        let edited = self.round.edited(&vec![true; parameters.len()]);
+        let values = self
+            .updates(replica)
+            .and_then(|updates| Ok((updates, replica.read(&edited)?)));
+        summation.set_late_values(values, parameters, reducer.policy());
         let Some(means) = context.try_sum(summation)? else {
             // Some rank's weights have overflowed, so all go back to where they last agreed.
             return self.round.close(replica);
         };
         context.check.note(parameters, &means);
+        let is_replaced = |index| context.reducer.replaced().contains(&index);
+        local::forget_zeros(&means, is_replaced, context);
         let shared = (!is_there).then(|| self.round.shared(replica, &are_present(&means)));
         self.round.forget();
         let Some(shared) = worker.abort_on_error(shared.transpose())? else {
@@ -88,6 +98,11 @@ impl Updates {
             .zip(means)
             .zip(&mut self.round.velocities)
         {
+            if is_replaced(weights.len()) {
+                *velocity = None;
+                weights.push(mean);
+                continue;
+            }
             let moved = |(anchor, mean)| anchor + outer.step(mean, velocity);
             weights.push(shared.zip(mean).map(moved));
         }
@@ -108,30 +123,29 @@ impl Algorithm for Updates {
     ) -> Result<Stepped> {
         let own = own.and_then(|own| self.complete(own, context));
         context.reducer.note_local_skip(None);
-        if self.round.age + 1 < self.local_steps(context.reducer.policy()) {
+        if !self.ends_round(context.reducer.policy()) {
             let mut own = local::leave_on_fault(own, context)?;
             local::screen(&mut own, context);
-            let stepped = self
-                .round
-                .step(replica, own.values, local::samples_in(own.share));
+            let stepped = self.round.step(replica, own.values, own.share.weight());
             return context
                 .worker
                 .abort_on_error(stepped)
                 .map(|()| Stepped::Taken(None));
         }
-        let samples = own.as_ref().map_or(1, |own| local::samples_in(own.share));
+        let samples = own.as_ref().map_or(1, |own| own.share.weight());
         let Some(mut summation) = context.agree(Call::Step, own)? else {
             return Ok(Stepped::Skipped);
         };
-        // If the exchange fails, the model and the round go back to before this step.
+        // If the exchange fails, everything goes back to before this step.
         replica.keep_copy();
-        let before = (self.round.age, self.round.local.clone());
+        replica.keep_inner();
+        let before = self.round.without_velocities();
         let stepped = self
             .round
             .step(replica, std::mem::take(&mut summation.values), samples);
         let ended = (context.worker.abort_on_error(stepped))
             .and_then(|()| self.end_round(replica, summation, context));
-        ended.inspect_err(|_| (self.round.age, self.round.local) = before)?;
+        ended.inspect_err(|_| self.round.go_back_to(before))?;
         Ok(Stepped::Taken(None))
     }
 
@@ -145,6 +159,18 @@ impl Algorithm for Updates {
 
     fn local_steps(&self, policy: &Policy) -> u64 {
         policy.steps_in_round(self.local_steps)
+    }
+
+    fn ends_round(&self, policy: &Policy) -> bool {
+        self.round.age + 1 >= self.local_steps(policy)
+    }
+
+    fn note_edits(&mut self, edits: Vec<Edit>, _: &mut Reducer, _: &Worker) -> Result<()> {
+        self.round.note_edits(edits)
+    }
+
+    fn take_delayed(&mut self) -> Option<Flat> {
+        self.round.take_owed()
     }
 
     fn anchors(&mut self) -> &mut [Option<Tensor<1>>] {
@@ -163,6 +189,12 @@ impl Algorithm for Updates {
         let own = self
             .complete(Contribution::default(), context)
             .map(|mut own| {
+                own.needs_no_samples = self
+                    .round
+                    .local
+                    .tallies
+                    .iter()
+                    .any(|tally| tally.has_inherited);
                 own.share = Share::Samples(std::mem::take(&mut own.earlier_samples));
                 own
             });

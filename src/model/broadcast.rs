@@ -42,9 +42,11 @@ pub(crate) fn build_in_turn<M: Module>(build: impl FnOnce() -> M, worker: &Worke
     meet().map(|_| model)
 }
 
-/// A copy of `model` with the weights of rank 0, once every rank's device holds them.
-pub(crate) fn run<M: Module>(model: &M, worker: &Worker) -> Result<M> {
-    let tensors = fetch(model, worker)?.into_iter().map(Some);
+/// A copy of `model` with the weights of rank 0, once every rank's device holds them. The tensors at
+/// the positions in `kept` stay as they are.
+pub(crate) fn run<M: Module>(model: &M, kept: &[usize], worker: &Worker) -> Result<M> {
+    let tensors = fetch(model, worker)?.into_iter().enumerate();
+    let tensors = tensors.map(|(position, data)| (!kept.contains(&position)).then_some(data));
     upload_into(
         model,
         &mut Replacer::new(tensors.collect(), Form::Live),

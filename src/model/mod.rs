@@ -1,6 +1,7 @@
 //! Reads and writes the tensors of any Burn module.
 
 pub(crate) mod broadcast;
+pub(crate) mod edits;
 mod outline;
 pub(crate) mod parameters;
 pub(crate) mod probe;

@@ -1,5 +1,7 @@
 //! Copies a model's tensors of every kind to the host, and puts others in their place.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use burn::module::{Module, ModuleMapper, Param, ParamId, Parameter};
 use burn::tensor::kind::Basic;
 use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
@@ -7,7 +9,8 @@ use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
 use super::walk::{Kind, Visit, walk};
 use crate::Result;
 use crate::compat::device::{catch_fault, download};
-use crate::ops::check_range;
+use crate::layout::Precision;
+use crate::ops::{check_range, flat};
 
 /// A layer may store a tensor in another layout than it computes with, as a column-major one does.
 #[derive(Clone, Copy, PartialEq)]
@@ -19,9 +22,12 @@ pub(crate) enum Form {
 /// One of the model's tensors. Its values are not read, or drawn, until asked for.
 pub(crate) trait AnyTensor {
     fn id(&self) -> ParamId;
+    fn is_float(&self) -> bool;
     /// Whether the tensor takes gradients. The call draws a lazy float tensor.
     fn is_trained(&self) -> bool;
     fn read(&self, form: Form) -> Result<TensorData>;
+    /// `saved`, in the stored form, as this float tensor would hold it: flat, and at that precision.
+    fn as_live(&self, saved: TensorData, precision: Precision) -> Result<Tensor<1>>;
     /// Says why `saved`, in the stored form, cannot replace this tensor.
     fn accepts(&self, saved: &TensorData) -> Result<(), String>;
 }
@@ -34,6 +40,10 @@ where
         self.0.id
     }
 
+    fn is_float(&self) -> bool {
+        self.1 == Kind::Float
+    }
+
     fn is_trained(&self) -> bool {
         self.1 == Kind::Float && Parameter::is_require_grad(&**self.0)
     }
@@ -43,6 +53,15 @@ where
             Form::Live => self.0.val(),
             Form::Stored => self.0.transform_for_save().val(),
         })?)
+    }
+
+    fn as_live(&self, saved: TensorData, precision: Precision) -> Result<Tensor<1>> {
+        catch_fault(|| {
+            let dtype = saved.dtype();
+            let tensor = Tensor::from_data(saved, (&self.0.lazy_device(), dtype));
+            let live = self.0.clone().transform_for_load(tensor, self.0.id).val();
+            flat::flatten(Tensor::<D>::from_dispatch(live.into_dispatch()), precision)
+        })
     }
 
     fn accepts(&self, saved: &TensorData) -> Result<(), String> {
@@ -109,6 +128,26 @@ pub(crate) fn for_each<T>(
     walk(model, Each(each))
 }
 
+/// The tensors at those positions in the model, as they are stored.
+pub(crate) fn read_stored(
+    model: &impl Module,
+    positions: impl Iterator<Item = usize>,
+) -> Result<BTreeMap<usize, TensorData>> {
+    let (wanted, mut positions) = (BTreeSet::from_iter(positions), 0..);
+    let all = for_each(model, |_, tensor| {
+        let position = positions
+            .next()
+            .filter(|position| wanted.contains(position))?;
+        Some(tensor.read(Form::Stored).map(|data| (position, data)))
+    });
+    all.into_iter().flatten().collect()
+}
+
+/// `values` in the shape and the type of `like`.
+pub(crate) fn with_values(like: &TensorData, values: Vec<f64>) -> TensorData {
+    TensorData::new(values, like.shape().clone()).convert_dtype(like.dtype())
+}
+
 /// Maps a model's tensors to new values, without drawing the old ones.
 pub(crate) struct Replacer {
     /// The new values, in the model's order. `None` keeps the old tensor.
@@ -150,8 +189,9 @@ impl Replacer {
 
 impl ModuleMapper for Replacer {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let is_replaced = matches!(self.tensors.as_slice().first(), Some(Some(_)));
         let param = self.replace(param);
-        if self.form == Form::Live {
+        if self.form == Form::Live || !is_replaced {
             return param;
         }
         // A column-major layer loads as a transposed view, which could sum in another order than the

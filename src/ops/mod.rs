@@ -11,6 +11,7 @@ mod matrix;
 mod quantize;
 mod quantizer;
 pub(crate) mod scan;
+pub(crate) mod sketch;
 mod sparse;
 mod sparsifier;
 mod stored;

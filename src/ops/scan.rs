@@ -60,21 +60,32 @@ pub(crate) fn total_norm(tensors: &[Option<Tensor<1>>]) -> Result<f64> {
     Ok(norms(tensors)?.into_iter().flatten().fold(0.0, f64::hypot))
 }
 
-/// Whether both lists have the same values in each place, or both nothing. NaN may count as unequal.
+/// Whether both lists have the same values in each place, or both nothing.
 pub(crate) fn are_equal(first: &[Option<Tensor<1>>], second: &[Option<Tensor<1>>]) -> Result<bool> {
-    let mut gaps = Vec::new();
-    for pair in first.iter().zip(second) {
-        match pair {
-            (None, None) => {}
-            (Some(a), Some(b)) if share_memory([a, b]) => {}
-            // Only a difference's size is kept, so that those of a whole model are never in memory.
-            (Some(a), Some(b)) if (a.shape(), a.dtype()) == (b.shape(), b.dtype()) => {
-                gaps.push(Some((a.clone() - b.clone()).abs().sum()));
-            }
-            _ => return Ok(false),
+    Ok(!differ(first, second)?.contains(&true))
+}
+
+/// For each place, whether the lists differ there. NaN may count as a difference.
+pub(crate) fn differ(
+    first: &[Option<Tensor<1>>],
+    second: &[Option<Tensor<1>>],
+) -> Result<Vec<bool>> {
+    let compare = |pair| match pair {
+        (&None, &None) => (false, None),
+        (Some(a), Some(b)) if share_memory([a, b]) => (false, None),
+        // Only a difference's size is kept, so that those of a whole model are never in memory.
+        (Some(a), Some(b)) if (a.shape(), a.dtype()) == (b.shape(), b.dtype()) => {
+            (false, Some((a.clone() - b.clone()).abs().sum()))
         }
-    }
-    Ok(largest(&gaps)?.into_iter().flatten().all(|gap| gap == 0.0))
+        _ => (true, None),
+    };
+    let (misfits, gaps): (Vec<bool>, Vec<_>) = first.iter().zip(second).map(compare).unzip();
+    let differs = |(misfit, gap): (bool, Option<f64>)| misfit || gap.is_some_and(|gap| gap != 0.0);
+    Ok(misfits
+        .into_iter()
+        .zip(largest(&gaps)?)
+        .map(differs)
+        .collect())
 }
 
 fn scan<'a, T>(

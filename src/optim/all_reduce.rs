@@ -121,8 +121,7 @@ impl AllReduce {
 
     /// Copies this rank's residuals out. It waits for what has been started.
     pub fn residuals(&self) -> Result<Residuals> {
-        let reducer = self.reducer();
-        reducer.store().download(reducer.policy(), &self.worker)
+        self.reducer().residuals_with_mask(&self.worker)
     }
 
     /// Replaces this rank's residuals with saved ones, for tensors `like` these.

@@ -215,6 +215,7 @@ impl Checkpoints {
         mut extras: Extras,
     ) -> Result<()> {
         optim.finish_sum_after_failure();
+        optim.note_edits(model)?;
         optim.prepare_save(model)?;
         extras.each(|extra| extra.prepare())?;
         let job = Job {

@@ -6,9 +6,7 @@ use burn::optim::ModuleOptimizer;
 use burn::optim::lr_scheduler::LrSchedulerRecord;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 
-use super::mending::Occasion;
 use crate::checkpoint::{Extra, ExtraReader, Snapshot, StateWriter};
-use crate::comm::Call;
 use crate::compat::{FloatSnapshot, apply_running_updates};
 use crate::model::parameters;
 use crate::{CompressedOptimizer, Error, Result};
@@ -239,17 +237,10 @@ struct Compressed<'a, M> {
 
 impl<M: Module> Extra for Compressed<'_, M> {
     fn meet(&mut self) -> Result<()> {
-        let (parameters, worker) = (
-            self.optimizer
-                .features
-                .check
-                .as_trained(parameters::list(self.model.live)),
-            self.optimizer.worker.metered(),
-        );
-        self.optimizer.meet(Call::Save, &parameters, &worker)?;
-        *self.model.live =
-            self.optimizer
-                .mend(Occasion::End, self.model.live, &parameters, &worker)?;
+        let check = &mut self.optimizer.features.check;
+        let parameters = check.as_trained(parameters::list(self.model.live));
+        *self.model.live = self.optimizer.meet_and_mend(self.model.live, &parameters)?;
+        self.optimizer.watch_edits(self.model.live, &parameters);
         Ok(())
     }
 

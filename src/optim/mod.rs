@@ -5,6 +5,7 @@ mod checkpoints;
 mod config;
 mod extras;
 mod flush;
+mod intake;
 mod mending;
 mod optimizer;
 mod recovery;

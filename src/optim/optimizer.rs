@@ -10,7 +10,7 @@ use super::signals::Signals;
 use crate::collective::{Reducer, Share};
 use crate::features::Features;
 use crate::method::{Algorithm, Stepper};
-use crate::model::{broadcast, parameters};
+use crate::model::{Parameter, broadcast, parameters};
 use crate::{Compression, Forecast, Method, Result, Skip, Stats, StepError, Worker};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
@@ -92,14 +92,14 @@ impl CompressedOptimizer {
     /// If the ranks' models differ, or a rank is lost. Also if the weights hold local steps, which a
     /// [`flush`](Self::flush) must exchange first.
     pub fn broadcast<M: Module>(&mut self, model: M) -> Result<M, StepError<M>> {
-        let worker = self.worker.clone();
+        let (worker, kept) = (self.worker.clone(), self.features.buffers.own(&model));
         let begin = |model| {
             self.end_local_steps(&model)?;
             worker
                 .abort_on_error(self.after_broadcast(&model))
                 .map(|()| model)
         };
-        let begun = broadcast::run(&model, &worker).and_then(begin);
+        let begun = broadcast::run(&model, &kept, &worker).and_then(begin);
         begun.map_err(|error| StepError::new(error, model))
     }
 
@@ -111,7 +111,24 @@ impl CompressedOptimizer {
             features.base.checksums.take_if(|_| self.saved_at.is_none());
         }
         features.base.note(model)?;
-        features.seeds.after_broadcast(&parameters, &self.reducer)
+        features.seeds.after_broadcast(&parameters, &self.reducer)?;
+        if features.check.is_of(&parameters) && !features.settings.is_alone {
+            let buffers = features.buffers.list(model, &[]);
+            features
+                .buffers
+                .settle(model, &parameters, &buffers, true)?;
+        }
+        self.note_paths(&parameters);
+        self.watch_edits(model, &parameters);
+        Ok(())
+    }
+
+    /// A synchronised norm is known to the other ranks by its path.
+    pub(super) fn note_paths(&self, parameters: &[Parameter]) {
+        let paths = parameters
+            .iter()
+            .map(|one| (one.id.val(), one.path.clone()));
+        self.worker.gathers().paths.extend(paths);
     }
 
     /// Builds the model on rank 0 first, then on the others, and [broadcasts](Self::broadcast) it.
@@ -187,6 +204,9 @@ impl CompressedOptimizer {
         model: &M,
         samples: Option<usize>,
     ) -> Result<GradientsParams> {
+        if let Some(samples) = samples {
+            self.worker.set_samples(samples);
+        }
         let share = samples.map_or(Share::Equal, Share::Samples);
         self.features.overlap.backward(
             (loss, model, earlier),
@@ -233,11 +253,12 @@ impl CompressedOptimizer {
     ///
     /// It applies a [delayed](crate::CompressedOptimizerConfig::with_delay) gradient at the rate
     /// `lr`, exchanges the [local steps](crate::CompressedOptimizerConfig::with_local_steps) so far,
-    /// and merges the tensors that have no gradient, such as batch norm's statistics. Every rank calls it.
+    /// and merges batch norm's statistics and any [declared state](crate::CompressedOptimizerConfig::with_state).
+    /// Every rank calls it.
     ///
     /// # Errors
     ///
-    /// If a rank is lost, or the trained weights differ by more than rounding.
+    /// If a rank is lost, the trained weights differ by more than rounding, or undeclared state differs.
     pub fn flush<M: Module>(
         &mut self,
         lr: impl Into<ModuleLearningRate>,
@@ -249,7 +270,8 @@ impl CompressedOptimizer {
     /// The first half of [`step`](Self::step): the mean gradients, the same on every rank, or
     /// `None` if all skip this step. With a delay they are the last step's, or at first `None`.
     ///
-    /// Change them alike on every rank, and pass them to
+    /// You may clip them: a step whose gradients jump to over 32 times their recent size goes
+    /// uncompressed, and leaves no huge error behind. Change them alike on every rank, and pass them to
     /// [`inner_mut`](Self::inner_mut)`().step`. With [`Method::OneBitAdam`] they are Adam's
     /// direction, and with [`Method::Updates`] or [`Method::Outer`] it is an error.
     pub fn reduce<M: Module>(
@@ -319,6 +341,7 @@ impl CompressedOptimizer {
 
     /// The wrapped optimizer, to step after [`reduce`](Self::reduce) or to replace with a loaded one.
     pub fn inner_mut(&mut self) -> &mut ModuleOptimizer {
+        self.features.decay.kinds.clear();
         &mut self.inner
     }
 
@@ -329,9 +352,10 @@ impl CompressedOptimizer {
 
     /// This rank's traffic and time so far.
     pub fn stats(&self) -> Stats {
+        let stats = self.reducer.stats(&self.worker);
         Stats {
-            gradient_norm: self.features.clipping.last_norm,
-            ..self.reducer.stats(&self.worker)
+            gradient_norm: self.features.clipping.own_norm.or(stats.gradient_norm),
+            ..stats
         }
     }
 }

@@ -57,6 +57,7 @@ impl CompressedOptimizer {
         progress: &P,
     ) -> Result<(M, P), StepError<M>> {
         self.finish_sum_after_failure();
+        drop(self.note_edits(&model));
         // More ranks may be lost meanwhile, but each only once.
         let mut tries = self.worker.size();
         loop {

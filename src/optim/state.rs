@@ -81,9 +81,10 @@ impl CompressedOptimizer {
         extras: &mut Extras,
     ) -> Result<(M, Vec<Parameter>)> {
         let parameters = self.features.check.as_trained(parameters::list(model));
-        let worker = self.worker.metered();
-        self.meet(Call::Save, &parameters, &worker)?;
-        let model = self.mend(Occasion::End, model, &parameters, &worker)?;
+        let (model, worker) = (
+            self.meet_and_mend(model, &parameters)?,
+            self.worker.metered(),
+        );
         extras.each(|extra| extra.meet())?;
         worker.abort_on_error(
             self.prepare_save(&model)
@@ -92,13 +93,24 @@ impl CompressedOptimizer {
         Ok((model, parameters))
     }
 
+    /// Collective.
+    pub(super) fn meet_and_mend<M: Module>(
+        &mut self,
+        model: &M,
+        parameters: &[Parameter],
+    ) -> Result<M> {
+        let worker = self.worker.metered();
+        self.note_edits(model)?;
+        self.meet(Call::Save, parameters, &worker)?;
+        self.mend(Occasion::End, model, parameters, &worker)
+    }
+
     /// Puts this rank into the state that a load would.
     pub(super) fn prepare_save(&mut self, model: &impl Module) -> Result<()> {
         let parameters = parameters::list(model);
         self.features.seeds.apply(&parameters, &self.reducer);
-        self.features
-            .widening
-            .prepare_save(&mut self.inner, &parameters)
+        self.features.decay.note(&self.inner, &parameters);
+        self.features.widening.decide(&mut self.inner, &parameters)
     }
 
     pub(super) fn note_save(&mut self) {
@@ -110,7 +122,7 @@ impl CompressedOptimizer {
     /// nothing changes and the progress is `None`.
     ///
     /// Every rank calls it. With the same worker count and settings, training goes on bit for bit.
-    /// With others, what was unsent is shared out among the new ranks.
+    /// On other ranks or under another method, each saved rank's work still counts once.
     ///
     /// # Errors
     ///
@@ -167,7 +179,7 @@ impl CompressedOptimizer {
         }
     }
 
-    pub(super) fn restore<M, P>(&mut self, snapshot: Snapshot<M, P>) -> (M, P) {
+    pub(super) fn restore<M: Module, P>(&mut self, snapshot: Snapshot<M, P>) -> (M, P) {
         self.drop_delayed();
         (self.inner, self.features, self.run) = (snapshot.inner, snapshot.features, snapshot.run);
         let parameters = &snapshot.parameters;
@@ -177,6 +189,8 @@ impl CompressedOptimizer {
         self.reducer.forget_last_step();
         self.features.check.adopt(parameters);
         self.features.seeds.apply(parameters, &self.reducer);
+        self.note_paths(parameters);
+        self.watch_edits(&snapshot.model, parameters);
         (snapshot.model, snapshot.progress)
     }
 
@@ -200,9 +214,7 @@ impl CompressedOptimizer {
                           first, or use `save_checkpoint`";
             return Err(Error::setting("call", reason));
         }
-        self.reducer
-            .store()
-            .download(self.reducer.policy(), &self.worker)
+        self.reducer.residuals_with_mask(&self.worker)
     }
 
     /// Replaces this rank's residuals with saved ones. A delayed gradient goes with the old ones.

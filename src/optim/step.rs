@@ -5,9 +5,9 @@ use burn::optim::{GradientsParams, ModuleOptimizer};
 
 use super::mending::Occasion;
 use crate::collective::{Contribution, Share};
-use crate::features::Clipping;
+use crate::comm::{WeightRatio, wrong_weights};
 use crate::method::{Algorithm, Context, LiveReplica, Replica, Stepped, Stepper};
-use crate::model::{Flat, Parameter, parameters};
+use crate::model::{Flat, Parameter, are_present, parameters};
 use crate::replicas::ReplicaCheck;
 use crate::{CompressedOptimizer, Result, StepError};
 
@@ -21,22 +21,28 @@ impl CompressedOptimizer {
         share: Share,
     ) -> Result<M, StepError<M>> {
         let parameters = &parameters::list(&model);
-        // Mend: replicas that the last agreement has shown to differ take rank 0's weights.
-        let model = self.mend_if_drifted(model, parameters)?;
-        // Prepare: this rank's gradients are checked and clipped. An error stays in `own`, so that the
-        // agreement reports it to all ranks.
-        let own = (self.prepare(&model, parameters, grads, share))
-            .and_then(|own| self.prepare_update(own, &model, parameters, &stepper));
-        let model = self.with_replica(model, parameters, stepper, |step, replica| {
-            // Agree and sum: the method makes its exchanges, and the residuals move on.
-            let stepped = step.algorithm.step(replica, own, &mut step.context)?;
-            // Commit: the step counts, and its means are clipped.
-            let means = step.commit(stepped)?;
-            // Apply: the inner optimizer steps on the means.
-            means.map_or(Ok(()), |means| replica.step_inner(means))
+        // Receive: the method hears of any weights that the user has changed.
+        let model = self.with_edits(model, parameters, |this, model| {
+            // Mend: replicas that the last agreement has shown to differ take rank 0's weights.
+            let model = this.mend_if_drifted(model, parameters)?;
+            // Merge: the declared tensors without a gradient get the values of one device.
+            this.with_merged(model, parameters, Some(share), |this, model| {
+                // Prepare: this rank's gradients are checked. An error stays in `own`, so that the
+                // agreement reports it to all ranks.
+                let own = (this.prepare(&model, parameters, grads, share))
+                    .and_then(|own| this.prepare_update(own, &model, parameters, &stepper));
+                this.with_replica(model, parameters, stepper, |step, replica| {
+                    // Agree and sum: the method makes its exchanges, and the residuals move on.
+                    let stepped = step.algorithm.step(replica, own, &mut step.context)?;
+                    // Commit and apply: the step counts, and the inner optimizer steps on the means.
+                    step.commit(stepped)
+                        .map_or(Ok(()), |means| replica.step_inner(means))
+                })
+            })
         })?;
-        // Sync: the tensors without a gradient are merged, and the seeds move on.
-        Ok(self.sync(model, parameters))
+        self.features.buffers.after_step(&model);
+        self.end_step(parameters);
+        Ok(model)
     }
 
     /// The phases of a step that do not change the model, for [`reduce`](Self::reduce).
@@ -51,11 +57,11 @@ impl CompressedOptimizer {
             self.refuse_real_difference(Occasion::Step, model, parameters)?;
         }
         let own = self.prepare(model, parameters, grads, share);
-        self.features.widening.is_stepped_by_hand = true;
+        let own = own.and_then(|own| self.prepare_reduce(own, model, parameters));
         let (mut step, _) = self.step_parts(parameters);
         let stepped = step.algorithm.mean(own, &mut step.context)?;
-        let means = step.commit(stepped)?;
-        self.features.seeds.after_step(parameters, &self.reducer);
+        let means = step.commit(stepped);
+        self.end_step(parameters);
         self.as_gradients(means, model, parameters)
     }
 
@@ -66,11 +72,14 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         share: Share,
     ) -> Result<Contribution> {
-        let exchanges = self.exchanges();
+        let gather_ratios = self.close_gathers(share)?;
+        let (exchanges, buffers) = (self.exchanges(), self.buffers(model, parameters));
+        let is_shared = self.algorithm.standing().moved.is_none();
         let (features, reducer) = (&mut self.features, &mut self.reducer);
         let read = |chosen: &[bool]| parameters::read(model, parameters, chosen);
         parameters::refuse_none(parameters)?;
         reducer.policy().check_groups(parameters)?;
+        features.buffers.check_rules(model)?;
         self.settings
             .check_combinations(reducer.policy().current())?;
         // A mean over no samples is often NaN, and must not count.
@@ -85,8 +94,16 @@ impl CompressedOptimizer {
                 .check_inner(&self.inner, &parameters[0].device)?;
         }
         features.base.note(model)?;
+        if !features.settings.is_alone {
+            (features.buffers).count_statistics(
+                &buffers,
+                parameters,
+                &are_present(&gradients),
+                share.weight(),
+            );
+        }
         features.seeds.before_step(parameters, reducer)?;
-        if let Some(mask) = reducer.mask().filter(|_| !self.settings.method.is_local()) {
+        if let Some(mask) = reducer.mask().filter(|_| is_shared) {
             reducer.store().check(parameters)?;
             // A sum in the background still needs the mask as it is.
             self.worker.wait_idle();
@@ -97,12 +114,13 @@ impl CompressedOptimizer {
         // This scans the gradients, unless `backward` has sent them.
         let mut own = features.overlap.contribution(gradients, share, reducer)?;
         // Between two exchanges, the model does not hold the weights that the ranks share.
-        if self.algorithm.standing().moved.is_none() {
+        if is_shared {
             own.checksum = features.check.checksum(parameters, exchanges, read)?;
         }
         features
             .clipping
             .before_sum(&mut own, &self.inner, reducer.policy(), parameters)?;
+        own.gather_ratios = gather_ratios;
         Ok(own)
     }
 
@@ -115,23 +133,59 @@ impl CompressedOptimizer {
         stepper: &Stepper<M>,
     ) -> Result<Contribution> {
         own.rates = parameters::distinct_rates(&stepper.rate, parameters);
-        self.features.widening.decide(&self.inner, parameters)?;
-        let is_thorough = ReplicaCheck::is_due(self.reducer.counts().steps);
-        own.buffer_checksum = self
-            .features
-            .buffers
-            .digest(model, parameters, is_thorough)?;
+        self.features.widening.is_stepped_by_hand = false;
+        self.features.widening.decide(&mut self.inner, parameters)?;
+        let (buffers, is_thorough) = (
+            self.buffers(model, parameters),
+            ReplicaCheck::is_due(self.reducer.counts().steps),
+        );
+        own.undeclared =
+            (self.features.buffers).undeclared_in_step(model, &buffers, parameters, is_thorough)?;
         Ok(own)
     }
 
-    fn sync<M: Module>(&mut self, model: M, parameters: &[Parameter]) -> M {
-        let differ = self.reducer.take_buffers_differ();
-        let model = self
-            .features
-            .buffers
-            .after_step(model, parameters, differ, &self.worker);
+    /// The part of preparing that is only for a mean which goes to the user.
+    fn prepare_reduce(
+        &mut self,
+        mut own: Contribution,
+        model: &impl Module,
+        parameters: &[Parameter],
+    ) -> Result<Contribution> {
+        self.features.widening.is_stepped_by_hand = true;
+        own.may_be_clipped = own.limits.is_empty() && self.reducer.policy().has_mean_gradient;
+        let buffers = self.buffers(model, parameters);
+        if self.worker.size() > 1 {
+            self.features
+                .buffers
+                .count_means(&buffers, own.share.weight());
+        }
+        // The user's own step replaces every `Param`, so each comparison must read all buffers.
+        if ReplicaCheck::is_due(self.reducer.counts().steps) {
+            own.undeclared =
+                (self.features.buffers).undeclared_in_step(model, &buffers, parameters, true)?;
+        }
+        Ok(own)
+    }
+
+    /// The weights that this step's gathers have assumed, for the agreement to check.
+    fn close_gathers(&self, share: Share) -> Result<Vec<WeightRatio>> {
+        let gathers = self.worker.gathers().close(share != Share::Equal);
+        gathers.fault.map_or(Ok(()), Err)?;
+        if !self.settings.method.is_local() {
+            return Ok(gathers.ratios);
+        }
+        // A local step has no agreement, so each rank checks its own weight.
+        let is_right = |(&(_, ratio), &weight): (&WeightRatio, &usize)| match share {
+            Share::Samples(samples) => weight == samples && ratio.is_finite(),
+            _ => ratio == 1.0,
+        };
+        let fits = gathers.ratios.iter().zip(&gathers.weights).all(is_right);
+        fits.then(Vec::new).ok_or_else(wrong_weights)
+    }
+
+    fn end_step(&mut self, parameters: &[Parameter]) {
         self.features.seeds.after_step(parameters, &self.reducer);
-        model
+        self.worker.gathers().step += 1;
     }
 
     pub(super) fn step_parts<'a>(
@@ -144,15 +198,8 @@ impl CompressedOptimizer {
             check: &mut self.features.check,
             worker: &self.worker,
         };
-        let (algorithm, clipping) = (&mut *self.algorithm, &mut self.features.clipping);
-        (
-            Step {
-                algorithm,
-                clipping,
-                context,
-            },
-            &mut self.inner,
-        )
+        let algorithm = &mut *self.algorithm;
+        (Step { algorithm, context }, &mut self.inner)
     }
 
     /// Lends `work` the model and the inner optimizer, with the model's type hidden.
@@ -187,30 +234,19 @@ impl CompressedOptimizer {
 pub(super) struct Step<'a> {
     pub algorithm: &'a mut dyn Algorithm,
     pub context: Context<'a>,
-    clipping: &'a mut Clipping,
 }
 
 impl Step<'_> {
-    fn commit(&mut self, stepped: Stepped) -> Result<Option<Flat>> {
+    fn commit(&mut self, stepped: Stepped) -> Option<Flat> {
         let Stepped::Taken(means) = stepped else {
-            return Ok(None);
+            return None;
         };
         self.context.reducer.count_step();
-        self.finish_means(means)
+        self.noted(means)
     }
 
-    /// Clips the means, and notes which parameters they update.
-    pub fn finish_means(&mut self, mut means: Option<Flat>) -> Result<Option<Flat>> {
-        let Context {
-            parameters,
-            reducer,
-            check,
-            worker,
-        } = &mut self.context;
-        if let Some(means) = &mut means {
-            worker.abort_on_error(self.clipping.after_sum(means, reducer.flags().divisor))?;
-            check.note(parameters, means);
-        }
-        Ok(means)
+    /// Notes which parameters the means are about to update.
+    pub fn noted(&mut self, means: Option<Flat>) -> Option<Flat> {
+        means.inspect(|means| self.context.check.note(self.context.parameters, means))
     }
 }

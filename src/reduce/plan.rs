@@ -145,6 +145,25 @@ impl SumPlan {
         Self::new(slots, residuals, self.bucket_len, self.rank, self.device)
     }
 
+    /// The same plan, with nothing unsent of the tensors at `indices`.
+    pub fn without_residuals_of(mut self, indices: &[usize]) -> Self {
+        if indices.is_empty() {
+            return self;
+        }
+        let mut residuals = self.residuals();
+        for &index in indices {
+            residuals[index] = Residual::default();
+        }
+        self.slots.truncate(self.tensors);
+        Self::new(
+            self.slots,
+            residuals,
+            self.bucket_len,
+            self.rank,
+            self.device,
+        )
+    }
+
     /// What the model has yet to receive from this rank, in no order.
     pub fn unsent(&self) -> impl Iterator<Item = &Tensor<1>> {
         let senders = self.buckets.iter().flat_map(|bucket| &bucket.residual);

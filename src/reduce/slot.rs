@@ -205,6 +205,12 @@ impl Residual {
         self.sender.iter().chain(self.owner.iter().flatten())
     }
 
+    /// All that `rank` has yet to send, as one whole tensor.
+    pub fn into_unsent(mut self, slot: &Slot, rank: usize) -> Option<Tensor<1>> {
+        self.disown(slot, slot.owner(rank));
+        self.sender
+    }
+
     /// Lays out for `new` what `rank` had under `old`.
     pub(super) fn restripe(&mut self, old: &Slot, new: &Slot, rank: usize) {
         self.factor.take_if(|_| old.low_rank() != new.low_rank());

@@ -1,291 +1,359 @@
-//! Keeps equal the tensors that a loop changes without a gradient, such as a codebook.
+//! Knows a model's *buffers*: the tensors that have no gradient, such as a codebook or a frozen base.
 //!
-//! Floats become their mean. Integers and booleans take the values of rank 0, since a mean or a sum
-//! of indices is none. A checksum in each step's agreement tells whether there is anything to do.
+//! No one rule suits all that a loop may change, so the user declares each. Checksums in a step's
+//! agreement find any other buffer that differs among the ranks.
 
 use std::any::Any;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use burn::module::{self, Module, Param};
+use burn::tensor::Tensor;
 use burn::tensor::kind::Basic;
-use burn::tensor::{Tensor, TensorData};
 
-use super::statistics;
-use crate::comm::{Call, Receiver, odd_one_out};
+use super::rule::{matches, rule_for};
+use super::{Ledger, StateRule};
 use crate::compat::apply_running_updates;
-use crate::compat::device::{catch_fault, download};
-use crate::model::tensors::{Form, Replacer, for_each};
+use crate::model::tensors::{Form, for_each};
 use crate::model::walk::{Kind, Visit, address_of, walk};
 use crate::model::{Parameter, parameters};
 use crate::ops::scan;
-use crate::{Error, Result, Worker};
+use crate::{Error, Result};
 
 pub(crate) struct BufferSync {
-    /// Whether steps merge. A flush always does.
-    is_on: bool,
+    pub(super) rules: BTreeMap<String, StateRule>,
+    /// Whether steps compare and merge. A flush always does.
+    pub(super) in_steps: bool,
+    pub(super) is_alone: bool,
     /// For each tensor of the model, of any kind.
-    tensors: Vec<Buffer>,
-    /// Whether the last merge found none to differ. Otherwise the next step is likely to change one again.
-    is_quiet: bool,
+    watched: Vec<Watched>,
+    pub ledger: Ledger,
 }
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Meaning {
+    Declared(StateRule),
+    /// A running statistic of batch norm. It has no effect on training, so it waits for a flush.
+    Statistic,
+    Undeclared,
+}
+
+pub(crate) struct Buffer {
+    pub path: String,
+    pub meaning: Meaning,
+    /// Its place among all of the model's tensors.
+    pub position: usize,
+    /// Its place among the float parameters, if it is one.
+    pub(super) index: Option<usize>,
+    kind: Kind,
+    param: Held,
+}
+
+/// Where a `Param` is, and a clone that keeps others from that place.
+type Held = (usize, Box<dyn Any + Send>);
 
 #[derive(Default)]
-struct Buffer {
-    /// Where its `Param` was after the last step, and a clone that keeps others from that place.
-    last: Option<(usize, Box<dyn Any + Send>)>,
+struct Watched {
+    /// The `Param` after the last step.
+    last: Option<Held>,
     checksum: Option<u64>,
     has_changed: bool,
+    was_trained: bool,
 }
 
-struct Found {
-    kind: Kind,
-    /// Its address and a clone, if it is to be kept equal.
-    param: Option<(usize, Box<dyn Any + Send>)>,
-    /// Only for integers and booleans.
-    checksum: Option<Box<dyn FnOnce() -> Result<u64>>>,
-}
+struct Finder;
 
-struct BufferFinder;
-
-impl Visit for BufferFinder {
-    type Output = Found;
+impl Visit for Finder {
+    type Output = (String, Kind, Option<Held>);
 
     fn visit<const D: usize, K: Basic + 'static>(
         &mut self,
         path: String,
         kind: Kind,
         param: &Param<Tensor<D, K>>,
-    ) -> Found
+    ) -> Self::Output
     where
         Tensor<D, K>: module::Parameter,
     {
-        // A frozen layer's integers are lazy. Batch norm's statistics have no effect on training.
-        let is_state = param.is_initialized()
+        // A frozen layer's integers are lazy.
+        let is_buffer = param.is_initialized()
             && !module::Parameter::is_require_grad(&**param)
-            && !statistics::is_of_batch_norm(&path);
-        let checksum = |tensor: Tensor<D, K>| -> Box<dyn FnOnce() -> _> {
-            Box::new(|| Ok(crc32fast::hash(download(tensor)?.as_bytes()).into()))
-        };
-        Found {
+            && param.shape().num_elements() > 0;
+        (
+            path,
             kind,
-            param: is_state.then(|| (address_of(param), Box::new(param.clone()) as _)),
-            checksum: (is_state && kind != Kind::Float).then(|| checksum(param.val())),
-        }
+            is_buffer.then(|| (address_of(param), Box::new(param.clone()) as _)),
+        )
     }
+}
+
+pub(super) fn module_of(path: &str) -> &str {
+    path.rsplit_once('.').map_or("", |(module, _)| module)
 }
 
 impl BufferSync {
-    pub fn new(is_on: bool) -> Self {
+    pub fn new(rules: BTreeMap<String, StateRule>, in_steps: bool, is_alone: bool) -> Self {
         Self {
-            is_on,
-            tensors: Vec::new(),
-            is_quiet: true,
+            rules,
+            in_steps: in_steps && !is_alone,
+            is_alone,
+            watched: Vec::new(),
+            ledger: Ledger::default(),
         }
     }
 
-    /// The first step after a load merges the buffers, in case a delayed mean had a merge pending.
-    pub fn resumed(&self) -> Self {
-        Self {
-            is_quiet: !self.is_on,
-            ..Self::new(self.is_on)
-        }
-    }
-
-    /// A checksum of all such tensors, if there are any. Unless `is_thorough`, it passes over those
-    /// that have never changed and that the loop has not replaced, such as a frozen base.
-    pub fn digest(
-        &mut self,
-        model: &impl Module,
-        parameters: &[Parameter],
-        is_thorough: bool,
-    ) -> Result<Option<u32>> {
-        if !self.is_on {
-            return Ok(None);
-        }
-        self.refresh(model, parameters, is_thorough)?;
-        let checksums = self.tensors.iter().filter_map(|tensor| tensor.checksum);
-        let bytes: Vec<u8> = checksums.flat_map(u64::to_le_bytes).collect();
-        Ok((!bytes.is_empty()).then(|| crc32fast::hash(&bytes)))
-    }
-
-    /// Collective if the agreement has shown that the buffers `differ`, or they did in the step before.
-    pub fn after_step<M: Module>(
-        &mut self,
-        mut model: M,
-        parameters: &[Parameter],
-        differ: bool,
-        worker: &Worker,
-    ) -> M {
-        if differ || !self.is_quiet {
-            // The step is committed, so it is the next call that fails.
-            match worker.abort_on_error(self.merged(&model, parameters, worker)) {
-                Ok(merged) => model = merged,
-                Err(error) => log::warn!("cannot merge the tensors that have no gradient: {error}"),
-            }
-        }
-        // A step gives each tensor a new `Param`, which must not pass for a change by the loop.
-        if self.tensors.iter().any(|tensor| tensor.checksum.is_some()) {
-            for (tensor, found) in self.tensors.iter_mut().zip(walk(&model, BufferFinder)) {
-                tensor.last = found.param;
-            }
-        }
-        model
-    }
-
-    /// Returns each tensor's kind.
-    fn refresh(
-        &mut self,
-        model: &impl Module,
-        parameters: &[Parameter],
-        is_thorough: bool,
-    ) -> Result<Vec<Kind>> {
-        let mut all_found = walk(model, BufferFinder);
-        self.tensors.resize_with(all_found.len(), Buffer::default);
-        let mut is_due = Vec::new();
-        for (tensor, found) in self.tensors.iter_mut().zip(&mut all_found) {
-            let [last, now] = [tensor.last.take(), found.param.take()].map(|both| Some(both?.0));
-            tensor.checksum.take_if(|_| now.is_none());
-            is_due.push(now.is_some() && (is_thorough || tensor.has_changed || last != now));
-        }
-        let kinds: Vec<Kind> = all_found.iter().map(|found| found.kind).collect();
-        if !is_due.contains(&true) {
-            return Ok(kinds);
-        }
-        apply_running_updates(model);
-        let mut floats = checksums(model, parameters, &of_floats(&is_due, &kinds))?.into_iter();
-        for ((tensor, found), is_due) in self.tensors.iter_mut().zip(all_found).zip(is_due) {
-            let new = match found.kind {
-                Kind::Float => floats.next().flatten(),
-                _ => (found.checksum.filter(|_| is_due).map(|read| read())).transpose()?,
+    /// The buffers of `model`. Those floats are none that are `trained`, though a model from `valid`
+    /// needs no gradient, or that hold local steps.
+    pub fn list(&self, model: &impl Module, trained: &[bool]) -> Vec<Buffer> {
+        let mut floats = 0..;
+        let buffer = |(position, (path, kind, param)): (usize, (String, Kind, Option<Held>))| {
+            let index = (kind == Kind::Float).then(|| floats.next()).flatten();
+            let param =
+                param.filter(|_| index.and_then(|index| trained.get(index)) != Some(&true))?;
+            let is_statistic = index.is_some()
+                && matches!(
+                    path.rsplit('.').next(),
+                    Some("running_mean" | "running_var")
+                );
+            let meaning = match rule_for(&self.rules, &path) {
+                Some(rule) => Meaning::Declared(rule),
+                None if is_statistic => Meaning::Statistic,
+                None => Meaning::Undeclared,
             };
-            if let Some(new) = new {
-                tensor.has_changed |= tensor.checksum.replace(new).is_some_and(|old| old != new);
+            Some(Buffer {
+                path,
+                meaning,
+                position,
+                index,
+                kind,
+                param,
+            })
+        };
+        walk(model, Finder)
+            .into_iter()
+            .enumerate()
+            .filter_map(buffer)
+            .collect()
+    }
+
+    /// The positions of the tensors that each rank keeps for itself.
+    pub fn own(&self, model: &impl Module) -> Vec<usize> {
+        let own = self
+            .list(model, &[])
+            .into_iter()
+            .filter(|one| one.meaning == Meaning::Declared(StateRule::Own));
+        own.map(|one| one.position).collect()
+    }
+
+    /// The positions of the buffers that may differ from rank to rank, as far as this rank knows alone.
+    pub fn may_differ(
+        &self,
+        model: &impl Module,
+        is_left_out: impl Fn(&str) -> bool,
+    ) -> Vec<usize> {
+        let may_differ = |one: &Buffer| {
+            one.meaning != Meaning::Undeclared || !self.in_steps && !is_left_out(&one.path)
+        };
+        self.list(model, &[])
+            .into_iter()
+            .filter(may_differ)
+            .map(|one| one.position)
+            .collect()
+    }
+
+    /// A misspelt path would otherwise go unnoticed, and so would a rule that cannot hold.
+    pub fn check_rules(&self, model: &impl Module) -> Result<()> {
+        if self.rules.is_empty() {
+            return Ok(());
+        }
+        let paths = for_each(model, |path, _| path);
+        if let Some(pattern) = self
+            .rules
+            .keys()
+            .find(|pattern| !paths.iter().any(|path| matches(pattern, path)))
+        {
+            let example = self
+                .list(model, &[])
+                .first()
+                .map_or(paths[0].clone(), |one| one.path.clone());
+            return Err(Error::setting(
+                "state",
+                format!("`{pattern}` matches no tensor, such as `{example}`"),
+            ));
+        }
+        let misfit = |one: &Buffer| match one.meaning {
+            Meaning::Declared(StateRule::Mean) if one.kind != Kind::Float => {
+                Some("holds no floats, so it has no mean; use `Sum`, `First` or `Own`")
             }
-        }
-        Ok(kinds)
+            Meaning::Declared(StateRule::Sum) if one.kind == Kind::Bool => {
+                Some("holds booleans, so it has no sum; use `First` or `Own`")
+            }
+            _ => None,
+        };
+        (self.list(model, &[]).iter()).try_for_each(|one| {
+            misfit(one).map_or(Ok(()), |reason| Err(Error::parameter(&one.path, reason)))
+        })
     }
 
-    /// Collective. `model` with the tensors that differ among the ranks made equal.
-    fn merged<M: Module>(
+    /// Counts a step's samples towards the statistics of each batch norm that has had a gradient.
+    /// A frozen norm has none, and then its checksum tells whether it has run.
+    pub fn count_statistics(
         &mut self,
-        model: &M,
+        buffers: &[Buffer],
         parameters: &[Parameter],
-        worker: &Worker,
-    ) -> Result<M> {
-        let (differs, kinds) = self.compare(model, parameters, false, worker)?;
-        self.is_quiet = !differs.contains(&true);
-        let model = with_first_integers(model, &differs, &kinds, worker)?;
-        let floats = of_floats(&differs, &kinds);
-        if !floats.contains(&true) {
-            return Ok(model);
+        has_gradient: &[bool],
+        samples: u64,
+    ) {
+        let mut statistics = buffers
+            .iter()
+            .filter(|one| one.meaning == Meaning::Statistic)
+            .peekable();
+        if statistics.peek().is_none() {
+            return;
         }
-        let means = statistics::means(&model, parameters, &floats, worker)?;
-        let means = worker.abort_on_error(parameters::send_home(means, parameters))?;
-        Ok(parameters::write(model, parameters, means))
+        let mut has_run = BTreeMap::<_, bool>::new();
+        for (parameter, has_gradient) in parameters
+            .iter()
+            .zip(has_gradient)
+            .filter(|(one, _)| one.is_trained)
+        {
+            *has_run.entry(module_of(&parameter.path)).or_default() |= has_gradient;
+        }
+        for one in statistics.filter(|one| has_run.get(module_of(&one.path)) != Some(&false)) {
+            self.ledger.add_samples(&one.path, samples);
+        }
     }
 
-    /// Collective. The part of a merge that averaging leaves out.
-    pub fn with_equal_integers<M: Module>(
-        &mut self,
-        model: &M,
-        parameters: &[Parameter],
-        worker: &Worker,
-    ) -> Result<M> {
-        if worker.size() == 1 || walk(model, BufferFinder).len() == parameters.len() {
-            return Ok(model.clone());
-        }
-        let (differs, kinds) = self.compare(model, parameters, true, worker)?;
-        with_first_integers(model, &differs, &kinds, worker)
-    }
-
-    fn compare(
+    /// Like [`undeclared`](Self::undeclared), if steps compare them.
+    pub fn undeclared_in_step(
         &mut self,
         model: &impl Module,
+        buffers: &[Buffer],
         parameters: &[Parameter],
         is_thorough: bool,
-        worker: &Worker,
-    ) -> Result<(Vec<bool>, Vec<Kind>)> {
-        let mut kinds = Vec::new();
-        let own = self.refresh(model, parameters, is_thorough).map(|found| {
-            kinds = found;
-            Vec::from_iter(self.tensors.iter().map(|tensor| tensor.checksum))
-        });
-        let all = worker.all_gather(Call::Merge, own)?;
-        odd_one_out(&all, Vec::len, |odd, usual| {
-            format!("its model has {odd} tensors, not {usual}")
-        })?;
-        let differs = |index: usize| {
-            all.iter().all(|rank| rank[index].is_some())
-                && all.iter().any(|rank| rank[index] != all[0][index])
-        };
-        let differs: Vec<bool> = (0..kinds.len()).map(differs).collect();
-        for (tensor, differs) in self.tensors.iter_mut().zip(&differs) {
-            tensor.has_changed |= differs;
+    ) -> Result<Vec<(String, u64)>> {
+        match self.in_steps {
+            true => self.undeclared(model, buffers, parameters, is_thorough),
+            false => Ok(Vec::new()),
         }
-        Ok((differs, kinds))
+    }
+
+    /// The path and the checksum of each buffer that must be equal on all ranks. Unless `is_thorough`,
+    /// it keeps the checksums of those that have never changed and that the loop has not replaced.
+    pub(super) fn undeclared(
+        &mut self,
+        model: &impl Module,
+        buffers: &[Buffer],
+        parameters: &[Parameter],
+        is_thorough: bool,
+    ) -> Result<Vec<(String, u64)>> {
+        let mut floats = parameters.iter();
+        let is_trained = walk(model, Finder).into_iter().map(|(_, kind, _)| {
+            kind == Kind::Float && floats.next().is_some_and(|one| one.is_trained)
+        });
+        let is_trained: Vec<bool> = is_trained.collect();
+        if self.watched.len() != is_trained.len() {
+            self.watched = is_trained.iter().map(|_| Watched::default()).collect();
+        }
+        for (watched, _) in self
+            .watched
+            .iter_mut()
+            .zip(is_trained)
+            .filter(|(_, is_trained)| *is_trained)
+        {
+            *watched = Watched {
+                was_trained: true,
+                ..Watched::default()
+            };
+        }
+        let undeclared = || {
+            buffers
+                .iter()
+                .filter(|one| one.meaning == Meaning::Undeclared)
+        };
+        let is_due = |one: &&Buffer| {
+            let watched = &self.watched[one.position];
+            is_thorough
+                || watched.has_changed
+                || watched.last.as_ref().map(|last| last.0) != Some(one.param.0)
+        };
+        let due: Vec<&Buffer> = undeclared().filter(is_due).collect();
+        for (one, (new, _)) in due.iter().zip(checksums(model, parameters, &due)?) {
+            let watched = &mut self.watched[one.position];
+            watched.has_changed |= watched.checksum.replace(new).is_some_and(|old| old != new);
+        }
+        let compared = undeclared().filter(|one| !self.is_frozen_weights(one));
+        Ok(compared
+            .filter_map(|one| Some((one.path.clone(), self.watched[one.position].checksum?)))
+            .collect())
+    }
+
+    /// Weights that were frozen in mid-run keep any drift that they had, which a flush averages.
+    pub(super) fn is_frozen_weights(&self, buffer: &Buffer) -> bool {
+        let watched = self.watched.get(buffer.position);
+        buffer.meaning == Meaning::Undeclared
+            && watched.is_some_and(|one| one.was_trained && !one.has_changed)
+    }
+
+    /// A step gives each tensor a new `Param`, which must not pass for a change by the loop.
+    pub fn after_step(&mut self, model: &impl Module) {
+        if self.watched.iter().any(|one| one.checksum.is_some()) {
+            for (watched, (.., param)) in self.watched.iter_mut().zip(walk(model, Finder)) {
+                watched.last = param;
+            }
+        }
     }
 }
 
-/// Of the chosen parameters, a few at a time, since a frozen base in half precision is widened to be read.
-fn checksums(
+/// Each buffer's checksum, and whether its values are finite. Floats go a few at a time, since a frozen
+/// base in half precision is widened to be read.
+pub(super) fn checksums(
     model: &impl Module,
     parameters: &[Parameter],
-    chosen: &[bool],
-) -> Result<Vec<Option<u64>>> {
+    buffers: &[&Buffer],
+) -> Result<Vec<(u64, bool)>> {
     const VALUES_AT_ONCE: usize = 1 << 26;
-    let mut values = 0;
-    let turn = |(parameter, &is_chosen): (&Parameter, &bool)| {
-        values += parameter.len() * usize::from(is_chosen);
-        is_chosen.then_some(values / VALUES_AT_ONCE)
-    };
-    let turns: Vec<_> = parameters.iter().zip(chosen).map(turn).collect();
-    let mut checksums = vec![None; parameters.len()];
+    if buffers.is_empty() {
+        return Ok(Vec::new());
+    }
+    apply_running_updates(model);
+    let (mut turns, mut values) = (vec![None; parameters.len()], 0);
+    for index in buffers.iter().filter_map(|one| one.index) {
+        values += parameters[index].len();
+        turns[index] = Some(values / VALUES_AT_ONCE);
+    }
+    let mut floats = vec![None; parameters.len()];
     for turn in BTreeSet::from_iter(turns.iter().flatten()) {
         let chosen: Vec<bool> = turns.iter().map(|other| *other == Some(*turn)).collect();
-        let scans = scan::checksums(&parameters::read(model, parameters, &chosen)?)?;
-        for (checksum, new) in checksums.iter_mut().zip(scans) {
+        let scans = scan::checksums_and_finiteness(&parameters::read(model, parameters, &chosen)?)?;
+        for (checksum, new) in floats.iter_mut().zip(scans) {
             *checksum = new.or(*checksum);
         }
     }
-    Ok(checksums)
-}
-
-/// From a flag for each tensor to one for each float parameter.
-fn of_floats(flags: &[bool], kinds: &[Kind]) -> Vec<bool> {
-    let floats = flags
-        .iter()
-        .zip(kinds)
-        .filter(|(_, kind)| **kind == Kind::Float);
-    floats.map(|(&flag, _)| flag).collect()
-}
-
-/// Collective. A copy of `model` in which the integers and booleans that differ are those of rank 0.
-fn with_first_integers<M: Module>(
-    model: &M,
-    differs: &[bool],
-    kinds: &[Kind],
-    worker: &Worker,
-) -> Result<M> {
-    let is_wanted = |(&differs, &kind)| differs && kind != Kind::Float;
-    let wanted: Vec<bool> = differs.iter().zip(kinds).map(is_wanted).collect();
-    if !wanted.contains(&true) {
-        return Ok(model.clone());
-    }
-    let pack = || {
-        let mut wanted = wanted.iter();
-        let tensors = for_each(model, |_, tensor| {
-            (wanted.next() == Some(&true))
-                .then(|| tensor.read(Form::Live))
-                .transpose()
-        });
-        let tensors: Vec<Option<TensorData>> = tensors.into_iter().collect::<Result<_>>()?;
-        Ok(postcard::to_allocvec(&tensors).expect("it is plain data"))
+    let others = BTreeSet::from_iter(
+        buffers
+            .iter()
+            .filter(|one| one.index.is_none())
+            .map(|one| one.position),
+    );
+    let mut positions = 0..;
+    let others = for_each(model, |_, tensor| {
+        let is_wanted = positions
+            .next()
+            .is_some_and(|position| others.contains(&position));
+        is_wanted
+            .then(|| {
+                Ok((
+                    crc32fast::hash(tensor.read(Form::Live)?.as_bytes()).into(),
+                    true,
+                ))
+            })
+            .transpose()
+    });
+    let others = others.into_iter().collect::<Result<Vec<_>>>()?;
+    let find = |one: &&Buffer| {
+        one.index
+            .map_or(others[one.position], |index| floats[index])
+            .unwrap_or((0, true))
     };
-    let bytes = worker.transfer(Call::Merge, 0, Receiver::All, pack)?;
-    let replace = || {
-        let tensors = postcard::from_bytes(&bytes.unwrap_or_default())
-            .map_err(|error| Error::bytes_from(0, error))?;
-        catch_fault(|| model.clone().map(&mut Replacer::new(tensors, Form::Live)))
-    };
-    worker.abort_on_error(replace())
+    Ok(buffers.iter().map(find).collect())
 }

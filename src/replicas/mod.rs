@@ -7,9 +7,13 @@
 
 mod buffers;
 mod check;
+mod ledger;
+mod merge;
 mod reconcile;
-pub(crate) mod statistics;
+mod rule;
 mod tolerance;
 
-pub(crate) use buffers::BufferSync;
+pub(crate) use buffers::{Buffer, BufferSync, Meaning};
 pub(crate) use check::{ReplicaCheck, Scope};
+pub(crate) use ledger::Ledger;
+pub use rule::StateRule;

@@ -79,7 +79,7 @@ fn each_damaged_file_is_named() {
     let folder = saved();
     let newest = folder.path().join(NEWEST);
     let files = names(&newest);
-    assert_eq!(files.len(), 7, "{files:?}");
+    assert_eq!(files.len(), 10, "{files:?}");
     for file in files {
         let path = newest.join(&file);
         let whole = fs::read(&path).unwrap();
@@ -237,7 +237,11 @@ fn only_rank_0_needs_the_disk() {
         &[NEWEST, "rank 1 has it and rank 0 does not"],
     );
     assert_eq!(run(Some([folder.path(), &missing])), run(None));
-    assert!(!missing.exists());
+    // The other ranks leave only an empty mark, and need not even be able to.
+    assert_eq!(names(&missing).len(), 1);
+    let file = elsewhere.path().join("file");
+    fs::write(&file, "").unwrap();
+    assert_eq!(run(Some([folder.path(), &file])), run(None));
 }
 
 #[test]

@@ -393,13 +393,6 @@ fn new_ranks_take_the_saved_ranks_optimizers_in_turn() {
             let moved = before - model.weights()[0][0];
             let model = optim.flush(0.0, model)?;
             optim.save_checkpoint(&folder, &model, &())?;
-
-            let failed =
-                sgd(&small_config("none"), &worker).load_checkpoint::<_, ()>(&folder, model);
-            crate::support::assert_mentions(
-                failed.unwrap_err(),
-                &["method is updates, not gradients"],
-            );
             Ok(moved)
         })
         .unwrap()

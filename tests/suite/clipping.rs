@@ -1,13 +1,13 @@
 //! Clipping by global norm, and a bad batch that must not live on in the residuals.
 
-use burn::grad_clipping::GradientClippingConfig;
+use burn::grad_clipping::{GradientClipping, GradientClippingConfig};
 use burn::module::ParamGroup;
 use burn::optim::{AdamConfig, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
-use burn_compress::{CompressedOptimizerConfig, run_threads};
+use burn_compress::{CompressedOptimizerConfig, Method, run_threads};
 
 use crate::support::{
-    Bag, assert_alike, assert_close, every_method, random, setting, sgd, small_config,
+    Bag, MatrixBag, assert_alike, assert_close, every_method, random, setting, sgd, small_config,
 };
 
 on_every_backend!(the_mean_is_clipped_by_its_global_norm);
@@ -70,7 +70,7 @@ fn every_method_clips_and_reports_the_norm_from_before() {
 #[cfg(feature = "flex")]
 fn loss_after_a_bad_batch(
     config: &CompressedOptimizerConfig,
-    inner: &ModuleOptimizer,
+    (inner, by_hand): (&ModuleOptimizer, Option<&GradientClipping>),
     bad: usize,
 ) -> f32 {
     const LEN: usize = 512;
@@ -94,7 +94,17 @@ fn loss_after_a_bad_batch(
             let weights = model.weights().remove(0);
             let gradient = (0..LEN).map(|at| factor * (weights[at] + noise[0][at] - noise[1][at]));
             let gradients = model.gradients(&[Some(gradient.collect())]);
-            model = optim.step(0.05, model, gradients)?;
+            if let Some(clipping) = by_hand {
+                let (mut means, id) = (
+                    optim.reduce(&model, gradients)?.unwrap(),
+                    model.tensors[0].id,
+                );
+                let clipped = clipping.clip_gradient(means.remove::<1>(id).unwrap());
+                means.register(id, clipped);
+                model = optim.inner_mut().step(0.05, model, means);
+            } else {
+                model = optim.step(0.05, model, gradients)?;
+            }
             if step >= 110 {
                 sum += weights.iter().map(|weight| weight * weight).sum::<f32>();
             }
@@ -114,9 +124,13 @@ fn a_bad_batch_does_no_more_harm_than_without_compression() {
     );
     let adam = |clipping| AdamConfig::new().with_grad_clipping(clipping).init();
     let sgd = |clipping| SgdConfig::new().with_gradient_clipping(clipping).init();
+    let (group, clipping) = (ParamGroup::from_path("tensors.0"), by_norm.init());
+    let grouped = sgd(None).with_group(group, AdamConfig::new().build(), Some(clipping.clone()));
     for (name, inner, limit) in [
+        ("a second group", grouped, None),
+        ("by hand", sgd(None), None),
         ("Adam by norm", adam(Some(by_norm.clone())), None),
-        ("SGD by norm", sgd(Some(by_norm)), None),
+        ("SGD by norm", sgd(Some(by_norm.clone())), None),
         ("SGD by value", sgd(Some(by_value)), None),
         ("global", sgd(None), Some(15.0)),
     ] {
@@ -125,8 +139,13 @@ fn a_bad_batch_does_no_more_harm_than_without_compression() {
                 small_config(codec),
                 CompressedOptimizerConfig::with_clip_norm,
             );
-            let [sound, one_bad, all_bad] =
-                [0, 1, 4].map(|bad| loss_after_a_bad_batch(&config, &inner, bad));
+            let [sound, one_bad, all_bad] = [0, 1, 4].map(|bad| {
+                loss_after_a_bad_batch(
+                    &config,
+                    (&inner, (name == "by hand").then_some(&clipping)),
+                    bad,
+                )
+            });
             assert!(
                 one_bad.max(all_bad) < 1.2 * sound,
                 "{name}, {codec}: {sound}, {one_bad}, {all_bad}"
@@ -189,4 +208,133 @@ fn clipping_gives_the_same_bits_with_overlap() {
         Ok(())
     })
     .unwrap();
+}
+
+/// Each rank's gradient is many times the limit of 1, and their mean is half of it.
+#[cfg(feature = "flex")]
+fn moved_by_opposed_ranks(config: &CompressedOptimizerConfig, inner: ModuleOptimizer) -> Vec<f32> {
+    let centred = |seed| {
+        Vec::from_iter(
+            random::<f32>(960, seed)
+                .iter()
+                .zip(random::<f32>(960, seed + 9))
+                .map(|(a, b)| a - b),
+        )
+    };
+    let (common, first, second) = (centred(1), centred(2), centred(3));
+    let unit = 0.5 / common.iter().map(|value| value * value).sum::<f32>().sqrt();
+    let results = run_threads(3, |worker| {
+        let (mut optim, mut model) = (
+            config.init(inner.clone(), &worker)?,
+            MatrixBag::new(&[[24, 40]], &Device::flex()),
+        );
+        let [a, b] = [[8.0, 0.0], [0.0, 8.0], [-8.0, -8.0]][worker.rank()];
+        let own =
+            Vec::from_iter((0..960).map(|at| unit * (common[at] + a * first[at] + b * second[at])));
+        for _ in 0..200 {
+            let gradients = model.gradients(&[Some(own.clone())]);
+            model = optim.step(0.01, model, gradients)?;
+        }
+        Ok(optim.flush(0.01, model)?.weights().concat())
+    });
+    results.unwrap().remove(0)
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn a_limit_that_the_mean_does_not_reach_changes_no_bit() {
+    let sgd = || SgdConfig::new().init();
+    let adam = small_config("1bit")
+        .with_method(Method::OneBitAdam)
+        .with_dense_warmup(5);
+    let others = [
+        small_config("1bit").with_delay(true),
+        small_config("4bit").with_local_momentum(0.5),
+        adam,
+    ];
+    for config in ["4bit", "signs", "topk:0.1", "lowrank:1"]
+        .map(small_config)
+        .into_iter()
+        .chain(others)
+    {
+        let free = moved_by_opposed_ranks(&config, sgd());
+        assert!(
+            free == moved_by_opposed_ranks(&config.clone().with_clip_norm(1.0), sgd()),
+            "{config:?}"
+        );
+    }
+}
+
+/// Burn clips what it is given, so a codec's error over the limit must wait for later steps.
+#[test]
+#[cfg(feature = "flex")]
+fn an_inner_limit_that_the_mean_does_not_reach_loses_nothing() {
+    let clipped = || {
+        SgdConfig::new().init().with_group(
+            ParamGroup::from_path("tensors.0"),
+            SgdConfig::new().build(),
+            Some(GradientClipping::Norm(1.0)),
+        )
+    };
+    let dense = moved_by_opposed_ranks(&small_config("none"), clipped());
+    for codec in ["4bit", "1bit", "signs", "topk:0.1"] {
+        let weights = moved_by_opposed_ranks(&small_config(codec), clipped());
+        let along: f32 = weights
+            .iter()
+            .zip(&dense)
+            .map(|(own, dense)| (own - 1.0) * (dense - 1.0))
+            .sum();
+        assert!((along - 1.0).abs() < 0.07, "{codec}: {along}");
+    }
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn steps_that_are_all_clipped_overlap_move_by_the_limit_and_resume() {
+    let by_norm = SgdConfig::new().with_gradient_clipping(Some(GradientClippingConfig::Norm(0.5)));
+    for (config, inner) in [
+        (small_config("8bit").with_clip_norm(0.5), SgdConfig::new()),
+        (small_config("8bit"), by_norm),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let train = |overlaps: bool, folder: &std::path::Path, steps: u64| {
+            let results = run_threads(2, |worker| {
+                let mut optim = config.init(inner.init(), &worker)?;
+                let (mut model, done) =
+                    optim.load_checkpoint(folder, Bag::new(&[400], &Device::flex()))?;
+                for step in done.unwrap_or(0)..steps {
+                    let input = random::<f32>(400, 2 * step + worker.rank() as u64);
+                    let input = crate::support::tensor(&input, [400], &model.devices()[0]);
+                    let loss =
+                        (model.tensors[0].val() * input * [10.0, 25.0, 15.0][step as usize % 3])
+                            .sum();
+                    let gradients = match overlaps {
+                        true => optim.backward(loss, &model)?,
+                        false => burn::optim::GradientsParams::from_grads(loss.backward(), &model),
+                    };
+                    let before = model.weights().concat();
+                    model = optim.step(1.0, model, gradients)?;
+                    let moved = before
+                        .iter()
+                        .zip(model.weights().concat())
+                        .map(|(a, b)| (a - b) * (a - b))
+                        .sum::<f32>();
+                    assert_close(&[moved.sqrt()], &[0.5], 1e-3);
+                }
+                if done.is_none() {
+                    optim.save_checkpoint(folder, &model, &steps)?;
+                }
+                Ok((model.weights(), optim.stats().overlapped_steps))
+            });
+            results.unwrap().remove(0)
+        };
+        let (weights, overlapped) = train(true, tempfile::tempdir().unwrap().path(), 10);
+        assert_eq!(overlapped, 9);
+        train(false, folder.path(), 4);
+        assert!(train(false, folder.path(), 10).0 == weights);
+        let stored = crate::support::fixture("clipping_v1");
+        if setting(&config, "clip_norm") == 0.5 {
+            assert!(train(false, &stored, 10).0 == weights);
+        }
+    }
 }

@@ -31,7 +31,7 @@ fn check(job: &Job) -> Vec<&'static str> {
     let outcome: Outcome = match &job.upset {
         Upset::LostRank(_) => run(job, &job.cluster, None, all),
         Upset::Resume { at, cluster } => {
-            run(job, &job.cluster, Some(folder.path()), *at);
+            run(&job.earlier(), &job.cluster, Some(folder.path()), *at);
             run(job, cluster, Some(folder.path()), all)
         }
     };
@@ -60,6 +60,8 @@ fn check(job: &Job) -> Vec<&'static str> {
         );
         checks.push("nothing lost");
     }
+    checks.extend(job.has_state.then_some("declared state"));
+    checks.extend(job.earlier_settings.is_some().then_some("other settings"));
     checks.extend(outcome.has_overlapped.then_some("an overlap"));
     checks.extend(outcome.has_recovered.then_some("a recovery"));
     checks.extend(outcome.has_drifted.then_some("a mended drift"));
@@ -88,5 +90,5 @@ fn every_job_keeps_its_replicas_equal_loses_nothing_and_resumes() {
     println!("{jobs} jobs from {first}: {counts:#?}");
     assert!(failed.is_empty(), "these jobs have failed: {failed:?}");
     // A change to the draw must not leave a check with no jobs.
-    assert!(jobs < USUAL_JOBS || counts.len() == 7, "{counts:?}");
+    assert!(jobs < USUAL_JOBS || counts.len() == 9, "{counts:?}");
 }

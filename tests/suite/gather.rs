@@ -11,7 +11,10 @@ use burn_compress::{SyncBatchNorm, run_threads};
 use crate::job::floats;
 use crate::support::{assert_close, assert_mentions, filled, random, sgd, small_config, tensor};
 
-on_every_backend!(a_contrastive_loss_over_synchronised_features_takes_the_steps_of_one_device);
+on_every_backend!(
+    a_contrastive_loss_over_synchronised_features_takes_the_steps_of_one_device,
+    norms_are_exact_for_any_rows_and_any_weights
+);
 
 const WIDTH: usize = 4;
 const ROWS: usize = 6;
@@ -109,7 +112,6 @@ fn images_of_other_sizes_have_the_statistics_of_all_their_pixels() {
     });
     // After the job it is a plain layer, with the same paths.
     let norm = norms.unwrap().remove(1);
-    // The Learner tells it from a plain layer by this.
     let printed = encoder(device, |_| norm.clone()).to_string();
     assert_eq!(printed.matches("SyncBatchNorm").count(), 1);
     assert_close(&floats(&norm), &floats(&plain), 1e-6);
@@ -158,7 +160,10 @@ fn a_rank_that_leaves_out_the_backward_pass_is_an_error() {
         let gradients = GradientsParams::from_grads(loss().backward(), &model);
         Ok(optim.step(0.1, model, gradients).map(drop)?)
     });
-    assert_mentions(failed.unwrap_err(), &["at another gather"]);
+    assert_mentions(
+        failed.unwrap_err(),
+        &["its backward pass is not at norm number 1"],
+    );
 }
 
 #[test]
@@ -198,4 +203,205 @@ fn two_samples_on_each_of_8_ranks_learn_as_one_batch_of_16_with_overlap() {
         results.unwrap().remove(0)
     };
     assert_close(&train(8), &train(1), 1e-4);
+}
+
+/// Each rank has 2 images, and some regions that go through a head of two norms.
+#[derive(Module, Debug)]
+struct Detector {
+    blocks: Vec<Encoder<SyncBatchNorm>>,
+}
+
+impl Detector {
+    fn new(device: &Device, worker: &burn_compress::Worker) -> Self {
+        Self {
+            blocks: (0..3)
+                .map(|_| encoder(device, |norm| SyncBatchNorm::new(norm, worker)))
+                .collect(),
+        }
+    }
+
+    fn block(&self, index: usize, input: Tensor<2>) -> Tensor<2> {
+        self.blocks[index]
+            .norm
+            .forward(self.blocks[index].layer.forward(input))
+            .tanh()
+    }
+
+    /// The loss of each image and of each region.
+    fn losses(
+        &self,
+        images: Range<usize>,
+        regions: Range<usize>,
+        device: &Device,
+    ) -> [Tensor<2>; 2] {
+        let features = self.block(0, input(0, images.clone(), device));
+        let heads = self.block(2, self.block(1, input(1, regions.clone(), device)));
+        [
+            (features - input(2, images, device)).square(),
+            (heads - input(3, regions, device)).square(),
+        ]
+    }
+}
+
+/// The ranks' `regions` are between those edges. `weights` are those of the step, if it has any.
+fn detect(
+    regions: [usize; 4],
+    weights: Option<[usize; 3]>,
+    announces: bool,
+    device: &Device,
+) -> burn_compress::Result<()> {
+    let device = &device.clone().autodiff();
+    let shares = weights
+        .unwrap_or([1; 3])
+        .map(|weight| weight as f32 / weights.map_or(3, |all| all.iter().sum()) as f32);
+    let expected = run_threads(1, |worker| {
+        let model = Detector::new(device, &worker);
+        let [images, heads] = model.losses(0..ROWS, 0..regions[3], device);
+        let of_rank = |rank: usize| {
+            let heads =
+                (regions[rank]..regions[rank + 1]).map(|row| heads.clone().narrow(0, row, 1).sum());
+            heads.fold(images.clone().narrow(0, 2 * rank, 2).sum(), Tensor::add) * shares[rank]
+        };
+        let gradients =
+            GradientsParams::from_grads((of_rank(0) + of_rank(1) + of_rank(2)).backward(), &model);
+        Ok(floats(
+            &SgdConfig::new().init().step(0.5, model, gradients).valid(),
+        ))
+    })?;
+    let results = run_threads(3, |worker| {
+        let (mut optim, rank) = (sgd(&small_config("none"), &worker), worker.rank());
+        let model = optim.broadcast(Detector::new(device, &worker))?;
+        let [images, heads] = model.losses(
+            2 * rank..2 * rank + 2,
+            regions[rank]..regions[rank + 1],
+            device,
+        );
+        let loss = if regions[rank] == regions[rank + 1] {
+            images.sum()
+        } else {
+            images.sum() + heads.sum()
+        };
+        if announces {
+            worker.set_samples(weights.map_or(1, |all| all[rank]));
+        }
+        let gradients = GradientsParams::from_grads(loss.backward(), &model);
+        let model = match weights {
+            Some(all) => optim.step_weighted(0.5, model, gradients, all[rank])?,
+            None => optim.step(0.5, model, gradients)?,
+        };
+        Ok(floats(&model.valid()))
+    })?;
+    results
+        .iter()
+        .for_each(|result| assert_close(result, &expected[0], 2e-4));
+    Ok(())
+}
+
+fn norms_are_exact_for_any_rows_and_any_weights(device: &Device) {
+    detect([0, 1, 4, 6], None, false, device).unwrap();
+    detect([0, 1, 4, 6], Some([5, 1, 2]), true, device).unwrap();
+    assert_mentions(
+        detect([0, 1, 4, 6], Some([5, 1, 2]), false, device).unwrap_err(),
+        &["set_samples"],
+    );
+    assert_mentions(
+        detect([0, 1, 4, 6], Some([5, 0, 2]), true, device).unwrap_err(),
+        &["at least 1"],
+    );
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn a_rank_may_give_a_norm_no_rows() {
+    detect([0, 0, 5, 5], None, false, &Device::flex()).unwrap();
+    detect([0, 2, 2, 6], Some([1, 7, 2]), true, &Device::flex()).unwrap();
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn a_rank_with_no_rows_still_gives_its_gradient_and_plain_steps_take_uneven_rows() {
+    let device = &Device::flex().autodiff();
+    let layer = || filled(LinearConfig::new(WIDTH, WIDTH).init(device));
+    let loss = |rank: usize, all: Tensor<2>| {
+        (input(9, rank..rank + 1, device).matmul(all.transpose()))
+            .exp()
+            .mean()
+    };
+    let (mut expected, mut plain) = (layer(), SgdConfig::new().init());
+    for step in 0..3 {
+        let all = expected.forward(input(step, 0..ROWS, device));
+        let mean = (loss(0, all.clone()) + loss(1, all)) / 2.0;
+        expected = plain.step(
+            0.5,
+            expected.clone(),
+            GradientsParams::from_grads(mean.backward(), &expected),
+        );
+    }
+    let results = run_threads(2, |worker| {
+        let (mut optim, mut model) = (sgd(&small_config("none"), &worker), layer());
+        for (step, edge) in (0..).zip([3, 6, 1]) {
+            let rows = [0..edge, edge..ROWS][worker.rank()].clone();
+            let own = if rows.is_empty() {
+                Tensor::zeros([0, WIDTH], device)
+            } else {
+                model.forward(input(step, rows, device))
+            };
+            let gradients = GradientsParams::from_grads(
+                loss(worker.rank(), worker.gather(own)?).backward(),
+                &model,
+            );
+            model = optim.step(0.5, model, gradients)?;
+        }
+        Ok(floats(&model))
+    });
+    assert_close(&results.unwrap()[0], &floats(&expected), 1e-5);
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn two_layers_and_two_calls_are_never_mixed() {
+    let device = &Device::flex().autodiff();
+    let failed = run_threads(2, |worker| {
+        let mut optim = sgd(&small_config("none"), &worker);
+        let model = optim.broadcast(Detector::new(device, &worker))?;
+        let loss = model.block(1 + worker.rank(), input(0, 0..2, device)).sum();
+        let gradients = GradientsParams::from_grads(loss.backward(), &model);
+        Ok(optim.step(0.1, model, gradients).map(drop)?)
+    });
+    assert_mentions(
+        failed.unwrap_err(),
+        &["`blocks.1.norm.gamma`", "`blocks.2.norm.gamma`"],
+    );
+    let failed = run_threads(2, |worker| {
+        if worker.rank() == 0 {
+            worker.gather(input(0, 0..2, device))?;
+        }
+        Ok(worker.gather(input(1, 0..2, device))?)
+    });
+    assert_mentions(failed.unwrap_err(), &["not at the gather in gather.rs:"]);
+}
+
+/// Under local steps, a rank with no batch is at its next step's gather at once.
+#[test]
+#[cfg(feature = "flex")]
+fn two_steps_are_never_mixed() {
+    let config = small_config("none")
+        .with_method(burn_compress::Method::Updates)
+        .with_local_steps(5);
+    let results = run_threads(2, |worker| {
+        let (mut optim, mut seen) = (sgd(&config, &worker), Vec::new());
+        let mut model = crate::support::Bag::new(&[1], &Device::flex());
+        for step in 0..3 {
+            if (step, worker.rank()) != (1, 1) {
+                seen.push(
+                    worker
+                        .gather(Tensor::<1, Int>::full([1], step, &Device::flex()))?
+                        .try_into_vec_as::<i32>()?,
+                );
+            }
+            model = optim.step(0.1, model, GradientsParams::new())?;
+        }
+        Ok(seen)
+    });
+    assert_eq!(results.unwrap()[0], [vec![0, 0], vec![1], vec![2, 2]]);
 }

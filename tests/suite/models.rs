@@ -282,7 +282,7 @@ fn clipping_and_a_schedule_apply_or_are_refused(device: &Device) {
             );
             if setting(&config, "method") == "onebit-adam" {
                 let failed = optim.reduce(&model, model.random_gradients(0, 0));
-                assert_mentions(failed.unwrap_err(), &["clip each rank's gradients"]);
+                assert_mentions(failed.unwrap_err(), &["with_clip_norm"]);
                 return Ok(());
             }
             for rate in [0.4, 0.2, 0.1, 0.1] {

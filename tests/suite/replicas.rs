@@ -573,7 +573,9 @@ mod on_flex {
     fn counts_that_differ_only_in_their_places_are_merged() {
         const LEN: usize = (1 << 18) + 1;
         let results = run_threads(2, |worker| {
-            let mut optim = sgd(&small_config("4bit"), &worker);
+            let config =
+                small_config("4bit").with_state("tensors.1", burn_compress::StateRule::Mean);
+            let mut optim = sgd(&config, &worker);
             let mut model = Bag::new(&[7, LEN], &Device::flex());
             let own = worker.rank()..worker.rank() + 1;
             model.tensors[1] = model.tensors[1]

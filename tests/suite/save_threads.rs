@@ -56,7 +56,8 @@ fn threads(device: &Device) -> (ThreadId, Vec<ThreadId>) {
         checkpoints.wait(&optim)?;
         Ok(thread::current().id())
     });
-    let readers = witness.0.lock().unwrap().clone();
+    // The first save also reads two trial steps, to learn the kind of weight decay.
+    let readers = witness.0.lock().unwrap()[2..].to_vec();
     (trainers.unwrap()[0], readers)
 }
 

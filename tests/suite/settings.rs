@@ -3,9 +3,13 @@
 use burn::config::Config;
 use burn::module::ParamGroup;
 use burn::prelude::*;
-use burn_compress::{CompressedOptimizerConfig, Compression, Method, ValueFormat, run_threads};
+use burn_compress::{
+    CompressedOptimizerConfig, Compression, Method, StateRule, ValueFormat, run_threads,
+};
 
-use crate::support::{Bag, assert_close, assert_mentions, fixture, sgd, small_config};
+use crate::support::{
+    Bag, assert_close, assert_mentions, every_setting, fixture, sgd, small_config,
+};
 
 on_every_backend!(
     a_dense_warm_up_comes_before_every_codec_and_local_step,
@@ -13,8 +17,74 @@ on_every_backend!(
     groups_have_their_own_codecs_and_must_match_alike,
 );
 
+/// The value of every setting, whether or not it was set.
 fn json(config: &CompressedOptimizerConfig) -> serde_json::Value {
-    serde_json::to_value(config).unwrap()
+    let mut all = every_setting(config);
+    all["keys"].take();
+    all
+}
+
+#[test]
+fn a_saved_file_holds_only_what_was_set_and_version_6_opens_from_both() {
+    let config = (CompressedOptimizerConfig::default().with_block_size(512))
+        .with_state("codes", StateRule::Mean)
+        .with_state("layers.*.memory", StateRule::Own);
+    let expected = serde_json::json!({
+        "version": 6, "block_size": 512, "state": { "codes": "mean", "layers.*.memory": "own" }
+    });
+    let mut cbor = Vec::new();
+    ciborium::into_writer(&config, &mut cbor).unwrap();
+    let bytes = std::fs::read(fixture("optimizer_config_v6.postcard")).unwrap();
+    for copy in [
+        CompressedOptimizerConfig::load(fixture("optimizer_config_v6.json")).unwrap(),
+        postcard::from_bytes(&bytes).unwrap(),
+        ciborium::from_reader(&cbor[..]).unwrap(),
+        config,
+    ] {
+        assert_eq!(serde_json::to_value(&copy).unwrap(), expected);
+        let outer = json(&copy.with_method(Method::Outer));
+        assert_eq!(
+            (&outer["outer_momentum"], &outer["dense_below"]),
+            (&0.5.into(), &0.into())
+        );
+    }
+}
+
+#[test]
+fn an_older_file_follows_a_new_method_but_for_what_was_chosen() {
+    let postcard = std::fs::read(fixture("optimizer_config_v5.postcard")).unwrap();
+    let loaded = CompressedOptimizerConfig::load(fixture("optimizer_config_v5.json")).unwrap();
+    for old in [loaded, postcard::from_bytes(&postcard).unwrap()] {
+        assert_eq!(json(&old.with_method(Method::Outer))["outer_momentum"], 0.5);
+    }
+    let chosen = CompressedOptimizerConfig::load(fixture("optimizer_config_v1.json")).unwrap();
+    assert_eq!(json(&chosen.with_method(Method::Outer))["dense_below"], 100);
+    let zero = CompressedOptimizerConfig::default().with_outer_momentum(0.0);
+    let zero = CompressedOptimizerConfig::load_binary(&serde_json::to_vec(&zero).unwrap()).unwrap();
+    assert_eq!(
+        json(&zero.with_method(Method::Outer))["outer_momentum"],
+        0.0
+    );
+}
+
+#[test]
+fn names_load_in_any_letter_case() {
+    let typed = br#"{ "Compression": " TopK:0.1 ", "method": "OneBit-Adam", "DENSE_WARMUP": 2,
+        "top_k_values": "Int8", "state": { "Codes": " MEAN" } }"#;
+    let expected = CompressedOptimizerConfig::new(Compression::top_k(0.1).unwrap())
+        .with_method(Method::OneBitAdam)
+        .with_dense_warmup(2)
+        .with_top_k_values(ValueFormat::Int8)
+        .with_state("Codes", StateRule::Mean);
+    assert_eq!(
+        json(&CompressedOptimizerConfig::load_binary(typed).unwrap()),
+        json(&expected)
+    );
+    assert_eq!(
+        " SIGNS".parse::<Compression>().unwrap(),
+        Compression::signs()
+    );
+    assert_eq!("Outer ".parse::<Method>().unwrap(), Method::Outer);
 }
 
 #[test]
@@ -177,7 +247,7 @@ fn a_wrong_key_or_value_is_named() {
             r#""overlap_steps": 2"#,
             ["overlap_steps", "for the method outer"],
         ),
-        (r#""version": 6"#, ["version 6", "unknown"]),
+        (r#""version": 7"#, ["version 7", "unknown"]),
         (r#""clip_norm": -1"#, ["clip_norm", "positive"]),
     ] {
         let loaded = CompressedOptimizerConfig::load_binary(format!("{{ {members} }}").as_bytes());

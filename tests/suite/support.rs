@@ -217,8 +217,15 @@ pub fn sgd(config: &CompressedOptimizerConfig, worker: &Worker) -> CompressedOpt
     config.init(SgdConfig::new().init(), worker).unwrap()
 }
 
+/// Every setting by its key, even those that were not set. A binary format has them all.
+pub fn every_setting(config: &CompressedOptimizerConfig) -> serde_json::Value {
+    let mut bytes = Vec::new();
+    ciborium::into_writer(config, &mut bytes).unwrap();
+    ciborium::from_reader(&bytes[..]).unwrap()
+}
+
 pub fn setting(config: &CompressedOptimizerConfig, key: &str) -> serde_json::Value {
-    serde_json::to_value(config).unwrap()[key].take()
+    every_setting(config)[key].take()
 }
 
 /// Adam, which one of the methods is by itself.

@@ -101,6 +101,12 @@ impl<F: Filter, B: Filter> Communicator for Filtered<ThreadCommunicator, F, B> {
         self.inner.abort(reason);
     }
 
+    fn shrink(&mut self, timeout: Duration) -> Result<(), CommError> {
+        self.inner.shrink(timeout)?;
+        self.rank = self.inner.rank();
+        Ok(())
+    }
+
     fn bulk_channel(&mut self) -> Option<Box<dyn BulkChannel>> {
         Some(Box::new(Filtered::<_, B> {
             filter: self.bulk_filter.take()?,

@@ -204,3 +204,24 @@ mod on_flex {
         });
     }
 }
+
+#[test]
+#[cfg(feature = "flex")]
+fn a_timeout_names_the_silent_rank_and_not_one_that_waits_for_it() {
+    use burn_compress::{Communicator, ThreadCommunicator};
+    use bytes::Bytes;
+
+    // Rank 0 waits only for rank 1, which waits only for rank 2, as a leader and its host's other rank do.
+    let mut ends = ThreadCommunicator::group(3).unwrap();
+    let [mut first, mut second] = [0, 1].map(|rank| ends[rank].bulk_channel().unwrap());
+    let to = |rank: usize| Vec::from_iter((0..3).map(|other| (other == rank).then(Bytes::new)));
+    first.send_to_some(to(1)).unwrap();
+    second.send_to_some(to(2)).unwrap();
+    let patience = std::time::Duration::from_millis(20);
+    for error in [first.receive(patience), second.receive(patience)].map(Result::unwrap_err) {
+        assert!(
+            error.to_string().starts_with("no message from ranks [2]"),
+            "{error}"
+        );
+    }
+}

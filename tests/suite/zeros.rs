@@ -149,3 +149,41 @@ fn another_model_is_refused() {
     })
     .unwrap();
 }
+
+/// The first half of the weights has a gradient only at first, and the last quarter never.
+#[test]
+#[cfg(feature = "flex")]
+fn residuals_that_are_reset_or_stored_leave_the_mask_as_it_is() {
+    use crate::support::{Bag, assert_alike, fixture, random, sgd, small_config};
+
+    let train = |upset: &str| {
+        let results = run_threads(2, |worker| {
+            let config = small_config("1bit").with_keep_zeros(true);
+            let (mut optim, mut model) = (sgd(&config, &worker), Bag::new(&[64], &Device::flex()));
+            for step in 0..6 {
+                if step == 3 && upset == "reset" && worker.rank() == 1 {
+                    optim.reset_residuals();
+                } else if step == 3 && upset == "store" {
+                    let mut json = serde_json::to_vec(&optim.residuals()?)?;
+                    if worker.rank() == 1 {
+                        json = std::fs::read(fixture("residuals_v2.json"))?;
+                    }
+                    optim = sgd(&config, &worker);
+                    optim.load_residuals(&model, &serde_json::from_slice(&json)?)?;
+                }
+                let mut gradient = random::<f32>(64, 2 * step + worker.rank() as u64);
+                gradient[48..].fill(0.0);
+                gradient[..32 * usize::from(step > 1)].fill(0.0);
+                let gradients = model.gradients(&[Some(gradient)]);
+                model = optim.step(0.1, model, gradients)?;
+            }
+            Ok(model.weights().concat())
+        });
+        let results = results.unwrap();
+        assert_alike(&results);
+        assert_eq!(results[0][48..], [1.0; 16]);
+        results
+    };
+    train("reset");
+    assert_eq!(train("store"), train("none"));
+}

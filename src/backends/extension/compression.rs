@@ -139,6 +139,19 @@ pub(crate) trait CompressionOps: Backend {
     #[fusion(meta = |_, len, precision| flat(*len, precision.float()))]
     fn add_rows(rows: FloatTensor<Self>, len: usize, precision: Precision) -> FloatTensor<Self>;
 
+    /// Cuts the rows of `SKETCH_LEN` values into `sketch_parts` parts, in any way. Returns for each
+    /// part the buckets' signed sums and then their squares, of the values times `scale`.
+    #[fusion(meta = |values, _, _, precision| {
+        let parts = crate::layout::sketch_parts(values.shape.num_elements());
+        flat(2 * parts * crate::layout::SKETCH_LEN, precision.float())
+    })]
+    fn sketch(
+        values: FloatTensor<Self>,
+        scale: f64,
+        seed: u32,
+        precision: Precision,
+    ) -> FloatTensor<Self>;
+
     /// Cuts each of the first `count` tensors into `scan_parts` parts, in any way. Returns for each
     /// part the largest bit pattern without its sign, and the bits of its `sum`.
     #[fusion(meta = |first, second, third, fourth, count, _, precision| {

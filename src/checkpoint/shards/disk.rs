@@ -16,6 +16,7 @@ pub(super) const SHARED: &str = "shared";
 pub(super) const RANK: &str = "rank-";
 /// An empty file, which says that all ranks have reported their parts safe.
 pub(super) const MARK: &str = "whole";
+pub(super) const PARTIAL: &str = ".partial";
 const TRASH: &str = "burn-compress-deleted";
 
 pub(super) fn part_of(rank: usize) -> String {
@@ -55,7 +56,7 @@ pub(in crate::checkpoint) fn refuse_other_run(root: &Path, run: u64) -> Result<(
 /// Begins the part `name` of a checkpoint. `None` if another rank on this disk has been first.
 pub(super) fn claim(checkpoint: &Path, name: &str, manifest: Manifest) -> Result<Option<Draft>> {
     fs::create_dir_all(checkpoint).map_err(at(checkpoint))?;
-    let folder = checkpoint.join(format!("{name}.partial"));
+    let folder = checkpoint.join(format!("{name}{PARTIAL}"));
     match fs::create_dir(&folder) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
         made => made.map_err(at(&folder))?,

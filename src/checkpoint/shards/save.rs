@@ -52,13 +52,10 @@ impl Save {
                 .any(|(own, _)| own.get(index) != all[0].0.get(index))
         };
         let key = Key::of(job, last.saturating_add(1));
-        Ok(Self::copy(
-            &packer,
-            job.reducer.policy().rank,
-            (root, key),
-            progress,
-            differs,
-        ))
+        let rank = job.reducer.policy().rank;
+        Ok(Self::copy(&packer, rank, (root, key), progress, || {
+            packer.own(rank, differs)
+        }))
     }
 
     fn copy<M: Module>(
@@ -66,13 +63,13 @@ impl Save {
         rank: usize,
         (root, key): (&Path, Key),
         progress: &impl Serialize,
-        differs: impl Fn(usize) -> bool,
+        own: impl FnOnce() -> Result<Vec<File>>,
     ) -> Self {
         let (checkpoint, mut is_keeper) = (key.folder_in(root), false);
         let copy = || {
             let (manifest, mut parts) = (packer.manifest(progress, root)?, Vec::new());
             if let Some(draft) = disk::claim(&checkpoint, &disk::part_of(rank), manifest.clone())? {
-                parts.push((draft, packer.own(rank, differs)?));
+                parts.push((draft, own()?));
             }
             if let Some(draft) = disk::claim(&checkpoint, SHARED, manifest.clone())? {
                 is_keeper = true;
@@ -139,8 +136,8 @@ pub(crate) fn rescue(
     let (packer, key) = (Packer::new(job, model)?, Key::of(job, Key::RESCUE));
     check(job, &packer, root)?;
     let rank = job.reducer.policy().rank;
-    Save::copy(&packer, rank, (root, key), progress, |_| {
-        job.has_local_steps
+    Save::copy(&packer, rank, (root, key), progress, || {
+        packer.own_uncompared(rank)
     })
     .write()
     .result

@@ -9,6 +9,7 @@ use super::disk::{self, MARK, RANK, SHARED, Verdicts};
 use super::key::Key;
 use crate::checkpoint::folder;
 use crate::checkpoint::manifest::Manifest;
+use crate::checkpoint::mark::Mark;
 use crate::checkpoint::reader::{Location, StateReader, heir};
 use crate::comm::Call;
 use crate::{Error, Result, Worker};
@@ -20,6 +21,8 @@ pub(in crate::checkpoint) struct Sighting {
     is_marked: bool,
     has_shared: bool,
     parts: Vec<usize>,
+    /// Whether some part has been begun and not finished.
+    is_cut_short: bool,
 }
 
 pub(in crate::checkpoint) fn look(root: &Path) -> Vec<Sighting> {
@@ -29,6 +32,7 @@ pub(in crate::checkpoint) fn look(root: &Path) -> Vec<Sighting> {
         Sighting {
             key,
             is_marked: names.iter().any(|name| name == MARK),
+            is_cut_short: names.iter().any(|name| name.ends_with(disk::PARTIAL)),
             has_shared: names.iter().any(|name| name == SHARED),
             parts: names
                 .iter()
@@ -46,6 +50,7 @@ pub(in crate::checkpoint) struct Survey {
     is_marked: bool,
     /// Whether it may be loaded without the parts of some ranks.
     is_excused: bool,
+    is_cut_short: bool,
     shared: Vec<usize>,
     parts: BTreeMap<usize, Vec<usize>>,
 }
@@ -60,10 +65,12 @@ impl Survey {
                     key: sighting.key,
                     is_marked: false,
                     is_excused: sighting.key.number == Key::RESCUE,
+                    is_cut_short: false,
                     shared: Vec::new(),
                     parts: BTreeMap::new(),
                 });
                 survey.is_marked |= sighting.is_marked;
+                survey.is_cut_short |= sighting.is_cut_short;
                 survey.shared.extend(sighting.has_shared.then_some(rank));
                 for part in sighting.parts {
                     survey.parts.entry(part).or_default().push(rank);
@@ -82,6 +89,32 @@ impl Survey {
 
     pub fn steps(&self) -> u64 {
         self.key.steps
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark {
+            run: self.key.run,
+            steps: self.key.steps,
+        }
+    }
+
+    /// For a job that is about to start afresh. A save in the background has no mark until the next, but
+    /// one that was cut short has left an unfinished part.
+    pub fn refuse_lost_disk(&self, root: &Path) -> Result<()> {
+        match self
+            .lacks()
+            .filter(|_| !self.is_cut_short && !self.parts.is_empty())
+        {
+            Some(name) => {
+                let reason = "no rank's disk has it; use `with_lost_parts` to go on without it, or delete this \
+                              checkpoint on each machine to start afresh";
+                Err(Error::checkpoint(
+                    &self.key.folder_in(root).join(name),
+                    reason,
+                ))
+            }
+            None => Ok(()),
+        }
     }
 
     fn missing_part(&self) -> Option<usize> {

@@ -55,7 +55,11 @@ pub(super) fn save(
 }
 
 /// Collective. Without that file the arrays are empty.
-pub(super) fn load(name: &str, reader: &StateReader, layout: &Layout) -> Result<[Flat; 2]> {
+pub(in crate::checkpoint) fn load(
+    name: &str,
+    reader: &StateReader,
+    layout: &Layout,
+) -> Result<[Flat; 2]> {
     let loaded = reader.shared_cbor(name, |stored| upload(stored, layout))?;
     Ok(loaded.unwrap_or_else(|| [(); 2].map(|()| vec![None; layout.parameters.len()])))
 }

@@ -13,8 +13,8 @@ use crate::BoxError;
 use crate::backends::is_gpu;
 use crate::checkpoint::file::File;
 use crate::comm::panicked;
-use crate::compat::OptimizerState;
 use crate::compat::device::catch_fault;
+use crate::compat::{OptimizerState, Trial};
 use crate::model::{Parameter, probe};
 
 pub(in crate::checkpoint) const OPTIMIZER: &str = "optimizer.bpk";
@@ -132,7 +132,12 @@ fn check_shapes(
             continue;
         };
         // Some optimizers have state of other shapes, such as a factor for each row.
-        let stepped = probe::first_step(optimizer, parameter, parameter.shape.clone(), 1.0);
+        let trial = Trial {
+            weight: 0.0,
+            gradient: 1.0,
+            rate: 1.0,
+        };
+        let stepped = probe::first_step(optimizer, parameter, parameter.shape.clone(), trial);
         let own = stepped
             .map(|(_, stepped)| OptimizerState::of(&stepped))
             .transpose()?;

@@ -16,7 +16,7 @@ use crate::{BoxError, Error, Residuals, Result};
 const MAX_STEPS: u64 = 1 << 40;
 
 /// An array's file, and its place there. Two arrays can share a place if no method has both.
-pub(super) fn place_of(name: &str) -> (String, usize) {
+pub(in crate::checkpoint) fn place_of(name: &str) -> (String, usize) {
     match name {
         "adam-momentum" | "outer-velocity" => ("moments.cbor".into(), 0),
         "adam-variance" => ("moments.cbor".into(), 1),
@@ -64,21 +64,28 @@ impl Stateful for State {
             }
             state.arrays.push((name, files[&file][place].clone()));
         }
-        if reader.has_local_steps() {
-            let upload = |bytes: Vec<u8>| {
-                Ok::<_, BoxError>(from_cbor::<StoredLocalState>(&bytes)?.upload(layout)?)
-            };
-            state.local =
-                reader.fetch_own(|rank| Some(local_state_of(reader.part_for(rank))), upload)?;
+        if reader.has_local_steps() && reader.is_of_these_ranks() {
+            state.local = fetch_local(reader, Some, layout)?;
         }
         Ok(state)
     }
 }
 
+/// Collective. Each rank gets the local state of the saved rank that `saved` gives it, if any.
+pub(in crate::checkpoint) fn fetch_local(
+    reader: &StateReader,
+    saved: impl Fn(usize) -> Option<usize>,
+    layout: &Layout,
+) -> Result<Option<LocalState>> {
+    let upload =
+        |bytes: Vec<u8>| Ok::<_, BoxError>(from_cbor::<StoredLocalState>(&bytes)?.upload(layout)?);
+    reader.fetch_own(|rank| saved(rank).map(local_state_of), upload)
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct StoredLocalState {
-    version: Version<1>,
+    version: Version<2>,
     /// By the parameter's path.
     tallies: BTreeMap<String, Tally>,
     /// The anchors and the starts.

@@ -1,14 +1,15 @@
 //! The files of each part of a job's state. `docs/formats.md` has their layouts.
 
-mod arrays;
+pub(super) mod arrays;
+mod clipper;
 mod factors;
 mod features;
 pub(super) mod inner;
-mod method;
+pub(super) mod method;
 mod reducer;
 mod stateful;
 pub(super) mod weights;
 
-pub(super) use features::BASE;
+pub(super) use features::{BASE, ledger_of};
 pub(crate) use stateful::StateWriter;
 pub(super) use stateful::{Layout, Stateful};

@@ -1,9 +1,10 @@
 //! Each rank's residuals, and the low-rank factors and the mask that all ranks share.
 
+use super::clipper::DEFERRED;
 use super::factors::{self, Factors};
 use super::{Layout, StateWriter, Stateful, arrays, method};
 use crate::checkpoint::file::{File, at, from_cbor};
-use crate::checkpoint::reader::{StateReader, heir};
+use crate::checkpoint::reader::StateReader;
 use crate::collective::{Counts, Reducer, ReducerState};
 use crate::comm::Call;
 use crate::method::delayed::DELAYED;
@@ -22,7 +23,9 @@ impl Stateful for Reducer {
 
     fn save(&self, writer: &mut StateWriter, layout: &Layout) -> Result<()> {
         if let Some(rank) = writer.rank {
-            let residuals = self.store().download(self.policy(), layout.worker)?;
+            let residuals = self
+                .store()
+                .download(&Flat::new(), self.policy(), layout.worker)?;
             writer.files.push(File::cbor(residuals_of(rank), residuals));
             return Ok(());
         }
@@ -30,6 +33,7 @@ impl Stateful for Reducer {
         writer
             .files
             .extend(stored.map(|stored| File::cbor(factors::NAME, stored)));
+        self.clipper().save(writer, layout)?;
         let mask = self.mask().map(|mask| mask.get()).unwrap_or_default();
         arrays::save(MASK, [&mask, &Flat::new()], writer, layout)
     }
@@ -58,6 +62,7 @@ impl Stateful for Reducer {
             chosen: layout.policy.chosen,
             residuals,
             mask,
+            clipper: self.clipper().load(reader, layout)?,
         })
     }
 }
@@ -78,20 +83,19 @@ fn load_residuals(reader: &StateReader, layout: &Layout) -> Result<Vec<Residual>
         own.absorb(saved, parameters, slots)
             .map_err(|error| error.to_string())
     };
-    for parts in reader.parts.chunks(worker.size()) {
-        let name_of = |rank| {
-            let mut parts = parts.iter().enumerate();
-            let is_heir = |&(position, &saved): &_| {
-                heir(position, (saved, reader.manifest.ranks), worker.size()) == rank
-            };
-            parts.find(is_heir).map(|(_, &saved)| residuals_of(saved))
-        };
-        reader.fetch_own(name_of, &mut absorb)?;
+    for turn in reader.inheritances() {
+        reader.fetch_own(|rank| turn[rank].map(residuals_of), &mut absorb)?;
     }
-    // With the delay turned off, a delayed mean goes out with the next step, as a residual.
+    // A mean that has no place under today's settings goes out with the next step, as a residual.
     let (delayed, _) = method::place_of(DELAYED);
-    if reader.has(&delayed) && !layout.has_delay {
-        reader.fetch_own(|rank| (rank == 0).then(|| delayed.clone()), &mut absorb)?;
+    for (name, has_place) in [
+        (&*delayed, layout.has_delay),
+        (DEFERRED, policy.has_mean_gradient),
+    ] {
+        reader.fetch_any(
+            |rank| (rank == 0 && !has_place).then(|| name.into()),
+            &mut absorb,
+        )?;
     }
     let uploaded = own
         .upload(parameters, slots, policy)

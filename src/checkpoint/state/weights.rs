@@ -53,9 +53,10 @@ pub(in crate::checkpoint) fn file(
 }
 
 /// Saved tensors that are known to fit a model.
+#[derive(Clone)]
 pub(in crate::checkpoint) struct SavedTensors {
     /// In the model's order.
-    tensors: Vec<Option<TensorData>>,
+    pub tensors: Vec<Option<TensorData>>,
     /// From each parameter's id when it was saved to its id now.
     pub ids: HashMap<u64, u64>,
 }

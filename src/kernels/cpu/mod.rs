@@ -19,6 +19,7 @@ mod range;
 pub(crate) mod scan;
 mod select;
 pub(crate) mod signs;
+pub(crate) mod sketch;
 pub(crate) mod symmetric;
 mod tasks;
 #[cfg(test)]

@@ -26,6 +26,7 @@ pub(crate) mod scan;
 mod select_long;
 mod select_short;
 pub(crate) mod signs;
+pub(crate) mod sketch;
 pub(crate) mod symmetric;
 #[cfg(all(test, feature = "_checks"))]
 mod targets;

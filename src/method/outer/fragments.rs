@@ -5,7 +5,7 @@ use burn::tensor::Tensor;
 use crate::Result;
 use crate::method::local::Nesterov;
 use crate::method::round::Round;
-use crate::method::{LocalState, Replica, Tally};
+use crate::method::{EditMark, LocalState, Replica, Tally};
 use crate::model::{Flat, Parameter, are_present};
 
 /// For each parameter that was sent: its index, and its start and tally until then.
@@ -13,6 +13,10 @@ use crate::model::{Flat, Parameter, are_present};
 pub(super) struct Receipt(Vec<(usize, Option<Tensor<1>>, Tally)>);
 
 impl Receipt {
+    pub fn has_inherited(&self) -> bool {
+        self.0.iter().any(|(.., tally)| tally.has_inherited)
+    }
+
     /// The most samples of any parameter, and the mean steps of the trained values.
     pub fn samples_and_steps(&self, parameters: &[Parameter]) -> (u64, u64) {
         let (mut samples, mut values, mut value_steps) = (0, 0, 0);
@@ -79,6 +83,12 @@ impl Round {
         replica.write(shared)
     }
 
+    pub(super) fn note_replaced(&mut self, indices: &[usize]) {
+        for &index in indices {
+            self.local.tallies[index].is_replaced = true;
+        }
+    }
+
     /// Moves the shared weights by the means that have arrived, and this rank's with them.
     ///
     /// This rank keeps its steps since it sent the updates. It also keeps what the codec has
@@ -95,20 +105,28 @@ impl Round {
             anchors,
             starts,
             held_back,
-            ..
+            tallies,
         } = &mut self.local;
         for (index, (mean, shared)) in means.into_iter().zip(shared).enumerate() {
             let Some(((mean, shared), own)) = mean.zip(shared).zip(weights[index].take()) else {
                 continue;
             };
             let since = own - starts[index].take().unwrap_or_else(|| shared.clone());
-            let shared = shared + outer.step(mean, &mut self.velocities[index]);
+            let shared = match std::mem::take(&mut tallies[index].is_replaced) {
+                true => {
+                    self.velocities[index] = None;
+                    mean
+                }
+                false => shared + outer.step(mean, &mut self.velocities[index]),
+            };
             let held_back = held_back[index].take();
             starts[index] = held_back.map(|held_back| shared.clone() + held_back);
             let start = starts[index]
                 .as_ref()
                 .unwrap_or(anchors[index].insert(shared));
-            weights[index] = Some(start.clone() + since);
+            // Weights that the user has changed since stay so, and replace the shared ones at their turn.
+            weights[index] =
+                (tallies[index].edit != EditMark::Changed).then(|| start.clone() + since);
         }
         replica.write(weights)
     }

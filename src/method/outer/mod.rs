@@ -18,7 +18,8 @@ use crate::collective::{
     Contribution, Outcome, PendingSum, Policy, Proposal, Reducer, Share, Start,
 };
 use crate::comm::Call;
-use crate::model::{Parameter, are_present};
+use crate::model::edits::Edit;
+use crate::model::{Flat, Parameter, are_present};
 use crate::{Error, Result, Worker};
 
 pub(crate) struct Outer {
@@ -29,6 +30,13 @@ pub(crate) struct Outer {
     pending: Option<(PendingSum, Receipt)>,
     /// This rank's steps in a row, up to the last, whose gradients were not finite.
     non_finite_run: u64,
+}
+
+/// What a step has brought for the ranks to compare, if it has an exchange.
+#[derive(Default)]
+struct Checks {
+    rates: Vec<u64>,
+    undeclared: Vec<(String, u64)>,
 }
 
 impl Outer {
@@ -75,7 +83,7 @@ impl Outer {
         } else if own.share != Share::Samples(0) {
             self.non_finite_run = 0;
         }
-        let samples = local::samples_in(own.share);
+        let samples = own.share.weight();
         let stepped = self.round.step(replica, own.values, samples);
         context.worker.abort_on_error(stepped)
     }
@@ -90,6 +98,11 @@ impl Outer {
             return Ok(());
         };
         context.check.note(context.parameters, &means);
+        local::forget_zeros(
+            &means,
+            |index| self.round.local.tallies[index].is_replaced,
+            context,
+        );
         let landed = self.round.land(replica, means, outer);
         context.worker.abort_on_error(landed)
     }
@@ -99,7 +112,7 @@ impl Outer {
         &mut self,
         replica: &mut dyn Replica,
         chosen: &[bool],
-        rates: Vec<u64>,
+        checks: Checks,
         context: &mut Context,
     ) -> (Proposal, Receipt) {
         let (parameters, round) = (context.parameters, &mut self.round);
@@ -109,17 +122,19 @@ impl Outer {
                 round.shared(replica, chosen)
             });
             let checksum = context.check.checksum(parameters, exchanges, read)?;
+            let replacements = round.replacements(chosen, replica.read(&round.edited(chosen))?);
             let updates;
             (updates, receipt) = round.send(replica, chosen)?;
             let samples;
             (samples, steps) = receipt.samples_and_steps(parameters);
             let share = Share::Samples(samples as usize);
             let mut own = Contribution::scanned(updates, share)?;
+            (own.replacements, own.needs_no_samples) = (replacements, receipt.has_inherited());
             if local::screen(&mut own, context).is_some() {
                 // This rank's weights have overflowed.
                 round.revert(replica, std::mem::take(&mut receipt))?;
             }
-            (own.rates, own.checksum) = (rates, checksum);
+            (own.rates, own.undeclared, own.checksum) = (checks.rates, checks.undeclared, checksum);
             Ok(own)
         };
         let own = contribute();
@@ -133,14 +148,14 @@ impl Outer {
     fn take_turn(
         &mut self,
         replica: &mut dyn Replica,
-        rates: Vec<u64>,
+        checks: Checks,
         context: &mut Context,
     ) -> Result<()> {
         self.land(replica, self.outer, context)?;
         let Some(chosen) = self.schedule.departure(context.parameters, self.round.age) else {
             return Ok(());
         };
-        let (proposal, receipt) = self.propose(replica, &chosen, rates, context);
+        let (proposal, receipt) = self.propose(replica, &chosen, checks, context);
         let pending = context.start(Start::AfterAgreement(proposal))?;
         self.pending = Some((pending, receipt));
         Ok(())
@@ -150,17 +165,18 @@ impl Outer {
     fn exchange_all(
         &mut self,
         replica: &mut dyn Replica,
-        rates: Vec<u64>,
+        checks: Checks,
         context: &mut Context,
     ) -> Result<()> {
         let outer = self.outer.under(context.reducer.policy());
         self.land(replica, outer, context)?;
         self.round.include_resting(context.parameters);
         let all = vec![true; context.parameters.len()];
-        let (proposal, _) = self.propose(replica, &all, rates, context);
+        let (proposal, _) = self.propose(replica, &all, checks, context);
         // With no samples on any rank there is nothing to send, and no step was skipped for it.
         if let Outcome::Agreed(summation) = proposal.agree(context.worker)? {
             self.round.arrived = Some(context.sum(*summation)?);
+            self.round.note_replaced(context.reducer.replaced());
         }
         self.land(replica, outer, context)?;
         self.round.close(replica)
@@ -187,18 +203,26 @@ impl Algorithm for Outer {
     ) -> Result<Stepped> {
         let mut own = local::leave_on_fault(own, context)?;
         self.round.adopt(context)?;
-        let (rates, age) = (std::mem::take(&mut own.rates), self.round.age + 1);
+        let checks = Checks {
+            rates: std::mem::take(&mut own.rates),
+            undeclared: std::mem::take(&mut own.undeclared),
+        };
+        let age = self.round.age + 1;
         let is_warming_up = context.reducer.policy().is_warming_up();
         if self.has_nothing_to_add(context)? {
             self.step_locally(replica, own, context)?;
             self.round.forget();
         } else if is_warming_up || self.schedule.has_landing(context.parameters, age) {
             self.finish_sum(context.reducer, context.worker)?;
+            // Only a warm-up has an exchange that can fail after the inner optimizer's step.
+            if is_warming_up {
+                replica.keep_inner();
+            }
             self.atomically(replica, |this, replica| {
                 this.step_locally(replica, own, context)?;
                 match is_warming_up {
-                    true => this.exchange_all(replica, rates, context),
-                    false => this.take_turn(replica, rates, context),
+                    true => this.exchange_all(replica, checks, context),
+                    false => this.take_turn(replica, checks, context),
                 }
             })?;
         } else {
@@ -230,8 +254,21 @@ impl Algorithm for Outer {
         self.round.arrived = means?;
         if let Some(means) = &self.round.arrived {
             self.round.local.held_back = reducer.held_back(&are_present(means), worker)?;
+            self.round.note_replaced(reducer.replaced());
         }
         Ok(())
+    }
+
+    fn ends_round(&self, policy: &Policy) -> bool {
+        (self.round.age + 1).is_multiple_of(self.local_steps(policy))
+    }
+
+    fn note_edits(&mut self, edits: Vec<Edit>, _: &mut Reducer, _: &Worker) -> Result<()> {
+        self.round.note_edits(edits)
+    }
+
+    fn take_delayed(&mut self) -> Option<Flat> {
+        self.round.take_owed()
     }
 
     fn anchors(&mut self) -> &mut [Option<Tensor<1>>] {
@@ -248,7 +285,7 @@ impl Algorithm for Outer {
         }
         self.round.adopt(context)?;
         self.atomically(replica, |this, replica| {
-            this.exchange_all(replica, Vec::new(), context)
+            this.exchange_all(replica, Checks::default(), context)
         })
     }
 

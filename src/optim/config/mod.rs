@@ -1,5 +1,5 @@
 mod combinations;
-mod optional;
+mod names;
 mod settings;
 mod stored;
 mod versions;
@@ -9,7 +9,7 @@ use burn::optim::ModuleOptimizer;
 
 pub(super) use self::settings::Settings;
 use crate::collective::Group;
-use crate::{CompressedOptimizer, Compression, Method, Result, ValueFormat, Worker};
+use crate::{CompressedOptimizer, Compression, Method, Result, StateRule, ValueFormat, Worker};
 
 /// Settings for a [`CompressedOptimizer`]. They must be the same on every rank.
 ///
@@ -17,12 +17,11 @@ use crate::{CompressedOptimizer, Compression, Method, Result, ValueFormat, Worke
 /// cost little or no accuracy in our runs. Sizes count values, not bytes.
 ///
 /// It is a Burn `Config`. Each key in its JSON is the name of a `with_` method, or `groups`, and
-/// may be left out.
+/// may be left out. Names load in any letter case. A saved file has only the keys that you have set.
 ///
 /// An unknown key, a value out of range, and a setting that the method would ignore each give an
 /// error that names the key. A group's `parameters` are in Burn's own form. Use paths there,
-/// because ids change with each process. A saved file has its method's `outer_momentum` and
-/// `dense_below` written out, so delete those two keys when you change its method.
+/// because ids change with each process.
 ///
 /// ```
 /// use burn::config::Config;
@@ -46,12 +45,16 @@ impl CompressedOptimizerConfig {
     /// The compression of every parameter that is in no [group](Self::with_group).
     #[must_use]
     pub fn with_compression(mut self, compression: Compression) -> Self {
-        self.0.compression = compression;
+        self.0.set("compression").compression = compression;
         self
     }
 
     /// What is compressed. The default is the gradients, and only that method allows delayed steps
     /// and local momentum.
+    ///
+    /// Between local steps you may load, rescale or prune weights. A tensor that you have changed goes
+    /// uncompressed at its next exchange, with no outer momentum, and becomes the mean of the ranks
+    /// that have replaced it. So a loop that changes a tensor after every step never compresses it.
     ///
     /// Under [`Method::Updates`]:
     ///
@@ -60,8 +63,6 @@ impl CompressedOptimizerConfig {
     /// - In a local step, a rank with a NaN gradient skips the step alone. In a step with an
     ///   exchange, all ranks skip, and the exchange moves to the next step.
     /// - If a rank's weights overflow, all ranks go back to the weights of the last exchange.
-    /// - If an exchange fails, you get the model back as it was, but the inner optimizer has taken
-    ///   the step.
     /// - With bf16 or f16 parameters, the part of a mean update that the type cannot hold is lost.
     ///
     /// Under [`Method::Outer`]:
@@ -85,7 +86,7 @@ impl CompressedOptimizerConfig {
     ///   [`with_clip_norm`](Self::with_clip_norm).
     #[must_use]
     pub fn with_method(mut self, method: Method) -> Self {
-        self.0.method = method;
+        self.0.set("method").method = method;
         self
     }
 
@@ -94,7 +95,7 @@ impl CompressedOptimizerConfig {
     /// error in the first step.
     #[must_use]
     pub fn with_group(mut self, parameters: ParamGroup, compression: Compression) -> Self {
-        self.0.groups.push(Group {
+        self.0.set("groups").groups.push(Group {
             parameters,
             compression,
         });
@@ -105,7 +106,7 @@ impl CompressedOptimizerConfig {
     /// or rate. The default is 0.
     #[must_use]
     pub fn with_dense_warmup(mut self, steps: u64) -> Self {
-        self.0.dense_warmup = steps;
+        self.0.set("dense_warmup").dense_warmup = steps;
         self
     }
 
@@ -114,7 +115,7 @@ impl CompressedOptimizerConfig {
     /// It keeps old errors from arriving long after their time, and what it forgets is lost.
     #[must_use]
     pub fn with_residual_decay(mut self, decay: f64) -> Self {
-        self.0.residual_decay = decay;
+        self.0.set("residual_decay").residual_decay = decay;
         self
     }
 
@@ -124,7 +125,7 @@ impl CompressedOptimizerConfig {
     /// Replicas differ in between, so call [`flush`](CompressedOptimizer::flush) when training ends.
     #[must_use]
     pub fn with_local_steps(mut self, steps: u64) -> Self {
-        self.0.local_steps = steps;
+        self.0.set("local_steps").local_steps = steps;
         self
     }
 
@@ -139,14 +140,14 @@ impl CompressedOptimizerConfig {
     /// training does.
     #[must_use]
     pub fn with_outer_momentum(mut self, momentum: f64) -> Self {
-        self.0.outer_momentum = Some(momentum);
+        self.0.set("outer_momentum").outer_momentum = momentum;
         self
     }
 
     /// For [`Method::Updates`] and [`Method::Outer`]: a factor on the mean update. The default is 1.
     #[must_use]
     pub fn with_outer_rate(mut self, rate: f64) -> Self {
-        self.0.outer_rate = rate;
+        self.0.set("outer_rate").outer_rate = rate;
         self
     }
 
@@ -162,14 +163,14 @@ impl CompressedOptimizerConfig {
     /// that steps wait.
     #[must_use]
     pub fn with_overlap_steps(mut self, steps: u64) -> Self {
-        self.0.overlap_steps = steps;
+        self.0.set("overlap_steps").overlap_steps = steps;
         self
     }
 
     /// For [`Method::OneBitAdam`]: how slowly its two moments move. The default is 0.9 and 0.999.
     #[must_use]
     pub fn with_adam_betas(mut self, betas: [f64; 2]) -> Self {
-        self.0.adam_betas = betas;
+        self.0.set("adam_betas").adam_betas = betas;
         self
     }
 
@@ -177,7 +178,7 @@ impl CompressedOptimizerConfig {
     /// Burn's, 1e-5.
     #[must_use]
     pub fn with_adam_epsilon(mut self, epsilon: f64) -> Self {
-        self.0.adam_epsilon = epsilon;
+        self.0.set("adam_epsilon").adam_epsilon = epsilon;
         self
     }
 
@@ -188,7 +189,7 @@ impl CompressedOptimizerConfig {
     /// bytes beside signs. They then go at 4 bits.
     #[must_use]
     pub fn with_dense_below(mut self, dense_below: usize) -> Self {
-        self.0.dense_below = Some(dense_below);
+        self.0.set("dense_below").dense_below = dense_below;
         self
     }
 
@@ -199,7 +200,7 @@ impl CompressedOptimizerConfig {
     /// 1-bit codes at 512, and 50% at 128. Signs and low rank follow a matrix's rows instead.
     #[must_use]
     pub fn with_block_size(mut self, block_size: usize) -> Self {
-        self.0.block_size = block_size;
+        self.0.set("block_size").block_size = block_size;
         self
     }
 
@@ -209,7 +210,7 @@ impl CompressedOptimizerConfig {
     /// It changes speed and memory, and on a GPU the last bits of sums.
     #[must_use]
     pub fn with_bucket_size(mut self, bucket_size: usize) -> Self {
-        self.0.bucket_size = bucket_size;
+        self.0.set("bucket_size").bucket_size = bucket_size;
         self
     }
 
@@ -219,7 +220,7 @@ impl CompressedOptimizerConfig {
     /// bits with 3-bit values.
     #[must_use]
     pub fn with_top_k_values(mut self, top_k_values: ValueFormat) -> Self {
-        self.0.top_k_values = top_k_values;
+        self.0.set("top_k_values").top_k_values = top_k_values;
         self
     }
 
@@ -235,7 +236,7 @@ impl CompressedOptimizerConfig {
     /// have no gradient, it can be one block for each parameter.
     #[must_use]
     pub fn with_gather_quota(mut self, gather_quota: usize) -> Self {
-        self.0.gather_quota = gather_quota;
+        self.0.set("gather_quota").gather_quota = gather_quota;
         self
     }
 
@@ -243,7 +244,7 @@ impl CompressedOptimizerConfig {
     /// this many exchanges. The default is 0.
     #[must_use]
     pub fn with_density_warmup(mut self, density_warmup: u64) -> Self {
-        self.0.density_warmup = density_warmup;
+        self.0.set("density_warmup").density_warmup = density_warmup;
         self
     }
 
@@ -256,7 +257,7 @@ impl CompressedOptimizerConfig {
     /// the gradients, and encodes twice.
     #[must_use]
     pub fn with_local_momentum(mut self, momentum: f64) -> Self {
-        self.0.local_momentum = momentum;
+        self.0.set("local_momentum").local_momentum = momentum;
         self
     }
 
@@ -277,7 +278,7 @@ impl CompressedOptimizerConfig {
     /// - The background thread runs its kernels on Rayon's global pool.
     #[must_use]
     pub fn with_delay(mut self, delay: bool) -> Self {
-        self.0.delay = delay;
+        self.0.set("delay").delay = delay;
         self
     }
 
@@ -289,7 +290,7 @@ impl CompressedOptimizerConfig {
     /// another model is refused at once, and on that rank alone.
     #[must_use]
     pub fn with_delayed_agreement(mut self, delayed_agreement: bool) -> Self {
-        self.0.delayed_agreement = delayed_agreement;
+        self.0.set("delayed_agreement").delayed_agreement = delayed_agreement;
         self
     }
 
@@ -306,7 +307,7 @@ impl CompressedOptimizerConfig {
     /// - A GPU's gradients go through host memory uncompressed.
     #[must_use]
     pub fn with_two_level(mut self, two_level: bool) -> Self {
-        self.0.two_level = two_level;
+        self.0.set("two_level").two_level = two_level;
         self
     }
 
@@ -318,7 +319,7 @@ impl CompressedOptimizerConfig {
     /// methods than [`Method::Gradients`].
     #[must_use]
     pub fn with_max_skipped_steps(mut self, max_skipped_steps: u64) -> Self {
-        self.0.max_skipped_steps = max_skipped_steps;
+        self.0.set("max_skipped_steps").max_skipped_steps = max_skipped_steps;
         self
     }
 
@@ -371,28 +372,29 @@ impl CompressedOptimizerConfig {
     /// each tensor to each other rank.
     #[must_use]
     pub fn with_replica_check(mut self, replica_check: bool) -> Self {
-        self.0.replica_check = replica_check;
+        self.0.set("replica_check").replica_check = replica_check;
         self
     }
 
     /// Scales the mean gradient down to this L2 norm, taken over all parameters together. Off by
     /// default. [`Stats::gradient_norm`](crate::Stats::gradient_norm) has the norm before that.
     ///
-    /// With local momentum, and under the other methods than [`Method::Gradients`], there is no mean
-    /// gradient, and each rank clips its own.
+    /// A limit that the mean does not reach changes nothing. Under [`Method::Updates`] and
+    /// [`Method::Outer`] there is no mean gradient, and each rank clips its own.
+    ///
+    /// A codec's error must not count as gradient, so the ranks find the norm from a sketch of 1 kB
+    /// that travels with the agreement. It is exact if their gradients point the same way, and else
+    /// has a standard error of up to 4.5%. Over the limit, the norm of the decoded mean counts if it
+    /// is within 15% of that.
     ///
     /// A huge gradient would leave a huge error in the residuals, which would arrive in later
-    /// steps. So with this setting, or with clipping in the inner optimizer, gradients over the
-    /// limit are scaled down before they are encoded, and that step does not
-    /// [overlap](CompressedOptimizer::backward). All ranks use one factor, which they estimate from
-    /// their gradients' norms by taking the gradients to be orthogonal. Under clipping by value, a
-    /// rank limits each value to twice the limit times the number of ranks.
-    ///
-    /// Burn shows only the clipping of an optimizer's first group, so a limit that only another
-    /// group has does not protect the residuals.
+    /// steps. So a mean that is far over the limit is encoded at about the limit's size. That also
+    /// holds for clipping in any group of the inner optimizer. Clipped steps
+    /// [overlap](CompressedOptimizer::backward), unless the norm has just jumped by a factor of about four,
+    /// or there is local momentum.
     #[must_use]
     pub fn with_clip_norm(mut self, norm: f64) -> Self {
-        self.0.clip_norm = Some(norm);
+        self.0.set("clip_norm").clip_norm = Some(norm);
         self
     }
 
@@ -406,29 +408,43 @@ impl CompressedOptimizerConfig {
     /// one takes about half a byte for each value of a random mask.
     ///
     /// Weights that you prune in mid-run count as having had no gradient, since they are zero.
-    /// Under [`Method::Updates`] and [`Method::Outer`], call `flush` and `reset_residuals` after
-    /// you prune. The inner optimizer's momentum still moves such weights, as it does on one
+    /// The inner optimizer's momentum still moves such weights, as it does on one
     /// device.
     #[must_use]
     pub fn with_keep_zeros(mut self, keep_zeros: bool) -> Self {
-        self.0.keep_zeros = keep_zeros;
+        self.0.set("keep_zeros").keep_zeros = keep_zeros;
         self
     }
 
-    /// Whether a step makes equal the tensors that ranks have changed without a gradient, such as a
-    /// codebook. Floats become their mean. Integers and booleans become those of rank 0, because a
-    /// mean of indices is no index. On by default.
+    /// Says what the tensors at `path` mean, which your loop changes without a gradient. A step refuses
+    /// any such tensor that differs among the ranks and has no rule. Batch norm needs none.
     ///
-    /// Turn it off if each rank is to keep its own until a [`flush`](CompressedOptimizer::flush),
-    /// as for a recurrent network's memory. The merge also waits for the flush under
-    /// [`Method::Updates`] and [`Method::Outer`], and when you use `reduce`. With delayed steps,
-    /// the first merge comes one step late.
+    /// The path is that of a tensor or of a module, such as `quantizer.counts`, and `*` stands for
+    /// any one name in it. Where paths overlap, the longest counts, and then the one with fewest `*`.
+    /// A path that matches nothing is an error in the first step.
     ///
-    /// A checksum in the agreement finds a difference, so a step in which nothing differs takes no
-    /// more exchanges. Otherwise it takes at least four more, and the tensors go uncompressed.
+    /// ```
+    /// use burn_compress::{CompressedOptimizerConfig, StateRule};
+    ///
+    /// let config = CompressedOptimizerConfig::default()
+    ///     .with_state("codebook", StateRule::Mean)
+    ///     .with_state("layers.*.memory", StateRule::Own);
+    /// ```
+    ///
+    /// Each step merges these tensors, which takes one more exchange, and two to four more if they
+    /// differ. They go uncompressed. Under local steps that happens once in a round, and under
+    /// `reduce` only in a [`flush`](CompressedOptimizer::flush).
+    #[must_use]
+    pub fn with_state(mut self, path: impl Into<String>, rule: StateRule) -> Self {
+        self.0.set("state").state.insert(path.into(), rule);
+        self
+    }
+
+    /// Whether steps merge and compare the [tensors without a gradient](Self::with_state). On by
+    /// default. Without it, only a [`flush`](CompressedOptimizer::flush) does.
     #[must_use]
     pub fn with_state_merging(mut self, state_merging: bool) -> Self {
-        self.0.state_merging = state_merging;
+        self.0.set("state_merging").state_merging = state_merging;
         self
     }
 
@@ -442,7 +458,7 @@ impl CompressedOptimizerConfig {
     /// checkpoint does not hold the generator.
     #[must_use]
     pub fn with_rank_seeds(mut self, rank_seeds: bool) -> Self {
-        self.0.rank_seeds = rank_seeds;
+        self.0.set("rank_seeds").rank_seeds = rank_seeds;
         self
     }
 
@@ -457,7 +473,7 @@ impl CompressedOptimizerConfig {
     /// before it goes on saving everything.
     #[must_use]
     pub fn with_save_frozen(mut self, save_frozen: bool) -> Self {
-        self.0.save_frozen = save_frozen;
+        self.0.set("save_frozen").save_frozen = save_frozen;
         self
     }
 

@@ -1,9 +1,12 @@
 //! The values of the settings, their limits, and what follows from them.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use burn::module::ParamGroup;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
+use super::names;
 use crate::auto::Auto;
 use crate::collective::{Group, Policy, Reducer};
 use crate::comm::{Description, Hosts};
@@ -17,34 +20,35 @@ use crate::method::one_bit_adam::OneBitAdam;
 use crate::method::outer::{FragmentSchedule, Outer};
 use crate::method::updates::Updates;
 use crate::reduce::Sizes;
-use crate::{Compression, Error, Method, Result, ValueFormat, Worker};
+use crate::{Compression, Error, Method, Result, StateRule, ValueFormat, Worker};
 
-const DENSE_BELOW: usize = 1024;
+pub(super) const VERSION: u32 = 6;
 const MAX_BLOCK_SIZE: usize = 1 << 16;
 const MAX_BUCKET_SIZE: usize = 1 << 28;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(in crate::optim) struct Settings {
-    version: Version<5>,
+    #[serde(deserialize_with = "Version::<VERSION>::number")]
+    pub(super) version: u32,
     pub compression: Compression,
+    #[serde(deserialize_with = "names::in_any_case")]
     pub method: Method,
     pub groups: Vec<Group>,
     pub dense_warmup: u64,
     pub residual_decay: f64,
     pub local_steps: u64,
-    #[serde(with = "super::optional")]
-    pub outer_momentum: Option<f64>,
+    pub outer_momentum: f64,
     pub outer_rate: f64,
     pub adam_betas: [f64; 2],
     pub adam_epsilon: f64,
     pub delay: bool,
     pub local_momentum: f64,
+    #[serde(deserialize_with = "names::in_any_case")]
     pub top_k_values: ValueFormat,
     pub gather_quota: usize,
     pub density_warmup: u64,
-    #[serde(with = "super::optional")]
-    pub dense_below: Option<usize>,
+    pub dense_below: usize,
     pub block_size: usize,
     pub bucket_size: usize,
     pub max_skipped_steps: u64,
@@ -61,19 +65,24 @@ pub(in crate::optim) struct Settings {
     pub state_merging: bool,
     pub rank_seeds: bool,
     pub save_frozen: bool,
+    // Version 5 ends here.
+    #[serde(deserialize_with = "names::values_in_any_case")]
+    pub state: BTreeMap<String, StateRule>,
+    /// The keys that the user has set. The other settings follow the method and the release.
+    pub(super) keys: BTreeSet<String>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            version: Version,
+            version: VERSION,
             compression: Compression::default(),
             method: Method::Gradients,
             groups: Vec::new(),
             dense_warmup: 0,
             residual_decay: 0.0,
             local_steps: 1,
-            outer_momentum: None,
+            outer_momentum: 0.0,
             outer_rate: 1.0,
             adam_betas: [0.9, 0.999],
             adam_epsilon: 1e-5,
@@ -82,7 +91,7 @@ impl Default for Settings {
             top_k_values: ValueFormat::Bf16,
             gather_quota: 4,
             density_warmup: 0,
-            dense_below: None,
+            dense_below: 1024,
             block_size: 512,
             bucket_size: 1 << 20,
             max_skipped_steps: 10,
@@ -95,11 +104,28 @@ impl Default for Settings {
             state_merging: true,
             rank_seeds: true,
             save_frozen: true,
+            state: BTreeMap::new(),
+            keys: BTreeSet::new(),
         }
     }
 }
 
 impl Settings {
+    /// Notes that the user sets `key`.
+    pub(super) fn set(&mut self, key: &str) -> &mut Self {
+        self.keys.insert(key.into());
+        self
+    }
+
+    /// Every setting by its key.
+    pub(super) fn to_map(&self) -> Map<String, Value> {
+        let Ok(Value::Object(mut map)) = serde_json::to_value(self.filled_in()) else {
+            unreachable!("the settings are a struct of plain data");
+        };
+        map.remove("keys");
+        map
+    }
+
     /// Leaves out the settings that belong to an optimizer, and warns of any that were set.
     pub fn for_plain_tensors(self) -> Self {
         let plain = Self {
@@ -113,6 +139,7 @@ impl Settings {
             block_size: self.block_size,
             bucket_size: self.bucket_size,
             two_level: self.two_level,
+            keys: self.keys.clone(),
             ..Self::default()
         };
         let (mut ignored, kept) = (self.describe("").0, plain.describe("").0);
@@ -124,29 +151,27 @@ impl Settings {
     }
 
     /// The outer method compresses small tensors too, or they would take much of its traffic.
-    fn dense_below(&self) -> usize {
-        let usual = if self.method == Method::Outer {
-            0
-        } else {
-            DENSE_BELOW
-        };
-        self.dense_below.unwrap_or(usual)
+    pub(super) fn dense_below(&self) -> usize {
+        match self.method {
+            _ if self.keys.contains("dense_below") => self.dense_below,
+            Method::Outer => 0,
+            _ => Self::default().dense_below,
+        }
     }
 
     pub(super) fn outer_momentum(&self) -> f64 {
-        let usual = if self.method == Method::Outer {
-            Outer::USUAL_MOMENTUM
-        } else {
-            0.0
-        };
-        self.outer_momentum.unwrap_or(usual)
+        match self.method {
+            _ if self.keys.contains("outer_momentum") => self.outer_momentum,
+            Method::Outer => Outer::USUAL_MOMENTUM,
+            _ => Self::default().outer_momentum,
+        }
     }
 
     /// With the defaults that follow from the method.
-    pub fn filled_in(&self) -> Self {
+    pub(super) fn filled_in(&self) -> Self {
         Self {
-            outer_momentum: Some(self.outer_momentum()),
-            dense_below: Some(self.dense_below()),
+            outer_momentum: self.outer_momentum(),
+            dense_below: self.dense_below(),
             ..self.clone()
         }
     }
@@ -182,10 +207,12 @@ impl Settings {
     pub fn features(&self, ranks: usize) -> FeatureSettings {
         FeatureSettings {
             method: self.method,
-            has_local_momentum: self.local_momentum > 0.0,
+            has_delay: self.delay,
             clip_norm: self.clip_norm,
-            replica_check: self.replica_check && ranks > 1,
-            state_merging: self.state_merging && ranks > 1,
+            replica_check: self.replica_check,
+            state_merging: self.state_merging,
+            is_alone: ranks == 1,
+            state: self.state.clone(),
             rank_seeds: self.rank_seeds,
             save_frozen: self.save_frozen,
         }
@@ -217,6 +244,7 @@ impl Settings {
             local_momentum: self.local_momentum,
             max_skipped_steps: self.max_skipped_steps,
             keeps_zeros: self.keep_zeros,
+            has_mean_gradient: self.method == Method::Gradients && self.local_momentum == 0.0,
             values_are_squared: self.method != Method::Gradients,
             rank: worker.rank(),
             ranks: worker.size(),
@@ -278,20 +306,17 @@ impl Settings {
 
     /// A line for each setting.
     fn describe(&self, purpose: &str) -> Description {
-        let mut settings = self.filled_in();
+        let mut settings = self.clone();
         // Ids differ by rank, so it is each step that compares what the groups match.
         for group in &mut settings.groups {
             group.parameters = ParamGroup::all();
         }
-        let Ok(Value::Object(settings)) = serde_json::to_value(settings) else {
-            unreachable!("the settings are a struct of plain data");
-        };
         let line = |(name, value): (String, Value)| format!("{name} {value}").replace('"', "");
         let release = format!("burn-compress {}", env!("CARGO_PKG_VERSION"));
         Description(
             [release, purpose.into()]
                 .into_iter()
-                .chain(settings.into_iter().map(line))
+                .chain(settings.to_map().into_iter().map(line))
                 .collect(),
         )
     }

@@ -4,13 +4,19 @@ use std::path::Path;
 
 use burn::config::{Config, ConfigError};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde_json::Value;
 
 use super::CompressedOptimizerConfig;
+use super::settings::{Settings, VERSION};
 use super::versions::AnyVersion;
 
 impl Serialize for CompressedOptimizerConfig {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0.filled_in().serialize(serializer)
+        // A format without keys needs every field, and then the list of those that count.
+        if !serializer.is_human_readable() {
+            return self.0.filled_in().serialize(serializer);
+        }
+        serializer.collect_map(self.0.chosen())
     }
 }
 
@@ -27,7 +33,24 @@ impl<'de> Deserialize<'de> for CompressedOptimizerConfig {
             return Err(de::Error::custom(format!("unknown field `{key}`")));
         }
         settings.validate().map_err(de::Error::custom)?;
-        Ok(Self(settings))
+        let chosen = Value::Object(settings.chosen().collect());
+        Ok(Self(Settings {
+            keys: settings.keys,
+            ..Settings::deserialize(chosen).map_err(de::Error::custom)?
+        }))
+    }
+}
+
+impl Settings {
+    /// The version, and then the settings that the user has set.
+    fn chosen(&self) -> impl Iterator<Item = (String, Value)> {
+        let chosen = self
+            .to_map()
+            .into_iter()
+            .filter(|(key, _)| self.keys.contains(key));
+        [("version".into(), VERSION.into())]
+            .into_iter()
+            .chain(chosen)
     }
 }
 

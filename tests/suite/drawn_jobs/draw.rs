@@ -10,7 +10,7 @@ use crate::support::{CODECS, MATRIX_CODECS};
 
 /// The samples in a step, of all ranks together. Any drawn number of ranks divides it.
 pub const ROWS: usize = 60;
-const STEPS: usize = 7;
+pub const STEPS: usize = 7;
 
 /// Some go dense, some share a bucket, and some are several buckets long.
 const VECTORS: [&[usize]; 5] = [&[1], &[7], &[40], &[300], &[1501]];
@@ -28,6 +28,10 @@ const MATRICES: [&[usize]; 7] = [
 pub struct Job {
     /// The keys of a settings file.
     pub settings: Value,
+    /// Those of the run before a resume, if they are others. The method may differ too.
+    pub earlier_settings: Option<Value>,
+    /// Whether the model has a tensor without a gradient for each rule.
+    pub has_state: bool,
     /// The positions of tensors that have a codec of their own.
     pub groups: Vec<(usize, &'static str)>,
     pub inner: Inner,
@@ -63,6 +67,8 @@ pub enum Act {
     Step(usize),
     Flush,
     Switch(&'static str),
+    /// The user adds a constant to every weight.
+    Shift,
 }
 
 /// The ranks, and the choices that must change no bit of the result.
@@ -279,6 +285,8 @@ impl Job {
         };
         let mut job = Self {
             settings,
+            earlier_settings: None,
+            has_state: false,
             groups: (0..dice.pick(&[0, 0, 1, 2]))
                 .map(|_| (dice.below(tensors), dice.codec()))
                 .collect(),
@@ -295,25 +303,55 @@ impl Job {
             store: dice.pick(&[Store::Gathered, Store::Parts, Store::Background]),
             upset,
         };
-        // Other ranks take over the local steps of a round only roughly, so the round ends first.
-        if job.steps_alone() && job.changes_ranks() && is_linear {
-            job.acts.insert(at, Act::Flush);
-            if let Upset::Resume { at, .. } = &mut job.upset {
-                *at += 1;
-            }
+        job.has_state = dice.one_in(3);
+        if let Some(at) = dice
+            .sometimes(5, STEPS)
+            .filter(|_| is_linear && job.spoilt_step.is_none())
+        {
+            job.acts.insert(at + 1, Act::Shift);
+        }
+        if is_linear
+            && job.spoilt_step.is_none()
+            && !job.has("local_momentum")
+            && job.loss().is_none()
+            && dice.one_in(5)
+        {
+            let mut earlier = dice.settings(true);
+            earlier.as_object_mut().unwrap().remove("local_momentum");
+            job.earlier_settings = Some(earlier);
         }
         job
     }
 
     pub fn config(&self) -> CompressedOptimizerConfig {
-        let config: CompressedOptimizerConfig =
-            serde_json::from_value(self.settings.clone()).unwrap();
+        let mut settings = self.settings.clone();
+        if self.has_state {
+            settings["state"] = json!({ "state.0": "mean", "state.1": "sum", "state.2": "first", "state.3": "own" });
+        }
+        let config: CompressedOptimizerConfig = serde_json::from_value(settings).unwrap();
         self.groups
             .iter()
             .fold(config, |config, (position, codec)| {
                 let group = ParamGroup::from_predicate(format!("tensors.{position}."));
                 config.with_group(group, codec.parse().unwrap())
             })
+    }
+
+    /// The job as it runs before its resume.
+    pub fn earlier(&self) -> Self {
+        let settings = self
+            .earlier_settings
+            .clone()
+            .unwrap_or(self.settings.clone());
+        Self {
+            settings,
+            ..self.clone()
+        }
+    }
+
+    /// Whether any part of the job takes local steps.
+    fn ever_steps_alone(&self) -> bool {
+        self.steps_alone() || self.earlier().steps_alone()
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -336,7 +374,7 @@ impl Job {
         self.settings["method"] == "gradients" && !self.has("delay")
     }
 
-    fn changes_ranks(&self) -> bool {
+    pub fn changes_ranks(&self) -> bool {
         matches!(&self.upset, Upset::Resume { cluster, .. } if cluster.hosts != self.cluster.hosts)
     }
 
@@ -345,7 +383,10 @@ impl Job {
     }
 
     pub fn resumes_to_the_same_bits(&self) -> bool {
-        !self.loses_a_rank() && !self.changes_ranks() && !self.drifts
+        !self.loses_a_rank()
+            && !self.changes_ranks()
+            && !self.drifts
+            && self.earlier_settings.is_none()
     }
 
     /// Whether the weights are a weighted sum of the gradients, which are known beforehand.
@@ -356,7 +397,12 @@ impl Job {
 
     /// Whether the weights and the residuals together have all that went in.
     pub fn loses_nothing(&self) -> bool {
-        self.is_linear() && !self.loses_a_rank()
+        // Under local steps, an edit keeps the weights as they are, and so drops what was unsent. A
+        // mask is for the residuals of its own run.
+        let drops_residuals = self.acts.contains(&Act::Shift) && self.ever_steps_alone()
+            || self.earlier_settings.is_some()
+                && (self.has("keep_zeros") || self.earlier().has("keep_zeros"));
+        self.is_linear() && !self.loses_a_rank() && !drops_residuals
     }
 
     pub fn equals_one_device(&self) -> bool {
@@ -365,15 +411,16 @@ impl Job {
             _ => None,
         });
         let mut codecs = self.groups.iter().map(|group| group.1).chain(switches);
-        let is_dense =
-            self.settings["compression"] == "none" && codecs.all(|codec| codec == "none");
+        let is_dense = self.earlier().settings["compression"] == "none"
+            && self.settings["compression"] == "none"
+            && codecs.all(|codec| codec == "none");
         let has_mean_gradient =
             self.settings["method"] == "gradients" && !self.has("local_momentum");
         let is_plain_adam = self.settings["dense_warmup"] == STEPS && self.rare.is_none();
         let has_reference = match self.steps_alone() {
             true => self.is_linear(),
             false if has_mean_gradient => true,
-            // Each rank clips its own gradient.
+            // These clip by an estimate of the norm.
             false => !self.has("clip_norm") && (self.has("local_momentum") || is_plain_adam),
         };
         // Local steps, a delayed gradient and a velocity go with a lost rank.
@@ -384,7 +431,7 @@ impl Job {
     /// The samples of a step that `rank` has. It may have none.
     pub fn rows(&self, step: usize, rank: usize, ranks: usize) -> std::ops::Range<usize> {
         // A round of local steps is weighted as a whole, so only steady shares give one device's mean.
-        let seed = if self.steps_alone() { 0 } else { step };
+        let seed = if self.ever_steps_alone() { 0 } else { step };
         let dice = &mut Dice::new((STEPS * self.shapes.len() + seed) as u64);
         let cut = |rank: usize| match self.is_uneven {
             true => 10 * dice.below(ROWS / 10 + 1),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use burn::grad_clipping::GradientClipping;
-use burn::module::Param;
+use burn::module::{ModuleMapper, Param};
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, ModuleOptimizer, Optimizer, SgdConfig};
 use burn::prelude::*;
@@ -45,6 +45,8 @@ impl AnyParam {
 #[derive(Module, Debug)]
 pub struct Model {
     tensors: Vec<AnyParam>,
+    /// A mean, a sum, rank 0's and each rank's own.
+    state: Vec<Param<Tensor<1>>>,
 }
 
 /// Values from -1 to 1. A generator would take most of an unoptimised test's time.
@@ -64,6 +66,11 @@ impl Model {
         };
         Self {
             tensors: job.shapes.iter().enumerate().map(param).collect(),
+            state: (0..4 * usize::from(job.has_state))
+                .map(|_| {
+                    Param::from_tensor(Tensor::zeros([1], &Device::flex().autodiff())).no_grad()
+                })
+                .collect(),
         }
     }
 
@@ -103,6 +110,39 @@ impl Model {
             true => loss * f32::NAN,
             false => loss,
         }
+    }
+
+    /// Changes the state by a rank's samples. One device adds 1, `ROWS`, 1 and 1.
+    pub fn observe(mut self, rows: Range<usize>, id: usize) -> Self {
+        let mean = (rows.start + rows.end) as f32 / ROWS as f32;
+        for (state, change) in
+            self.state
+                .iter_mut()
+                .zip([mean, rows.len() as f32, 1.0, 1.0 + id as f32])
+        {
+            *state = state.clone().map(|old| old + change);
+        }
+        self
+    }
+
+    pub fn state(&self) -> Vec<f32> {
+        self.state
+            .iter()
+            .map(|state| values(state.val())[0])
+            .collect()
+    }
+
+    pub fn shifted(self) -> Self {
+        struct Shifter;
+        impl ModuleMapper for Shifter {
+            fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+                param.map(|old| (old + 0.5).detach().require_grad())
+            }
+        }
+        burn_compress::retie(Self {
+            tensors: self.tensors.map(&mut Shifter),
+            ..self
+        })
     }
 
     /// Those of each tensor, with a tied one once.

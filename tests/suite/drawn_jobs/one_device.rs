@@ -61,6 +61,10 @@ pub fn train(job: &Job) -> Vec<f32> {
             }
             Act::Flush => delayed.take(),
             Act::Switch(_) => None,
+            Act::Shift => {
+                model = model.shifted();
+                None
+            }
         };
         if let Some(gradients) = due {
             model = optim.step(RATE, model, gradients);

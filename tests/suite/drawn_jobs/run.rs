@@ -9,7 +9,7 @@ use burn::optim::GradientsParams;
 use burn_compress::{Checkpoints, CompressedOptimizer, Error, Result, Worker};
 use serde::Deserialize;
 
-use super::draw::{Act, Cluster, Job, Loss, Store};
+use super::draw::{Act, Cluster, Job, Loss, ROWS, STEPS, Store};
 use super::model::{ADAM_EPSILON, Model, RATE, optimizer};
 use crate::cluster::{self, Death, Node};
 
@@ -39,7 +39,11 @@ impl Outcome {
     pub fn with_residuals(&self, job: &Job) -> Vec<f32> {
         let factor = if job.steps_alone() { 1.0 } else { -RATE as f32 };
         let mut weights = self.weights.clone();
-        for residual in &self.residuals {
+        for residual in self
+            .residuals
+            .iter()
+            .filter(|one| !one.path.ends_with(" mask"))
+        {
             let position: usize = residual.path.split('.').nth(1).unwrap().parse().unwrap();
             let earlier = job.shapes[..position].iter();
             let start: usize = earlier.map(|shape| shape.iter().product::<usize>()).sum();
@@ -73,12 +77,14 @@ impl Rank<'_> {
         let step = match act {
             Act::Step(step) => step,
             Act::Flush => return Ok(optim.flush(RATE, model)?),
+            Act::Shift => return Ok(model.shifted()),
             Act::Switch(codec) => {
                 optim.set_compression(codec.parse()?);
                 return Ok(model);
             }
         };
         let rows = job.rows(step, self.worker.rank(), self.worker.size());
+        let model = model.observe(rows.clone(), self.node.id);
         let samples = job.is_uneven.then_some(rows.len());
         let gradients = match (!rows.is_empty()).then(|| model.loss(job, step, rows)) {
             None => GradientsParams::new(),
@@ -108,6 +114,9 @@ impl Rank<'_> {
                 match self.worker.barrier() {
                     Ok(()) => {
                         self.history.insert(end - 1, model.weights(self.job));
+                        if self.job.has_state && end == self.job.acts.len() {
+                            self.check_state(&model.state());
+                        }
                         return Ok(model);
                     }
                     Err(error) => Err(error),
@@ -124,6 +133,20 @@ impl Rank<'_> {
                 }
                 Err(error) => return Err(error),
             };
+        }
+    }
+
+    /// The state after the last flush.
+    fn check_state(&self, state: &[f32]) {
+        let (job, steps) = (self.job, STEPS as f32);
+        assert_eq!(state[2], steps, "rank 0's state");
+        // A lost rank takes its changes since the last merge with it.
+        if job.loss().is_none() {
+            assert_eq!(state[1], steps * ROWS as f32, "the sum");
+        }
+        if job.loss().is_none() && !job.changes_ranks() {
+            assert_eq!(state[3], steps * (1 + self.node.id) as f32, "its own state");
+            assert!((state[0] - steps).abs() < 1e-4, "the mean is {}", state[0]);
         }
     }
 

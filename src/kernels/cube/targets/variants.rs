@@ -6,7 +6,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use crate::kernels::cube::{
-    basis, bf16, blocks, dense, low_rank, matmul, quantize, scan, signs, symmetric, top_k,
+    basis, bf16, blocks, dense, low_rank, matmul, quantize, scan, signs, sketch, symmetric, top_k,
     unquantize,
 };
 use crate::layout::{
@@ -179,6 +179,10 @@ impl<F: FnMut(&str)> Calls<'_, F> {
                 self.precision,
             );
             self.name(extra, format!("{sum:?}"));
+        }
+        if extra == 0 {
+            sketch::sketch(self.floats(len), 1.0, 1, self.precision);
+            self.name(extra, "signed".into());
         }
         dense::add_rows(self.floats(2 * len), len);
         self.name(extra, "whole".into());

@@ -1,0 +1,197 @@
+//! Clips the mean, and keeps a huge gradient's coding error out of the residuals.
+//!
+//! That error would arrive in later steps, where no clipping tells it from a gradient. So gradients
+//! whose mean is far over a limit are divided by a *unit* before they are encoded, and their mean is
+//! multiplied by it again. A unit stays while it roughly fits, so a backward pass can use the last one.
+
+use std::collections::BTreeMap;
+
+use burn::tensor::Tensor;
+
+use super::limits::{Estimate, Limit, Scope};
+use crate::Result;
+use crate::model::Flat;
+use crate::ops::scan::norms;
+
+/// A unit stays until it is wrong by this factor.
+const UNIT_SLACK: f64 = 4.0;
+/// A decoded mean whose norm is within this factor of the estimate has the better norm of the two.
+const SKETCH_SLACK: f64 = 1.15;
+/// With no limit known, gradients are an outlier if they are this many times their recent peak.
+const OUTLIER: f64 = 32.0;
+/// How slowly the recent peak forgets.
+const PEAK_DECAY: f64 = 0.9;
+
+/// What the values in each scope are divided by. A missing unit is 1.
+pub(crate) type Units = BTreeMap<Scope, f64>;
+
+/// The state is the same on every rank.
+#[derive(Clone, Default)]
+pub(crate) struct Clipper {
+    pub units: Units,
+    /// The largest magnitude in the recent gradients, if the user may clip them unseen.
+    pub peak: f64,
+    /// The coding error that would have taken a mean over the inner optimizer's limit. Later means have it.
+    pub deferred: Flat,
+    pub last_norm: Option<f64>,
+}
+
+/// How one sum is clipped.
+#[derive(Clone, Default)]
+pub(crate) struct Terms {
+    pub(super) limits: BTreeMap<Scope, Limit>,
+    /// Without a mean gradient, the units themselves clip, and nothing multiplies back.
+    pub(super) has_mean: bool,
+    pub(super) units: Units,
+    pub(super) peak: f64,
+    estimates: BTreeMap<Scope, Estimate>,
+}
+
+impl Terms {
+    pub(super) fn agree(&mut self, estimates: BTreeMap<Scope, Estimate>) {
+        let (last, mut whole_excess) = (std::mem::take(&mut self.units), 1.0);
+        // The limit on all parameters comes first, and the others see what it leaves.
+        for (&scope, limit) in &self.limits {
+            let norm = estimates.get(&scope).map_or(0.0, |estimate| estimate.norm);
+            let excess = (norm / whole_excess / limit.norm).clamp(1.0, 1e30);
+            let kept = last.get(&scope).copied().unwrap_or(1.0);
+            let unit = match self.has_mean {
+                true if (1.0 / UNIT_SLACK..=UNIT_SLACK).contains(&(excess / kept))
+                    && excess > 1.0 =>
+                {
+                    kept
+                }
+                // A power of two changes no bit of a tensor that goes uncompressed.
+                true => f64::from_bits((excess * std::f64::consts::SQRT_2).to_bits() >> 52 << 52),
+                false => excess,
+            };
+            self.units.extend((unit > 1.0).then_some((scope, unit)));
+            if scope.is_none() {
+                whole_excess = excess;
+            }
+        }
+        self.estimates = estimates;
+    }
+
+    /// Notes the ranks' largest magnitude, and says whether it is an outlier.
+    pub(super) fn is_outlier(&mut self, peak: f64) -> bool {
+        let is_outlier = self.peak > 0.0 && peak > OUTLIER * self.peak;
+        // If the gradients stay so large, they soon count as usual.
+        self.peak = if is_outlier {
+            2.0 * self.peak
+        } else {
+            peak.max(PEAK_DECAY * self.peak)
+        };
+        is_outlier
+    }
+
+    /// Whether the mean of a parameter is under its limit, once it has been multiplied by `factor`.
+    /// A rank that has sent no sketch is under that limit.
+    fn is_under(&self, index: usize, factor: f64) -> Option<f64> {
+        let limit = self
+            .limits
+            .get(&Some(index))
+            .filter(|limit| !limit.is_by_value)?
+            .norm;
+        let Estimate { norm, share } = self
+            .estimates
+            .get(&Some(index))
+            .copied()
+            .unwrap_or_default();
+        (factor * (norm + (1.0 - share) * limit) <= limit).then_some(limit)
+    }
+}
+
+/// What the values of a parameter are divided by.
+pub(super) fn unit_of(units: &Units, index: usize) -> f64 {
+    [None, Some(index)]
+        .iter()
+        .filter_map(|scope| units.get(scope))
+        .product()
+}
+
+pub(super) fn times(values: Tensor<1>, factor: f64) -> Tensor<1> {
+    if factor == 1.0 {
+        values
+    } else {
+        values * factor
+    }
+}
+
+impl Clipper {
+    pub(super) fn terms(&self, has_mean: bool) -> Terms {
+        Terms {
+            has_mean,
+            units: self.units.clone(),
+            peak: self.peak,
+            ..Terms::default()
+        }
+    }
+
+    /// Gives the `means` of a sum their true size, as far as the limit on all of them allows.
+    pub(super) fn finish(&mut self, means: &mut Flat, terms: &Terms) -> Result<()> {
+        (self.units, self.peak) = (terms.units.clone(), terms.peak);
+        let estimate = terms.estimates.get(&None).map(|estimate| estimate.norm);
+        if !terms.has_mean {
+            self.last_norm = estimate.or(self.last_norm);
+            return Ok(());
+        }
+        let mut factor = 1.0;
+        if let Some(limit) = terms.limits.get(&None) {
+            let norm = match estimate {
+                Some(estimate) if estimate <= limit.norm => estimate,
+                _ => {
+                    let whole = |(index, norm): (usize, Option<f64>)| {
+                        Some(norm? * unit_of(&self.units, index))
+                    };
+                    let decoded = norms(means)?
+                        .into_iter()
+                        .enumerate()
+                        .filter_map(whole)
+                        .fold(0.0, f64::hypot);
+                    let is_far = |estimate: &f64| {
+                        !(1.0 / SKETCH_SLACK..=SKETCH_SLACK).contains(&(decoded / estimate))
+                    };
+                    estimate.filter(is_far).unwrap_or(decoded)
+                }
+            };
+            (self.last_norm, factor) = (Some(norm), (limit.norm / norm).min(1.0));
+        }
+        for (index, mean) in means.iter_mut().enumerate() {
+            *mean = mean
+                .take()
+                .map(|mean| times(mean, factor * unit_of(&self.units, index)));
+        }
+        self.defer(means, |index| terms.is_under(index, factor))
+    }
+
+    /// The inner optimizer would cut off a coding error for good, and its opposite would arrive later.
+    fn defer(
+        &mut self,
+        means: &mut Flat,
+        limit_above: impl Fn(usize) -> Option<f64>,
+    ) -> Result<()> {
+        self.deferred.resize(means.len(), None);
+        let mut suspects = vec![None; means.len()];
+        for (index, (mean, deferred)) in means.iter_mut().zip(&mut self.deferred).enumerate() {
+            if mean.is_some() {
+                *mean = mean
+                    .take()
+                    .into_iter()
+                    .chain(deferred.take())
+                    .reduce(Tensor::add);
+                suspects[index] = limit_above(index).and_then(|_| mean.clone());
+            }
+        }
+        for (index, norm) in norms(&suspects)?.into_iter().enumerate() {
+            if let Some(((norm, limit), mean)) =
+                norm.zip(limit_above(index)).zip(suspects[index].take())
+                && norm > limit
+            {
+                self.deferred[index] = Some(mean.clone() * (1.0 - limit / norm));
+                means[index] = Some(mean * (limit / norm));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,98 @@
+//! Finds the weights that the user has loaded, rescaled or pruned since the last call gave them out.
+
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::tensor::Tensor;
+
+use super::walk::address_of;
+use super::{Flat, Parameter, parameters};
+use crate::Result;
+use crate::comm::Description;
+use crate::compat::device::moved;
+use crate::layout::Precision;
+use crate::ops::flat;
+
+/// A parameter that has another `Param` than it had. Its values may be the same.
+pub(crate) struct Edit {
+    pub index: usize,
+    pub before: Tensor<1>,
+    pub after: Tensor<1>,
+}
+
+impl Edit {
+    /// Takes out of an update that is still to come what would move the weights that were just pruned.
+    pub fn spare_pruned(&self, update: &mut Option<Tensor<1>>) {
+        *update = update.take().map(|update| {
+            let is_zero = self.after.clone().equal_scalar(0.0);
+            update.mask_fill(
+                is_zero.bool_and(self.before.clone().not_equal_scalar(0.0)),
+                0.0,
+            )
+        });
+    }
+}
+
+/// The address of a `Param`, and a way to read it. That holds a clone, which keeps others from the address.
+type Kept = (usize, Box<dyn FnOnce(Precision) -> Tensor<1> + Send>);
+
+#[derive(Default)]
+pub(crate) struct EditWatch {
+    model: Description,
+    kept: Vec<Option<Kept>>,
+}
+
+fn keep(model: &impl Module, chosen: &[bool]) -> Vec<Option<Kept>> {
+    struct Keeper<'a>(&'a [bool], Vec<Option<Kept>>);
+    impl ModuleVisitor for Keeper<'_> {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            let kept = (self.0.get(self.1.len()) == Some(&true)).then(|| {
+                let (address, param) = (address_of(param), param.clone());
+                (
+                    address,
+                    Box::new(move |precision| flat::flatten(param.val(), precision)) as _,
+                )
+            });
+            self.1.push(kept);
+        }
+    }
+    let mut keeper = Keeper(chosen, Vec::new());
+    model.visit(&mut keeper);
+    keeper.1
+}
+
+impl EditWatch {
+    /// Remembers the chosen parameters of a model that goes back to the user. It copies nothing.
+    pub fn remember(&mut self, model: &impl Module, parameters: &[Parameter], chosen: &[bool]) {
+        (self.model, self.kept) = (parameters::describe(parameters), keep(model, chosen));
+    }
+
+    /// The edits of a model that comes from the user. The old weights are let go.
+    pub fn take(&mut self, model: &impl Module, parameters: &[Parameter]) -> Result<Vec<Edit>> {
+        if self.kept.is_empty() || self.model != parameters::describe(parameters) {
+            return Ok(Vec::new());
+        }
+        let kept = std::mem::take(&mut self.kept);
+        let now = keep(model, &Vec::from_iter(kept.iter().map(Option::is_some)));
+        let mut edits = Vec::new();
+        for (index, both) in kept.into_iter().zip(now).enumerate() {
+            if let (Some((was_at, before)), Some((is_at, after))) = both
+                && was_at != is_at
+            {
+                let (precision, device) = (parameters[index].precision(), &parameters[0].device);
+                let [before, after] = [before, after].map(|read| moved(read(precision), device));
+                edits.push(Edit {
+                    index,
+                    before: before?,
+                    after: after?,
+                });
+            }
+        }
+        Ok(edits)
+    }
+}
+
+/// Whether each edit has changed any value.
+pub(crate) fn have_changed(edits: &[Edit]) -> Result<Vec<bool>> {
+    let both = |edit: &Edit| (Some(edit.before.clone()), Some(edit.after.clone()));
+    let (before, after): (Flat, Flat) = edits.iter().map(both).unzip();
+    crate::ops::scan::differ(&before, &after)
+}

@@ -1,0 +1,197 @@
+//! Weights that the user loads, rescales or prunes between steps stay so, under every method.
+
+use burn::prelude::*;
+use burn_compress::{CompressedOptimizer, CompressedOptimizerConfig, Method, Worker, run_threads};
+
+use crate::support::{MatrixBag, assert_alike, assert_close, random, sgd, small_config, tensor};
+
+on_every_backend!(loaded_weights_stay_in_any_step_of_a_round);
+
+const SHAPES: [[usize; 2]; 3] = [[12, 20], [20, 9], [1, 3]];
+
+fn with_local_steps(codec: &str) -> [CompressedOptimizerConfig; 2] {
+    let base = small_config(codec)
+        .with_local_steps(4)
+        .with_outer_momentum(0.5);
+    [
+        base.clone().with_method(Method::Outer),
+        base.with_method(Method::Updates),
+    ]
+}
+
+fn train(
+    optim: &mut CompressedOptimizer,
+    mut model: MatrixBag,
+    worker: &Worker,
+    steps: std::ops::Range<usize>,
+) -> MatrixBag {
+    for step in steps {
+        let gradients = model.random_gradients(worker.rank(), step);
+        model = optim.step(0.1, model, gradients).unwrap();
+    }
+    model
+}
+
+fn edited(mut model: MatrixBag, edit: impl Fn(Tensor<2>) -> Tensor<2>) -> MatrixBag {
+    for param in &mut model.tensors {
+        *param = param.clone().map(|old| edit(old).detach().require_grad());
+    }
+    model
+}
+
+/// Far smaller than the old weights, so that their difference would round them away.
+fn loaded(old: Tensor<2>) -> Tensor<2> {
+    tensor(
+        &random::<f32>(old.shape().num_elements(), 77),
+        old.dims(),
+        &old.device(),
+    ) * 1e-9
+}
+
+fn loaded_weights_stay_in_any_step_of_a_round(device: &Device) {
+    for config in with_local_steps("4bit") {
+        for (steps, editors) in [(1, 0..3), (5, 0..3), (6, 0..1), (7, 2..3)] {
+            run_threads(3, |worker| {
+                let mut optim = sgd(&config, &worker);
+                let mut model = train(
+                    &mut optim,
+                    MatrixBag::new(&SHAPES, device),
+                    &worker,
+                    0..steps,
+                );
+                if editors.contains(&worker.rank()) {
+                    model = edited(model, loaded);
+                }
+                let expected = edited(MatrixBag::new(&SHAPES, device), loaded)
+                    .weights()
+                    .concat();
+                assert_close(
+                    &optim.flush(0.1, model)?.weights().concat(),
+                    &expected,
+                    1e-15,
+                );
+                Ok(())
+            })
+            .unwrap();
+        }
+    }
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn pruned_weights_stay_zero_while_training_goes_on_and_across_a_resume() {
+    let gradients = small_config("1bit");
+    let others = [
+        gradients.clone(),
+        gradients.clone().with_delay(true),
+        gradients
+            .with_method(Method::Updates)
+            .with_outer_momentum(0.5),
+    ];
+    let keep = |len: usize| Vec::from_iter((0..len).map(|at| (at % 2) as f32));
+    for config in with_local_steps("1bit").into_iter().chain(others) {
+        for (pruned_at, resumes) in (4..8).flat_map(|at| [(at, false), (at, true)]) {
+            let (config, folder) = (
+                config.clone().with_keep_zeros(true),
+                tempfile::tempdir().unwrap(),
+            );
+            let results = run_threads(3, |worker| {
+                let mut optim = sgd(&config, &worker);
+                let model = train(
+                    &mut optim,
+                    MatrixBag::new(&SHAPES, &Device::flex()),
+                    &worker,
+                    0..pruned_at,
+                );
+                let mut model = edited(model, |old| {
+                    tensor(&keep(old.shape().num_elements()), old.dims(), &old.device()) * old
+                });
+                if resumes {
+                    optim.save_checkpoint(&folder, &model, &())?;
+                    optim = sgd(&config, &worker);
+                    (model, _) = optim.load_checkpoint::<_, ()>(
+                        &folder,
+                        MatrixBag::new(&SHAPES, &Device::flex()),
+                    )?;
+                }
+                let before = model.weights();
+                for step in pruned_at..17 {
+                    let mut gradients = model.random_values::<f32>(worker.rank(), step);
+                    gradients
+                        .iter_mut()
+                        .flatten()
+                        .for_each(|all| all.iter_mut().step_by(2).for_each(|one| *one = 0.0));
+                    let gradients = model.gradients(&gradients);
+                    model = optim.step(0.1, model, gradients)?;
+                }
+                let weights = optim.flush(0.1, model)?.weights();
+                for (before, after) in before.iter().zip(&weights) {
+                    assert!(
+                        after.iter().step_by(2).all(|&weight| weight == 0.0),
+                        "at {pruned_at}, {config:?}"
+                    );
+                    assert_ne!(before[1], after[1]);
+                }
+                Ok(weights)
+            });
+            assert_alike(&results.unwrap());
+        }
+    }
+}
+
+/// Without a codec or momentum, training is linear, so the edits of one device are the reference.
+#[test]
+#[cfg(feature = "flex")]
+fn rescaled_weights_keep_every_ranks_steps() {
+    let run = |config: &CompressedOptimizerConfig, every: usize| {
+        let results = run_threads(3, |worker| {
+            let (mut optim, mut model) = (
+                sgd(config, &worker),
+                MatrixBag::new(&SHAPES, &Device::flex()),
+            );
+            for step in 0..14 {
+                model = train(&mut optim, model, &worker, step..step + 1);
+                if step % every == 0 {
+                    model = edited(model, |old| old * 0.75);
+                }
+            }
+            Ok(optim.flush(0.1, model)?.weights().concat())
+        });
+        results.unwrap().remove(0)
+    };
+    for config in with_local_steps("none") {
+        for every in [1, 3, 5] {
+            assert_close(
+                &run(&config.clone().with_outer_momentum(0.0), every),
+                &run(&small_config("none"), every),
+                1e-5,
+            );
+        }
+    }
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn new_tensors_with_the_old_values_change_no_bit_and_no_byte() {
+    for config in with_local_steps("1bit") {
+        let run = |copies: bool| {
+            run_threads(2, |worker| {
+                let (mut optim, mut model) = (
+                    sgd(&config, &worker),
+                    MatrixBag::new(&SHAPES, &Device::flex()),
+                );
+                for step in 0..9 {
+                    model = train(&mut optim, model, &worker, step..step + 1);
+                    if copies {
+                        model = edited(model, |old| old.clamp(-100.0, 100.0));
+                    }
+                }
+                Ok((
+                    optim.flush(0.1, model)?.weights(),
+                    optim.stats().dense_bytes - optim.stats().bytes_sent,
+                ))
+            })
+        };
+        assert_eq!(run(true).unwrap(), run(false).unwrap());
+    }
+}
