@@ -6,7 +6,7 @@
 //! mpirun -np 2 target/release/examples/learner --mpi
 //! ```
 //!
-//! `train` is an ordinary Burn program but for the two numbered lines. Add the feature `tui`
+//! `train` is an ordinary Burn program but for the three numbered lines. Add the feature `tui`
 //! for Burn's dashboard.
 
 #[allow(dead_code, reason = "shared with the mnist example")]
@@ -21,7 +21,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use burn::config::Config;
-use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
 use burn::nn::conv::{Conv2d, Conv2dConfig};
@@ -37,8 +36,8 @@ use burn::train::{
     SupervisedTraining, TrainOutput, TrainStep,
 };
 use burn_compress::{
-    BoxError, Checkpoints, CompressedLearner, CompressedOptimizerConfig, Compression, Worker,
-    run_mpi, run_threads,
+    BoxError, Checkpoints, CompressedLearner, CompressedOptimizerConfig, Compression,
+    DistributedLoaderBuilder, Worker, run_mpi, run_threads,
 };
 use clap::Parser;
 
@@ -149,9 +148,11 @@ fn train(
     device.seed(1);
     let [train, valid] = digits.clone().map(|digits| {
         let indices = InMemDataset::new((0..digits.len()).collect());
-        DataLoaderBuilder::new(ByIndex(digits))
+        // 1. In place of `DataLoaderBuilder`.
+        DistributedLoaderBuilder::new(ByIndex(digits))
             .batch_size(args.batch_size.get())
             .shuffle(1)
+            .num_workers(1)
             .build(indices)
     });
     let patience = StoppingCondition::NoImprovementSince { n_epochs: 2 };
@@ -162,25 +163,29 @@ fn train(
         Split::Valid,
         patience,
     );
-    let training = SupervisedTraining::new(&args.artifacts, train, valid)
-        .metrics((AccuracyMetric::new(), LossMetric::new()))
-        .early_stopping(stopping)
-        .num_epochs(args.epochs)
-        .summary();
+    let training = |train, valid| {
+        SupervisedTraining::new(&args.artifacts, train, valid)
+            .metrics((AccuracyMetric::new(), LossMetric::new()))
+            .early_stopping(stopping)
+            .num_epochs(args.epochs)
+            .summary()
+    };
 
-    // 1. Wrap the optimizer.
+    // 2. Wrap the optimizer.
     let mut optim = config.init(AdamConfig::new().init(), &worker)?;
     if args.survive {
         optim.stop_on_signals()?;
     }
-    // 2. In place of `training.launch(Learner::new(..))`.
+    // 3. In place of `training.launch(Learner::new(..))`.
     let learner = CompressedLearner::new(ConvNet::new(&device), optim, 2e-3);
     let folder = args.artifacts.join("resume");
     let learner = match args.survive {
         true => learner.with_checkpoint_parts(Checkpoints::new(folder).with_lost_parts(true)),
         false => learner.with_checkpoints(folder),
     };
-    let result = learner.with_recovery(args.survive).launch(training)?;
+    let result = learner
+        .with_recovery(args.survive)
+        .launch_on(train, valid, training)?;
 
     if worker.rank() == 0 {
         result.model.save_file(args.artifacts.join("model"))?;

@@ -141,7 +141,7 @@ pub use optim::{
 };
 
 #[cfg(feature = "train")]
-pub use train::CompressedLearner;
+pub use train::{CompressedLearner, DistributedLoader, DistributedLoaderBuilder};
 
 /// Compiles and runs the manual's code with the doctests.
 #[cfg(doctest)]

@@ -2,7 +2,6 @@
 
 use std::sync::mpsc::{Sender, channel};
 
-use burn::data::dataloader::{DataLoader, MultiThreadDataLoader};
 use burn::optim::OptimizerRecord;
 use burn::optim::lr_scheduler::LrSchedulerRecord;
 use burn::train::checkpoint::{
@@ -10,16 +9,6 @@ use burn::train::checkpoint::{
 };
 use burn::train::metric::store::EventStoreClient;
 use burn::train::{Learner, LearnerModel, LearningCheckpointer};
-
-/// Whether `loader` was built with `num_workers`. The trait has no way to ask, and no other loader has that size.
-pub(crate) fn has_threads<B>(loader: &dyn DataLoader<B>) -> bool {
-    size_of_val(loader) == size_of::<MultiThreadDataLoader<(), ()>>()
-}
-
-/// How many layers of the type `name` a model has. A visitor cannot tell layers with equal paths apart.
-pub(crate) fn count_layers(model: &impl ToString, name: &str) -> usize {
-    model.to_string().matches(name).count()
-}
 
 /// A text that differs whenever a scheduler's state does. Records have no other way to be compared.
 pub(crate) fn scheduler_state(record: &LrSchedulerRecord) -> String {
@@ -104,11 +93,9 @@ mod tests {
         fn batch(&self, _: Vec<u8>, _: &Device) {}
     }
 
-    fn loader(threads: usize) -> TrainLoader<Net> {
+    fn loader() -> TrainLoader<Net> {
         let builder = DataLoaderBuilder::new(Stub).set_device(Device::flex());
-        builder
-            .num_workers(threads)
-            .build(InMemDataset::new(vec![0]))
+        builder.build(InMemDataset::new(vec![0]))
     }
 
     /// Only a strategy is given an event store.
@@ -132,16 +119,10 @@ mod tests {
     }
 
     #[test]
-    fn a_loader_with_threads_and_a_layer_are_recognised() {
-        assert!(has_threads(&*loader(1)) && !has_threads(&*loader(0)));
-        assert_eq!(count_layers(&net(), "BatchNorm"), 3);
-    }
-
-    #[test]
     fn a_learner_gives_up_records_whose_text_follows_the_schedule() {
         let folder = tempfile::tempdir().unwrap();
         let schedule = ExponentialLrSchedulerConfig::new(0.1, 0.9).init().unwrap();
-        let result = SupervisedTraining::new(folder.path(), loader(0), loader(0))
+        let result = SupervisedTraining::new(folder.path(), loader(), loader())
             .with_application_logger(None)
             .renderer(Box::new(renderer::CliMetricsRenderer::new()))
             .with_training_strategy(TrainingStrategy::Custom(Arc::new(Stub)))

@@ -14,8 +14,6 @@ mod load_errors;
 mod metric_logger;
 mod optimizer_state;
 mod running_state;
-#[cfg(feature = "dataset")]
-mod sampler;
 mod trial_step;
 
 pub(crate) use address::address_of;
@@ -25,12 +23,10 @@ pub(crate) use handover::for_another_thread;
 pub(crate) use layer_registry::{find_layers, register_layer, replacement_layer, with_layers};
 pub(crate) use lazy_weights::weight_dims;
 #[cfg(feature = "train")]
-pub(crate) use learner::{count_layers, has_threads, records_of, scheduler_state};
+pub(crate) use learner::{records_of, scheduler_state};
 pub(crate) use load_errors::fail_load;
 #[cfg(feature = "train")]
 pub(crate) use metric_logger::PerEpochLogger;
 pub(crate) use optimizer_state::OptimizerState;
 pub(crate) use running_state::{FloatSnapshot, apply_running_updates};
-#[cfg(feature = "dataset")]
-pub(crate) use sampler::is_sampler;
 pub(crate) use trial_step::trial_step;

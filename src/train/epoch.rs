@@ -6,81 +6,70 @@ use burn::module::{ModuleVisitor, Param, ParamId};
 use burn::optim::{GradientsAccumulator, GradientsParams};
 use burn::tensor::Tensor;
 use burn::train::{
-    EventProcessorTraining, Interrupter, LearnerEvent, LearnerModel, TrainStep, TrainingComponents,
+    EventProcessorTraining, LearnerEvent, LearnerModel, TrainStep, TrainingComponents,
 };
 
-use super::cursor::Batch;
-use super::data_plan::{DataPlan, EpochSize};
+use super::data::{Batch, Deal, Order, Pass, Source};
+use super::output_gather::OutputGather;
 use super::poll::{Reporter, or_fail};
 use super::position::EpochProgress;
 use super::rank::{Rank, or_return};
-use super::sharder::{EpochShard, Sharding};
 use crate::collective::Share;
-use crate::comm::lock;
+use crate::comm::{Call, lock};
 use crate::method::Stepper;
-use crate::{Result, StepError};
+use crate::optim::Store;
+use crate::{Error, Result, StepError};
+
+type Input<M> = <M as TrainStep>::Input;
 
 impl Rank {
-    /// Trains one epoch. Returns the model, and how often the schedule has moved. A rank whose batches have run out
-    /// takes the remaining steps with none.
+    /// Trains one epoch. A rank whose batches have run out takes the remaining steps with none.
     pub fn train<M: LearnerModel>(
         &mut self,
         mut model: M,
         epoch: usize,
-        (plan, mut shard): (&mut DataPlan<M>, EpochShard<<M as TrainStep>::Input>),
+        (source, order): (&Source<Input<M>>, Option<Order>),
+        gather: &mut OutputGather<<M as TrainStep>::Output>,
         parts: &mut TrainingComponents<M>,
-    ) -> Result<(M, u64), StepError<M>> {
-        let (size, interrupter) = (plan.size, &parts.interrupter);
-        or_return!(
-            self.open_epoch(&mut shard, size, parts.num_epochs, interrupter),
-            model
-        );
-        if self.is_interrupted {
-            return Ok((self.optim.flush_with(self.stepper(), model)?, 0));
-        }
+    ) -> Result<M, StepError<M>> {
+        let mut pass = source.pass(epoch);
+        let opened = self.open_epoch(&mut *pass, (source, order), &model, parts);
+        let Some(deal) = or_return!(opened, model) else {
+            return self.optim.flush_with(self.stepper(), model);
+        };
+        let (accumulation, interrupter) =
+            (parts.grad_accumulation.unwrap_or(1), &parts.interrupter);
         let process = |event| interrupter.fail_on_error(parts.event_processor.process_train(event));
-        let mut reporter = Reporter::start(self.is_first(), (epoch, size.items), process);
-        let (batches, batch_size) = (self.position.done.batches, self.position.done.batch_size);
-        reporter.add_items(batches.saturating_mul(batch_size));
+        let mut reporter = Reporter::start(self.is_first(), (epoch, deal.items()), process);
+        reporter.add_items(self.position.done.place);
 
-        let batches_in_step = size.accumulation * size.ranks;
-        let (mut agreed_steps, mut moves) = (0, 0);
+        let (mut agreed_steps, mut end) = (0, 0);
         loop {
-            let batches = or_fail(shard.take(size.accumulation), interrupter);
+            let batches = or_fail(pass.take(accumulation), interrupter);
             let own: Vec<usize> = batches.iter().map(|batch| batch.items).collect();
-            let mut factors = vec![1.0; own.len()];
+            let (mut factors, place) = (vec![1.0; own.len()], self.position.done.place);
             if agreed_steps == 0 {
-                let offer = (
-                    own.clone(),
-                    shard.passed(),
-                    plan.train_gather.unsent_reason.clone(),
-                );
-                let polled = self.poll_and_report(
-                    offer,
-                    (&mut plan.train_gather, &mut reporter),
-                    interrupter,
-                );
+                let offer = (own.clone(), pass.passed());
+                let polled = self.poll_and_report(offer, (gather, &mut reporter), interrupter);
                 let Some(all) = or_return!(polled, model) else {
                     break;
                 };
-                self.warn_of_metrics(all.iter().map(|(.., unsent_reason)| unsent_reason));
-                let (sizes, passed): (Vec<_>, Vec<_>) = all
-                    .into_iter()
-                    .map(|(sizes, passed, _)| (sizes, passed))
-                    .unzip();
-                if sizes.iter().all(Vec::is_empty) {
-                    moves =
-                        size.moves_in(or_return!(size.count(&passed), model), self.position.pace);
+                let (sizes, passed): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+                or_return!(deal.check("training", &passed), model);
+                let idle_ranks = sizes.iter().filter(|own| own.is_empty()).count();
+                if idle_ranks == sizes.len() {
+                    end = passed.iter().map(|one| one.place).max().unwrap_or(0);
                     break;
                 }
+                // A rank that sits out part of a round would hold the mean of the updates back.
+                if self.optim.has_local_steps() && idle_ranks != self.position.done.idle_ranks {
+                    model = self.optim.flush_with(self.stepper(), model)?;
+                }
+                self.position.done.idle_ranks = idle_ranks;
                 // Local steps must not wait for each other, so the ranks agree on several at once.
-                let planned = size
-                    .estimate(batch_size)
-                    .map_or(0, |count| count.most * size.ranks);
-                let left = planned
-                    .saturating_sub(self.position.done.batches)
-                    .div_ceil(batches_in_step);
-                agreed_steps = left.clamp(1, self.optim.local_steps());
+                let rounds = deal.rounds_left(place).filter(|&rounds| rounds > 0).min();
+                let steps = rounds.unwrap_or(0).div_ceil(accumulation);
+                agreed_steps = steps.clamp(1, self.optim.local_steps());
                 if self.optim.local_steps() == 1 {
                     factors = factors_of(&own, &sizes);
                 }
@@ -88,22 +77,20 @@ impl Rank {
             agreed_steps -= 1;
 
             let (gradients, outputs) = accumulate(&model, batches, factors);
-            self.move_schedule(size, self.position.done.batches);
+            self.move_schedule(place, &deal);
             let share = Share::Samples(own.iter().sum());
             model = self
                 .optim
                 .step_with(self.stepper(), model, gradients, share)?;
-            self.position.done.batches += batches_in_step;
+            self.position.done.place =
+                place.saturating_add(deal.joined().saturating_mul(accumulation));
 
             *lock(&self.stats) = self.optim.stats();
-            if let Err(cause) = plan
-                .train_gather
-                .send(outputs, Some(self.schedule.rate.clone()))
-            {
+            if let Err(cause) = gather.send(outputs, Some(self.schedule.rate.clone())) {
                 self.fault = Some(cause);
             }
             if agreed_steps > 0 {
-                reporter.deliver(plan.train_gather.handed_over());
+                reporter.deliver(gather.handed_over());
             }
             if self.optim.should_stop() {
                 interrupter.stop(Some("a signal"));
@@ -111,96 +98,83 @@ impl Rank {
             }
         }
         reporter.tell(LearnerEvent::EndSplit(epoch));
+        drop(pass);
         if self.is_interrupted {
             // The save comes before the flush, which an unbroken run would not have here.
-            or_return!(
-                self.store.save(&mut self.optim, &model, &self.position),
-                model
-            );
+            or_return!(self.save_within_epoch(source, &model), model);
+            return self.optim.flush_with(self.stepper(), model);
         }
-        Ok((self.optim.flush_with(self.stepper(), model)?, moves))
+        model = self.optim.flush_with(self.stepper(), model)?;
+        let position = &mut self.position;
+        position.steps += self.schedule.moves_until(end, &deal).1;
+        (position.epochs, position.owes_validation) = (epoch, true);
+        position.done = EpochProgress::default();
+        Ok(model)
     }
 
-    /// Collective. Finds where the epoch and the schedule are, and goes there.
-    fn open_epoch<B>(
+    /// Collective. Finds where the epoch and the schedule are, and goes there, unless the training is interrupted.
+    fn open_epoch<M: LearnerModel>(
         &mut self,
-        shard: &mut EpochShard<B>,
-        size: EpochSize,
-        epochs: usize,
-        interrupter: &Interrupter,
-    ) -> Result<()> {
-        let own = (or_fail(shard.batch_size(), interrupter), shard.passed());
-        let Some(all) = self.poll(own, interrupter)? else {
-            return Ok(());
+        pass: &mut dyn Pass<Input<M>>,
+        (source, order): (&Source<Input<M>>, Option<Order>),
+        model: &M,
+        parts: &TrainingComponents<M>,
+    ) -> Result<Option<Deal>> {
+        let (accumulation, interrupter) =
+            (parts.grad_accumulation.unwrap_or(1), &parts.interrupter);
+        let Some(deal) = self.deal(pass, interrupter)? else {
+            return Ok(None);
         };
-        let batch_size = all.iter().map(|&(size, _)| size).max().unwrap_or(0);
-        let mut batches = self.position.done.in_batches_of(batch_size);
-        if size.sharding == Sharding::RoundRobin {
-            // After a lost rank, what any has read for the step that failed cannot be read again.
-            batches = all
-                .iter()
-                .map(|&(_, passed)| passed)
-                .fold(batches, usize::max);
+        let is_empty = order.is_some() || deal.offset(deal.shards.len()) == 0;
+        if deal.items() == 0 && is_empty && self.position.epochs == 0 {
+            return Err(Error::setting("training data", "it has no items"));
         }
-        if self.position.is_in_slices() && batches == 0 {
-            let items = self.position.share_done * size.items.div_ceil(size.ranks) as f64;
-            batches = (items.round() as usize).div_ceil(batch_size.max(1)) * size.ranks;
-        }
-        shard.skip(batches, size.ranks);
-        self.catch_up(shard, interrupter)?;
-        if self.is_interrupted {
-            return Ok(());
-        }
-        self.position.done = EpochProgress {
-            batches,
-            batch_size,
+        let Some(place) = self.first_place((&deal, order), (source, model), interrupter)? else {
+            return Ok(None);
         };
-        self.adopt_pace(size, epochs);
-        if let Some(before) = batches.checked_sub(size.accumulation * size.ranks) {
+        let lengths = (parts.num_epochs, accumulation);
+        let laid_out = self.schedule.lay_out(&deal, lengths, &mut self.position);
+        self.optim.worker().all_ok(Call::Learner, laid_out)?;
+
+        let position = &mut self.position;
+        (position.order, position.share_done, self.has_recovered) = (order, 0.0, false);
+        position.done = EpochProgress {
+            place,
+            deal: deal.clone(),
+            idle_ranks: position.done.idle_ranks,
+            ..EpochProgress::default()
+        };
+        if place > 0 {
             // The flush may have a delayed gradient to apply, and no step before it.
-            self.move_schedule(size, before);
+            let step = deal.joined().saturating_mul(accumulation);
+            self.move_schedule(place.saturating_sub(step), &deal);
         }
-        Ok(())
+        pass.start(&deal, self.optim.worker().rank(), place);
+        while let Some(all) = self.poll(or_fail(pass.catch_up(), interrupter), interrupter)?
+            && all.contains(&false)
+        {}
+        Ok((!self.is_interrupted).then_some(deal))
     }
 
-    /// A schedule that was saved at another pace goes to where an unbroken run on these ranks would have it.
-    fn adopt_pace(&mut self, size: EpochSize, epochs: usize) {
-        let (position, pace) = (&mut self.position, self.pace);
-        let count = size.estimate(position.done.batch_size);
-        let moves = |pace, epochs: usize| {
-            count.map(|count| size.moves_in(count, pace).saturating_mul(epochs as u64))
-        };
-        if position.pace == pace {
-            return;
+    /// Collective. Saves with the fingerprints of all ranks.
+    fn save_within_epoch<M: LearnerModel>(
+        &mut self,
+        source: &Source<Input<M>>,
+        model: &M,
+    ) -> Result<()> {
+        if matches!(self.store, Store::None) {
+            return Ok(());
         }
-        let of_burn = self.burns_schedule.take();
-        let found = of_burn.and_then(|record| {
-            self.schedule
-                .moves_to(&record, moves(1, position.epochs.saturating_mul(2)))
-        });
-        let rescaled = position.steps.saturating_mul(position.pace as u64) / pace as u64;
-        position.steps = found.or(moves(pace, position.epochs)).unwrap_or(rescaled);
-        position.pace = pace;
-        if let Some((alone, here)) = moves(1, epochs).zip(moves(pace, epochs))
-            && self.optim.worker().rank() == 0
-            && alone > here
-            && self.schedule.ends_at(
-                alone,
-                (epochs as u64)
-                    .saturating_add(alone / 100)
-                    .min((alone - here) / 2),
-            )
-        {
-            log::warn!(
-                "the schedule ends after {alone} steps, as for one device, and this run takes \
-                 {here}; to run all of it, use `with_schedule_for_one_device`"
-            );
-        }
+        self.note_fingerprints(source, model);
+        let own = Ok(self.position.done.fingerprints.clone());
+        let all = self.optim.worker().all_gather(Call::Learner, own)?;
+        self.position.done.fingerprints = all.concat();
+        self.store.save(&mut self.optim, model, &self.position)
     }
 
-    /// Moves the schedule to the step that follows so many batches of this epoch.
-    fn move_schedule(&mut self, size: EpochSize, batches: usize) {
-        let moves = self.position.steps + size.moves_after(batches, self.position.pace);
+    /// Moves the schedule to the step that starts at `place` of this epoch.
+    fn move_schedule(&mut self, place: usize, deal: &Deal) {
+        let moves = self.position.steps + self.schedule.moves_until(place, deal).0;
         self.schedule.go_to(moves + 1);
     }
 

@@ -5,28 +5,33 @@ use std::sync::{Arc, Mutex};
 
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::tensor::Device;
-use burn::train::{Learner, LearnerModel, LearningResult, SupervisedTraining, TrainingStrategy};
+use burn::train::{
+    InferenceStep, Learner, LearnerModel, LearningResult, SupervisedTraining, TrainLoader,
+    TrainStep, TrainingStrategy, ValidLoader,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::agreement::device_of;
+use super::data::DistributedLoader;
 use super::gauges::Gauge;
 use super::rank::Rank;
 use super::silent::SilentRenderer;
-use super::strategy::{ParkedModel, Strategy};
+use super::strategy::{Given, ParkedModel, Strategy};
 use crate::comm::{Call, lock};
 use crate::compat::PerEpochLogger;
 use crate::error::message_of;
 use crate::optim::Store;
-use crate::{Checkpoints, CompressedOptimizer, Error, StepError};
+use crate::{BoxError, Checkpoints, CompressedOptimizer, Error, StepError};
 
 /// Takes the place of Burn's `Learner`, to run a `SupervisedTraining` on every rank.
 ///
-/// Each rank builds the same training, with loaders over all of the data. The ranks take the batches
-/// in turn, so N of them train as one device would with batches N times as large. Rank 0 has the
-/// dashboard, the logs and the metrics of all ranks' batches, and its early stopping ends every rank.
+/// The ranks share out the items of each epoch, so N of them train as one device would with their
+/// batches joined. Rank 0 has the dashboard, the logs and the metrics of all ranks' batches, and its
+/// early stopping ends every rank.
 ///
 /// ```
-/// # use burn::data::dataloader::{DataLoaderBuilder, batcher::Batcher};
+/// # use burn::data::dataloader::batcher::Batcher;
 /// # use burn::data::dataset::InMemDataset;
 /// # use burn::{module::Param, prelude::*};
 /// # use burn::train::{InferenceStep, RegressionOutput, TrainOutput, TrainStep};
@@ -54,20 +59,20 @@ use crate::{Checkpoints, CompressedOptimizer, Error, StepError};
 /// #         Tensor::<1>::from_floats(items.as_slice(), device).unsqueeze_dim(1)
 /// #     }
 /// # }
-/// # let loader = |items: [f32; 4]| DataLoaderBuilder::new(Column).batch_size(2).build(InMemDataset::new(items.into()));
 /// # let model = || Mean { value: Param::from_tensor(Tensor::zeros([1, 1], &Device::flex().autodiff())) };
 /// # let folder = tempfile::tempdir()?;
 /// use burn::optim::SgdConfig;
 /// use burn::train::SupervisedTraining;
-/// use burn_compress::{CompressedLearner, CompressedOptimizerConfig, run_threads};
+/// use burn_compress::{CompressedLearner, CompressedOptimizerConfig, DistributedLoaderBuilder, run_threads};
 ///
 /// // The model learns the mean of its data.
-/// let data = [1.0, 2.0, 4.0, 5.0];
+/// let items = InMemDataset::new(vec![1.0, 2.0, 4.0, 5.0]);
+/// let data = DistributedLoaderBuilder::new(Column).batch_size(2).shuffle(1).num_workers(2).build(items);
 /// let learnt = run_threads(2, |worker| {
-///     let training = SupervisedTraining::new(folder.path(), loader(data), loader(data));
 ///     let optim = CompressedOptimizerConfig::default().init(SgdConfig::new().init(), &worker)?;
-///     // Was `training.launch(Learner::new(model(), optim, 0.5))`.
-///     let result = CompressedLearner::new(model(), optim, 0.5).launch(training)?;
+///     let result = CompressedLearner::new(model(), optim, 0.5).launch_on(data.clone(), data.clone(), |train, valid| {
+///         SupervisedTraining::new(folder.path(), train, valid).num_epochs(1)
+///     })?;
 ///     Ok(result.model.value.val().into_scalar::<f32>())
 /// })?;
 /// assert_eq!(learnt, [3.0; 2]);
@@ -91,30 +96,43 @@ impl<M: LearnerModel> CompressedLearner<M> {
         }
     }
 
+    /// Like [`new`](Self::new), with a schedule that `build` makes from the number of steps in the whole run.
+    ///
+    /// The schedule then ends with the run, on any ranks and after any resume. For a linear decay, pass
+    /// `|steps| LinearLrSchedulerConfig::new(1e-3, 0.0, steps).init()`.
+    pub fn scheduled<S: Into<ModuleLrScheduler>, E: Into<BoxError>>(
+        model: M,
+        optim: CompressedOptimizer,
+        build: impl FnOnce(usize) -> Result<S, E> + Send + Sync + 'static,
+    ) -> Self {
+        let mut learner = Self::new(model, optim, 0.0);
+        let build = |steps| build(steps).map(Into::into).map_err(Into::into);
+        learner.rank.schedule.build = Some(Box::new(build));
+        learner
+    }
+
     /// Each rank's loaders hold only that rank's data, and it uses all of that. Off by default.
     ///
     /// It is for files that are spread over the machines, and for [`Worker::share`](crate::Worker::share).
-    /// Without it, every rank reads all of the data.
+    /// Without it, all ranks must have the same data.
     #[must_use]
     pub fn with_own_data(mut self, has_own_data: bool) -> Self {
         self.rank.has_own_data = has_own_data;
         self
     }
 
-    /// The schedule is that of a run on one device, with the loader's batch size. So on N ranks each
-    /// step moves it N times. By default a step moves it once.
+    /// Whether the schedule is that of a run on one device, with the loader's batch size. If so, each
+    /// step on N ranks moves it N times, and otherwise once.
+    ///
+    /// Without this call a step moves it once, but a decay that ends about where one device's run would is refused.
     #[must_use]
     pub fn with_schedule_for_one_device(mut self, is_for_one: bool) -> Self {
-        self.rank.pace = if is_for_one {
-            1
-        } else {
-            self.rank.optim.worker().size()
-        };
+        self.rank.schedule.is_for_one_device = Some(is_for_one);
         self
     }
 
     /// Says how an output of type `T` travels to rank 0, for the metrics. Ranks in other processes or
-    /// on other devices need it for a type of your own, and for Burn's own when those are large.
+    /// on other devices need it for a type of your own. For Burn's own, it saves sending them whole.
     ///
     /// `pack` gives any serde value, such as a tuple of `TensorData`, and may leave out what your
     /// metrics do not need.
@@ -124,7 +142,7 @@ impl<M: LearnerModel> CompressedLearner<M> {
         pack: fn(&T) -> S,
         unpack: fn(S, &Device) -> T,
     ) -> Self {
-        self.rank.packings.add(pack, unpack, false);
+        self.rank.packings.add(pack, unpack);
         self
     }
 
@@ -154,18 +172,64 @@ impl<M: LearnerModel> CompressedLearner<M> {
         self
     }
 
-    /// Trains. Every rank calls it, and gets the same model.
+    /// An unfinished epoch starts again where it cannot go on exactly, and so repeats items. By default
+    /// such a resume or recovery is refused.
     ///
-    /// It replaces any strategy that `training` has. With `SupervisedTraining::checkpoint` it goes on
+    /// That is with own data on other ranks, with changed data, and always under [`launch`](Self::launch).
+    #[must_use]
+    pub fn with_epoch_restart(mut self, restarts: bool) -> Self {
+        self.rank.restarts_epoch = restarts;
+        self
+    }
+
+    /// Trains on `train` and validates on `valid`. Every rank calls it, and gets the same model.
+    ///
+    /// `build` gives its two arguments to `SupervisedTraining::new`, and adds the metrics and the rest as
+    /// for one device. Any strategy is replaced. With `SupervisedTraining::checkpoint` the run goes on
     /// from Burn's own files, with empty residuals, unless its own checkpoint is as far.
     ///
     /// # Errors
     ///
     /// Those of the optimizer, and on every rank any that Burn would put into the result's `error`.
-    /// Also if the ranks' loaders differ in length, without [`with_own_data`](Self::with_own_data).
+    /// Also if the ranks' datasets differ without [`with_own_data`](Self::with_own_data), if a dataset
+    /// ignores its index, or if there is nothing to train on.
+    pub fn launch_on(
+        self,
+        train: DistributedLoader<<M as TrainStep>::Input>,
+        valid: DistributedLoader<<M as InferenceStep>::Input>,
+        build: impl FnOnce(TrainLoader<M>, ValidLoader<M>) -> SupervisedTraining<M>,
+    ) -> Result<LearningResult<M>, StepError<M>> {
+        let device = device_of(&self.model);
+        let stand_ins = (train.stand_in(&device), valid.stand_in(&device));
+        let training = build(Arc::clone(&stand_ins.0), Arc::clone(&stand_ins.1));
+        self.run(
+            training,
+            Some((train, stand_ins.0)),
+            Some((valid, stand_ins.1)),
+        )
+    }
+
+    /// Like [`launch_on`](Self::launch_on), for a training over Burn's own loaders.
+    ///
+    /// Those hide their data. So without [`with_own_data`](Self::with_own_data), every rank loads every
+    /// batch and keeps each N-th. First an extra pass checks that all ranks draw the same batches, by
+    /// running `InferenceStep::step` on some of them.
+    ///
+    /// # Errors
+    ///
+    /// As for `launch_on`, and if that check fails, as it does for a loader with several workers.
     pub fn launch(
         self,
         training: SupervisedTraining<M>,
+    ) -> Result<LearningResult<M>, StepError<M>> {
+        self.run(training, None, None)
+    }
+
+    fn run(
+        self,
+        training: SupervisedTraining<M>,
+        train: Given<<M as TrainStep>::Input>,
+        valid: Given<<M as InferenceStep>::Input>,
     ) -> Result<LearningResult<M>, StepError<M>> {
         let Self { model, mut rank } = self;
         let model = rank.optim.broadcast(model)?;
@@ -195,6 +259,8 @@ impl<M: LearnerModel> CompressedLearner<M> {
         let strategy = Strategy {
             rank: Arc::clone(&rank),
             model: Arc::clone(&model),
+            train,
+            valid,
         };
         let training =
             training.with_training_strategy(TrainingStrategy::Custom(Arc::new(strategy)));

@@ -13,8 +13,8 @@ use burn::train::ItemLazy;
 use serde::{Deserialize, Serialize};
 
 use super::packing::Packing;
-use crate::BoxError;
 use crate::comm::lock;
+use crate::{BoxError, Error};
 
 /// One batch's output.
 pub(super) struct BatchOutput<T> {
@@ -61,8 +61,6 @@ pub(super) struct Placement {
     /// Whether the rank shares its process and its device with rank 0.
     pub is_with_rank_0: bool,
     pub device: Device,
-    /// The most bytes of one of Burn's outputs that are worth sending.
-    pub limit: usize,
 }
 
 pub(super) struct OutputGather<T> {
@@ -72,9 +70,6 @@ pub(super) struct OutputGather<T> {
     packed: Vec<PackedOutput>,
     /// The learning rates of the steps since the last poll.
     rates: Vec<Option<ModuleLearningRate>>,
-    /// Why this rank's outputs stay here, if they do.
-    pub unsent_reason: Option<String>,
-    pub has_met_limit: bool,
 }
 
 impl<T: ItemLazy + 'static> OutputGather<T> {
@@ -82,17 +77,23 @@ impl<T: ItemLazy + 'static> OutputGather<T> {
         placement: Placement,
         packing: Option<Arc<Packing<T>>>,
         is_for_training: bool,
-    ) -> Self {
-        let is_stuck = !placement.is_with_rank_0 && packing.is_none();
-        Self {
+    ) -> Result<Self, Error> {
+        if !placement.is_with_rank_0 && packing.is_none() {
+            let reason = format!(
+                "the metrics need each `{}` of rank {}, which is in another process or on another \
+                 device than rank 0; say how to send it with `with_output`",
+                type_name::<T>(),
+                placement.rank
+            );
+            return Err(Error::setting("output", reason));
+        }
+        Ok(Self {
             mailbox: mailbox((placement.job, is_for_training)),
-            unsent_reason: is_stuck.then(|| format!("it cannot send a `{}`", type_name::<T>())),
-            has_met_limit: false,
             placement,
             packing,
             packed: Vec::new(),
             rates: Vec::new(),
-        }
+        })
     }
 
     /// Queues the outputs of one step for rank 0, each with its count of items. Every rank calls it for every step.
@@ -101,7 +102,7 @@ impl<T: ItemLazy + 'static> OutputGather<T> {
         outputs: Vec<(T, usize)>,
         rate: Option<ModuleLearningRate>,
     ) -> Result<(), BoxError> {
-        let Placement { rank, limit, .. } = self.placement;
+        let rank = self.placement.rank;
         for (output, items) in outputs {
             if self.placement.is_with_rank_0 {
                 // Rank 0's own outputs go straight to Burn, which syncs them itself.
@@ -114,25 +115,12 @@ impl<T: ItemLazy + 'static> OutputGather<T> {
                         rate,
                     }),
                 ));
-            } else if let Some(packing) = self
-                .packing
-                .as_ref()
-                .filter(|_| self.unsent_reason.is_none())
-            {
-                let (output, step) = ((packing.pack)(&output)?, self.rates.len());
-                if packing.is_burns && rate.is_some() && output.len() > limit {
-                    let bytes = output.len();
-                    self.unsent_reason = Some(format!(
-                        "an output has {bytes} bytes, and it sends up to {limit}"
-                    ));
-                    self.has_met_limit = true;
-                } else {
-                    self.packed.push(PackedOutput {
-                        output,
-                        items,
-                        step,
-                    });
-                }
+            } else if let Some(packing) = &self.packing {
+                self.packed.push(PackedOutput {
+                    output: (packing.pack)(&output)?,
+                    items,
+                    step: self.rates.len(),
+                });
             }
         }
         self.rates.push(rate);

@@ -20,8 +20,6 @@ type Unpack<T> = dyn Fn(&[u8], &Device) -> Result<T, BoxError> + Send + Sync;
 pub(super) struct Packing<T> {
     pub pack: Box<Pack<T>>,
     pub unpack: Box<Unpack<T>>,
-    /// Whether the type is one of Burn's own. Nobody has asked for those to be sent, so their size is limited.
-    pub is_burns: bool,
 }
 
 /// A packing for each type that has one. Of two for one type, the later is used.
@@ -32,7 +30,6 @@ impl Packings {
         &mut self,
         pack: fn(&T) -> S,
         unpack: fn(S, &Device) -> T,
-        is_burns: bool,
     ) {
         self.0.push(Arc::new(Packing::<T> {
             pack: Box::new(move |output| {
@@ -44,7 +41,6 @@ impl Packings {
                 let plain = ciborium::from_reader(bytes)?;
                 Ok(catch_fault(|| unpack(plain, device))?)
             }),
-            is_burns,
         }));
     }
 
@@ -54,6 +50,24 @@ impl Packings {
             .rev()
             .find_map(|any| Arc::clone(any).downcast().ok())
     }
+}
+
+/// The loss, the output and the targets, if `output` has one of Burn's own types.
+pub(super) fn tensors_of(output: &dyn Any) -> Option<[TensorData; 3]> {
+    macro_rules! read {
+        ($($output:ty: $field:ident),+) => {
+            None$(.or_else(|| {
+                let one = output.downcast_ref::<$output>()?;
+                Some([one.loss.to_data(), one.$field.to_data(), one.targets.to_data()])
+            }))+
+        };
+    }
+    read!(
+        ClassificationOutput: output,
+        MultiLabelClassificationOutput: output,
+        RegressionOutput: output,
+        SequenceOutput: logits
+    )
 }
 
 fn upload<const D: usize, K: Basic>(data: TensorData, device: &Device) -> Tensor<D, K> {
@@ -71,7 +85,6 @@ impl Default for Packings {
                 |[loss, output, targets], device| {
                     <$output>::new(upload(loss, device), upload(output, device), upload(targets, device))
                 },
-                true,
             );)+};
         }
         add!(
@@ -98,7 +111,6 @@ impl Default for Packings {
                     upload(targets, device),
                 )
             },
-            true,
         );
         packings
     }

@@ -6,10 +6,8 @@ use burn::train::{Interrupter, ItemLazy, LearnerEvent, TrainingItem};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::cursor::Cursor;
 use super::output_gather::{BatchOutput, OutputGather, PackedOutput};
 use super::rank::Rank;
-use super::sharder::{EpochShard, Sharder, Sharding};
 use crate::Result;
 use crate::comm::Call;
 
@@ -117,47 +115,5 @@ impl Rank {
         let values = all.into_iter().map(|(value, _)| value).collect();
         let packed = packed.into_iter().flatten().flatten().collect();
         Ok(((!self.is_interrupted).then_some(values), packed))
-    }
-
-    /// Ranks whose batches differ in size would cut the data at different places, so they take even slices.
-    pub fn check_sizes<B>(
-        &mut self,
-        sharder: &mut Sharder<B>,
-        (epoch, whole): (usize, &mut Cursor<B>),
-        interrupter: &Interrupter,
-    ) -> Result<()> {
-        let Some(loader) = whole
-            .loader
-            .filter(|_| sharder.sharding != Sharding::OwnData)
-        else {
-            return Ok(());
-        };
-        let sizes = self.poll(
-            or_fail(sharder.batch_size(epoch, whole), interrupter),
-            interrupter,
-        )?;
-        if let Some(sizes) = sizes.filter(|sizes| sizes.iter().any(|&size| size != sizes[0]))
-            && loader.num_items() > 0
-        {
-            if self.is_first() {
-                log::warn!(
-                    "the ranks' batches have {sizes:?} items, so each takes one slice of the data, which must not be sorted"
-                );
-            }
-            *sharder = Sharder::in_even_slices(loader, |slice| slice, self.optim.worker());
-        }
-        Ok(())
-    }
-
-    /// Drops batches until every rank is at its first batch, or is interrupted.
-    pub fn catch_up<B>(
-        &mut self,
-        shard: &mut EpochShard<B>,
-        interrupter: &Interrupter,
-    ) -> Result<()> {
-        while let Some(all) = self.poll(or_fail(shard.catch_up(), interrupter), interrupter)?
-            && all.contains(&false)
-        {}
-        Ok(())
     }
 }

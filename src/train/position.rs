@@ -2,32 +2,56 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::data::{Deal, Order, Shard};
+use super::probe::Fingerprint;
 use crate::layout::Version;
 
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Position {
-    version: Version<3>,
+    version: Version<4>,
+    /// The epochs whose training is done.
     pub epochs: usize,
-    /// How often the schedule moved in those epochs. Version 2 counts the next epoch's moves too.
+    /// Whether the last of those has yet to be validated.
+    #[serde(default)]
+    pub owes_validation: bool,
+    /// How often the schedule moved in those epochs.
     pub steps: u64,
-    /// Only in version 2: the share of its slice that each rank has done of the next epoch.
+    /// For how many items the schedule moved once, or 0 if that is not known.
     #[serde(default)]
-    pub share_done: f64,
-    /// For how many ranks' batches the schedule moved once, or 0 if that is not known.
+    pub stride: usize,
+    /// The order of rank 0, if its loader is a `DistributedLoader`.
     #[serde(default)]
-    pub pace: usize,
+    pub order: Option<Order>,
     #[serde(default)]
     pub done: EpochProgress,
+    /// Only in version 3: for how many ranks' batches the schedule moved once.
+    #[serde(default, skip_serializing)]
+    pub pace: usize,
+    /// Only in version 2: the share of its slice that each rank has done of the next epoch.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub share_done: f64,
 }
 
 /// What the ranks have done of the next epoch.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub(super) struct EpochProgress {
-    /// The batches of all ranks together, as if none had run out.
+    pub place: usize,
+    pub deal: Deal,
+    /// How many ranks had no batch in the last step.
+    pub idle_ranks: usize,
+    /// For some ranks, the fingerprints of batches that Burn's loader gives in a new run.
+    pub fingerprints: Vec<(usize, Vec<Fingerprint>)>,
+    /// Only in version 3, in place of `place`.
+    #[serde(skip_serializing_if = "is_zero")]
     pub batches: usize,
+    #[serde(skip_serializing_if = "is_zero")]
     pub batch_size: usize,
+}
+
+fn is_zero<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Position {
@@ -38,15 +62,24 @@ impl Position {
         }
     }
 
-    /// Whether a version 2 checkpoint was saved within an epoch, which it had cut into slices.
-    pub fn is_in_slices(&self) -> bool {
-        self.share_done > 0.0
+    /// The epochs that are trained and validated.
+    pub fn whole_epochs(&self) -> usize {
+        self.epochs.saturating_sub(self.owes_validation.into())
     }
-}
 
-impl EpochProgress {
-    /// How many batches of that size hold as many items.
-    pub fn in_batches_of(self, batch_size: usize) -> usize {
-        self.batches.saturating_mul(self.batch_size) / batch_size.max(1)
+    /// The place in the next epoch, if a checkpoint of version 2 or 3 was saved within that.
+    pub fn older_place(&self, deal: &Deal) -> Option<usize> {
+        let (batches, size) = (self.done.batches, self.done.batch_size);
+        let Shard { items, batch_size } = deal.shards[0];
+        let rounds = if self.share_done > 0.0 {
+            // Slices of shared data are no prefix of any order, so that epoch starts again.
+            let items = (self.share_done * items as f64).round() as usize;
+            items.div_ceil(batch_size.max(1)) * usize::from(deal.has_own_data)
+        } else if deal.has_own_data {
+            (batches > 0).then_some(batches / deal.shards.len())?
+        } else {
+            return (batches > 0).then_some(batches.saturating_mul(size));
+        };
+        Some(rounds.saturating_mul(deal.joined()))
     }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use burn::optim::lr_scheduler::LrSchedulerRecord;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 
 use super::packing::Packings;
 use super::position::Position;
+use super::probe::Fingerprint;
 use super::schedule::Schedule;
 use crate::optim::Store;
 use crate::{BoxError, CompressedOptimizer, Error, Stats};
@@ -14,13 +14,10 @@ use crate::{BoxError, CompressedOptimizer, Error, Stats};
 pub(super) struct Rank {
     pub optim: CompressedOptimizer,
     pub schedule: Schedule,
-    /// For how many ranks' batches the schedule moves once. A lost rank does not change the pace.
-    pub pace: usize,
-    /// The scheduler's state, if the run resumes from one of Burn's own checkpoints.
-    pub burns_schedule: Option<LrSchedulerRecord>,
     pub store: Store,
     pub recovers: bool,
     pub has_own_data: bool,
+    pub restarts_epoch: bool,
     pub packings: Packings,
     pub position: Position,
     /// The optimizer's latest statistics, which the metrics' thread reads.
@@ -30,7 +27,10 @@ pub(super) struct Rank {
     pub fault: Option<BoxError>,
     /// Only a poll sets this, since an interrupter can fire at any time, and on one rank alone.
     pub is_interrupted: bool,
-    has_warned: bool,
+    /// Whether the position is from before a rank was lost.
+    pub has_recovered: bool,
+    /// This rank's fingerprints of Burn's training loader, or why it has none.
+    pub fingerprints: Option<Result<Vec<Fingerprint>, String>>,
 }
 
 /// Like `?`, for a function that must hand `$model` back with its error.
@@ -47,20 +47,20 @@ pub(super) use or_return;
 impl Rank {
     pub fn new(optim: CompressedOptimizer, scheduler: ModuleLrScheduler) -> Self {
         Self {
-            pace: optim.worker().size(),
             optim,
             schedule: Schedule::new(scheduler),
-            burns_schedule: None,
             store: Store::None,
             recovers: false,
             has_own_data: false,
+            restarts_epoch: false,
             packings: Packings::default(),
             position: Position::default(),
             stats: Arc::default(),
             error: None,
             fault: None,
             is_interrupted: false,
-            has_warned: false,
+            has_recovered: false,
+            fingerprints: None,
         }
     }
 
@@ -70,19 +70,5 @@ impl Rank {
 
     pub fn failure(&self, cause: impl Into<BoxError>) -> Error {
         Error::rank_failed(self.optim.worker().rank(), cause)
-    }
-
-    /// `reasons` says for each rank why its outputs do not reach rank 0.
-    pub fn warn_of_metrics<'a>(&mut self, reasons: impl Iterator<Item = &'a Option<String>>) {
-        let found = reasons
-            .enumerate()
-            .find_map(|(rank, reason)| Some((rank, reason.as_ref()?)));
-        if let Some((rank, reason)) = found.filter(|_| self.is_first() && !self.has_warned) {
-            self.has_warned = true;
-            log::warn!(
-                "the metrics leave out the batches of rank {rank}, as {reason}, and rank 0 \
-                 validates alone; use `with_output` to send what they need"
-            );
-        }
     }
 }

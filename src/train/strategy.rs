@@ -4,11 +4,15 @@ use std::sync::{Arc, Mutex};
 
 use burn::module::Module;
 use burn::optim::SgdConfig;
+use burn::tensor::Device;
 use burn::train::{
-    Learner, LearnerModel, LearningResult, SupervisedLearningStrategy,
-    SupervisedTrainingEventProcessor, TrainLoader, TrainingComponents, ValidLoader,
+    InferenceStep, Learner, LearnerModel, LearningResult, SupervisedLearningStrategy,
+    SupervisedTrainingEventProcessor, TrainLoader, TrainStep, TrainingComponents, ValidLoader,
 };
 
+use super::agreement::device_of;
+use super::data::{DistributedLoader, Indexed, Loader, Replayed, Source};
+use super::fit::Sources;
 use super::position::Position;
 use super::rank::Rank;
 #[cfg(unix)]
@@ -16,7 +20,7 @@ use super::terminal::StdoutRedirect;
 use crate::comm::{Call, lock};
 use crate::compat::FloatSnapshot;
 use crate::compat::records_of;
-use crate::{Result, StepError};
+use crate::{Error, Result, StepError};
 
 /// Holds the model while Burn picks its renderer, and loads any checkpoint of its own into a clone.
 pub(super) struct ParkedModel<M> {
@@ -43,14 +47,33 @@ impl<M: Module> ParkedModel<M> {
     }
 }
 
-pub(super) struct Strategy<M> {
+/// A loader of `launch_on`, and what stands in for it in the `SupervisedTraining`.
+pub(super) type Given<B> = Option<(DistributedLoader<B>, Loader<B>)>;
+
+pub(super) struct Strategy<M: LearnerModel> {
     pub rank: Arc<Mutex<Rank>>,
     /// The model waits here until training starts.
     pub model: Arc<Mutex<Option<ParkedModel<M>>>>,
+    pub train: Given<<M as TrainStep>::Input>,
+    pub valid: Given<<M as InferenceStep>::Input>,
 }
 
 /// A strategy with Burn's default `train`. `Strategy` overrides that method, and calls the default through this.
-struct DefaultTrain<'a>(&'a Mutex<Rank>);
+struct DefaultTrain<'a, M: LearnerModel>(&'a Strategy<M>);
+
+fn source<B>(given: &Given<B>, burns: &Loader<B>, device: Device) -> Result<Source<B>> {
+    match given {
+        None => Ok(Source::Replayed(Replayed::new(burns, &device))),
+        Some((loader, stand_in)) if Arc::ptr_eq(stand_in, burns) => {
+            Indexed::new(loader.clone(), device).map(Source::Indexed)
+        }
+        Some(_) => Err(Error::setting(
+            "training",
+            "the closure of `launch_on` must give its two loaders to `SupervisedTraining::new`, as they \
+             are and in that order",
+        )),
+    }
+}
 
 impl Rank {
     /// Keeps the error for `launch`, since a strategy cannot return one.
@@ -84,7 +107,7 @@ impl Rank {
             .and_then(|_| records_of(learner, &parts.event_store));
         if let Some((optimizer, scheduler)) = records {
             self.optim.start_from(optimizer);
-            self.burns_schedule = Some(scheduler);
+            self.schedule.burns_record = Some(scheduler);
         }
         self.optim.broadcast(learner.model())
     }
@@ -101,12 +124,12 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy<M> {
         let (mut rank, model) = (lock(&self.rank), lock(&self.model).take());
         let model = rank.start(model.expect("it trains once"), &learner, &components);
         let model = model.unwrap_or_else(|failed| rank.note(failed));
-        components.checkpoint = Some(rank.position.epochs);
+        components.checkpoint = Some(rank.position.whole_epochs());
         components.summary.take_if(|_| !rank.is_first());
         drop((rank, learner));
         // This learner only carries the model to `fit`, so its optimizer is never used.
         let learner = Learner::new(model, SgdConfig::new().init(), 0.0);
-        DefaultTrain(&self.rank).train(learner, train, valid, components)
+        DefaultTrain(self).train(learner, train, valid, components)
     }
 
     fn fit(
@@ -117,11 +140,11 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy<M> {
         valid: ValidLoader<M>,
         first_epoch: usize,
     ) -> (M, SupervisedTrainingEventProcessor<M>) {
-        DefaultTrain(&self.rank).fit(components, learner, train, valid, first_epoch)
+        DefaultTrain(self).fit(components, learner, train, valid, first_epoch)
     }
 }
 
-impl<M: LearnerModel> SupervisedLearningStrategy<M> for DefaultTrain<'_> {
+impl<M: LearnerModel> SupervisedLearningStrategy<M> for DefaultTrain<'_, M> {
     fn fit(
         &self,
         mut components: TrainingComponents<M>,
@@ -130,10 +153,18 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for DefaultTrain<'_> {
         valid: ValidLoader<M>,
         _: usize,
     ) -> (M, SupervisedTrainingEventProcessor<M>) {
-        let (mut rank, mut model) = (lock(self.0), learner.model());
+        let (mut rank, mut model) = (lock(&self.0.rank), learner.model());
         drop(learner);
         if rank.error.is_none() {
-            let fitted = rank.fit(model, train, valid, &mut components);
+            let device = device_of(&model);
+            let sources = source(&self.0.train, &train, device.clone()).and_then(|train| {
+                let valid = source(&self.0.valid, &valid, device.without_autodiff())?;
+                Ok(Sources { train, valid })
+            });
+            let fitted = match rank.optim.worker().all_ok(Call::Learner, sources) {
+                Ok(sources) => rank.fit(model, sources, &mut components),
+                Err(error) => Err(StepError::new(error, model)),
+            };
             model = fitted.unwrap_or_else(|failed| rank.note(failed));
         }
         (model, components.event_processor)

@@ -109,9 +109,6 @@ fn images_of_other_sizes_have_the_statistics_of_all_their_pixels() {
     });
     // After the job it is a plain layer, with the same paths.
     let norm = norms.unwrap().remove(1);
-    // The Learner tells it from a plain layer by this.
-    let printed = encoder(device, |_| norm.clone()).to_string();
-    assert_eq!(printed.matches("SyncBatchNorm").count(), 1);
     assert_close(&floats(&norm), &floats(&plain), 1e-6);
     let loaded = BatchNormConfig::new(2)
         .init(device)

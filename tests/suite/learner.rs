@@ -4,8 +4,12 @@
 
 mod counter;
 mod dealing;
+mod drawn;
+mod finished;
 mod metrics;
 mod programs;
+mod run;
+mod schedule;
 mod steps;
 
 use std::path::Path;
@@ -17,16 +21,16 @@ use burn::data::dataloader::{DataLoader, DataLoaderBuilder};
 use burn::data::dataset::{Dataset, DatasetError, InMemDataset};
 use burn::module::Param;
 use burn::optim::lr_scheduler::exponential::ExponentialLrSchedulerConfig;
-use burn::optim::lr_scheduler::linear::LinearLrSchedulerConfig;
 use burn::prelude::*;
 use burn::train::metric::LossMetric;
 use burn::train::metric::store::{Aggregate, Direction, Split};
 use burn::train::{
     InferenceStep, LearnerSummary, MetricEarlyStoppingStrategy, RegressionOutput,
-    StoppingCondition, SupervisedTraining, TrainOutput, TrainStep,
+    StoppingCondition, SupervisedTraining, TrainLoader, TrainOutput, TrainStep,
 };
 use burn_compress::{
-    Checkpoints, CompressedLearner, CompressedOptimizerConfig, Method, Worker, run_threads,
+    Checkpoints, CompressedLearner, CompressedOptimizerConfig, DistributedLoaderBuilder, Method,
+    Worker, run_threads,
 };
 use tempfile::TempDir;
 
@@ -99,14 +103,25 @@ fn loader(centre: f32) -> DataLoaderBuilder<u64, Tensor<2>> {
     DataLoaderBuilder::new(Around(centre)).batch_size(2)
 }
 
+fn data(centre: f32) -> DistributedLoaderBuilder<u64, Tensor<2>> {
+    DistributedLoaderBuilder::new(Around(centre)).batch_size(2)
+}
+
 fn seeds(items: u64) -> InMemDataset<u64> {
     InMemDataset::new((0..items).collect())
 }
 
 /// The validation items lie the other way, so their loss only ever rises.
 fn training(folder: &Path, train: Arc<dyn DataLoader<Tensor<2>>>) -> SupervisedTraining<Centre> {
-    let training = SupervisedTraining::new(folder, train, loader(-3.0).build(seeds(5)));
-    training
+    validated_on(folder, train, loader(-3.0).build(seeds(5)))
+}
+
+fn validated_on(
+    folder: &Path,
+    train: TrainLoader<Centre>,
+    valid: TrainLoader<Centre>,
+) -> SupervisedTraining<Centre> {
+    SupervisedTraining::new(folder, train, valid)
         .metrics((LossMetric::new(),))
         .with_application_logger(None)
 }
@@ -120,9 +135,14 @@ fn rank_0_logs_the_ratio_and_the_loss_on_the_whole_validation_set() {
     let folder = TempDir::new().unwrap();
     let config = small_config("1bit").with_block_size(128);
     let models = run_threads(2, |worker| {
-        let training = training(folder.path(), loader(3.0).num_workers(2).build(seeds(200)));
         let learner = CompressedLearner::new(Centre::new(), sgd(&config, &worker), 0.05);
-        Ok(learner.launch(training.with_default_checkpointers())?.model)
+        let (train, valid) = (
+            data(3.0).num_workers(2).build(seeds(200)),
+            data(-3.0).build(seeds(5)),
+        );
+        let build =
+            |train, valid| validated_on(folder.path(), train, valid).with_default_checkpointers();
+        Ok(learner.launch_on(train, valid, build)?.model)
     });
     let metrics = LearnerSummary::new(folder.path(), &["Loss", "Compression Ratio"])
         .unwrap()
@@ -327,20 +347,17 @@ fn survivors_deal_the_data_again_and_go_on_where_they_were() {
             ..Cluster::of(&[0; 3])
         };
         let results = cluster.run(|worker, node| {
-            let train = counter::loader(2)
-                .shuffle(1)
-                .build(Watched(24, move |_| node.arm_if(true)));
-            let schedule = LinearLrSchedulerConfig::new(0.1, 0.0, 5 * 4)
-                .init()
-                .unwrap();
-            let result = CompressedLearner::new(
-                Counter::new(24),
-                sgd(&small_config("none"), &worker),
-                schedule,
-            )
-            .with_checkpoint_parts(Checkpoints::new(folder.path().join("parts")))
-            .with_recovery(true)
-            .launch(counter::training(folder.path(), train).num_epochs(5));
+            let model = Counter::new(24);
+            model.watch(move |_| node.arm_if(true));
+            let optim = sgd(&small_config("none"), &worker);
+            let [train, valid] =
+                [24, 4].map(|items| counter::data(2).shuffle(1).build(seeds(items)));
+            let result = CompressedLearner::scheduled(model, optim, schedule::decay)
+                .with_checkpoint_parts(Checkpoints::new(folder.path().join("parts")))
+                .with_recovery(true)
+                .launch_on(train, valid, |train, valid| {
+                    counter::validated_on(folder.path(), train, valid).num_epochs(5)
+                });
             result.map_or_else(
                 |failed| (false, failed.into_model()),
                 |result| (true, result.model),
@@ -348,11 +365,11 @@ fn survivors_deal_the_data_again_and_go_on_where_they_were() {
         });
         let (has_ended, mut models): (Vec<bool>, Vec<Counter>) = results.into_iter().unzip();
         assert_eq!(has_ended, [0, 1, 2].map(|other| other != rank));
-        // Only batches of the step that failed are left out, or done again.
+        // Only batches of the step that failed are done again.
         let trained: Vec<u64> = models.iter().flat_map(Counter::trained).collect();
         let times = |item| trained.iter().filter(|&&other| other == item).count();
         assert!(
-            (0..24).all(|item| (4..=6).contains(&times(item)))
+            (0..24).all(|item| (5..=6).contains(&times(item)))
                 && trained.len().abs_diff(5 * 24) <= 6
         );
 
@@ -364,10 +381,7 @@ fn survivors_deal_the_data_again_and_go_on_where_they_were() {
         // The schedule was for 3 ranks, and ends with the run all the same.
         let rates = models[1].rates();
         assert!(rates.is_sorted_by(|a, b| a >= b), "{rates:?}");
-        assert!(
-            (0.004..0.011).contains(&rates[rates.len() - 1]),
-            "{rates:?}"
-        );
+        assert!((0.04..0.11).contains(&rates[rates.len() - 1]), "{rates:?}");
     }
 }
 
@@ -383,14 +397,16 @@ fn a_rank_that_takes_the_place_of_rank_0_stops_early_too() {
         ..Cluster::of(&[0; 2])
     };
     let results = cluster.run(|worker, node| {
-        node.arm_if(true);
         let read = Arc::new(AtomicUsize::new(0));
         let count = Arc::clone(&read);
         let data = Watched(8, move |_| _ = count.fetch_add(1, Ordering::Relaxed));
+        node.arm_if(true);
         let training = training(folder.path(), loader(3.0).build(data));
         let result =
             CompressedLearner::new(Centre::new(), sgd(&small_config("none"), &worker), 0.01)
+                .with_own_data(true)
                 .with_recovery(true)
+                .with_epoch_restart(true)
                 .launch(training.num_epochs(50).early_stopping(stopping_after(6)));
         result.ok().map(|_| read.load(Ordering::Relaxed))
     });
@@ -400,17 +416,32 @@ fn a_rank_that_takes_the_place_of_rank_0_stops_early_too() {
     );
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Slices,
+    Burns,
+    Distributed,
+}
+
 /// Two epochs on 2 ranks. `on_read` gets each item's index. Returns the weights, and if it was stopped.
-fn launch_in_parts(folder: &Path, on_read: fn(usize), in_slices: bool) -> (Vec<f32>, bool) {
+fn launch_in_parts(folder: &Path, on_read: fn(usize), way: Way) -> (Vec<f32>, bool) {
     let results = run_threads(2, |worker| {
         let mut optim = sgd(&small_config("none"), &worker);
         optim.stop_on_signals()?;
         let schedule = ExponentialLrSchedulerConfig::new(0.1, 0.9).init().unwrap();
-        let train = shuffled(Watched(25, on_read), in_slices.then_some(&worker));
-        let result = CompressedLearner::new(Centre::new(), optim, schedule)
-            .with_own_data(in_slices)
-            .with_checkpoint_parts(Checkpoints::new(folder.join("resume")))
-            .launch(training(folder, train).num_epochs(2))?;
+        let learner = CompressedLearner::new(Centre::new(), optim, schedule)
+            .with_own_data(way == Way::Slices)
+            .with_checkpoint_parts(Checkpoints::new(folder.join("resume")));
+        let items = Watched(25, on_read);
+        let result = if way == Way::Distributed {
+            let train = data(3.0).shuffle(5).random_items(true).build(items);
+            learner.launch_on(train, data(-3.0).build(seeds(5)), |train, valid| {
+                validated_on(folder, train, valid).num_epochs(2)
+            })?
+        } else {
+            let train = shuffled(items, (way == Way::Slices).then_some(&worker));
+            learner.launch(training(folder, train).num_epochs(2))?
+        };
         Ok((result.model.weights(), result.interrupted.is_some()))
     });
     results.unwrap().remove(0)
@@ -430,26 +461,35 @@ fn a_signal_stops_it_within_an_epoch_and_it_resumes_to_the_same_bits() {
                     std::thread::sleep(std::time::Duration::from_millis(200));
                 }
             },
-            false,
+            Way::Distributed,
         );
         assert!(is_stopped);
     });
     cast.succeed(&[], "stopped");
     assert!(!cast.folder().join("valid/epoch-1").exists());
-    let unbroken = launch_in_parts(TempDir::new().unwrap().path(), |_| {}, false);
-    assert_eq!(launch_in_parts(cast.folder(), |_| {}, false), unbroken);
+    let unbroken = launch_in_parts(TempDir::new().unwrap().path(), |_| {}, Way::Distributed);
+    assert_eq!(
+        launch_in_parts(cast.folder(), |_| {}, Way::Distributed),
+        unbroken
+    );
 }
 
-/// Both are `launch_in_parts`, stopped within its first epoch.
+/// All are `launch_in_parts`, stopped within its first epoch.
 #[test]
-fn the_fixtures_of_versions_2_and_3_open() {
-    for (name, in_slices) in [("learner_v2", true), ("learner_v3", false)] {
+fn the_fixtures_of_versions_2_to_4_open() {
+    for (name, way) in [
+        ("learner_v2", Way::Slices),
+        ("learner_v3", Way::Burns),
+        ("learner_v3", Way::Distributed),
+        ("learner_v4", Way::Distributed),
+        ("learner_v4_fingerprints", Way::Burns),
+    ] {
         let [fresh, resumed] = [(); 2].map(|()| TempDir::new().unwrap());
         copy_folder(&fixture(name), &resumed.path().join("resume"));
-        let (weights, _) = launch_in_parts(resumed.path(), |_| {}, in_slices);
+        let (weights, _) = launch_in_parts(resumed.path(), |_| {}, way);
         assert_close(
             &weights,
-            &launch_in_parts(fresh.path(), |_| {}, in_slices).0,
+            &launch_in_parts(fresh.path(), |_| {}, way).0,
             1e-4,
         );
         let steps_logged = |folder: &TempDir| {
@@ -461,22 +501,11 @@ fn the_fixtures_of_versions_2_and_3_open() {
 }
 
 #[test]
-fn an_epoch_of_version_2_ends_in_the_slices_that_it_began_in() {
-    let run = |in_slices: bool| {
-        let folder = TempDir::new().unwrap();
-        copy_folder(&fixture("learner_v2"), &folder.path().join("resume"));
-        let results = run_threads(2, |worker| {
-            let train = shuffled(seeds(25), in_slices.then_some(&worker));
-            let learner =
-                CompressedLearner::new(Centre::new(), sgd(&small_config("none"), &worker), 0.1)
-                    .with_own_data(in_slices)
-                    .with_checkpoint_parts(Checkpoints::new(folder.path().join("resume")));
-            Ok(learner
-                .launch(training(folder.path(), train))?
-                .model
-                .weights())
-        });
-        results.unwrap()
-    };
-    assert_eq!(run(false), run(true));
+fn an_epoch_of_version_2_over_shared_data_starts_again() {
+    let folder = TempDir::new().unwrap();
+    copy_folder(&fixture("learner_v2"), &folder.path().join("resume"));
+    launch_in_parts(folder.path(), |_| {}, Way::Distributed);
+    let log = std::fs::read_to_string(folder.path().join("train/epoch-1/Loss.log"));
+    // A line for each of its 13 batches, and one for the epoch.
+    assert_eq!(log.unwrap().lines().count(), 14);
 }

@@ -14,17 +14,27 @@ use burn::train::{
     InferenceStep, Learner, LearnerSummary, RegressionOutput, SupervisedTraining, TrainOutput,
     TrainStep,
 };
+use burn_compress::DistributedLoaderBuilder;
 
 use super::seeds;
 use crate::support::{tensor, values};
 
 pub type Loader = Arc<dyn DataLoader<Vec<u64>>>;
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Log {
     pub trained: Vec<Vec<u64>>,
     pub validated: Vec<u64>,
     rates: Vec<f64>,
+    /// Under SGD, the first weight is then the sum of the rates.
+    pub has_constant_gradient: bool,
+    watcher: Option<Box<dyn Fn(usize) + Send>>,
+}
+
+impl std::fmt::Debug for Log {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Log")
+    }
 }
 
 #[derive(Module, Debug)]
@@ -44,6 +54,11 @@ impl Counter {
             average: RunningState::new(zeros()),
             log: Arc::default(),
         }
+    }
+
+    /// Calls `watcher` after each training batch, with the number of those so far.
+    pub fn watch(&self, watcher: impl Fn(usize) + Send + 'static) {
+        self.log.lock().unwrap().watcher = Some(Box::new(watcher));
     }
 
     pub fn weights(&self) -> Vec<f32> {
@@ -73,10 +88,17 @@ impl TrainStep for Counter {
     fn step(&self, items: Vec<u64>) -> TrainOutput<RegressionOutput> {
         let indices: Vec<i32> = items.iter().map(|&item| item as i32).collect();
         let indices = Tensor::from_ints(&indices[..], &self.weights.device());
-        let loss = (self.weights.val().select(0, indices) - 1.0)
-            .square()
-            .mean();
-        self.log.lock().unwrap().trained.push(items.clone());
+        let mut log = self.log.lock().unwrap();
+        let loss = match log.has_constant_gradient {
+            true => -self.weights.val().sum(),
+            false => (self.weights.val().select(0, indices) - 1.0)
+                .square()
+                .mean(),
+        };
+        log.trained.push(items.clone());
+        log.watcher
+            .iter()
+            .for_each(|watcher| watcher(log.trained.len()));
         TrainOutput::new(self, loss.backward(), output(&items))
     }
 
@@ -114,6 +136,10 @@ impl Batcher<u64, Vec<u64>> for AsTheyAre {
 
 pub fn loader(batch_size: usize) -> DataLoaderBuilder<u64, Vec<u64>> {
     DataLoaderBuilder::new(AsTheyAre).batch_size(batch_size)
+}
+
+pub fn data(batch_size: usize) -> DistributedLoaderBuilder<u64, Vec<u64>> {
+    DistributedLoaderBuilder::new(AsTheyAre).batch_size(batch_size)
 }
 
 pub fn training(folder: &Path, train: Loader) -> SupervisedTraining<Counter> {

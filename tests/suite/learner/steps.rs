@@ -1,84 +1,17 @@
-//! The schedule, the user's hook and a resumed run, against what plain Burn does on one device.
+//! The user's hook and a resumed run, against what plain Burn does on one device.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use burn::lr_scheduler::linear::LinearLrSchedulerConfig;
-use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::optim::AdamConfig;
-use burn::train::{Interrupter, Learner};
+use burn::train::Learner;
 use burn_compress::{CompressedLearner, CompressedOptimizerConfig, Method, run_threads};
 use tempfile::TempDir;
 
-use super::counter::{Counter, Loader, loader, plain, sorted, training};
-use super::dealing::Stream;
-use super::{Watched, seeds};
-use crate::support::{
-    adam, assert_close, assert_mentions, every_method, sgd, small_config, values,
-};
-
-const ITEMS: usize = 47;
-const BATCHES: usize = 24;
-
-fn decay(steps: usize) -> ModuleLrScheduler {
-    LinearLrSchedulerConfig::new(1.0, 0.0, steps)
-        .init()
-        .unwrap()
-}
-
-fn falling(steps: usize) -> Vec<f64> {
-    (0..steps)
-        .map(|step| 1.0 - step as f64 / steps as f64)
-        .collect()
-}
-
-fn every_loader() -> [Loader; 3] {
-    let shuffled = |workers| {
-        loader(2)
-            .shuffle(1)
-            .num_workers(workers)
-            .build(seeds(ITEMS as u64))
-    };
-    [shuffled(0), shuffled(3), Arc::new(Stream(BATCHES as u64))]
-}
-
-/// The rates of the steps that this run takes.
-fn rates(
-    (config, loader): (&CompressedOptimizerConfig, usize),
-    folder: &Path,
-    (ranks, epochs): (usize, usize),
-    is_for_one: bool,
-) -> Vec<f64> {
-    let rates = run_threads(ranks, |worker| {
-        let schedule = decay(4 * BATCHES / if is_for_one { 1 } else { ranks });
-        let learner = CompressedLearner::new(Counter::new(ITEMS), sgd(config, &worker), schedule)
-            .with_schedule_for_one_device(is_for_one)
-            .with_checkpoints(folder.join("resume"));
-        let training = training(folder, every_loader()[loader].clone());
-        Ok(learner.launch(training.num_epochs(epochs))?.model.rates())
-    });
-    rates.unwrap().remove(0)
-}
-
-#[test]
-fn a_schedule_runs_whole_and_once_under_every_method_and_loader_and_on_other_ranks() {
-    for config in every_method(&small_config("4bit")) {
-        for (loader, is_for_one) in (0..3).flat_map(|loader| [(loader, false), (loader, true)]) {
-            let folder = TempDir::new().unwrap();
-            let run = |ranks_and_epochs| {
-                rates(
-                    (&config, loader),
-                    folder.path(),
-                    ranks_and_epochs,
-                    is_for_one,
-                )
-            };
-            assert_close(&run((2, 2)), &falling(48)[..24], 1e-9);
-            // Their mean is 0.27.
-            assert_close(&run((4, 4)), &falling(24)[12..], 1e-9);
-        }
-    }
-}
+use super::counter::{Counter, loader, plain, sorted, training};
+use super::schedule::{decay, falling};
+use super::seeds;
+use crate::support::{adam, assert_close, assert_mentions, sgd, small_config, values};
 
 #[test]
 fn the_hook_keeps_the_average_that_it_keeps_on_one_device() {
@@ -101,7 +34,7 @@ fn the_hook_keeps_the_average_that_it_keeps_on_one_device() {
     }
 }
 
-/// One epoch of 400 items, interrupted as soon as it reads item `stop`.
+/// One epoch of 400 items, interrupted once the items before `stop` are done.
 fn run_until(
     folder: &Path,
     config: &CompressedOptimizerConfig,
@@ -109,20 +42,15 @@ fn run_until(
     stop: usize,
 ) -> Vec<Counter> {
     let models = run_threads(ranks, |worker| {
-        let interrupter = Interrupter::new();
-        let trigger = interrupter.clone();
-        let data = Watched(400, move |index| {
-            if index == stop {
-                trigger.stop(None);
+        let training = training(folder, loader(batch_size).build(seeds(400)));
+        let (model, interrupter) = (Counter::new(400), training.interrupter());
+        model.watch(move |batches| {
+            if stop < 400 && batches * ranks * batch_size == stop {
+                interrupter.stop(None);
             }
         });
-        let training =
-            training(folder, loader(batch_size).build(data)).with_interrupter(interrupter);
-        let learner = CompressedLearner::new(
-            Counter::new(400),
-            adam(config, &worker),
-            decay(400 / ranks / batch_size),
-        );
+        let schedule = decay(400 / ranks / batch_size)?;
+        let learner = CompressedLearner::new(model, adam(config, &worker), schedule);
         let result = learner
             .with_checkpoints(folder.join("resume"))
             .launch(training)?;

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use burn::data::dataloader::DataLoaderBuilder;
 use burn::optim::{AdamConfig, GradientsParams};
 use burn::prelude::*;
 use burn_compress::{BoxError, CompressedOptimizerConfig, Worker};
 
-use crate::learner::programs::digits::{Classifier, indices, loader};
+use crate::learner::programs::digits::{ByIndex, Classifier, indices};
 
 pub fn run(worker: &Worker, _: &Path) -> Result<f64, BoxError> {
     let device = Device::flex().autodiff();
@@ -15,7 +16,12 @@ pub fn run(worker: &Worker, _: &Path) -> Result<f64, BoxError> {
     let mut model =
         changed!(Classifier::new(&device) => optim.broadcast(Classifier::new(&device))?);
     let (size, items) = changed!((32, indices()) => (32 / worker.size(), worker.share(indices())));
-    let train = loader(size).set_device(device).build(items);
+    let train = DataLoaderBuilder::new(ByIndex)
+        .batch_size(size)
+        .shuffle(1)
+        .num_workers(2)
+        .set_device(device)
+        .build(items);
 
     for rate in [4e-3, 5e-4] {
         for batch in train.iter() {

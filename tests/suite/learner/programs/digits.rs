@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, LazyLock};
 
-use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
 use burn::nn::conv::{Conv2d, Conv2dConfig};
@@ -22,17 +21,12 @@ pub fn indices() -> Arc<InMemDataset<usize>> {
     InMemDataset::new((0..SAMPLE.train.len()).collect()).into()
 }
 
-pub fn loader(batch_size: usize) -> DataLoaderBuilder<usize, Batch> {
-    struct ByIndex;
-    impl Batcher<usize, Batch> for ByIndex {
-        fn batch(&self, indices: Vec<usize>, device: &Device) -> Batch {
-            SAMPLE.train.batch(&indices, device)
-        }
+pub struct ByIndex;
+
+impl Batcher<usize, Batch> for ByIndex {
+    fn batch(&self, indices: Vec<usize>, device: &Device) -> Batch {
+        SAMPLE.train.batch(&indices, device)
     }
-    DataLoaderBuilder::new(ByIndex)
-        .batch_size(batch_size)
-        .shuffle(1)
-        .num_workers(2)
 }
 
 #[derive(Module, Debug)]

@@ -1,6 +1,5 @@
 //! The data and the model of the program on text.
 
-use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
 use burn::nn::attention::generate_autoregressive_mask;
@@ -24,7 +23,7 @@ pub fn starts() -> InMemDataset<usize> {
     InMemDataset::new((0..TEXT.len() - CONTEXT).collect())
 }
 
-struct Windows;
+pub struct Windows;
 
 impl Batcher<usize, Tensor<2, Int>> for Windows {
     fn batch(&self, starts: Vec<usize>, device: &Device) -> Tensor<2, Int> {
@@ -34,12 +33,6 @@ impl Batcher<usize, Tensor<2, Int>> for Windows {
         let tokens = bytes.map(|&byte| i32::from(byte)).collect();
         Tensor::from_data(TensorData::new(tokens, [starts.len(), CONTEXT + 1]), device)
     }
-}
-
-pub fn loader(batch_size: usize) -> DataLoaderBuilder<usize, Tensor<2, Int>> {
-    DataLoaderBuilder::new(Windows)
-        .batch_size(batch_size)
-        .num_workers(2)
 }
 
 #[derive(Module, Debug)]
