@@ -64,9 +64,9 @@ struct DefaultTrain<'a, M: LearnerModel>(&'a Strategy<M>);
 fn source<B>(given: &Given<B>, burns: &Loader<B>, device: Device) -> Result<Source<B>> {
     match given {
         None => Ok(Source::Replayed(Replayed::new(burns, &device))),
-        Some((loader, stand_in)) if Arc::ptr_eq(stand_in, burns) => {
-            Indexed::new(loader.clone(), device).map(Source::Indexed)
-        }
+        Some((loader, stand_in)) if Arc::ptr_eq(stand_in, burns) => Ok(Source::Indexed(
+            Indexed::new(loader.clone(), device)?.into(),
+        )),
         Some(_) => Err(Error::setting(
             "training",
             "the closure of `launch_on` must give its two loaders to `SupervisedTraining::new`, as they \

@@ -15,7 +15,7 @@ pub(super) use replayed::{Replayed, batches_of, race, slice_of};
 
 /// Where the batches of the training or of the validation come from.
 pub(super) enum Source<B> {
-    Indexed(Indexed<B>),
+    Indexed(Box<Indexed<B>>),
     Replayed(Replayed<B>),
 }
 
