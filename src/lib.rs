@@ -142,7 +142,7 @@ pub use optim::{
 pub use replicas::StateRule;
 
 #[cfg(feature = "train")]
-pub use train::CompressedLearner;
+pub use train::{CompressedLearner, DistributedLoader, DistributedLoaderBuilder};
 
 /// Compiles and runs the manual's code with the doctests.
 #[cfg(doctest)]

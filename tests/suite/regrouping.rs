@@ -2,20 +2,24 @@
 
 #![cfg(feature = "flex")]
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, AdamWConfig, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn_compress::{Checkpoints, CompressedOptimizerConfig, Error, Method, run_threads};
+use burn_compress::{
+    Checkpoints, CommError, Communicator, CompressedOptimizerConfig, Error, Method,
+    ThreadCommunicator, run_threads,
+};
 use tempfile::TempDir;
 
 use crate::cluster::{Cluster, Death};
 use crate::state::{Quantizer, declared};
 use crate::support::{Bag, adam, assert_close, assert_mentions, fixture, sgd, small_config};
-use crate::transports::run_tapped;
+use crate::transports::run_wrapped;
 
 fn bag() -> Bag {
     Bag::new(&[64, 40, 3], &Device::flex())
@@ -343,22 +347,56 @@ fn a_job_never_starts_afresh_or_from_an_older_step_if_a_host_knows_better() {
     );
 }
 
+/// Waits at the barrier once the folder has a lock and a draft.
+struct HangsInSave {
+    inner: ThreadCommunicator,
+    hang: Option<(PathBuf, Arc<Barrier>)>,
+}
+
+impl Communicator for HangsInSave {
+    fn rank(&self) -> usize {
+        self.inner.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.inner.size()
+    }
+
+    fn exchange(
+        &mut self,
+        outgoing: &[&[u8]],
+        incoming: &mut [Vec<u8>],
+        timeout: Duration,
+    ) -> Result<(), CommError> {
+        if let Some((_, barrier)) = self
+            .hang
+            .take_if(|(root, _)| root.read_dir().unwrap().count() > 1)
+        {
+            barrier.wait();
+        }
+        self.inner.exchange(outgoing, incoming, timeout)
+    }
+
+    fn abort(&mut self, reason: &str) {
+        self.inner.abort(reason);
+    }
+
+    fn shrink(&mut self, timeout: Duration) -> Result<(), CommError> {
+        self.inner.shrink(timeout)
+    }
+}
+
 #[test]
 fn a_rank_that_hangs_in_a_save_does_not_keep_the_others_from_saving() {
     let folder = TempDir::new().unwrap();
     // Rank 0 has begun its draft when it stops, until the others have saved without it.
-    let has_saved = std::sync::Arc::new(std::sync::Barrier::new(3));
+    let has_saved = Arc::new(Barrier::new(3));
     let (stall, root) = (has_saved.clone(), folder.path().to_owned());
-    let is_first = std::sync::Arc::new(std::sync::atomic::AtomicBool::new(true));
-    let has_draft = move || std::fs::read_dir(&root).unwrap().count() > 1;
-    let tap = move |rank, _, _: &mut [Vec<u8>]| {
-        if rank == 0 && has_draft() && is_first.swap(false, std::sync::atomic::Ordering::Relaxed) {
-            stall.wait();
-            return Err(burn_compress::CommError::transport("it has hung"));
-        }
-        Ok(())
+    let wrap = |inner: ThreadCommunicator| {
+        let hang = (inner.rank() == 0).then(|| (root.clone(), stall.clone()));
+        (HangsInSave { inner, hang }, ())
     };
-    let saved = run_tapped(3, tap, |worker| {
+    let saved = run_wrapped(3, wrap, |worker, ()| {
         let mut optim = sgd(&small_config("1bit"), &worker);
         let model = optim.broadcast(bag()).unwrap();
         worker.set_timeout(Duration::from_secs(2));
