@@ -27,8 +27,10 @@ impl<'de> Deserialize<'de> for AnyVersion {
 
 /// Up to version 5, a save wrote out the two defaults that follow from the method.
 fn without_written_defaults(mut settings: Settings) -> Settings {
-    let mut usual = Settings::default();
-    usual.method = settings.method;
+    let usual = Settings {
+        method: settings.method,
+        ..Settings::default()
+    };
     if settings.version <= 5 && settings.outer_momentum == usual.outer_momentum() {
         settings.keys.remove("outer_momentum");
     }
