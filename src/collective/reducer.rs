@@ -252,7 +252,9 @@ impl Reducer {
         parameters: &[Parameter],
         worker: &Worker,
     ) -> Result<PendingSum> {
-        self.adopt(parameters);
+        if !self.store.is_bound() {
+            self.adopt(parameters);
+        }
         let (is_inline, is_agreed) = (
             matches!(start, Start::Inline(_)),
             matches!(start, Start::Background(_)),

@@ -40,6 +40,10 @@ impl ResidualStore {
         store
     }
 
+    pub(super) fn is_bound(&self) -> bool {
+        self.model.is_some()
+    }
+
     /// Refuses other models from now on, which a residual or a late mean would not fit.
     pub(super) fn bind(&mut self, parameters: &[Parameter]) {
         self.model.get_or_insert_with(|| BoundModel {

@@ -8,7 +8,7 @@ use crate::collective::{Contribution, Share};
 use crate::comm::{WeightRatio, wrong_weights};
 use crate::method::{Algorithm, Context, LiveReplica, Replica, Stepped, Stepper};
 use crate::model::{Flat, Parameter, are_present, parameters};
-use crate::replicas::ReplicaCheck;
+use crate::replicas::{Buffer, ReplicaCheck};
 use crate::{CompressedOptimizer, Result, StepError};
 
 impl CompressedOptimizer {
@@ -29,8 +29,12 @@ impl CompressedOptimizer {
             this.with_merged(model, parameters, Some(share), |this, model| {
                 // Prepare: this rank's gradients are checked. An error stays in `own`, so that the
                 // agreement reports it to all ranks.
-                let own = (this.prepare(&model, parameters, grads, share))
-                    .and_then(|own| this.prepare_update(own, &model, parameters, &stepper));
+                let buffers = this.buffers(&model, parameters);
+                let own =
+                    (this.prepare(&model, (parameters, &buffers), grads, share)).and_then(|own| {
+                        this.prepare_update(own, &model, (parameters, &buffers), &stepper)
+                    });
+                drop(buffers);
                 this.with_replica(model, parameters, stepper, |step, replica| {
                     // Agree and sum: the method makes its exchanges, and the residuals move on.
                     let stepped = step.algorithm.step(replica, own, &mut step.context)?;
@@ -56,8 +60,9 @@ impl CompressedOptimizer {
         if self.reducer.flags().replicas_differ {
             self.refuse_real_difference(Occasion::Step, model, parameters)?;
         }
-        let own = self.prepare(model, parameters, grads, share);
-        let own = own.and_then(|own| self.prepare_reduce(own, model, parameters));
+        let buffers = &self.buffers(model, parameters);
+        let own = self.prepare(model, (parameters, buffers), grads, share);
+        let own = own.and_then(|own| self.prepare_reduce(own, model, (parameters, buffers)));
         let (mut step, _) = self.step_parts(parameters);
         let stepped = step.algorithm.mean(own, &mut step.context)?;
         let means = step.commit(stepped);
@@ -68,12 +73,12 @@ impl CompressedOptimizer {
     fn prepare(
         &mut self,
         model: &impl Module,
-        parameters: &[Parameter],
+        (parameters, buffers): (&[Parameter], &[Buffer]),
         grads: GradientsParams,
         share: Share,
     ) -> Result<Contribution> {
         let gather_ratios = self.close_gathers(share)?;
-        let (exchanges, buffers) = (self.exchanges(), self.buffers(model, parameters));
+        let exchanges = self.exchanges();
         let is_shared = self.algorithm.standing().moved.is_none();
         let (features, reducer) = (&mut self.features, &mut self.reducer);
         let read = |chosen: &[bool]| parameters::read(model, parameters, chosen);
@@ -96,7 +101,7 @@ impl CompressedOptimizer {
         features.base.note(model)?;
         if !features.settings.is_alone {
             (features.buffers).count_statistics(
-                &buffers,
+                buffers,
                 parameters,
                 &are_present(&gradients),
                 share.weight(),
@@ -129,18 +134,15 @@ impl CompressedOptimizer {
         &mut self,
         mut own: Contribution,
         model: &M,
-        parameters: &[Parameter],
+        (parameters, buffers): (&[Parameter], &[Buffer]),
         stepper: &Stepper<M>,
     ) -> Result<Contribution> {
         own.rates = parameters::distinct_rates(&stepper.rate, parameters);
         self.features.widening.is_stepped_by_hand = false;
         self.features.widening.decide(&mut self.inner, parameters)?;
-        let (buffers, is_thorough) = (
-            self.buffers(model, parameters),
-            ReplicaCheck::is_due(self.reducer.counts().steps),
-        );
+        let is_thorough = ReplicaCheck::is_due(self.reducer.counts().steps);
         own.undeclared =
-            (self.features.buffers).undeclared_in_step(model, &buffers, parameters, is_thorough)?;
+            (self.features.buffers).undeclared_in_step(model, buffers, parameters, is_thorough)?;
         Ok(own)
     }
 
@@ -149,20 +151,19 @@ impl CompressedOptimizer {
         &mut self,
         mut own: Contribution,
         model: &impl Module,
-        parameters: &[Parameter],
+        (parameters, buffers): (&[Parameter], &[Buffer]),
     ) -> Result<Contribution> {
         self.features.widening.is_stepped_by_hand = true;
         own.may_be_clipped = own.limits.is_empty() && self.reducer.policy().has_mean_gradient;
-        let buffers = self.buffers(model, parameters);
         if self.worker.size() > 1 {
             self.features
                 .buffers
-                .count_means(&buffers, own.share.weight());
+                .count_means(buffers, own.share.weight());
         }
         // The user's own step replaces every `Param`, so each comparison must read all buffers.
         if ReplicaCheck::is_due(self.reducer.counts().steps) {
             own.undeclared =
-                (self.features.buffers).undeclared_in_step(model, &buffers, parameters, true)?;
+                (self.features.buffers).undeclared_in_step(model, buffers, parameters, true)?;
         }
         Ok(own)
     }

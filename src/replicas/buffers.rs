@@ -24,8 +24,10 @@ pub(crate) struct BufferSync {
     /// Whether steps compare and merge. A flush always does.
     pub(super) in_steps: bool,
     pub(super) is_alone: bool,
-    /// For each tensor of the model, of any kind.
-    watched: Vec<Watched>,
+    /// By position.
+    watched: BTreeMap<usize, Watched>,
+    /// For each float parameter, whether it has ever been trained.
+    was_trained: Vec<bool>,
     pub ledger: Ledger,
 }
 
@@ -57,7 +59,6 @@ struct Watched {
     last: Option<Held>,
     checksum: Option<u64>,
     has_changed: bool,
-    was_trained: bool,
 }
 
 struct Finder;
@@ -96,7 +97,8 @@ impl BufferSync {
             rules,
             in_steps: in_steps && !is_alone,
             is_alone,
-            watched: Vec::new(),
+            watched: BTreeMap::new(),
+            was_trained: Vec::new(),
             ledger: Ledger::default(),
         }
     }
@@ -151,7 +153,8 @@ impl BufferSync {
         is_left_out: impl Fn(&str) -> bool,
     ) -> Vec<usize> {
         let may_differ = |one: &Buffer| {
-            one.meaning != Meaning::Undeclared || !self.in_steps && !is_left_out(&one.path)
+            one.meaning != Meaning::Undeclared
+                || !(self.in_steps || self.is_alone || is_left_out(&one.path))
         };
         self.list(model, &[])
             .into_iter()
@@ -231,6 +234,10 @@ impl BufferSync {
         parameters: &[Parameter],
         is_thorough: bool,
     ) -> Result<Vec<(String, u64)>> {
+        self.was_trained.resize(parameters.len(), false);
+        for (was_trained, parameter) in self.was_trained.iter_mut().zip(parameters) {
+            *was_trained |= parameter.is_trained;
+        }
         match self.in_steps {
             true => self.undeclared(model, buffers, parameters, is_thorough),
             false => Ok(Vec::new()),
@@ -246,58 +253,55 @@ impl BufferSync {
         parameters: &[Parameter],
         is_thorough: bool,
     ) -> Result<Vec<(String, u64)>> {
-        let mut floats = parameters.iter();
-        let is_trained = walk(model, Finder).into_iter().map(|(_, kind, _)| {
-            kind == Kind::Float && floats.next().is_some_and(|one| one.is_trained)
-        });
-        let is_trained: Vec<bool> = is_trained.collect();
-        if self.watched.len() != is_trained.len() {
-            self.watched = is_trained.iter().map(|_| Watched::default()).collect();
-        }
-        for (watched, _) in self
-            .watched
-            .iter_mut()
-            .zip(is_trained)
-            .filter(|(_, is_trained)| *is_trained)
-        {
-            *watched = Watched {
-                was_trained: true,
-                ..Watched::default()
-            };
-        }
         let undeclared = || {
             buffers
                 .iter()
                 .filter(|one| one.meaning == Meaning::Undeclared)
         };
+        // A tensor that is trained again starts afresh once it is frozen.
+        let mut before = std::mem::take(&mut self.watched);
+        self.watched = undeclared()
+            .map(|one| {
+                (
+                    one.position,
+                    before.remove(&one.position).unwrap_or_default(),
+                )
+            })
+            .collect();
         let is_due = |one: &&Buffer| {
-            let watched = &self.watched[one.position];
+            let watched = &self.watched[&one.position];
             is_thorough
                 || watched.has_changed
                 || watched.last.as_ref().map(|last| last.0) != Some(one.param.0)
         };
         let due: Vec<&Buffer> = undeclared().filter(is_due).collect();
         for (one, (new, _)) in due.iter().zip(checksums(model, parameters, &due)?) {
-            let watched = &mut self.watched[one.position];
+            let watched = self.watched.entry(one.position).or_default();
             watched.has_changed |= watched.checksum.replace(new).is_some_and(|old| old != new);
         }
         let compared = undeclared().filter(|one| !self.is_frozen_weights(one));
         Ok(compared
-            .filter_map(|one| Some((one.path.clone(), self.watched[one.position].checksum?)))
+            .filter_map(|one| Some((one.path.clone(), self.watched[&one.position].checksum?)))
             .collect())
     }
 
     /// Weights that were frozen in mid-run keep any drift that they had, which a flush averages.
     pub(super) fn is_frozen_weights(&self, buffer: &Buffer) -> bool {
-        let watched = self.watched.get(buffer.position);
-        buffer.meaning == Meaning::Undeclared
-            && watched.is_some_and(|one| one.was_trained && !one.has_changed)
+        let was_trained = buffer.index.and_then(|index| self.was_trained.get(index)) == Some(&true);
+        was_trained
+            && self
+                .watched
+                .get(&buffer.position)
+                .is_some_and(|one| !one.has_changed)
     }
 
     /// A step gives each tensor a new `Param`, which must not pass for a change by the loop.
     pub fn after_step(&mut self, model: &impl Module) {
-        if self.watched.iter().any(|one| one.checksum.is_some()) {
-            for (watched, (.., param)) in self.watched.iter_mut().zip(walk(model, Finder)) {
+        if self.watched.is_empty() {
+            return;
+        }
+        for (position, (.., param)) in walk(model, Finder).into_iter().enumerate() {
+            if let Some(watched) = self.watched.get_mut(&position) {
                 watched.last = param;
             }
         }
