@@ -1,5 +1,7 @@
 //! The backward passes of [`GradientOps`].
 
+use std::sync::atomic::Ordering;
+
 use burn::backend::autodiff::NodeId;
 use burn::backend::autodiff::checkpoint::base::Checkpointer;
 use burn::backend::autodiff::checkpoint::strategy::CheckpointStrategy;
@@ -11,8 +13,11 @@ use burn::backend::{DispatchKindConversion, DispatchTensor};
 use burn::tensor::{IntDType, Tensor};
 
 use super::{BlockOps, CustomBackward, GradientOps};
-use crate::compat::{GradientHook, HookBackward};
+use crate::compat::{GradientHook, HookBackward, depth_of};
 use crate::layout::Blocks;
+
+/// Forward passes that have no backward pass would otherwise make each graph deeper than the last.
+const MOST_PADDING: usize = 1 << 15;
 
 impl<B: BlockOps, C: CheckpointStrategy> GradientOps for Autodiff<B, C>
 where
@@ -51,9 +56,20 @@ where
 
     fn custom_backward(
         output: FloatTensor<Self>,
-        input: FloatTensor<Self>,
+        mut input: FloatTensor<Self>,
         back: CustomBackward,
     ) -> FloatTensor<Self> {
+        let depth = depth_of(&input.node());
+        let lacking = back
+            .last_depth
+            .load(Ordering::Relaxed)
+            .saturating_sub(depth);
+        let padding = if lacking > MOST_PADDING { 0 } else { lacking };
+        for _ in 0..padding {
+            input = record::<B, C, _>(IdentityBackward, (), input.clone(), input);
+        }
+        back.last_depth
+            .store(depth + padding + 1, Ordering::Relaxed);
         record::<B, C, _>(ClosureBackward, back, input, output)
     }
 
@@ -124,6 +140,20 @@ impl<B: BlockOps> Backward<B, 1> for BlocksBackward {
 }
 
 #[derive(Debug)]
+struct IdentityBackward;
+
+impl<B: Backend> Backward<B, 1> for IdentityBackward {
+    type State = ();
+
+    fn backward(self, ops: Ops<(), 1>, grads: &mut Gradients, _: &mut Checkpointer) {
+        let gradient = grads.consume::<B>(&ops.node);
+        if let [Some(input)] = ops.parents {
+            grads.register::<B>(input.id, gradient);
+        }
+    }
+}
+
+#[derive(Debug)]
 struct ClosureBackward;
 
 impl<B: Backend> Backward<B, 1> for ClosureBackward
@@ -137,7 +167,7 @@ where
         if let [Some(input)] = ops.parents {
             let device = gradient.device();
             let gradient = DispatchTensor::from_backend(BackendTensor::<B>::Float(gradient));
-            let data = (ops.state.0)(Tensor::from_dispatch(gradient));
+            let data = (ops.state.back)(Tensor::from_dispatch(gradient));
             grads.register::<B>(input.id, B::float_from_data(data, &device));
         }
     }

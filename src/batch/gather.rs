@@ -80,7 +80,9 @@ impl Worker {
         if self.size() == 1 {
             return Ok(tensor);
         }
-        self.gathers().in_step.first_rows.get_or_insert(rows);
+        if tensor.dtype().is_float() && tensor.device().is_autodiff() {
+            self.gathers().in_step.first_rows.get_or_insert(rows);
+        }
         self.join_rows(name, tensor)
     }
 
@@ -162,7 +164,11 @@ impl Worker {
             false => Tensor::zeros([1], (&device, dtype)).require_grad(),
         };
         let rank = self.rank();
-        let back = CustomBackward(Arc::new(move |gradient| backward.back(gradient, rank)));
+        // All ranks must come back to their gathers in one order, however their graphs differ.
+        let back = CustomBackward {
+            back: Arc::new(move |gradient| backward.back(gradient, rank)),
+            last_depth: Arc::clone(&self.gathers().in_step.last_depth),
+        };
         let all = with_custom_backward(as_floats(all).flatten(0, D - 1), own, back).reshape(dims);
         Ok(Tensor::from_dispatch(all.into_dispatch()))
     }
@@ -243,6 +249,7 @@ impl GatherBackward {
             return Err(differs(rank, worker, what));
         }
         let gathers = &mut worker.gathers().in_step;
+        (gathers.has_passed_back, gathers.last_depth) = (true, Arc::default());
         for (rank, message) in messages.into_iter().enumerate() {
             let Some(Message {
                 data,
@@ -259,9 +266,9 @@ impl GatherBackward {
                 _ => weight as f64 / own_weight as f64,
             };
             let counts = rank != worker.rank() && data.iter::<f64>().any(|value| value.abs() > 0.0);
-            if counts && !gathers.ratios.contains(&(rank, ratio)) {
-                gathers.ratios.push((rank, ratio));
-                gathers.weights.push(own_weight);
+            if counts && !gathers.assumed.ratios.contains(&(rank, ratio)) {
+                gathers.assumed.ratios.push((rank, ratio));
+                gathers.assumed.weights.push(own_weight);
             }
             // A mean over no samples is often NaN, and must not count.
             if ratio.is_normal() {

@@ -13,9 +13,9 @@ use super::pack::Packer;
 use super::reader::{Location, StateReader};
 use super::unpack::unpack;
 use super::{Job, Snapshot};
-use crate::Result;
 use crate::collective::Policy;
 use crate::comm::{Call, Membership, odd_one_out};
+use crate::{Result, Worker};
 
 /// Takes the place of a folder in errors.
 const HOME: &str = "in memory";
@@ -54,6 +54,10 @@ impl Handover {
         })
     }
 
+    pub fn is_behind(&self, worker: &Worker) -> bool {
+        !self.furthest_ranks.contains(&worker.rank())
+    }
+
     /// Collective. `policy` is for the ranks that have met, and `job` may be for those before.
     pub fn run<M: Module, P: Serialize + DeserializeOwned>(
         &self,
@@ -69,7 +73,7 @@ impl Handover {
             if self.furthest_ranks[0] == worker.rank() {
                 files.extend(packer.shared()?);
             }
-            if self.furthest_ranks.contains(&worker.rank()) {
+            if !self.is_behind(worker) {
                 files.extend(packer.own_uncompared(worker.rank())?);
             }
             let mut manifest = packer.manifest(progress, home)?;
@@ -93,12 +97,6 @@ impl Handover {
             read: Box::new(|file| Ok(contents[&file.path].to_vec())),
             worker,
         };
-        unpack(
-            reader,
-            job,
-            policy,
-            model,
-            !self.furthest_ranks.contains(&worker.rank()),
-        )
+        unpack(reader, job, policy, model, self.is_behind(worker))
     }
 }

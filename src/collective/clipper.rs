@@ -85,6 +85,17 @@ impl Terms {
         is_outlier
     }
 
+    /// The norm of a parameter's mean, and how far that is over its limit once it has been multiplied by `factor`.
+    fn excess(&self, index: usize, factor: f64) -> Option<(f64, f64)> {
+        let limit = self
+            .limits
+            .get(&Some(index))
+            .filter(|limit| !limit.is_by_value)?
+            .norm;
+        let norm = self.estimates.get(&Some(index))?.norm;
+        Some((norm, factor * norm / limit)).filter(|&(_, excess)| excess > 1.0)
+    }
+
     /// Whether the mean of a parameter is under its limit, once it has been multiplied by `factor`.
     /// A rank that has sent no sketch is under that limit.
     fn is_under(&self, index: usize, factor: f64) -> Option<f64> {
@@ -157,10 +168,21 @@ impl Clipper {
             };
             (self.last_norm, factor) = (Some(norm), (limit.norm / norm).min(1.0));
         }
-        for (index, mean) in means.iter_mut().enumerate() {
-            *mean = mean
-                .take()
-                .map(|mean| times(mean, factor * unit_of(&self.units, index)));
+        // The inner optimizer would raise to its limit the little that top-K has sent of a huge mean.
+        let excesses = Vec::from_iter((0..means.len()).map(|index| terms.excess(index, factor)));
+        let over: Flat = means
+            .iter()
+            .zip(&excesses)
+            .map(|(mean, excess)| excess.and_then(|_| mean.clone()))
+            .collect();
+        for (index, (mean, decoded)) in means.iter_mut().zip(norms(&over)?).enumerate() {
+            let mut factor = factor * unit_of(&self.units, index);
+            if let Some((decoded, (estimate, excess))) = decoded.zip(excesses[index])
+                && decoded * unit_of(&self.units, index) * SKETCH_SLACK < estimate
+            {
+                factor /= excess;
+            }
+            *mean = mean.take().map(|mean| times(mean, factor));
         }
         self.defer(means, |index| terms.is_under(index, factor))
     }

@@ -1,5 +1,6 @@
 //! Drives all sums of one optimizer on one rank: it proposes, starts, finishes and counts them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Sender;
@@ -13,6 +14,7 @@ use super::{
     ResidualStore, Residuals, Share, Skip, Speculation, Start, Stats, Summation,
 };
 use crate::comm::{Call, Description, Hosts, Membership, lock, odd_one_out};
+use crate::model::edits::Edit;
 use crate::model::{Flat, Parameter, parameters};
 use crate::reduce::{Residual, Slot, SumPlan, Work};
 use crate::{Compression, Error, Result, Worker};
@@ -442,6 +444,36 @@ impl Reducer {
             Some(sender.filter(|_| is_chosen)? * factor)
         };
         Ok(chosen.iter().enumerate().map(own).collect())
+    }
+
+    /// A residual of the weights before a load, such as a huge batch's, must not reach those after it.
+    pub fn spare_edited(&mut self, edits: &[Edit], worker: &Worker) -> Result<()> {
+        let large = BTreeMap::from_iter(
+            edits
+                .iter()
+                .filter(|edit| edit.is_large)
+                .map(|edit| (edit.index, edit)),
+        );
+        if large.is_empty() {
+            return Ok(());
+        }
+        // A sum that began in the backward pass has the old residuals.
+        self.speculation.discard()?;
+        for (&index, edit) in &large {
+            self.clipper
+                .deferred
+                .get_mut(index)
+                .into_iter()
+                .for_each(|deferred| edit.spare(deferred));
+        }
+        let (mut plan, indices) = (
+            self.store.idle(worker)?,
+            Vec::from_iter(large.keys().copied()),
+        );
+        *plan = (plan.take()).map(|plan| {
+            plan.with_unsent_changed(&indices, |index, unsent| large[&index].spare(unsent))
+        });
+        Ok(())
     }
 
     /// The next step may then bring any model. What all ranks share stays, since one may call this alone.

@@ -235,7 +235,9 @@ impl Summation {
                 }
                 // What was unsent of the old weights' updates must not reach the new ones.
                 let mut plan = lock(&residuals);
-                *plan = plan.take().map(|plan| plan.without_residuals_of(&replaced));
+                *plan = plan
+                    .take()
+                    .map(|plan| plan.with_unsent_changed(&replaced, |_, unsent| *unsent = None));
                 sum.replaced = replaced;
             }
         }

@@ -4,9 +4,11 @@
 //! loss must count by the other's share, so a gather's backward pass needs the weights of a step that
 //! is yet to come. It takes those that the user has announced, or else predicts them. The step checks.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
-use crate::Error;
+use crate::{Error, Result};
 
 /// A rank whose loss has given this one a gradient, and its assumed weight over this one's.
 pub(crate) type WeightRatio = (usize, f64);
@@ -23,6 +25,9 @@ pub(crate) struct GatherLog {
     pub norms: u32,
     was_last_step_unweighted: bool,
     pub in_step: StepGathers,
+    /// What the last backward passes have assumed, and the optimizers that have stepped since.
+    assumed: AssumedWeights,
+    checked_by: HashSet<u32>,
 }
 
 /// What the next step must know of the gathers before it.
@@ -32,11 +37,19 @@ pub(crate) struct StepGathers {
     /// The Learner announces each batch and scales its gradient itself, so the step cannot check.
     pub is_trusted: bool,
     pub first_rows: Option<usize>,
-    /// The weights that this rank has given itself.
-    pub weights: Vec<usize>,
-    pub ratios: Vec<WeightRatio>,
+    /// The depth of the last gather in Burn's graph.
+    pub last_depth: Arc<AtomicUsize>,
+    pub has_passed_back: bool,
+    pub assumed: AssumedWeights,
     /// A forward or backward pass cannot return an error, so the step does.
     pub fault: Option<Error>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct AssumedWeights {
+    pub ratios: Vec<WeightRatio>,
+    /// With each ratio, the weight that this rank has given itself.
+    pub weights: Vec<usize>,
 }
 
 impl GatherLog {
@@ -49,19 +62,38 @@ impl GatherLog {
         self.in_step.announced.or(rows).unwrap_or(1)
     }
 
-    /// Ends the gathers of a step.
-    pub fn close(&mut self, is_weighted: bool) -> StepGathers {
-        self.was_last_step_unweighted = !is_weighted;
-        let mut gathers = std::mem::take(&mut self.in_step);
-        if gathers.is_trusted {
-            gathers.ratios.clear();
+    /// Ends the gathers before a step of that `optimizer`, and says what the step must check.
+    ///
+    /// Which optimizer has their gradients is not known, so each checks a prediction once. An
+    /// announcement may be for one of several optimizers alone, and is then trusted.
+    pub fn close(
+        &mut self,
+        optimizer: u32,
+        has_several: bool,
+        is_weighted: bool,
+    ) -> Result<AssumedWeights> {
+        let gathers = std::mem::take(&mut self.in_step);
+        if gathers.has_passed_back {
+            let is_trusted = gathers.is_trusted || has_several && gathers.announced.is_some();
+            self.assumed = if is_trusted {
+                Default::default()
+            } else {
+                gathers.assumed
+            };
+            self.checked_by.clear();
+        } else if has_several && !gathers.is_trusted {
+            self.in_step.announced = gathers.announced;
         }
-        gathers
+        if !self.checked_by.insert(optimizer) {
+            self.assumed = Default::default();
+        }
+        self.was_last_step_unweighted = !is_weighted;
+        gathers.fault.map_or(Ok(self.assumed.clone()), Err)
     }
 
     /// After a failure, the ranks may have counted different steps.
     pub(super) fn restart(&mut self) {
-        (self.step, self.in_step) = Default::default();
+        (self.step, self.in_step, self.assumed) = Default::default();
     }
 }
 

@@ -1,5 +1,6 @@
 //! One rank's connection: the communicator, its bulk channel, and the deadline of both.
 
+use std::collections::HashMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -22,6 +23,8 @@ pub(super) struct Link {
     pub poses_as_gpu: AtomicBool,
     pub has_local_steps: AtomicBool,
     pub gathers: Mutex<GatherLog>,
+    /// By a tensor's id, the optimizer that adds up its changes.
+    pub sum_owners: Mutex<HashMap<u64, u32>>,
 }
 
 /// A copy of what the communicator says, since an exchange holds its lock for long.
@@ -57,6 +60,7 @@ impl Link {
             poses_as_gpu: AtomicBool::new(false),
             has_local_steps: AtomicBool::new(false),
             gathers: Mutex::default(),
+            sum_owners: Mutex::default(),
         })
     }
 

@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -192,6 +193,10 @@ impl Worker {
         self.link.has_local_steps.load(Ordering::Relaxed)
     }
 
+    pub(crate) fn sum_owners(&self) -> MutexGuard<'_, HashMap<u64, u32>> {
+        lock(&self.link.sum_owners)
+    }
+
     pub(crate) fn gathers(&self) -> MutexGuard<'_, GatherLog> {
         lock(&self.link.gathers)
     }
@@ -328,6 +333,10 @@ impl Worker {
     /// Numbers something that all ranks have just made together, so the id is the same on each.
     pub(crate) fn new_id(&self) -> u32 {
         self.ids.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    pub(crate) fn has_several_ids(&self) -> bool {
+        self.ids.load(Ordering::Relaxed) > 1
     }
 
     /// Aborts if work failed on this rank alone, with no exchange after it to tell the others.

@@ -1,6 +1,7 @@
 //! Everything that relies on how Burn 0.22 behaves in private. Each file has or names a test that pins it.
 
 mod address;
+mod depth;
 pub(crate) mod device;
 mod device_names;
 mod gradient_store;
@@ -17,6 +18,7 @@ mod running_state;
 mod trial_step;
 
 pub(crate) use address::address_of;
+pub(crate) use depth::depth_of;
 pub(crate) use device_names::missing_backend;
 pub(crate) use gradient_store::{Gradient, GradientHook, HookBackward};
 pub(crate) use handover::for_another_thread;

@@ -70,7 +70,8 @@ impl Algorithm for Delayed {
         if let Some(means) = &mut self.arrived {
             edits
                 .iter()
-                .for_each(|edit| edit.spare_pruned(&mut means[edit.index]));
+                .filter(|edit| edit.has_changed)
+                .for_each(|edit| edit.spare(&mut means[edit.index]));
         }
         Ok(())
     }

@@ -48,7 +48,7 @@ pub enum Method {
     ///
     /// The method is Adam itself, so wrap an SGD with no momentum and no clipping. That applies
     /// the rate, and its weight decay is AdamW's.
-    #[serde(rename = "onebit-adam")]
+    #[serde(rename = "onebit-adam", alias = "onebitadam")]
     OneBitAdam,
     /// The change in the weights over many [local steps](crate::CompressedOptimizerConfig::with_local_steps),
     /// for very slow links. It is Streaming DiLoCo.

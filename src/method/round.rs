@@ -7,7 +7,7 @@ use burn::tensor::Tensor;
 use super::{Context, EditMark, LocalState, Replica, State, Tally};
 use crate::collective::Replacement;
 use crate::comm::Description;
-use crate::model::edits::{Edit, have_changed};
+use crate::model::edits::Edit;
 use crate::model::{Flat, Parameter, are_present, parameters};
 use crate::{Error, Result};
 
@@ -113,26 +113,25 @@ impl Round {
     }
 
     /// An edit is no update: it must not be compressed, nor grow by the outer momentum.
-    pub fn note_edits(&mut self, edits: Vec<Edit>) -> Result<()> {
+    pub fn note_edits(&mut self, edits: Vec<Edit>) {
         if self.age == 0 {
             // The replicas are equal, so the edited weights are the shared ones.
-            for edit in &edits {
+            for edit in edits.iter().filter(|edit| edit.has_changed) {
                 self.velocities
                     .get_mut(edit.index)
                     .into_iter()
-                    .for_each(|velocity| edit.spare_pruned(velocity));
+                    .for_each(|velocity| edit.spare(velocity));
             }
-            return Ok(());
+            return;
         }
-        for (has_changed, edit) in have_changed(&edits)?.into_iter().zip(edits) {
+        for edit in edits {
             let tally = &mut self.local.tallies[edit.index];
             tally.edit = tally.edit.max(EditMark::Touched);
-            if has_changed {
+            if edit.has_changed {
                 (tally.edit, tally.has_moved) = (EditMark::Changed, true);
                 self.local.anchors[edit.index].get_or_insert(edit.before);
             }
         }
-        Ok(())
     }
 
     /// Whether the user has replaced each of the chosen parameters since its last exchange.

@@ -9,24 +9,30 @@ use crate::Result;
 use crate::comm::Description;
 use crate::compat::device::moved;
 use crate::layout::Precision;
-use crate::ops::flat;
+use crate::ops::{flat, scan};
 
 /// A parameter that has another `Param` than it had. Its values may be the same.
 pub(crate) struct Edit {
     pub index: usize,
     pub before: Tensor<1>,
-    pub after: Tensor<1>,
+    after: Tensor<1>,
+    pub has_changed: bool,
+    pub is_large: bool,
 }
 
+/// An edit of this share of a tensor's norm is a load or a pruning. A smaller one may be a clamp in every step.
+const LARGE: f64 = 1.0 / 16.0;
+
 impl Edit {
-    /// Takes out of an update that is still to come what would move the weights that were just pruned.
-    pub fn spare_pruned(&self, update: &mut Option<Tensor<1>>) {
+    /// Takes out of an update that is still to come what was meant for the old weights. Those are all
+    /// that a large edit has changed, and else those that were just pruned.
+    pub fn spare(&self, update: &mut Option<Tensor<1>>) {
         *update = update.take().map(|update| {
-            let is_zero = self.after.clone().equal_scalar(0.0);
-            update.mask_fill(
-                is_zero.bool_and(self.before.clone().not_equal_scalar(0.0)),
-                0.0,
-            )
+            let mut is_stale = self.after.clone().not_equal(self.before.clone());
+            if !self.is_large {
+                is_stale = is_stale.bool_and(self.after.clone().equal_scalar(0.0));
+            }
+            update.mask_fill(is_stale, 0.0)
         });
     }
 }
@@ -83,16 +89,25 @@ impl EditWatch {
                     index,
                     before: before?,
                     after: after?,
+                    has_changed: false,
+                    is_large: false,
                 });
             }
         }
-        Ok(edits)
+        measure(&mut edits).map(|()| edits)
     }
 }
 
-/// Whether each edit has changed any value.
-pub(crate) fn have_changed(edits: &[Edit]) -> Result<Vec<bool>> {
+fn measure(edits: &mut [Edit]) -> Result<()> {
     let both = |edit: &Edit| (Some(edit.before.clone()), Some(edit.after.clone()));
     let (before, after): (Flat, Flat) = edits.iter().map(both).unzip();
-    crate::ops::scan::differ(&before, &after)
+    let (gaps, mut sizes) = (scan::gaps(&before, &after)?, Flat::new());
+    for (edit, gap) in edits.iter_mut().zip(&gaps) {
+        edit.has_changed = *gap != 0.0;
+        sizes.push(edit.has_changed.then(|| edit.before.clone().abs().sum()));
+    }
+    for ((edit, gap), size) in edits.iter_mut().zip(gaps).zip(scan::largest(&sizes)?) {
+        edit.is_large = size.is_some_and(|size| !gap.is_finite() || gap > LARGE * size);
+    }
+    Ok(())
 }

@@ -62,14 +62,11 @@ pub(crate) fn total_norm(tensors: &[Option<Tensor<1>>]) -> Result<f64> {
 
 /// Whether both lists have the same values in each place, or both nothing.
 pub(crate) fn are_equal(first: &[Option<Tensor<1>>], second: &[Option<Tensor<1>>]) -> Result<bool> {
-    Ok(!differ(first, second)?.contains(&true))
+    Ok(gaps(first, second)?.into_iter().all(|gap| gap == 0.0))
 }
 
-/// For each place, whether the lists differ there. NaN may count as a difference.
-pub(crate) fn differ(
-    first: &[Option<Tensor<1>>],
-    second: &[Option<Tensor<1>>],
-) -> Result<Vec<bool>> {
+/// For each place, the sum of the differences' magnitudes. It is not finite if the tensors do not fit or are not finite.
+pub(crate) fn gaps(first: &[Option<Tensor<1>>], second: &[Option<Tensor<1>>]) -> Result<Vec<f64>> {
     let compare = |pair| match pair {
         (&None, &None) => (false, None),
         (Some(a), Some(b)) if share_memory([a, b]) => (false, None),
@@ -80,12 +77,14 @@ pub(crate) fn differ(
         _ => (true, None),
     };
     let (misfits, gaps): (Vec<bool>, Vec<_>) = first.iter().zip(second).map(compare).unzip();
-    let differs = |(misfit, gap): (bool, Option<f64>)| misfit || gap.is_some_and(|gap| gap != 0.0);
-    Ok(misfits
-        .into_iter()
-        .zip(largest(&gaps)?)
-        .map(differs)
-        .collect())
+    let size = |(misfit, gap): (bool, Option<f64>)| {
+        if misfit {
+            f64::INFINITY
+        } else {
+            gap.unwrap_or(0.0)
+        }
+    };
+    Ok(misfits.into_iter().zip(largest(&gaps)?).map(size).collect())
 }
 
 fn scan<'a, T>(

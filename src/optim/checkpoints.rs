@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use crate::checkpoint::shards::{self, Save, Written};
 use crate::checkpoint::{Job, LoadOptions};
 use crate::comm::{JobQueue, Pending};
+use crate::compat::{FloatSnapshot, apply_running_updates};
 use crate::model::parameters;
 use crate::{CompressedOptimizer, Error, Extras, Result, StepError};
 
@@ -216,6 +217,24 @@ impl Checkpoints {
     ) -> Result<()> {
         optim.finish_sum_after_failure();
         optim.note_edits(model)?;
+        apply_running_updates(model);
+        // A recovery may follow, which can need the state as the failed step has left it.
+        let (live, committed) = (
+            FloatSnapshot::of(model),
+            optim.features.buffers.as_committed(model)?,
+        );
+        let rescued = self.rescue_committed(optim, &committed, progress, &mut extras);
+        live.put_back(model);
+        rescued
+    }
+
+    fn rescue_committed(
+        &self,
+        optim: &mut CompressedOptimizer,
+        model: &impl Module,
+        progress: &impl Serialize,
+        extras: &mut Extras,
+    ) -> Result<()> {
         optim.prepare_save(model)?;
         extras.each(|extra| extra.prepare())?;
         let job = Job {

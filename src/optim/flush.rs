@@ -40,7 +40,11 @@ impl CompressedOptimizer {
                 })
             })?;
             let mended = this.mend(Occasion::End, &model, parameters, &this.worker.clone());
-            mended.map_err(|error| StepError::new(error, model))
+            let mended = mended.map_err(|error| StepError::new(error, model))?;
+            if can_step {
+                this.features.buffers.commit(&mended);
+            }
+            Ok(mended)
         })
     }
 

@@ -48,9 +48,15 @@ impl CompressedOptimizer {
         if edits.is_empty() {
             return Ok(());
         }
-        let noted = self
-            .algorithm
-            .note_edits(edits, &mut self.reducer, &self.worker);
+        // In mid-round, the exchange of the edited weights drops their residuals.
+        let spared = match self.algorithm.standing().moved {
+            None => self.reducer.spare_edited(&edits, &self.worker),
+            Some(_) => Ok(()),
+        };
+        let noted = spared.and_then(|()| {
+            self.algorithm
+                .note_edits(edits, &mut self.reducer, &self.worker)
+        });
         noted.inspect_err(|error| {
             if matches!(error, crate::Error::Device(_)) {
                 self.worker.abort(error)
@@ -58,12 +64,12 @@ impl CompressedOptimizer {
         })
     }
 
-    /// Only a method that holds updates for later needs to know of edits. Under local steps, the
-    /// weights that this optimizer has never moved may be another's.
+    /// The weights that this optimizer has never moved may be another's. A lone worker has no residuals.
     pub(super) fn watch_edits(&mut self, model: &impl Module, parameters: &[Parameter]) {
         let (settings, check) = (&self.features.settings, &self.features.check);
         let is_own_model = check.updated().is_empty() || check.is_of(parameters);
-        if !(settings.has_delay || settings.method.is_local()) || !is_own_model {
+        if settings.is_alone && !settings.has_delay && !settings.method.is_local() || !is_own_model
+        {
             return;
         }
         let moved = self.algorithm.standing().moved.unwrap_or_default();
@@ -75,6 +81,13 @@ impl CompressedOptimizer {
         };
         let watched = Vec::from_iter(parameters.iter().enumerate().map(is_watched));
         self.features.edits.remember(model, parameters, &watched);
+    }
+
+    /// From now on, this optimizer alone may add up the changes of the sums in `model`.
+    pub(super) fn claim_sums(&mut self, model: &impl Module) {
+        self.features
+            .buffers
+            .claim_sums(model, self.reducer.id(), &self.worker);
     }
 
     /// The tensors of `model` that are not trained, and hold no local steps.

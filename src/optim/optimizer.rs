@@ -117,10 +117,11 @@ impl CompressedOptimizer {
             features
                 .buffers
                 .settle(model, &parameters, &buffers, true)?;
+            features.buffers.commit(model);
+            self.claim_sums(model);
         }
         self.note_paths(&parameters);
-        self.watch_edits(model, &parameters);
-        Ok(())
+        self.note_edits(model)
     }
 
     /// A synchronised norm is known to the other ranks by its path.

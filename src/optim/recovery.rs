@@ -17,6 +17,7 @@ impl CompressedOptimizer {
     /// optimizer and the progress of the one that has come furthest. The worker and its clones then
     /// have a new [`rank`](crate::Worker::rank) and [`size`](crate::Worker::size), so split your data again.
     ///
+    /// [Declared state](crate::CompressedOptimizerConfig::with_state) goes back to what it was after that step.
     /// The residuals of the lost ranks are gone, and so are those of a rank that was a step behind.
     ///
     /// # Errors
@@ -90,7 +91,14 @@ impl CompressedOptimizer {
         let policy = self
             .settings
             .policy(&handover.membership.hosts, &self.worker);
-        let snapshot = handover.run(&job, &policy, model, progress)?;
+        // A rank that is behind has made the changes of a step that now counts.
+        let model = match handover.is_behind(&self.worker) {
+            true => model.clone(),
+            false => self
+                .worker
+                .abort_on_error(self.features.buffers.as_committed(model))?,
+        };
+        let snapshot = handover.run(&job, &policy, &model, progress)?;
         drop(job);
         if self.worker.rank() == 0 {
             let (ranks, steps) = (policy.ranks, snapshot.reducer.counts.steps);

@@ -101,6 +101,9 @@ impl CompressedOptimizer {
     ) -> Result<M> {
         let worker = self.worker.metered();
         self.note_edits(model)?;
+        if parameters::list(model).iter().any(|one| one.is_trained) {
+            self.features.buffers.commit(model);
+        }
         self.meet(Call::Save, parameters, &worker)?;
         self.mend(Occasion::End, model, parameters, &worker)
     }
@@ -189,6 +192,8 @@ impl CompressedOptimizer {
         self.reducer.forget_last_step();
         self.features.check.adopt(parameters);
         self.features.seeds.apply(parameters, &self.reducer);
+        self.features.buffers.commit(&snapshot.model);
+        self.claim_sums(&snapshot.model);
         self.note_paths(parameters);
         self.watch_edits(&snapshot.model, parameters);
         (snapshot.model, snapshot.progress)

@@ -8,8 +8,8 @@ use crate::collective::{Contribution, Share};
 use crate::comm::{WeightRatio, wrong_weights};
 use crate::method::{Algorithm, Context, LiveReplica, Replica, Stepped, Stepper};
 use crate::model::{Flat, Parameter, are_present, parameters};
-use crate::replicas::{Buffer, ReplicaCheck};
-use crate::{CompressedOptimizer, Result, StepError};
+use crate::replicas::{Buffer, Effort, ReplicaCheck};
+use crate::{CompressedOptimizer, Error, Result, StepError};
 
 impl CompressedOptimizer {
     /// One whole step. After an error, the caller gets back its model as it was.
@@ -45,6 +45,7 @@ impl CompressedOptimizer {
             })
         })?;
         self.features.buffers.after_step(&model);
+        self.features.buffers.commit(&model);
         self.end_step(parameters);
         Ok(model)
     }
@@ -60,6 +61,8 @@ impl CompressedOptimizer {
         if self.reducer.flags().replicas_differ {
             self.refuse_real_difference(Occasion::Step, model, parameters)?;
         }
+        // The user's own steps would pass for edits.
+        self.features.edits = Default::default();
         let buffers = &self.buffers(model, parameters);
         let own = self.prepare(model, (parameters, buffers), grads, share);
         let own = own.and_then(|own| self.prepare_reduce(own, model, (parameters, buffers)));
@@ -140,9 +143,9 @@ impl CompressedOptimizer {
         own.rates = parameters::distinct_rates(&stepper.rate, parameters);
         self.features.widening.is_stepped_by_hand = false;
         self.features.widening.decide(&mut self.inner, parameters)?;
-        let is_thorough = ReplicaCheck::is_due(self.reducer.counts().steps);
+        let effort = self.effort(Effort::Replaced);
         own.undeclared =
-            (self.features.buffers).undeclared_in_step(model, buffers, parameters, is_thorough)?;
+            (self.features.buffers).undeclared_in_step(model, buffers, parameters, effort)?;
         Ok(own)
     }
 
@@ -155,23 +158,39 @@ impl CompressedOptimizer {
     ) -> Result<Contribution> {
         self.features.widening.is_stepped_by_hand = true;
         own.may_be_clipped = own.limits.is_empty() && self.reducer.policy().has_mean_gradient;
+        if self.features.buffers.merges_in_steps() {
+            let reason = "`reduce` only borrows the model, so it cannot merge declared state; use `step`, or turn \
+                          `with_state_merging` off and call `flush` whenever the state is to be merged";
+            return Err(Error::setting("state", reason));
+        }
         if self.worker.size() > 1 {
             self.features
                 .buffers
                 .count_means(buffers, own.share.weight());
         }
-        // The user's own step replaces every `Param`, so each comparison must read all buffers.
-        if ReplicaCheck::is_due(self.reducer.counts().steps) {
-            own.undeclared =
-                (self.features.buffers).undeclared_in_step(model, buffers, parameters, true)?;
-        }
+        // The user's own step replaces every `Param`, so that is no sign of a change.
+        let effort = self.effort(Effort::Small);
+        own.undeclared =
+            (self.features.buffers).undeclared_in_step(model, buffers, parameters, effort)?;
         Ok(own)
+    }
+
+    /// Now and then a step reads all buffers.
+    fn effort(&self, usual: Effort) -> Effort {
+        if ReplicaCheck::is_due(self.reducer.counts().steps) {
+            Effort::All
+        } else {
+            usual
+        }
     }
 
     /// The weights that this step's gathers have assumed, for the agreement to check.
     fn close_gathers(&self, share: Share) -> Result<Vec<WeightRatio>> {
-        let gathers = self.worker.gathers().close(share != Share::Equal);
-        gathers.fault.map_or(Ok(()), Err)?;
+        let (id, has_several) = (self.reducer.id(), self.worker.has_several_ids());
+        let gathers = self
+            .worker
+            .gathers()
+            .close(id, has_several, share != Share::Equal)?;
         if !self.settings.method.is_local() {
             return Ok(gathers.ratios);
         }

@@ -145,14 +145,19 @@ impl SumPlan {
         Self::new(slots, residuals, self.bucket_len, self.rank, self.device)
     }
 
-    /// The same plan, with nothing unsent of the tensors at `indices`.
-    pub fn without_residuals_of(mut self, indices: &[usize]) -> Self {
+    /// The same plan, after `change` has had all that is unsent of each tensor at `indices`.
+    pub fn with_unsent_changed(
+        mut self,
+        indices: &[usize],
+        change: impl Fn(usize, &mut Option<Tensor<1>>),
+    ) -> Self {
         if indices.is_empty() {
             return self;
         }
         let mut residuals = self.residuals();
         for &index in indices {
-            residuals[index] = Residual::default();
+            residuals[index].disown(&self.slots[index], self.rank);
+            change(index, &mut residuals[index].sender);
         }
         self.slots.truncate(self.tensors);
         Self::new(

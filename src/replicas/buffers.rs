@@ -29,6 +29,10 @@ pub(crate) struct BufferSync {
     /// For each float parameter, whether it has ever been trained.
     was_trained: Vec<bool>,
     pub ledger: Ledger,
+    /// The optimizer's id, once it has claimed any sums.
+    pub(super) owner: Option<u32>,
+    /// The `Param` of each declared buffer after the last call that succeeded, by position.
+    pub(super) committed: BTreeMap<usize, Box<dyn Any + Send>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,6 +43,17 @@ pub(crate) enum Meaning {
     Undeclared,
 }
 
+/// Which buffers are read anew, beside those that have changed before. A frozen base takes long to read.
+#[derive(Clone, Copy)]
+pub(crate) enum Effort {
+    All,
+    /// Those that the loop has replaced since the last step.
+    Replaced,
+    Small,
+}
+
+const SMALL_LEN: usize = 1 << 16;
+
 pub(crate) struct Buffer {
     pub path: String,
     pub meaning: Meaning,
@@ -47,11 +62,13 @@ pub(crate) struct Buffer {
     /// Its place among the float parameters, if it is one.
     pub(super) index: Option<usize>,
     kind: Kind,
-    param: Held,
+    len: usize,
+    pub(super) id: u64,
+    pub(super) param: Held,
 }
 
 /// Where a `Param` is, and a clone that keeps others from that place.
-type Held = (usize, Box<dyn Any + Send>);
+pub(super) type Held = (usize, Box<dyn Any + Send>);
 
 #[derive(Default)]
 struct Watched {
@@ -61,10 +78,13 @@ struct Watched {
     has_changed: bool,
 }
 
+/// A buffer's length, id and `Param`.
+type Found = (usize, u64, Held);
+
 struct Finder;
 
 impl Visit for Finder {
-    type Output = (String, Kind, Option<Held>);
+    type Output = (String, Kind, Option<Found>);
 
     fn visit<const D: usize, K: Basic + 'static>(
         &mut self,
@@ -82,7 +102,13 @@ impl Visit for Finder {
         (
             path,
             kind,
-            is_buffer.then(|| (address_of(param), Box::new(param.clone()) as _)),
+            is_buffer.then(|| {
+                (
+                    param.shape().num_elements(),
+                    param.id.val(),
+                    (address_of(param), Box::new(param.clone()) as _),
+                )
+            }),
         )
     }
 }
@@ -100,6 +126,8 @@ impl BufferSync {
             watched: BTreeMap::new(),
             was_trained: Vec::new(),
             ledger: Ledger::default(),
+            owner: None,
+            committed: BTreeMap::new(),
         }
     }
 
@@ -107,9 +135,9 @@ impl BufferSync {
     /// needs no gradient, or that hold local steps.
     pub fn list(&self, model: &impl Module, trained: &[bool]) -> Vec<Buffer> {
         let mut floats = 0..;
-        let buffer = |(position, (path, kind, param)): (usize, (String, Kind, Option<Held>))| {
+        let buffer = |(position, (path, kind, param)): (usize, (String, Kind, Option<Found>))| {
             let index = (kind == Kind::Float).then(|| floats.next()).flatten();
-            let param =
+            let (len, id, param) =
                 param.filter(|_| index.and_then(|index| trained.get(index)) != Some(&true))?;
             let is_statistic = index.is_some()
                 && matches!(
@@ -127,6 +155,8 @@ impl BufferSync {
                 position,
                 index,
                 kind,
+                len,
+                id,
                 param,
             })
         };
@@ -183,6 +213,16 @@ impl BufferSync {
                 format!("`{pattern}` matches no tensor, such as `{example}`"),
             ));
         }
+        let buffers = self.list(model, &[]);
+        let is_in_vain = |(pattern, rule): &(&String, &StateRule)| {
+            **rule == StateRule::Own && !buffers.iter().any(|one| matches(pattern, &one.path))
+        };
+        if let Some((pattern, _)) = self.rules.iter().find(is_in_vain) {
+            let reason = format!(
+                "`{pattern}` is trained, so it cannot be each rank's own; step it with an optimizer of plain Burn, in a module of its own"
+            );
+            return Err(Error::setting("state", reason));
+        }
         let misfit = |one: &Buffer| match one.meaning {
             Meaning::Declared(StateRule::Mean) if one.kind != Kind::Float => {
                 Some("holds no floats, so it has no mean; use `Sum`, `First` or `Own`")
@@ -192,7 +232,7 @@ impl BufferSync {
             }
             _ => None,
         };
-        (self.list(model, &[]).iter()).try_for_each(|one| {
+        buffers.iter().try_for_each(|one| {
             misfit(one).map_or(Ok(()), |reason| Err(Error::parameter(&one.path, reason)))
         })
     }
@@ -232,26 +272,25 @@ impl BufferSync {
         model: &impl Module,
         buffers: &[Buffer],
         parameters: &[Parameter],
-        is_thorough: bool,
+        effort: Effort,
     ) -> Result<Vec<(String, u64)>> {
         self.was_trained.resize(parameters.len(), false);
         for (was_trained, parameter) in self.was_trained.iter_mut().zip(parameters) {
             *was_trained |= parameter.is_trained;
         }
         match self.in_steps {
-            true => self.undeclared(model, buffers, parameters, is_thorough),
+            true => self.undeclared(model, buffers, parameters, effort),
             false => Ok(Vec::new()),
         }
     }
 
-    /// The path and the checksum of each buffer that must be equal on all ranks. Unless `is_thorough`,
-    /// it keeps the checksums of those that have never changed and that the loop has not replaced.
+    /// The path and the checksum of each buffer that must be equal on all ranks.
     pub(super) fn undeclared(
         &mut self,
         model: &impl Module,
         buffers: &[Buffer],
         parameters: &[Parameter],
-        is_thorough: bool,
+        effort: Effort,
     ) -> Result<Vec<(String, u64)>> {
         let undeclared = || {
             buffers
@@ -270,9 +309,14 @@ impl BufferSync {
             .collect();
         let is_due = |one: &&Buffer| {
             let watched = &self.watched[&one.position];
-            is_thorough
-                || watched.has_changed
-                || watched.last.as_ref().map(|last| last.0) != Some(one.param.0)
+            watched.has_changed
+                || match effort {
+                    Effort::All => true,
+                    Effort::Replaced => {
+                        watched.last.as_ref().map(|last| last.0) != Some(one.param.0)
+                    }
+                    Effort::Small => one.len <= SMALL_LEN,
+                }
         };
         let due: Vec<&Buffer> = undeclared().filter(is_due).collect();
         for (one, (new, _)) in due.iter().zip(checksums(model, parameters, &due)?) {
@@ -302,7 +346,7 @@ impl BufferSync {
         }
         for (position, (.., param)) in walk(model, Finder).into_iter().enumerate() {
             if let Some(watched) = self.watched.get_mut(&position) {
-                watched.last = param;
+                watched.last = param.map(|(.., held)| held);
             }
         }
     }

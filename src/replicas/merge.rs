@@ -7,7 +7,7 @@ use burn::tensor::TensorData;
 use serde::{Deserialize, Serialize};
 
 use super::buffers::{Buffer, checksums, module_of};
-use super::{BufferSync, Meaning, StateRule};
+use super::{BufferSync, Effort, Meaning, StateRule};
 use crate::collective::{plans_for_gpu, refuse_undeclared, sum_exactly};
 use crate::comm::{Call, Receiver, odd_one_out};
 use crate::compat::apply_running_updates;
@@ -36,6 +36,8 @@ struct Report {
     weight: u64,
     /// Of a sum: the values on rank 0, and the changes on the others.
     addend: Vec<f64>,
+    /// Whether a sum that has no negative values has fallen anywhere.
+    has_fallen: bool,
 }
 
 impl BufferSync {
@@ -82,6 +84,20 @@ impl BufferSync {
         self.start_sums(model, buffers)
     }
 
+    /// Two optimizers would each take the other's sums for changes.
+    pub fn claim_sums(&mut self, model: &impl Module, optimizer: u32, worker: &Worker) {
+        if self.rules.values().any(|&rule| rule == StateRule::Sum) {
+            let sums = self
+                .list(model, &[])
+                .into_iter()
+                .filter(|one| one.meaning == SUM);
+            worker
+                .sum_owners()
+                .extend(sums.map(|one| (one.id, optimizer)));
+            self.owner = Some(optimizer);
+        }
+    }
+
     /// The changes of a sum that has no base yet count from now on.
     pub fn start_sums(&mut self, model: &impl Module, buffers: &[Buffer]) -> Result<()> {
         if self.is_alone {
@@ -118,7 +134,7 @@ impl BufferSync {
         let mut summarise = || {
             self.check_rules(model)?;
             let undeclared = is_flush
-                .then(|| self.undeclared(model, buffers, parameters, true))
+                .then(|| self.undeclared(model, buffers, parameters, Effort::All))
                 .transpose()?;
             let is_chosen = |one: &&Buffer| match one.meaning {
                 Meaning::Declared(rule) => rule != StateRule::Own,
@@ -184,6 +200,15 @@ impl BufferSync {
             all.iter()
                 .all(|rank| rank.reports.contains_key(&one.position))
         });
+        if let Some(one) = chosen.iter().find(|one| {
+            all.iter()
+                .all(|rank| rank.reports[&one.position].has_fallen)
+        }) {
+            let reason = "is a sum of changes, and has fallen on every rank, which would count once for each; call \
+                          `broadcast` right after you reset or load it. For a count that decays, drop the rule \
+                          and add `worker.gather(change).sum_dim(0)` on every rank";
+            return Err(Error::parameter(&one.path, reason));
+        }
         let mut whole = BTreeMap::new();
         for (position, own) in sums
             .into_iter()
@@ -239,6 +264,7 @@ impl BufferSync {
             _ => samples,
         };
         let mut addend = sum.map_or(Vec::new(), |sum| sum.iter::<f64>().collect());
+        let mut has_fallen = false;
         if sum.is_some() {
             let base = self
                 .ledger
@@ -247,6 +273,17 @@ impl BufferSync {
                 .filter(|base| base.len() == addend.len());
             let reason = "is a sum of changes, and its values before them are not known; call `broadcast` before the loop changes it";
             let base = base.ok_or_else(|| Error::parameter(&buffer.path, reason))?;
+            if worker
+                .sum_owners()
+                .get(&buffer.id)
+                .is_some_and(|&owner| Some(owner) != self.owner)
+            {
+                let reason = "is a sum of changes in two optimizers, which would count each change again and \
+                              again; declare it as `StateRule::Own` in all but one";
+                return Err(Error::parameter(&buffer.path, reason));
+            }
+            let is_count = addend.iter().chain(base).all(|&value| value >= 0.0);
+            has_fallen = is_count && addend.iter().zip(base).any(|(value, base)| value < base);
             if worker.rank() > 0 {
                 addend
                     .iter_mut()
@@ -259,6 +296,7 @@ impl BufferSync {
             is_finite,
             weight,
             addend,
+            has_fallen,
         })
     }
 }

@@ -7,13 +7,14 @@
 
 mod buffers;
 mod check;
+mod committed;
 mod ledger;
 mod merge;
 mod reconcile;
 mod rule;
 mod tolerance;
 
-pub(crate) use buffers::{Buffer, BufferSync, Meaning};
+pub(crate) use buffers::{Buffer, BufferSync, Effort, Meaning};
 pub(crate) use check::{ReplicaCheck, Scope};
 pub(crate) use ledger::Ledger;
 pub use rule::StateRule;

@@ -15,11 +15,15 @@ pub enum StateRule {
     /// average, and is only for floats. A rank whose values are not finite is left out.
     Mean,
     /// Every rank's changes add up, from the values of the last broadcast or load. It suits a counter.
+    ///
+    /// A change that every rank makes counts once for each, so call `broadcast` right after you reset or
+    /// load it. A count that has fallen on every rank is refused.
     Sum,
-    /// The values of rank 0. It suits indices, and a count of steps.
+    /// The values of rank 0. It suits indices.
     First,
     /// Each rank keeps its own, also in a broadcast, a flush, a checkpoint and a recovery. It suits a
-    /// recurrent memory. After a resume on more ranks, a new rank starts with a copy of another's.
+    /// recurrent memory. After a resume on more ranks, a new rank starts with a copy of another's. Its
+    /// shape must stay the same on all ranks, so pad a short batch.
     Own,
 }
 

@@ -102,6 +102,19 @@ impl Rank {
         let all = self.optim.worker().all_gather(Call::Learner, own)?;
         let first = all[0].0;
         if self.has_own_data {
+            let is_same =
+                |(order, checksums): &(Order, _)| order.len == first.len && *checksums == all[0].1;
+            // The same validation data on every rank gives the same means.
+            if split == "training"
+                && all.len() > 1
+                && !all[0].1.is_empty()
+                && all.iter().all(is_same)
+            {
+                let reason = "every rank has the same training items, so under `with_own_data` an epoch would use each \
+                              once for each rank; build that loader over `worker.share(dataset).without_padding()`, \
+                              or if only their `Debug` text is the same, call the builder's `random_items(true)`";
+                return Err(Error::setting("dataset", reason));
+            }
             source.order = source.order.seeded_like(Some(first));
             return Ok(first);
         }

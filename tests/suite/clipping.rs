@@ -134,7 +134,7 @@ fn a_bad_batch_does_no_more_harm_than_without_compression() {
         ("SGD by value", sgd(Some(by_value)), None),
         ("global", sgd(None), Some(15.0)),
     ] {
-        for codec in ["1bit", "topk:0.1"] {
+        for codec in ["1bit", "topk:0.1", "topk:0.03"] {
             let config = limit.into_iter().fold(
                 small_config(codec),
                 CompressedOptimizerConfig::with_clip_norm,

@@ -195,3 +195,57 @@ fn new_tensors_with_the_old_values_change_no_bit_and_no_byte() {
         assert_eq!(run(true).unwrap(), run(false).unwrap());
     }
 }
+
+/// Steps of zeros follow the load, and would deliver any residual, delayed mean or outer momentum.
+#[test]
+#[cfg(feature = "flex")]
+fn a_rollback_after_a_huge_batch_stays_with_or_without_a_flush_or_a_broadcast() {
+    let gradients = small_config("4bit");
+    for config in with_local_steps("signs")
+        .into_iter()
+        .chain([gradients.clone().with_delay(true), gradients])
+    {
+        for (flushes, broadcasts) in [(false, false), (true, false), (true, true)] {
+            run_threads(2, |worker| {
+                let mut optim = sgd(&config, &worker);
+                let mut model = train(
+                    &mut optim,
+                    MatrixBag::new(&SHAPES, &Device::flex()),
+                    &worker,
+                    0..3,
+                );
+                let sized = |model: &MatrixBag, size: f32| {
+                    let mut all = model.random_values::<f32>(worker.rank(), 9);
+                    all.iter_mut()
+                        .flatten()
+                        .flatten()
+                        .for_each(|value| *value *= size);
+                    model.gradients(&all)
+                };
+                let huge = sized(&model, 1e4);
+                model = optim.step(0.1, model, huge)?;
+                if flushes {
+                    model = optim.flush(0.1, model)?;
+                }
+                if worker.rank() == 0 || !broadcasts {
+                    model = edited(model, |old| loaded(old) * 1e9);
+                }
+                if broadcasts {
+                    model = optim.broadcast(model)?;
+                }
+                let expected = model.weights().concat();
+                for _ in 0..9 {
+                    let zeros = sized(&model, 0.0);
+                    model = optim.step(0.1, model, zeros)?;
+                }
+                assert_close(
+                    &optim.flush(0.1, model)?.weights().concat(),
+                    &expected,
+                    1e-6,
+                );
+                Ok(())
+            })
+            .unwrap();
+        }
+    }
+}

@@ -403,3 +403,93 @@ fn two_steps_are_never_mixed() {
     });
     assert_eq!(results.unwrap()[0], [vec![0, 0], vec![1], vec![2, 2]]);
 }
+
+/// A tower of some layers, whose depth follows the rank's data, beside one of a fixed depth.
+#[test]
+#[cfg(feature = "flex")]
+fn gathers_come_back_in_one_order_whatever_their_depths() {
+    let device = &Device::flex().autodiff();
+    let layer = || filled(LinearConfig::new(WIDTH, WIDTH).init(device));
+    let tower = |model: &Linear, seed, rank: usize, depth| {
+        (0..depth).fold(input(seed, 3 * rank..3 * rank + 3, device), |rows, _| {
+            model.forward(rows).tanh()
+        })
+    };
+    // A depth of 0 gives rows that take no gradient.
+    for depths in [[1, 6], [6, 0]] {
+        let loss = |first: Tensor<2>, second: Tensor<2>, rank: usize| {
+            first
+                .matmul(second.transpose())
+                .narrow(0, 3 * rank, 3)
+                .exp()
+                .mean()
+        };
+        let whole = layer();
+        let [first, second] = [(0, [3, 3]), (1, depths)].map(|(seed, depths)| {
+            Tensor::cat(
+                [0, 1]
+                    .map(|rank| tower(&whole, seed, rank, depths[rank]))
+                    .into(),
+                0,
+            )
+        });
+        let mean = (loss(first.clone(), second.clone(), 0) + loss(first, second, 1)) / 2.0;
+        let expected = SgdConfig::new().init().step(
+            0.5,
+            whole.clone(),
+            GradientsParams::from_grads(mean.backward(), &whole),
+        );
+        let results = run_threads(2, |worker| {
+            let (mut optim, model, rank) =
+                (sgd(&small_config("none"), &worker), layer(), worker.rank());
+            let first = worker.gather(tower(&model, 0, rank, 3))?;
+            let second = worker.gather(tower(&model, 1, rank, depths[rank]))?;
+            let gradients =
+                GradientsParams::from_grads(loss(first, second, rank).backward(), &model);
+            Ok(floats(&optim.step(0.5, model, gradients)?))
+        });
+        assert_close(&results.unwrap()[0], &floats(&expected), 1e-5);
+    }
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn another_optimizers_step_does_not_take_a_gathers_check() {
+    let device = &Device::flex().autodiff();
+    let step = |announces: bool, has_other: bool| {
+        run_threads(2, |worker| {
+            let [mut optim, mut other] = [(); 2].map(|()| sgd(&small_config("none"), &worker));
+            let mut step_other = || {
+                other
+                    .step(
+                        0.1,
+                        crate::support::Bag::new(&[1], device),
+                        GradientsParams::new(),
+                    )
+                    .map(drop)
+            };
+            let (model, rows) = (
+                filled(LinearConfig::new(WIDTH, WIDTH).init(device)),
+                [0..1, 1..6][worker.rank()].clone(),
+            );
+            // An evaluation's gather says nothing of the step.
+            worker.gather(input(0, 0..2, &Device::flex()))?;
+            if announces {
+                worker.set_samples(rows.len());
+            }
+            has_other.then(&mut step_other).transpose()?;
+            let own = model.forward(input(0, rows.clone(), device));
+            let loss = contrast(own.clone(), worker.gather(own)?, rows.clone());
+            let gradients = GradientsParams::from_grads(loss.backward(), &model);
+            has_other.then(&mut step_other).transpose()?;
+            Ok(floats(&optim.step_weighted(
+                0.5,
+                model,
+                gradients,
+                rows.len(),
+            )?))
+        })
+    };
+    assert_mentions(step(false, true).unwrap_err(), &["set_samples"]);
+    assert_eq!(step(true, true).unwrap(), step(false, false).unwrap());
+}

@@ -270,10 +270,9 @@ fn a_recovery_keeps_each_ranks_own_state_and_counts_no_change_twice() {
             [34.0, 39.0].contains(&states[0][2]) && states[0][2] == states[1][2],
             "{states:?}"
         );
-        assert!(
-            states[0][4] == 6.0 && [15.0, 18.0].contains(&states[1][4]),
-            "{states:?}"
-        );
+        assert_eq!([states[0][4], states[1][4]], [6.0, 18.0]);
+        // A running state has changed in place, and a mean of the first two ranks is 2.
+        assert!([14.0, 15.0].contains(&states[0][1]), "{states:?}");
     }
 }
 

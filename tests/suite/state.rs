@@ -260,6 +260,7 @@ mod on_flex {
     #[test]
     fn a_rule_that_cannot_hold_is_named() {
         for (path, rule, parts) in [
+            ("bag", StateRule::Own, ["`bag` is trained", "plain Burn"]),
             (
                 "code",
                 StateRule::Mean,
@@ -281,6 +282,55 @@ mod on_flex {
             })
             .unwrap();
         }
+    }
+
+    #[test]
+    fn a_sum_that_would_count_a_change_again_is_refused_and_its_remedy_works() {
+        let config = declared(small_config("none"));
+        let refusal = |optim: &mut CompressedOptimizer, model: Quantizer, parts: &[&str]| {
+            let gradients = model.gradients();
+            let (error, model) = optim.step(0.1, model, gradients).unwrap_err().into_parts();
+            assert_mentions(error, parts);
+            model
+        };
+        run_threads(2, |worker| {
+            let (mut first, mut second, rank) = (
+                adam(&config, &worker),
+                adam(&config, &worker),
+                worker.rank(),
+            );
+            let model = second.broadcast(first.broadcast(Quantizer::new(&Device::flex()))?)?;
+            let model = refusal(
+                &mut first,
+                model.observe(rank),
+                &["`counts`", "two optimizers"],
+            );
+            let mut first = adam(
+                &config.clone().with_state("counts", StateRule::Own),
+                &worker,
+            );
+            let mut model = model.step(&mut first).step(&mut second);
+            assert_eq!(model.state()[2], 4.0);
+
+            model.counts = model.counts.map(|counts| counts * 0);
+            let model = refusal(&mut second, model, &["`counts`", "fallen", "broadcast"]);
+            assert_eq!(
+                second
+                    .broadcast(model)?
+                    .observe(rank)
+                    .step(&mut second)
+                    .state()[2],
+                4.0
+            );
+
+            let model = Quantizer::new(&Device::flex());
+            assert_mentions(
+                second.reduce(&model, model.gradients()).unwrap_err(),
+                &["with_state_merging"],
+            );
+            Ok(())
+        })
+        .unwrap();
     }
 
     #[test]

@@ -1,5 +1,6 @@
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
@@ -57,9 +58,13 @@ pub(crate) trait GradientOps: Backend {
     }
 }
 
-/// Maps the output's gradient to the input's. It must record no op, since Burn holds the graph's lock.
 #[derive(Clone)]
-pub(crate) struct CustomBackward(pub Arc<dyn Fn(Tensor<1>) -> TensorData + Send + Sync>);
+pub(crate) struct CustomBackward {
+    /// Maps the output's gradient to the input's. It must record no op, since Burn holds the graph's lock.
+    pub back: Arc<dyn Fn(Tensor<1>) -> TensorData + Send + Sync>,
+    /// The depth of the last such op. The new one lies deeper, so that its backward pass comes first.
+    pub last_depth: Arc<AtomicUsize>,
+}
 
 impl fmt::Debug for CustomBackward {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -264,7 +264,8 @@ impl Algorithm for Outer {
     }
 
     fn note_edits(&mut self, edits: Vec<Edit>, _: &mut Reducer, _: &Worker) -> Result<()> {
-        self.round.note_edits(edits)
+        self.round.note_edits(edits);
+        Ok(())
     }
 
     fn take_delayed(&mut self) -> Option<Flat> {

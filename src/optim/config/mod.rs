@@ -432,8 +432,8 @@ impl CompressedOptimizerConfig {
     /// ```
     ///
     /// Each step merges these tensors, which takes one more exchange, and two to four more if they
-    /// differ. They go uncompressed. Under local steps that happens once in a round, and under
-    /// `reduce` only in a [`flush`](CompressedOptimizer::flush).
+    /// differ. They go uncompressed. Under local steps that happens once in a round. `reduce` cannot
+    /// merge, and is refused unless you leave that to [`flush`](CompressedOptimizer::flush) with the next setting.
     #[must_use]
     pub fn with_state(mut self, path: impl Into<String>, rule: StateRule) -> Self {
         self.0.set("state").state.insert(path.into(), rule);

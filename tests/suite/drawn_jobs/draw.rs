@@ -397,9 +397,9 @@ impl Job {
 
     /// Whether the weights and the residuals together have all that went in.
     pub fn loses_nothing(&self) -> bool {
-        // Under local steps, an edit keeps the weights as they are, and so drops what was unsent. A
+        // An edit keeps the weights as they are, and so drops what was unsent. A
         // mask is for the residuals of its own run.
-        let drops_residuals = self.acts.contains(&Act::Shift) && self.ever_steps_alone()
+        let drops_residuals = self.acts.contains(&Act::Shift)
             || self.earlier_settings.is_some()
                 && (self.has("keep_zeros") || self.earlier().has("keep_zeros"));
         self.is_linear() && !self.loses_a_rank() && !drops_residuals
@@ -425,7 +425,9 @@ impl Job {
         };
         // Local steps, a delayed gradient and a velocity go with a lost rank.
         let holds_gradients = self.steps_alone() || self.has("delay") || self.has("local_momentum");
-        is_dense && has_reference && !(self.loses_a_rank() && holds_gradients)
+        // An edit drops a delayed gradient, which the reference knows of only under one set of settings.
+        let drops_unknown = self.acts.contains(&Act::Shift) && self.earlier_settings.is_some();
+        is_dense && has_reference && !drops_unknown && !(self.loses_a_rank() && holds_gradients)
     }
 
     /// The samples of a step that `rank` has. It may have none.

@@ -62,7 +62,7 @@ pub fn train(job: &Job) -> Vec<f32> {
             Act::Flush => delayed.take(),
             Act::Switch(_) => None,
             Act::Shift => {
-                model = model.shifted();
+                (model, delayed) = (model.shifted(), None);
                 None
             }
         };
