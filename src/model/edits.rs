@@ -44,6 +44,8 @@ type Kept = (usize, Box<dyn FnOnce(Precision) -> Tensor<1> + Send>);
 pub(crate) struct EditWatch {
     model: Description,
     kept: Vec<Option<Kept>>,
+    /// The parameters for which a load has brought residuals or updates, before any step has moved them.
+    pub loaded: Vec<bool>,
 }
 
 fn keep(model: &impl Module, chosen: &[bool]) -> Vec<Option<Kept>> {

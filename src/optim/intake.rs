@@ -74,7 +74,7 @@ impl CompressedOptimizer {
         }
         let moved = self.algorithm.standing().moved.unwrap_or_default();
         let is_watched = |(index, one): (usize, &Parameter)| {
-            let is_own = [check.updated(), &moved]
+            let is_own = [check.updated(), &moved, &self.features.edits.loaded]
                 .iter()
                 .any(|flags| flags.get(index) == Some(&true));
             one.len() > 0 && !one.is_tied() && (is_own || settings.has_delay && one.is_trained)

@@ -186,6 +186,12 @@ impl CompressedOptimizer {
         self.drop_delayed();
         (self.inner, self.features, self.run) = (snapshot.inner, snapshot.features, snapshot.run);
         let parameters = &snapshot.parameters;
+        let has_state = |index: usize| {
+            let mut arrays = snapshot.state.arrays.iter().map(|(_, array)| array);
+            snapshot.reducer.residuals[index].unsent().next().is_some()
+                || arrays.any(|array| matches!(array.get(index), Some(Some(_))))
+        };
+        self.features.edits.loaded = (0..parameters.len()).map(has_state).collect();
         self.algorithm.load(snapshot.state, parameters);
         self.reducer
             .restore(snapshot.reducer, parameters, &self.worker);

@@ -18,6 +18,9 @@ use burn_compress::DistributedLoaderBuilder;
 
 use super::seeds;
 use crate::support::{tensor, values};
+use burn_compress::{CompressedOptimizer, CompressedOptimizerConfig, StateRule, Worker};
+
+use crate::support::{setting, sgd};
 
 pub type Loader = Arc<dyn DataLoader<Vec<u64>>>;
 
@@ -44,6 +47,17 @@ pub struct Counter {
     pub average: RunningState<Tensor<1>>,
     #[module(skip)]
     pub log: Arc<Mutex<Log>>,
+}
+
+/// An SGD for a counter, whose average of the weights differs by rank under local steps.
+pub fn optimizer(config: &CompressedOptimizerConfig, worker: &Worker) -> CompressedOptimizer {
+    match setting(config, "method") == "gradients" {
+        true => sgd(config, worker),
+        false => sgd(
+            &config.clone().with_state("average", StateRule::Mean),
+            worker,
+        ),
+    }
 }
 
 impl Counter {

@@ -545,3 +545,25 @@ fn sorted_data_under_batch_norm_trains_as_on_one_rank_with_any_batch_sizes() {
 fn the_check_of_burns_loaders_changes_no_weight_and_no_statistic() {
     assert_eq!(classified(&[50; 2], false).1, classified(&[50; 2], true).1);
 }
+
+#[test]
+fn the_same_training_data_is_not_taken_for_each_ranks_own() {
+    let folder = tempfile::tempdir().unwrap();
+    let refused = run_threads(2, |worker| {
+        let learner =
+            CompressedLearner::new(Counter::new(8), sgd(&small_config("none"), &worker), 0.1);
+        let build = |train, valid| {
+            burn::train::SupervisedTraining::new(folder.path(), train, valid)
+                .with_application_logger(None)
+        };
+        let [train, valid] = [(); 2].map(|()| data(2).build(seeds(8)));
+        Ok(learner
+            .with_own_data(true)
+            .launch_on(train, valid, build)
+            .map(drop)?)
+    });
+    assert_mentions(
+        refused.unwrap_err(),
+        &["the same training items", "worker.share"],
+    );
+}

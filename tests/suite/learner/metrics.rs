@@ -22,10 +22,14 @@ fn epoch(
 ) -> Result<usize, BoxError> {
     let items = data(8).num_workers(workers).build(seeds(200));
     let schedule = LinearLrSchedulerConfig::new(0.7, 0.0, 7).init()?;
-    let result = CompressedLearner::new(Counter::new(200), sgd(config, worker), schedule)
-        .launch_on(items.clone(), items, |train, valid| {
-            validated_on(folder, train, valid).metric_train_numeric(LearningRateMetric::new())
-        })?;
+    let result = CompressedLearner::new(
+        Counter::new(200),
+        super::counter::optimizer(config, worker),
+        schedule,
+    )
+    .launch_on(items.clone(), items, |train, valid| {
+        validated_on(folder, train, valid).metric_train_numeric(LearningRateMetric::new())
+    })?;
     Ok(result.model.log.lock().unwrap().validated.len())
 }
 
@@ -85,6 +89,11 @@ fn validation_shards_all_count_or_are_refused() {
                         .with_own_data(has_own_data);
                     let build = |train, valid| validated_on(folder.path(), train, valid);
                     match is_distributed {
+                        true if has_own_data => learner.launch_on(
+                            data(10).build(worker.share(seeds(40)).without_padding()),
+                            data(10).build(own),
+                            build,
+                        )?,
                         true => learner.launch_on(
                             data(10).build(seeds(40)),
                             data(10).build(own),

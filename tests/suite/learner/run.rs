@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::counter::{Counter, Loader, data, loader, sorted, validated_on};
 use super::seeds;
-use crate::support::{sgd, small_config};
+use crate::support::small_config;
 
 pub enum Train {
     Distributed(DistributedLoader<Vec<u64>>),
@@ -100,7 +100,7 @@ impl Run {
                 trigger.stop(None);
             }
         });
-        let optim = sgd(&self.config, worker);
+        let optim = super::counter::optimizer(&self.config, worker);
         let mut learner = (self.adapt)(match self.schedule.clone() {
             Some(schedule) => CompressedLearner::new(model, optim, schedule),
             None => CompressedLearner::scheduled(model, optim, super::schedule::decay),

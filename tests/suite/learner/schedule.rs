@@ -13,7 +13,7 @@ use super::counter::{Counter, Loader, data, loader, validated_on};
 use super::finished::Stream;
 use super::run::{Run, Train};
 use super::seeds;
-use crate::support::{assert_close, assert_mentions, every_method, sgd, small_config};
+use crate::support::{assert_close, assert_mentions, every_method, small_config};
 
 pub fn decay(steps: usize) -> Result<ModuleLrScheduler, String> {
     LinearLrSchedulerConfig::new(1.0, 0.0, steps).init()
@@ -98,7 +98,11 @@ fn the_steps_add_up_to_the_sum_of_the_rates() {
             let sums = run_threads(2, |worker| {
                 let model = Counter::new(1);
                 model.log.lock().unwrap().has_constant_gradient = true;
-                let learner = CompressedLearner::new(model, sgd(&config, &worker), decay(33)?);
+                let learner = CompressedLearner::new(
+                    model,
+                    super::counter::optimizer(&config, &worker),
+                    decay(33)?,
+                );
                 let build = |train, valid| validated_on(folder.path(), train, valid).num_epochs(3);
                 let result = match workers {
                     Some(workers) => {

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::counter::{Counter, loader, plain, sorted, training};
 use super::schedule::{decay, falling};
 use super::seeds;
-use crate::support::{adam, assert_close, assert_mentions, sgd, small_config, values};
+use crate::support::{adam, assert_close, assert_mentions, small_config, values};
 
 #[test]
 fn the_hook_keeps_the_average_that_it_keeps_on_one_device() {
@@ -25,8 +25,12 @@ fn the_hook_keeps_the_average_that_it_keeps_on_one_device() {
         small_config("none").with_method(Method::Updates),
     ] {
         run_threads(4, |worker| {
-            let result = CompressedLearner::new(Counter::new(48), sgd(&config, &worker), 1.0)
-                .launch(train(2))?;
+            let result = CompressedLearner::new(
+                Counter::new(48),
+                super::counter::optimizer(&config, &worker),
+                1.0,
+            )
+            .launch(train(2))?;
             assert_close(&values(result.model.average.value()), &expected, 1e-5);
             Ok(())
         })
