@@ -25,6 +25,8 @@ pub(crate) struct Handover {
     pub membership: Membership,
     /// The ranks that have come furthest. Only their own files fit the shared ones.
     furthest_ranks: Vec<usize>,
+    /// Their count of steps.
+    pub steps: u64,
 }
 
 impl Handover {
@@ -50,11 +52,12 @@ impl Handover {
         let furthest_ranks = (0..all.len()).filter(|&rank| all.get(rank) == furthest);
         Ok(Self {
             membership,
+            steps: furthest.map_or(0, |(_, (steps, ..))| *steps),
             furthest_ranks: furthest_ranks.collect(),
         })
     }
 
-    pub fn is_behind(&self, worker: &Worker) -> bool {
+    fn is_behind(&self, worker: &Worker) -> bool {
         !self.furthest_ranks.contains(&worker.rank())
     }
 

@@ -92,7 +92,7 @@ impl CompressedOptimizer {
             .settings
             .policy(&handover.membership.hosts, &self.worker);
         // A rank that is behind has made the changes of a step that now counts.
-        let model = match handover.is_behind(&self.worker) {
+        let model = match self.reducer.counts().steps < handover.steps {
             true => model.clone(),
             false => self
                 .worker
