@@ -5,8 +5,10 @@
 //! multiplied by it again. A unit stays while it roughly fits, so a backward pass can use the last one.
 
 use std::collections::BTreeMap;
+use std::f64::consts::SQRT_2;
 
 use burn::tensor::Tensor;
+use serde::{Deserialize, Serialize};
 
 use super::limits::{Estimate, Limit, Scope};
 use crate::Result;
@@ -22,8 +24,29 @@ const OUTLIER: f64 = 32.0;
 /// How slowly the recent peak forgets.
 const PEAK_DECAY: f64 = 0.9;
 
-/// What the values in each scope are divided by. A missing unit is 1.
-pub(crate) type Units = BTreeMap<Scope, f64>;
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Unit {
+    /// What the values are divided by.
+    pub size: f64,
+    /// Their mean's norm after that, as a multiple of the limit.
+    pub fill: f64,
+}
+
+impl Unit {
+    const ONE: Self = Self {
+        size: 1.0,
+        fill: 1.0,
+    };
+}
+
+/// A scope that is under its limit has none.
+pub(crate) type Units = BTreeMap<Scope, Unit>;
+
+/// Dividing by it changes no bit of a tensor that goes uncompressed.
+fn nearest_power_of_two(value: f64) -> f64 {
+    f64::from_bits((value * SQRT_2).to_bits() >> 52 << 52)
+}
 
 /// The state is the same on every rank.
 #[derive(Clone, Default)]
@@ -54,18 +77,20 @@ impl Terms {
         for (&scope, limit) in &self.limits {
             let norm = estimates.get(&scope).map_or(0.0, |estimate| estimate.norm);
             let excess = (norm / whole_excess / limit.norm).clamp(1.0, 1e30);
-            let kept = last.get(&scope).copied().unwrap_or(1.0);
-            let unit = match self.has_mean {
-                true if (1.0 / UNIT_SLACK..=UNIT_SLACK).contains(&(excess / kept))
-                    && excess > 1.0 =>
-                {
-                    kept
-                }
-                // A power of two changes no bit of a tensor that goes uncompressed.
-                true => f64::from_bits((excess * std::f64::consts::SQRT_2).to_bits() >> 52 << 52),
+            let Unit { size, fill } = last.get(&scope).copied().unwrap_or(Unit::ONE);
+            let size = match self.has_mean {
+                _ if excess == 1.0 => 1.0,
+                true if (1.0 / UNIT_SLACK..=UNIT_SLACK).contains(&(excess / size)) => size,
+                // The values keep about the size that they had, and so their weight beside the residuals.
+                true => nearest_power_of_two(
+                    excess / fill.clamp(SQRT_2 / UNIT_SLACK, UNIT_SLACK / SQRT_2),
+                )
+                .max(1.0),
                 false => excess,
             };
-            self.units.extend((unit > 1.0).then_some((scope, unit)));
+            let fill = excess / size;
+            self.units
+                .extend((excess > 1.0).then_some((scope, Unit { size, fill })));
             if scope.is_none() {
                 whole_excess = excess;
             }
@@ -117,7 +142,7 @@ impl Terms {
 pub(super) fn unit_of(units: &Units, index: usize) -> f64 {
     [None, Some(index)]
         .iter()
-        .filter_map(|scope| units.get(scope))
+        .filter_map(|scope| Some(units.get(scope)?.size))
         .product()
 }
 

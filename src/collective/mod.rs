@@ -19,7 +19,7 @@ mod store;
 mod summation;
 
 pub(crate) use agreement::{Outcome, Proposal, refuse_undeclared};
-pub(crate) use clipper::Clipper;
+pub(crate) use clipper::{Clipper, Unit};
 pub(crate) use contribution::{Contribution, Replacement, Share};
 pub(crate) use limits::Limit;
 pub(crate) use mask::NonzeroMask;

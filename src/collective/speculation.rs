@@ -152,7 +152,10 @@ impl Speculation {
         let Some(sum) = self.take()?.filter(is_right) else {
             return Ok(None);
         };
-        if agreed.is_outlier || sum.units != agreed.clipping.units {
+        let differs = |index| {
+            clipper::unit_of(&sum.units, index) != clipper::unit_of(&agreed.clipping.units, index)
+        };
+        if agreed.is_outlier || (0..agreed.slots.len()).any(differs) {
             // The gradients have jumped in size, which is no reason to doubt the next pass.
             self.was_used = None;
             return Ok(None);

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Layout, StateWriter, Stateful, arrays};
 use crate::checkpoint::file::File;
 use crate::checkpoint::reader::StateReader;
-use crate::collective::Clipper;
+use crate::collective::{Clipper, Unit};
 use crate::layout::Version;
 use crate::model::Flat;
 use crate::{Error, Result};
@@ -20,8 +20,8 @@ pub(super) const DEFERRED: &str = "deferred.cbor";
 struct Stored {
     version: Version<1>,
     /// The unit of all gradients together, and those of single parameters by path.
-    unit: Option<f64>,
-    units: BTreeMap<String, f64>,
+    unit: Option<Unit>,
+    units: BTreeMap<String, Unit>,
     peak: f64,
 }
 
@@ -30,7 +30,7 @@ impl Stateful for Clipper {
 
     fn save(&self, writer: &mut StateWriter, layout: &Layout) -> Result<()> {
         if self.peak > 0.0 || !self.units.is_empty() {
-            let named = |(scope, &unit): (&Option<usize>, &f64)| {
+            let named = |(scope, &unit): (&Option<usize>, &Unit)| {
                 Some((layout.parameters.get((*scope)?)?.path.clone(), unit))
             };
             let stored = Stored {
@@ -50,7 +50,11 @@ impl Stateful for Clipper {
             let units =
                 paths.filter_map(|(index, one)| Some((Some(index), *stored.units.get(&one.path)?)));
             let units: BTreeMap<_, _> = units.chain(stored.unit.map(|unit| (None, unit))).collect();
-            if !units.values().all(|unit| (1.0..=1e30).contains(unit)) || !stored.peak.is_finite() {
+            if !units
+                .values()
+                .all(|unit| (1.0..=1e32).contains(&unit.size) && unit.fill.is_normal())
+                || !stored.peak.is_finite()
+            {
                 return Err(Error::bytes("a unit is out of range".into()));
             }
             Ok(Self {
