@@ -334,9 +334,6 @@ fn steps_that_are_all_clipped_overlap_move_by_the_limit_and_resume() {
         assert!(train(false, folder.path(), 10).0 == weights);
         let stored = crate::support::fixture("clipping_v1");
         if setting(&config, "clip_norm") == 0.5 {
-            if !stored.exists() {
-                train(false, &stored, 4);
-            } // NEW
             assert!(train(false, &stored, 10).0 == weights);
         }
     }
