@@ -49,15 +49,16 @@ pub struct Counter {
     pub log: Arc<Mutex<Log>>,
 }
 
-/// An SGD for a counter, whose average of the weights differs by rank under local steps.
-pub fn optimizer(config: &CompressedOptimizerConfig, worker: &Worker) -> CompressedOptimizer {
+/// A counter's average of the weights differs by rank under local steps.
+pub fn declared(config: &CompressedOptimizerConfig) -> CompressedOptimizerConfig {
     match setting(config, "method") == "gradients" {
-        true => sgd(config, worker),
-        false => sgd(
-            &config.clone().with_state("average", StateRule::Mean),
-            worker,
-        ),
+        true => config.clone(),
+        false => config.clone().with_state("average", StateRule::Mean),
     }
+}
+
+pub fn optimizer(config: &CompressedOptimizerConfig, worker: &Worker) -> CompressedOptimizer {
+    sgd(&declared(config), worker)
 }
 
 impl Counter {

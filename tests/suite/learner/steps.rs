@@ -54,7 +54,11 @@ fn run_until(
             }
         });
         let schedule = decay(400 / ranks / batch_size)?;
-        let learner = CompressedLearner::new(model, adam(config, &worker), schedule);
+        let learner = CompressedLearner::new(
+            model,
+            adam(&super::counter::declared(config), &worker),
+            schedule,
+        );
         let result = learner
             .with_checkpoints(folder.join("resume"))
             .launch(training)?;
