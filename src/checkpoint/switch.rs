@@ -77,7 +77,9 @@ pub(super) fn switch(
     for &(name, _) in &fresh.arrays {
         let array = match name {
             VELOCITY | OWED if was_local => saved_array(name, reader, layout)?,
-            OWED => std::mem::replace(&mut unsent, none()),
+            OWED => (unsent.iter_mut().zip(&layout.parameters))
+                .map(|(unsent, one)| unsent.take().filter(|_| one.is_trained))
+                .collect(),
             _ => none(),
         };
         state.arrays.push((name, array));

@@ -1,8 +1,8 @@
 //! One rank's connection: the communicator, its bulk channel, and the deadline of both.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::{BulkChannel, Communicator, GatherLog, lock};
@@ -23,6 +23,8 @@ pub(super) struct Link {
     pub poses_as_gpu: AtomicBool,
     pub has_local_steps: AtomicBool,
     pub gathers: Mutex<GatherLog>,
+    /// Each optimizer holds a clone while it lives.
+    pub optimizers: Arc<()>,
     /// By a tensor's id, the optimizer that adds up its changes.
     pub sum_owners: Mutex<HashMap<u64, u32>>,
 }
@@ -60,6 +62,7 @@ impl Link {
             poses_as_gpu: AtomicBool::new(false),
             has_local_steps: AtomicBool::new(false),
             gathers: Mutex::default(),
+            optimizers: Arc::default(),
             sum_owners: Mutex::default(),
         })
     }

@@ -335,8 +335,13 @@ impl Worker {
         self.ids.fetch_add(1, Ordering::Relaxed) + 1
     }
 
-    pub(crate) fn has_several_ids(&self) -> bool {
-        self.ids.load(Ordering::Relaxed) > 1
+    /// An optimizer counts as one of this worker's for as long as it holds the token.
+    pub(crate) fn optimizer_token(&self) -> Arc<()> {
+        Arc::clone(&self.link.optimizers)
+    }
+
+    pub(crate) fn has_several_optimizers(&self) -> bool {
+        Arc::strong_count(&self.link.optimizers) > 2
     }
 
     /// Aborts if work failed on this rank alone, with no exchange after it to tell the others.

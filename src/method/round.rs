@@ -85,9 +85,7 @@ impl Round {
         samples: u64,
     ) -> Result<()> {
         for (gradient, owed) in gradients.iter_mut().zip(std::mem::take(&mut self.owed)) {
-            *gradient = gradient
-                .take()
-                .map(|gradient| owed.into_iter().fold(gradient, Tensor::add));
+            *gradient = gradient.take().into_iter().chain(owed).reduce(Tensor::add);
         }
         let shared = self.shared(replica, &are_present(&gradients))?;
         replica.step_inner(gradients)?;
@@ -105,6 +103,14 @@ impl Round {
         }
         self.age += 1;
         Ok(())
+    }
+
+    /// Whether each parameter has left the shared weights, or will in the next step whatever its gradients.
+    pub fn moving(&self) -> Vec<bool> {
+        let is_owed = |index| matches!(self.owed.get(index), Some(Some(_)));
+        (self.local.anchors.iter().enumerate())
+            .map(|(index, anchor)| anchor.is_some() || is_owed(index))
+            .collect()
     }
 
     /// For a flush that comes before any step.

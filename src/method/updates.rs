@@ -41,7 +41,7 @@ impl Updates {
             .tallies
             .first()
             .map_or(0, |tally| tally.samples as usize);
-        (own.checksum, own.moved) = (self.checksum, are_present(&local.anchors));
+        (own.checksum, own.moved) = (self.checksum, self.round.moving());
         own.replacements = self
             .round
             .replacements(&vec![true; own.moved.len()], Flat::new());

@@ -73,11 +73,14 @@ impl CompressedOptimizer {
             return;
         }
         let moved = self.algorithm.standing().moved.unwrap_or_default();
+        // Under local steps, another rank may have moved weights that this one has not.
+        let watches_all = settings.has_delay
+            || settings.method.is_local() && !self.worker.has_several_optimizers();
         let is_watched = |(index, one): (usize, &Parameter)| {
             let is_own = [check.updated(), &moved, &self.features.edits.loaded]
                 .iter()
                 .any(|flags| flags.get(index) == Some(&true));
-            one.len() > 0 && !one.is_tied() && (is_own || settings.has_delay && one.is_trained)
+            one.len() > 0 && !one.is_tied() && (is_own || watches_all && one.is_trained)
         };
         let watched = Vec::from_iter(parameters.iter().enumerate().map(is_watched));
         self.features.edits.remember(model, parameters, &watched);

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::sync::Arc;
 
 use burn::module::Module;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
@@ -57,6 +58,7 @@ pub struct CompressedOptimizer {
     /// The step count at the last checkpoint.
     pub(super) saved_at: Option<u64>,
     pub(super) worker: Worker,
+    _token: Arc<()>,
 }
 
 impl CompressedOptimizer {
@@ -79,6 +81,7 @@ impl CompressedOptimizer {
             signals: None,
             saved_at: None,
             worker: worker.metered(),
+            _token: worker.optimizer_token(),
         })
     }
 

@@ -186,7 +186,7 @@ impl CompressedOptimizer {
 
     /// The weights that this step's gathers have assumed, for the agreement to check.
     fn close_gathers(&self, share: Share) -> Result<Vec<WeightRatio>> {
-        let (id, has_several) = (self.reducer.id(), self.worker.has_several_ids());
+        let (id, has_several) = (self.reducer.id(), self.worker.has_several_optimizers());
         let gathers = self
             .worker
             .gathers()

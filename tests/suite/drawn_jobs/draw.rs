@@ -425,8 +425,10 @@ impl Job {
         };
         // Local steps, a delayed gradient and a velocity go with a lost rank.
         let holds_gradients = self.steps_alone() || self.has("delay") || self.has("local_momentum");
-        // An edit drops a delayed gradient, which the reference knows of only under one set of settings.
-        let drops_unknown = self.acts.contains(&Act::Shift) && self.earlier_settings.is_some();
+        // An edit drops a delayed gradient, which the reference knows of only under one set of settings,
+        // and only if that is not in a velocity too.
+        let drops_unknown = self.acts.contains(&Act::Shift)
+            && (self.earlier_settings.is_some() || self.has("local_momentum") && self.has("delay"));
         is_dense && has_reference && !drops_unknown && !(self.loses_a_rank() && holds_gradients)
     }
 
