@@ -312,7 +312,7 @@ mod on_flex {
             let mut model = model.step(&mut first).step(&mut second);
             assert_eq!(model.state()[2], 4.0);
 
-            model.counts = model.counts.map(|counts| counts * 0);
+            model.counts = model.counts.map(|counts| counts.zeros_like());
             let model = refusal(&mut second, model, &["`counts`", "fallen", "broadcast"]);
             assert_eq!(
                 second
