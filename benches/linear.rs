@@ -1,14 +1,17 @@
-//! Times the whole inference `forward`, input quantization included, beside Burn's f32 `Linear`.
+//! Times `QuantizedLinear` beside Burn's f32 `Linear`, with all its rounding included.
 //!
-//! Each `ratio` is a speed-up over that layer. `linear_MxKxN` is the default precision, int8.
+//! Each `ratio` is a speed-up over that layer. `linear_MxKxN` is the default precision's `forward`.
+//! `passes_` are a forward and a backward pass on new weights, and `mlp_` is an MLP's step with AdamW.
+//! Those have the default precision, and are named for their backward pass.
 
+mod mlp;
 mod timing;
 
-use burn::module::Param;
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
-use burn::tensor::{DType, Distribution};
-use burn_compress::{LinearPrecision, QuantizedLinear};
+use burn::tensor::DType;
+use burn_compress::{BackwardPrecision, LinearPrecision, QuantizedLinear};
+use mlp::{Cast, normal};
 use timing::{Case, is_gpu};
 
 /// Rows, inputs and outputs.
@@ -26,10 +29,20 @@ const GPU_SHAPES: [[usize; 3]; 4] = [
     [4096, 4096, 4096],
 ];
 
-const PRECISIONS: [(&str, LinearPrecision); 3] = [
-    ("linear", LinearPrecision::Int8),
+/// Rows and width: of the one layer, and then of each MLP.
+const CPU_TRAINING: [[usize; 2]; 3] = [[512, 1024], [512, 2048], [64, 2048]];
+const GPU_TRAINING: [[usize; 2]; 3] = [[4096, 4096], [8192, 4096], [512, 4096]];
+
+const PRECISIONS: [(&str, LinearPrecision); 4] = [
+    ("linear", LinearPrecision::Int8Rotated),
+    ("int8_plain", LinearPrecision::Int8),
     ("int16", LinearPrecision::Int16),
     ("int8_weights", LinearPrecision::Int8Weights),
+];
+const BACKWARD: [(&str, BackwardPrecision); 3] = [
+    ("float", BackwardPrecision::Float),
+    ("int8_input", BackwardPrecision::Int8InputGradient),
+    ("int8", BackwardPrecision::Int8),
 ];
 
 fn case(
@@ -45,14 +58,13 @@ fn case(
     })
 }
 
-fn in_f16(layer: Linear) -> Linear {
-    fn cast<const D: usize>(param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        param.map(|tensor| tensor.cast(DType::F16))
-    }
-    Linear {
-        weight: cast(layer.weight),
-        bias: layer.bias.map(cast),
-    }
+/// The float types that Burn's layer is timed in.
+fn float_types(device: &Device) -> Vec<DType> {
+    let has_f16 = is_gpu(device) && device.supports_dtype(DType::F16);
+    [DType::F32]
+        .into_iter()
+        .chain(has_f16.then_some(DType::F16))
+        .collect()
 }
 
 fn relative_error(actual: Tensor<2>, expected: Tensor<2>) -> f32 {
@@ -60,26 +72,8 @@ fn relative_error(actual: Tensor<2>, expected: Tensor<2>) -> f32 {
     norm(actual - expected.clone()) / norm(expected)
 }
 
-fn measure([rows, d_input, d_output]: [usize; 3], device: &Device) {
-    let named = |name| format!("{name}_{rows}x{d_input}x{d_output}");
-    let normal = |rows| Tensor::random([rows, d_input], Distribution::Normal(0.0, 1.0), device);
-    let (input, many_rows) = (normal(rows), normal(rows.max(64)));
-    let float = LinearConfig::new(d_input, d_output).init(device);
-    let expected = float.forward(many_rows.clone());
-
-    let layer = float.clone();
-    let mut cases = vec![case(named("f32"), &input, move |x| layer.forward(x))];
-    for (name, precision) in PRECISIONS {
-        let layer = QuantizedLinear::from(float.clone()).with_precision(precision);
-        let error = relative_error(layer.forward(many_rows.clone()), expected.clone());
-        println!("error {} {error:.6}", named(name));
-        cases.push(case(named(name), &input, move |x| layer.forward(x)));
-    }
-    if is_gpu(device) && device.supports_dtype(DType::F16) {
-        let (layer, input) = (in_f16(float), input.cast(DType::F16));
-        cases.push(case(named("f16"), &input, move |x| layer.forward(x)));
-    }
-
+/// The first case is the one that the others are compared with.
+fn report(mut cases: Vec<Case>, device: &Device) {
     let medians = timing::medians(&mut cases, device);
     for (case, seconds) in cases.iter().zip(&medians) {
         println!("ms {} {:.6}", case.name, seconds * 1e3);
@@ -90,15 +84,100 @@ fn measure([rows, d_input, d_output]: [usize; 3], device: &Device) {
     timing::print_queued(&mut cases, device);
 }
 
-fn main() {
-    timing::run(|device, divisor| {
-        let shapes: &[_] = if is_gpu(device) {
-            &GPU_SHAPES
-        } else {
-            &CPU_SHAPES
+fn forward_cases([rows, d_input, d_output]: [usize; 3], device: &Device) -> Vec<Case> {
+    let named = |name| format!("{name}_{rows}x{d_input}x{d_output}");
+    let [input, many_rows] =
+        [rows, rows.max(64)].map(|rows| normal([rows, d_input], DType::F32, device));
+    let float = LinearConfig::new(d_input, d_output).init(device);
+    let expected = float.forward(many_rows.clone());
+
+    let mut cases = Vec::new();
+    for dtype in float_types(device) {
+        let (layer, input) = (
+            float.clone().map(&mut Cast(dtype)),
+            input.clone().cast(dtype),
+        );
+        cases.push(case(named(dtype.name()), &input, move |x| layer.forward(x)));
+    }
+    for (name, precision) in PRECISIONS {
+        let layer = QuantizedLinear::from(float.clone()).with_precision(precision);
+        let error = relative_error(layer.forward(many_rows.clone()), expected.clone());
+        println!("error {} {error:.6}", named(name));
+        cases.push(case(named(name), &input, move |x| layer.forward(x)));
+    }
+    cases
+}
+
+fn passes_cases([rows, width]: [usize; 2], device: &Device) -> Vec<Case> {
+    let device = &device.clone().autodiff();
+    let passes = |name: &str, dtype, forward: Box<dyn Fn(Linear, Tensor<2>) -> Tensor<2>>| {
+        let float = LinearConfig::new(width, width)
+            .init(device)
+            .map(&mut Cast(dtype));
+        let [input, upstream] = [(); 2].map(|()| normal([rows, width], dtype, device));
+        Case::new(
+            format!("passes_{name}_{rows}x{width}x{width}"),
+            None,
+            move |last| {
+                drop(last);
+                let output = forward(float.clone(), input.clone().require_grad());
+                Some((output * upstream.clone()).sum().backward())
+            },
+        )
+    };
+    let floats = float_types(device).into_iter();
+    let floats =
+        floats.map(|dtype| passes(dtype.name(), dtype, Box::new(|layer, x| layer.forward(x))));
+    let integers = BACKWARD.map(|(name, backward)| {
+        let forward = move |layer, x| {
+            QuantizedLinear::from(layer)
+                .with_backward(backward)
+                .forward(x)
         };
-        shapes
-            .iter()
-            .for_each(|&shape| measure(shape.map(|size| size.div_ceil(divisor)), device));
+        passes(name, DType::F32, Box::new(forward))
+    });
+    floats.chain(integers).collect()
+}
+
+fn step_cases(sizes: [usize; 2], device: &Device) -> Vec<Case> {
+    let named = |name: &str| format!("mlp_{name}_{}x{}", sizes[0], sizes[1]);
+    let floats = float_types(device).into_iter().map(|dtype| {
+        let mut step = mlp::step(sizes, (dtype, device), |layer| layer, Linear::forward);
+        Case::new(named(dtype.name()), (), move |()| step())
+    });
+    let integers = BACKWARD.map(|(name, backward)| {
+        let convert = |layer| QuantizedLinear::from(layer).with_backward(backward);
+        let mut step = mlp::step(
+            sizes,
+            (DType::F32, device),
+            convert,
+            QuantizedLinear::forward,
+        );
+        Case::new(named(name), (), move |()| step())
+    });
+    floats.chain(integers).collect()
+}
+
+fn main() {
+    burn_compress::keep_freed_memory();
+    timing::run(|device, divisor| {
+        let (shapes, training): (&[_], _) = match is_gpu(device) {
+            true => (&GPU_SHAPES, GPU_TRAINING),
+            false => (&CPU_SHAPES, CPU_TRAINING),
+        };
+        let only = std::env::var("ONLY").unwrap_or("fps".into());
+        for shape in shapes.iter().filter(|_| only.contains('f')) {
+            report(
+                forward_cases(shape.map(|size| size.div_ceil(divisor)), device),
+                device,
+            );
+        }
+        let [layer, mlps @ ..] = training.map(|sizes| sizes.map(|size| size.div_ceil(divisor)));
+        if only.contains('p') {
+            report(passes_cases(layer, device), device);
+        }
+        for sizes in mlps.into_iter().filter(|_| only.contains('s')) {
+            report(step_cases(sizes, device), device);
+        }
     });
 }

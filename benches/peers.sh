@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
 # Times this crate beside PyTorch and ONNX Runtime: the int8 layer, and a training step at 1 Gbit/s.
+# `shapes` looks for cliffs in the layer's speed, and `training` times its integer backward pass.
+# `pretrained TEXT MODEL...` scores models from Hugging Face with our layer in place of theirs.
 # With `loss TEXT`, it trains the char_lm example's model under PyTorch's PowerSGD hook instead.
 # Needs Linux, two cores and Python 3.11 or later. The step also needs what link.sh does.
 # The peers take some gigabytes in a scratch folder, which PEERS_DIR can name.
@@ -13,13 +15,18 @@ if [[ $# -eq 2 && $part == loss ]]; then
     install_peers
     GLOO_SOCKET_IFNAME=lo exec "$PEERS/bin/python" benches/peers/char_lm.py "$text"
 fi
-if [[ $# -gt 1 || ! $part =~ ^(linear|step|both)$ ]]; then
-    echo "usage: $0 [linear|step|loss TEXT]" >&2
+if [[ $# -ge 3 && $part == pretrained ]]; then
+    text=$(cd "$OLDPWD" && realpath -e "$2")
+    install_peers
+    exec "$PEERS/bin/python" benches/peers/pretrained.py "$(program_of pretrained flex)" "$text" "${@:3}"
+fi
+if [[ $# -gt 1 || ! $part =~ ^(linear|shapes|training|step|both)$ ]]; then
+    echo "usage: $0 [linear|shapes|training|step|loss TEXT|pretrained TEXT MODEL...]" >&2
     exit 2
 fi
 need cargo python3
 features=flex
-if [ "$part" != linear ]; then
+if [[ $part == step || $part == both ]]; then
     need mpirun unshare ip tc
     features=mpi
 fi
@@ -27,10 +34,11 @@ fi
 install_peers
 
 grep -m1 'model name' /proc/cpuinfo || true
-if [ "$part" != step ]; then
-    program=$(program_of peers $features)
-    "$PEERS/bin/python" benches/peers/linear.py "$program"
-fi
-if [ "$part" != linear ]; then
+case $part in
+linear | both) "$PEERS/bin/python" benches/peers/linear.py "$(program_of peers $features)" ;;
+shapes) "$PEERS/bin/python" benches/peers/shapes.py "$(program_of peers $features)" ;;
+training) "$PEERS/bin/python" benches/peers/training.py "$(program_of training $features)" ;;
+esac
+if [ $features = mpi ]; then
     benches/link.sh 1gbit --rounds 9 local none 4bit 1bit torch_{local,dense,fp16,powersgd4,powersgd1}
 fi

@@ -128,7 +128,8 @@ pub use model::ties::retie;
 #[cfg(feature = "mpi")]
 pub use mpi;
 pub use nn::{
-    FrozenLinear, LinearPrecision, QuantizedLinear, QuantizedLinearConfig, QuantizedMultiplier,
+    BackwardPrecision, FrozenLinear, LinearPrecision, QuantizedLinear, QuantizedLinearConfig,
+    QuantizedMultiplier,
 };
 pub use ops::{
     QuantizedMatrix, Quantizer, SparseTensor, Sparsifier, SymmetricQuantizer, SymmetricTensor,

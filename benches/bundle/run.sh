@@ -4,7 +4,7 @@ set -uo pipefail
 
 readonly PARTS=(kernels ops layer-tests training-tests codecs layers step mnist peers)
 readonly OP_TESTS=(quantize:: top_k:: cntk:: matrix::)
-readonly LAYER_TESTS=(linear:: linear_state:: linear_training:: frozen:: blocks:: twins:: multiplier:: cntk_symmetric::)
+readonly LAYER_TESTS=(linear:: linear_state:: linear_training:: integer_backward:: frozen:: rotated:: blocks:: twins:: multiplier:: cntk_symmetric::)
 
 usage() {
     cat <<END

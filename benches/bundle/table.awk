@@ -40,6 +40,14 @@ function layer(shape,    ours, half, ratio, target, peers) {
         target, peers)
 }
 
+# `name` has the integer backward pass, and its twin in f16 has Burn's layers.
+function training(name,    half, ratio) {
+    half = name
+    sub(/_int8_/, "_f16_", half)
+    ratio = quotient(ms, half, name)
+    row(name, sprintf("%.3f ms", ms[name]) (ratio == "" ? "" : ", " ratio " times as fast as f16"), quotient(queued, half, name))
+}
+
 BEGIN {
     least["1x8192x8192"] = 1.6
     least["4096x4096x4096"] = 1.2
@@ -54,6 +62,7 @@ $1 == "trial" { trials[FILENAME] = 1 }
 $1 == "ms" { ms[$2] = $3; is_trial[$2] = FILENAME in trials }
 $1 == "queued_ms" { queued[$2] = $3 }
 $1 == "ms" && $2 ~ /^linear_/ { shapes[++shape_count] = substr($2, 8) }
+$1 == "ms" && $2 ~ /^(passes|mlp)_int8_[0-9]/ { trainings[++training_count] = $2 }
 $1 == "ms" && $2 ~ /^step_/ { steps = steps (steps == "" ? "" : ", ") substr($2, 6) " " $3 }
 $1 == "absent:" { absent = $0 }
 /^test result:/ { passed += $4; failed += $6 }
@@ -74,6 +83,7 @@ END {
     codec("scan", 0.5)
     codec("topk_block", 2.5, "`topk`")
     for (i = 1; i <= shape_count; i++) layer(shapes[i])
+    for (i = 1; i <= training_count; i++) training(trainings[i])
     if (steps != "") row("Step, ms", steps)
     if (replicas != "") {
         goal = is_whole_set ? 98 : 90

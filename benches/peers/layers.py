@@ -30,7 +30,7 @@ MODELS = {
     "GPT-2": 12 * GPT2_LAYER + [(768, 50257)],
 }
 # For each number of rows, the timed passes in a turn.
-PASSES = {1: 9, 512: 1}
+PASSES = {1: 9, 16: 5, 512: 1}
 ROUNDS = 9
 # The peers' idle threads spin for a while, and would take a core from the next turn.
 PAUSE = 0.15

@@ -15,6 +15,9 @@ use clap::Parser;
 
 #[derive(Parser)]
 struct Args {
+    /// Calls the layers from one of Rayon's threads, and not from the main thread.
+    #[arg(long)]
+    in_pool: bool,
     bits: u32,
     threads: usize,
     /// Each layer's inputs and outputs.
@@ -24,14 +27,18 @@ struct Args {
 fn main() -> anyhow::Result<()> {
     let args = Args::parse();
     let pool = rayon::ThreadPoolBuilder::new().num_threads(args.threads);
-    pool.build()?.install(|| serve(&args))
+    pool.build_global()?;
+    match args.in_pool {
+        true => rayon::scope(|_| serve(&args)),
+        false => serve(&args),
+    }
 }
 
 fn serve(args: &Args) -> anyhow::Result<()> {
     let (device, shapes) = (Device::flex(), args.sizes.as_chunks().0);
     let precision = match args.bits {
         4 => LinearPrecision::Int4Blocks,
-        _ => LinearPrecision::Int8Blocks,
+        _ => LinearPrecision::Int8Rotated,
     };
     let frozen = |&[inputs, outputs]: &[usize; 2]| {
         let float = LinearConfig::new(inputs, outputs)

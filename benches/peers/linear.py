@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,7 @@ PAUSE_AFTER_THREADS = 0.25
 CORES = sorted(os.sched_getaffinity(0))
 
 Floats = NDArray[np.float32]
+FloatType = type[np.float32] | type[np.float16]
 
 
 @dataclass
@@ -55,9 +57,7 @@ class Problem:
 
 @dataclass
 class Runner:
-    name: str
     threads: int
-    output: Callable[[], Floats]
     time_calls: Callable[[int], list[float]]
     # The median milliseconds of each turn.
     turns: list[float] = field(default_factory=list)
@@ -95,7 +95,7 @@ def seconds_of(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def pytorch(problem: Problem, threads: int) -> Runner:
+def pytorch(problem: Problem, threads: int) -> tuple[Floats, Runner]:
     layer = torch.nn.Linear(problem.weight.shape[0], problem.weight.shape[1]).eval()
     layer.weight.data = torch.tensor(problem.weight.T).contiguous()
     layer.bias.data = torch.tensor(problem.bias)
@@ -107,22 +107,31 @@ def pytorch(problem: Problem, threads: int) -> Runner:
         torch.set_num_threads(threads)
         return [seconds_of(lambda: int8(x)) for _ in range(count)]
 
-    return Runner("PyTorch", threads, lambda: int8(x).numpy(), time_calls)
+    return int8(x).numpy(), Runner(threads, time_calls)
 
 
-def onnx_runtime(problem: Problem, threads: int) -> Runner:
+def onnx_runtime(problem: Problem, threads: int) -> tuple[Floats, Runner]:
     """Its full range is the more exact on CPUs with VNNI, and saturates on others."""
-    runners = [onnx_session(problem, threads, reduce_range) for reduce_range in (False, True)]
-    return min(runners, key=lambda runner: problem.error_of(runner.output()))
+    sessions = [onnx_session(problem, threads, reduce_range) for reduce_range in (False, True)]
+    output, runner = min(sessions, key=lambda session: problem.error_of(session[0]))
+    return output, runner(len(problem.input))
 
 
-def onnx_session(problem: Problem, threads: int, reduce_range: bool) -> Runner:
-    rows, outputs = len(problem.input), len(problem.bias)
+def onnx_session(
+    problem: Problem, threads: int, reduce_range: bool, dtype: FloatType = np.float32
+) -> tuple[Floats, Callable[[int], Runner]]:
+    """The output, and a runner for any number of the input's rows. It drops casts to f32 itself."""
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     graph = helper.make_graph(
-        [helper.make_node("MatMul", ["x", "w"], ["z"]), helper.make_node("Add", ["z", "b"], ["y"])],
+        [
+            helper.make_node("Cast", ["x"], ["wide"], to=TensorProto.FLOAT),
+            helper.make_node("MatMul", ["wide", "w"], ["product"]),
+            helper.make_node("Add", ["product", "b"], ["sum"]),
+            helper.make_node("Cast", ["sum"], ["y"], to=kind),
+        ],
         "linear",
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, problem.input.shape)],
-        [helper.make_tensor_value_info("y", TensorProto.FLOAT, [rows, outputs])],
+        [helper.make_tensor_value_info("x", kind, ["rows", len(problem.weight)])],
+        [helper.make_tensor_value_info("y", kind, ["rows", len(problem.bias)])],
         [numpy_helper.from_array(problem.weight, "w"), numpy_helper.from_array(problem.bias, "b")],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
@@ -135,17 +144,20 @@ def onnx_session(problem: Problem, threads: int, reduce_range: bool) -> Runner:
             plain, packed, per_channel=True, reduce_range=reduce_range, weight_type=QuantType.QInt8
         )
         session = ort.InferenceSession(packed, options, providers=["CPUExecutionProvider"])
-    feed = {"x": problem.input}
 
-    def call() -> Floats:
-        output: Floats = session.run(None, feed)[0]
-        return output
+    def runner(rows: int) -> Runner:
+        feed = {"x": problem.input[:rows].astype(dtype)}
+        call = partial(session.run, None, feed)
+        return Runner(threads, lambda count: [seconds_of(call) for _ in range(count)])
 
-    return Runner("ONNX Runtime", threads, call, lambda n: [seconds_of(call) for _ in range(n)])
+    return session.run(None, {"x": problem.input.astype(dtype)})[0], runner
 
 
 @contextmanager
-def ours(program: str, problem: Problem, threads: int) -> Iterator[Runner]:
+def ours(
+    program: str, problem: Problem, threads: int
+) -> Iterator[tuple[Floats, Callable[[int, FloatType], Runner]]]:
+    """The output, and a runner for any number of the input's rows in a float type."""
     with tempfile.TemporaryDirectory() as folder:
         for name, values in vars(problem).items():
             values.tofile(Path(folder, name))
@@ -153,16 +165,16 @@ def ours(program: str, problem: Problem, threads: int) -> Iterator[Runner]:
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as child:
 
-            def time_calls(count: int) -> list[float]:
+            def time_calls(rows: int, dtype: FloatType, count: int) -> list[float]:
                 assert child.stdin and child.stdout
-                print(count, file=child.stdin, flush=True)
+                print([count, rows, np.finfo(dtype).bits], file=child.stdin, flush=True)
                 seconds: list[float] = json.loads(child.stdout.readline())
                 return seconds
 
             # Its first answer shows that it has written the output.
-            time_calls(0)
+            time_calls(1, np.float32, 0)
             output = np.fromfile(Path(folder, "output"), dtype=np.float32)
-            yield Runner("burn-compress", threads, lambda: output, time_calls)
+            yield output, lambda rows, dtype: Runner(threads, partial(time_calls, rows, dtype))
 
 
 def measure(program: str, shape: tuple[int, int, int]) -> None:
@@ -172,8 +184,10 @@ def measure(program: str, shape: tuple[int, int, int]) -> None:
         for threads in [1, 2] if shape[0] == TWO_THREAD_ROWS and len(CORES) > 1 else [1]:
             # New threads and processes inherit this.
             use_cores(threads)
-            us = stack.enter_context(ours(program, problem, threads))
-            teams.append([us, pytorch(problem, threads), onnx_runtime(problem, threads)])
+            output, our_runner = stack.enter_context(ours(program, problem, threads))
+            own = output, our_runner(shape[0], np.float32)
+            results = [own, pytorch(problem, threads), onnx_runtime(problem, threads)]
+            teams.append([runner for _, runner in results])
         for _ in range(ROUNDS):
             for team in teams:
                 for runner in team:
@@ -185,7 +199,7 @@ def measure(program: str, shape: tuple[int, int, int]) -> None:
         cells += [f"{statistics.median(runner.turns):.3f}" for runner in team]
         cells.append(f"{min(us.speed_up_over(peer) for peer in peers):.2f}")
         if team is teams[0]:
-            cells.append(", ".join(f"{problem.error_of(runner.output()):.2%}" for runner in team))
+            cells.append(", ".join(f"{problem.error_of(output):.2%}" for output, _ in results))
         else:
             gains = (two.speed_up_over(one) for one, two in zip(teams[0], team, strict=True))
             cells.append("gain over one thread: " + ", ".join(f"{gain:.2f}" for gain in gains))

@@ -1,7 +1,8 @@
 //! Our side of `linear.py`, which starts this program and lets it take turns with the peers.
 //!
 //! Reads a layer and its input from a folder of raw f32 files, and writes the output there. Then
-//! each line of standard input asks for a number of calls, and is answered with their seconds.
+//! each line of standard input has a number of calls, a number of rows and the bits of their floats. It is
+//! answered with the calls' seconds.
 
 use std::fs;
 use std::hint::black_box;
@@ -12,6 +13,7 @@ use std::time::Instant;
 use burn::module::Param;
 use burn::nn::Linear;
 use burn::prelude::*;
+use burn::tensor::DType;
 use burn_compress::QuantizedLinear;
 use clap::Parser;
 
@@ -43,12 +45,18 @@ fn main() -> anyhow::Result<()> {
     fs::write(args.folder.join("output"), output.as_bytes())?;
 
     for line in stdin().lines() {
+        let (calls, rows, bits): (usize, usize, u32) = serde_json::from_str(&line?)?;
+        let input =
+            input
+                .clone()
+                .narrow(0, 0, rows)
+                .cast(if bits == 16 { DType::F16 } else { DType::F32 });
         let time_a_call = |_| {
             let start = Instant::now();
             black_box(layer.forward(input.clone()));
             start.elapsed().as_secs_f64()
         };
-        let seconds: Vec<f64> = (0..line?.parse()?).map(time_a_call).collect();
+        let seconds: Vec<f64> = (0..calls).map(time_a_call).collect();
         println!("{}", serde_json::to_string(&seconds)?);
     }
     Ok(())

@@ -67,9 +67,7 @@ struct Report {
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    // On one of the pool's threads, a layer hands work to the others without going to sleep.
-    rayon::scope(|_| run(&args))
+    run(&Args::parse())
 }
 
 fn run(args: &Args) -> Result<()> {

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, ModuleOptimizer, SgdConfig};
-use burn_compress::{CompressedOptimizerConfig, Compression, LinearPrecision, Method, Worker};
+use burn_compress::{
+    BackwardPrecision, CompressedOptimizerConfig, Compression, LinearPrecision, Method, Worker,
+};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Parser, ValueEnum};
 
@@ -60,6 +62,10 @@ pub struct Args {
     /// What the linear layers multiply.
     #[arg(long, value_enum, default_value_t = Arithmetic::Float)]
     pub linear: Arithmetic,
+
+    /// With integer layers, what their backward pass multiplies.
+    #[arg(long, value_enum, default_value_t = Backward::Float)]
+    pub backward: Backward,
 
     #[command(flatten)]
     pub shared: Shared,
@@ -118,7 +124,7 @@ impl Arithmetic {
     pub fn precision(self) -> Option<LinearPrecision> {
         match self {
             Self::Float => None,
-            Self::Int8 => Some(LinearPrecision::Int8),
+            Self::Int8 => Some(LinearPrecision::default()),
             Self::Int16 => Some(LinearPrecision::Int16),
         }
     }
@@ -149,6 +155,24 @@ impl Optimizer {
         match self {
             Self::Adam => 2e-3,
             Self::Sgd | Self::SgdEarly => 0.05,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Backward {
+    Float,
+    /// Only the gradients of the layers' inputs are in int8.
+    Int8Input,
+    Int8,
+}
+
+impl From<Backward> for BackwardPrecision {
+    fn from(backward: Backward) -> Self {
+        match backward {
+            Backward::Float => Self::Float,
+            Backward::Int8Input => Self::Int8InputGradient,
+            Backward::Int8 => Self::Int8,
         }
     }
 }

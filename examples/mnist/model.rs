@@ -4,7 +4,7 @@ use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
-use burn_compress::{LinearPrecision, QuantizedLinear, QuantizedLinearConfig};
+use burn_compress::{BackwardPrecision, LinearPrecision, QuantizedLinear, QuantizedLinearConfig};
 
 use crate::data::{Batch, CLASSES, PIXELS};
 
@@ -38,7 +38,7 @@ pub struct Mlp {
 }
 
 impl Mlp {
-    pub fn new(precision: Option<LinearPrecision>, device: &Device) -> Self {
+    pub fn new(precision: Option<(LinearPrecision, BackwardPrecision)>, device: &Device) -> Self {
         Self {
             input: Layer::new(PIXELS, 256, precision, device),
             hidden: Layer::new(256, 128, precision, device),
@@ -65,14 +65,19 @@ impl Layer {
     fn new(
         d_input: usize,
         d_output: usize,
-        precision: Option<LinearPrecision>,
+        precision: Option<(LinearPrecision, BackwardPrecision)>,
         device: &Device,
     ) -> Self {
         match precision {
             None => Self::Float(LinearConfig::new(d_input, d_output).init(device)),
-            Some(precision) => {
+            Some((forward, backward)) => {
                 let config = QuantizedLinearConfig::new(d_input, d_output);
-                Self::Quantized(config.with_precision(precision).init(device))
+                Self::Quantized(
+                    config
+                        .with_precision(forward)
+                        .with_backward(backward)
+                        .init(device),
+                )
             }
         }
     }

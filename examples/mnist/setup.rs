@@ -1,6 +1,6 @@
 //! Loads the digits, and builds the model that the flags ask for.
 
-use crate::args::{Args, Network};
+use crate::args::{Args, Backward, Network};
 use crate::common::{Example, Job, Shared, Trained};
 use crate::conv::ConvNet;
 use crate::data::Mnist;
@@ -27,6 +27,10 @@ impl Example for Args {
             is_float || self.model == Network::Mlp,
             "--linear is for --model mlp"
         );
+        anyhow::ensure!(
+            !is_float || self.backward == Backward::Float,
+            "--backward needs integer layers; add --linear int8"
+        );
         Mnist::load(self.data_folder())
     }
 
@@ -50,7 +54,10 @@ impl Example for Args {
 
     fn train(&self, job: &Job<Mnist>) -> Trained {
         match self.model {
-            Network::Mlp => train(self, job, Mlp::new(self.linear.precision(), job.device)),
+            Network::Mlp => {
+                let precision = self.linear.precision().zip(Some(self.backward.into()));
+                train(self, job, Mlp::new(precision, job.device))
+            }
             Network::Conv => train(self, job, ConvNet::new(job.device)),
         }
     }

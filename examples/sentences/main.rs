@@ -15,7 +15,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use burn::prelude::*;
-use burn_compress::LinearPrecision::{Int4Blocks, Int8Blocks};
+use burn_compress::LinearPrecision::{Int4Blocks, Int8Rotated};
 use burn_compress::twins::Plan;
 use clap::Parser;
 
@@ -42,9 +42,7 @@ struct Args {
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    // On one of the pool's threads, a layer hands work to the others without going to sleep.
-    rayon::scope(|_| run(&args))
+    run(&Args::parse())
 }
 
 fn run(args: &Args) -> Result<()> {
@@ -63,7 +61,7 @@ fn run(args: &Args) -> Result<()> {
 
     for (name, precision) in [
         ("f32", None),
-        ("int8", Some(Int8Blocks)),
+        ("int8", Some(Int8Rotated)),
         ("int4", Some(Int4Blocks)),
     ] {
         let model = Bert::load(&args.model, &Plan::new(precision), &device)?;

@@ -7,19 +7,18 @@ use burn::backend::autodiff::checkpoint::base::Checkpointer;
 use burn::backend::autodiff::checkpoint::strategy::CheckpointStrategy;
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
-use burn::backend::tensor::{FloatTensor, IntTensor};
+use burn::backend::tensor::FloatTensor;
 use burn::backend::{Autodiff, Backend, BackendTensor, TensorMetadata};
 use burn::backend::{DispatchKindConversion, DispatchTensor};
-use burn::tensor::{IntDType, Tensor};
+use burn::tensor::Tensor;
 
-use super::{BlockOps, CustomBackward, GradientOps};
+use super::{CustomBackward, GradientOps, GradientProduct};
 use crate::compat::{GradientHook, HookBackward, depth_of};
-use crate::layout::Blocks;
 
 /// Forward passes that have no backward pass would otherwise make each graph deeper than the last.
 const MOST_PADDING: usize = 1 << 15;
 
-impl<B: BlockOps, C: CheckpointStrategy> GradientOps for Autodiff<B, C>
+impl<B: Backend, C: CheckpointStrategy> GradientOps for Autodiff<B, C>
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
@@ -28,13 +27,18 @@ where
         input: FloatTensor<Self>,
         weight: FloatTensor<Self>,
         bias: FloatTensor<Self>,
+        [for_input, for_weight]: [Option<GradientProduct>; 2],
     ) -> FloatTensor<Self> {
         let op = LinearBackward.prepare::<C>([input.node(), weight.node(), bias.node()]);
         match op.compute_bound().stateful() {
             OpsKind::Tracked(mut op) => {
+                let mut source = |product: Option<GradientProduct>, other_factor| match product {
+                    Some(product) => Source::Product(product),
+                    None => Source::Factor(op.checkpoint(other_factor)),
+                };
                 let saved = Saved {
-                    input: weight.is_tracked().then(|| op.checkpoint(&input)),
-                    weight: input.is_tracked().then(|| op.checkpoint(&weight)),
+                    for_weight: weight.is_tracked().then(|| source(for_weight, &input)),
+                    for_input: input.is_tracked().then(|| source(for_input, &weight)),
                 };
                 op.finish(saved, output.into_primitive())
             }
@@ -45,13 +49,9 @@ where
     fn as_product(
         output: FloatTensor<Self>,
         input: FloatTensor<Self>,
-        codes: IntTensor<Self>,
-        scales: IntTensor<Self>,
-        terms: IntTensor<Self>,
-        format: Blocks,
+        product: GradientProduct,
     ) -> FloatTensor<Self> {
-        let weights = ([codes, scales, terms], format);
-        record::<B, C, _>(BlocksBackward, weights, input, output)
+        record::<B, C, _>(ProductBackward, product, input, output)
     }
 
     fn custom_backward(
@@ -95,26 +95,40 @@ fn record<B: Backend, C: CheckpointStrategy, T: Backward<B, 1>>(
 #[derive(Debug)]
 struct LinearBackward;
 
-/// Each factor is saved only if the other needs a gradient.
+/// What gives each factor's gradient, if it needs one.
 #[derive(Clone, Debug)]
 struct Saved {
-    input: Option<NodeId>,
-    weight: Option<NodeId>,
+    for_input: Option<Source>,
+    for_weight: Option<Source>,
 }
 
-impl<B: Backend> Backward<B, 3> for LinearBackward {
+#[derive(Clone, Debug)]
+enum Source {
+    /// The other factor, in floats.
+    Factor(NodeId),
+    Product(GradientProduct),
+}
+
+impl<B: Backend> Backward<B, 3> for LinearBackward
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
     type State = Saved;
 
     fn backward(self, ops: Ops<Saved, 3>, grads: &mut Gradients, checkpointer: &mut Checkpointer) {
         let [input, weight, bias] = ops.parents;
         let grad = grads.consume::<B>(&ops.node);
-        if let Some((input, weight)) = input.zip(ops.state.weight) {
-            let weight = checkpointer.retrieve_node_output(weight);
-            grads.register::<B>(input.id, B::linear_x_backward(weight, grad.clone()));
+        let mut gradient = |source, in_floats: fn(_, _) -> _| match source {
+            Source::Factor(other) => {
+                in_floats(checkpointer.retrieve_node_output(other), grad.clone())
+            }
+            Source::Product(product) => applied::<B>(&product, grad.clone()),
+        };
+        if let Some((input, source)) = input.zip(ops.state.for_input) {
+            grads.register::<B>(input.id, gradient(source, B::linear_x_backward));
         }
-        if let Some((weight, input)) = weight.zip(ops.state.input) {
-            let input = checkpointer.retrieve_node_output(input);
-            grads.register::<B>(weight.id, B::linear_weight_backward(input, grad.clone()));
+        if let Some((weight, source)) = weight.zip(ops.state.for_weight) {
+            grads.register::<B>(weight.id, gradient(source, B::linear_weight_backward));
         }
         if let Some(bias) = bias {
             grads.register::<B>(bias.id, B::linear_bias_backward(grad));
@@ -122,19 +136,29 @@ impl<B: Backend> Backward<B, 3> for LinearBackward {
     }
 }
 
+fn applied<B: Backend>(product: &GradientProduct, gradient: FloatTensor<B>) -> FloatTensor<B>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    let gradient = DispatchTensor::from_backend(BackendTensor::<B>::Float(gradient));
+    let result = (product.0)(Tensor::from_dispatch(gradient)).into_dispatch();
+    let result = DispatchTensor::try_into_backend(result);
+    result.expect("a product stays on its backend").float()
+}
+
 #[derive(Debug)]
-struct BlocksBackward;
+struct ProductBackward;
 
-impl<B: BlockOps> Backward<B, 1> for BlocksBackward {
-    type State = ([IntTensor<B>; 3], Blocks);
+impl<B: Backend> Backward<B, 1> for ProductBackward
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    type State = GradientProduct;
 
-    fn backward(self, ops: Ops<Self::State, 1>, grads: &mut Gradients, _: &mut Checkpointer) {
-        let (grad, ([codes, scales, terms], format)) = (grads.consume::<B>(&ops.node), ops.state);
+    fn backward(self, ops: Ops<GradientProduct, 1>, grads: &mut Gradients, _: &mut Checkpointer) {
+        let gradient = grads.consume::<B>(&ops.node);
         if let [Some(input)] = ops.parents {
-            let channels = grad.shape()[1];
-            let all = B::int_arange(0..channels as i64, &grad.device(), IntDType::I32);
-            let rows = B::decode_blocks(all, codes, scales, terms, channels, format);
-            grads.register::<B>(input.id, B::float_matmul(grad, rows));
+            grads.register::<B>(input.id, applied::<B>(&ops.state, gradient));
         }
     }
 }

@@ -1,7 +1,8 @@
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 
-use super::{BlockOps, CompressionOps, GradientOps, IntegerOps};
+use super::{BlockOps, CompressionOps, GradientOps, IntegerOps, RotatedOps};
+use crate::kernels::cube::rotated::{self, Role};
 use crate::kernels::cube::{
     basis, bf16, blocks, dense, low_rank, matmul, quantize, scan, signs, sketch, symmetric, top_k,
     unquantize,
@@ -167,6 +168,60 @@ impl IntegerOps for CubeBackend {
         precision: Precision,
     ) -> CubeTensor {
         matmul::multiply(input, [packed, scales, bias], product, precision)
+    }
+}
+
+impl RotatedOps for CubeBackend {
+    fn column_sizes(matrix: CubeTensor) -> CubeTensor {
+        rotated::column_sizes(matrix)
+    }
+
+    fn weight_terms(matrix: CubeTensor) -> CubeTensor {
+        rotated::weight_terms(matrix)
+    }
+
+    fn pack_rotated_weights(mut matrix: CubeTensor, terms: CubeTensor) -> (CubeTensor, CubeTensor) {
+        matrix.meta.swap(0, 1);
+        let [words, scales, _] = rotated::encode(matrix, terms, Role::Weights);
+        (words, scales)
+    }
+
+    fn multiply_rotated(
+        input: CubeTensor,
+        packed: CubeTensor,
+        scales: CubeTensor,
+        terms: CubeTensor,
+        bias: CubeTensor,
+    ) -> CubeTensor {
+        matmul::multiply_rotated(input, [packed, scales, bias], terms)
+    }
+
+    fn decode_rotated(
+        wanted: CubeTensor,
+        packed: CubeTensor,
+        scales: CubeTensor,
+        terms: CubeTensor,
+    ) -> CubeTensor {
+        rotated::decode(wanted, [packed, scales, terms])
+    }
+
+    fn encode_rotated_columns(
+        mut matrix: CubeTensor,
+        factors: CubeTensor,
+        _is_packed: bool,
+    ) -> (CubeTensor, CubeTensor) {
+        matrix.meta.swap(0, 1);
+        let [words, scales, _] = rotated::encode(matrix, factors, Role::Scaled);
+        (words, scales)
+    }
+
+    fn multiply_encoded(
+        words: CubeTensor,
+        row_scales: CubeTensor,
+        packed: CubeTensor,
+        scales: CubeTensor,
+    ) -> CubeTensor {
+        matmul::multiply_encoded([words, row_scales], [packed, scales])
     }
 }
 

@@ -17,6 +17,10 @@ impl HostBackend for Flex {
         FlexTensor::from_data(data)
     }
 
+    fn is_contiguous(tensor: &FlexTensor) -> bool {
+        tensor.is_contiguous()
+    }
+
     fn read<E: Element + Pod>(tensor: &FlexTensor) -> Cow<'_, [E]> {
         match tensor.as_slice() {
             Some(values) => Cow::Borrowed(values),

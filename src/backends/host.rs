@@ -34,6 +34,8 @@ pub(crate) trait HostBackend:
         Self::from_data(TensorData::new(values, shape))
     }
 
+    fn is_contiguous(tensor: &Self::Tensor) -> bool;
+
     /// Copies only if the tensor is not contiguous.
     fn read<E: Element + Pod>(tensor: &Self::Tensor) -> Cow<'_, [E]>;
 

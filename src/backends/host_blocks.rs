@@ -23,6 +23,12 @@ fn with_weights<B: HostBackend, T>(
     })
 }
 
+pub(super) fn check_ids(ids: &[i32], rows: usize) {
+    if let Some(id) = ids.iter().find(|&&id| id < 0 || id as usize >= rows) {
+        panic!("Embedding: there is no row {id} in a table of {rows}");
+    }
+}
+
 impl<B: HostBackend> BlockOps for B {
     fn encode_blocks(rows: B::Tensor, terms: B::Tensor, format: Blocks) -> (B::Tensor, B::Tensor) {
         let words = blocks::encode(Level::new(), &B::read(&rows), &B::read(&terms), format);
@@ -38,9 +44,7 @@ impl<B: HostBackend> BlockOps for B {
         format: Blocks,
     ) -> B::Tensor {
         let wanted = B::read::<i32>(&wanted);
-        if let Some(id) = wanted.iter().find(|&&id| id < 0 || id as usize >= channels) {
-            panic!("Embedding: there is no row {id} in a table of {channels}");
-        }
+        check_ids(&wanted, channels);
         let rows = with_weights::<B, _>([codes, scales, terms], format, |weights| {
             blocks::decode(Level::new(), weights, &wanted)
         });

@@ -1,22 +1,52 @@
 //! The integer ops for any backend that keeps its tensors in host memory.
 
 use burn::backend::TensorMetadata;
+use burn::tensor::{DType, Element, FloatDType};
+use bytemuck::Pod;
 use fearless_simd::Level;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 
 use super::IntegerOps;
 use super::host::{HostBackend, with_float};
 use crate::kernels::cpu::isa::Cpu;
-use crate::kernels::cpu::matmul::{Weights, multiply_codes, multiply_floats};
+use crate::kernels::cpu::matmul::{Codes, Weights, multiply_codes, multiply_floats};
 use crate::kernels::cpu::panels::{self, Panels};
 use crate::kernels::cpu::symmetric;
 use crate::layout::{Encoding, Precision, Product, Width};
 
 /// Returns a view and not a copy, so that the panels stay aligned.
-fn from_panels<B: HostBackend>(panels: Panels) -> B::Tensor {
+pub(super) fn from_panels<B: HostBackend>(panels: Panels) -> B::Tensor {
     B::int_slice(B::from_vec(panels.words), &[panels.range.into()])
 }
 
+/// Converts whole slices, which `half` does with the CPU's own instructions.
+fn converted<B: HostBackend, H: Element + Pod>(tensor: &B::Tensor, is_widened: bool) -> B::Tensor
+where
+    [H]: HalfFloatSliceExt,
+{
+    let shape = tensor.shape();
+    if is_widened {
+        let mut values = vec![0.0; shape.num_elements()];
+        B::read::<H>(tensor).convert_to_f32_slice(&mut values);
+        return B::shaped(values, shape);
+    }
+    let mut values = vec![H::zeroed(); shape.num_elements()];
+    values.convert_from_f32_slice(&B::read(tensor));
+    B::shaped(values, shape)
+}
+
 impl<B: HostBackend> IntegerOps for B {
+    fn convert_floats(tensor: B::Tensor, dtype: FloatDType) -> B::Tensor {
+        match (tensor.dtype(), dtype) {
+            (DType::F16, FloatDType::F32) => converted::<B, f16>(&tensor, true),
+            (DType::BF16, FloatDType::F32) => converted::<B, bf16>(&tensor, true),
+            (DType::F32, FloatDType::F16) => converted::<B, f16>(&tensor, false),
+            (DType::F32, FloatDType::BF16) => converted::<B, bf16>(&tensor, false),
+            _ => B::float_cast(tensor, dtype),
+        }
+    }
+
     fn encode_rows(
         matrix: B::Tensor,
         encoding: Encoding,
@@ -67,6 +97,7 @@ impl<B: HostBackend> IntegerOps for B {
                 panels,
                 scales,
                 bias,
+                parts: None,
             };
             return B::shaped(
                 multiply_floats(cpu.level, &B::read(&input), len, &weights),
@@ -74,9 +105,10 @@ impl<B: HostBackend> IntegerOps for B {
             );
         };
         with_float!(precision, T => {
-            let weights = Weights { panels, scales: &B::read(&scales), bias: &B::read(&bias) };
+            let weights = Weights { panels, scales: &B::read(&scales), bias: &B::read(&bias), parts: None };
             let (words, scales) = symmetric::encode_rows(cpu.level, &B::read::<T>(&input), len, encoding);
-            B::shaped(multiply_codes(cpu, (&words, &scales), &weights, product), shape)
+            let codes = Codes { words: &words, scales: &scales, offsets: &[] };
+            B::shaped(multiply_codes(cpu, codes, &weights, product), shape)
         })
     }
 }

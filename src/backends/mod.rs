@@ -12,10 +12,13 @@ mod host;
 mod host_blocks;
 #[cfg(any(feature = "flex", feature = "ndarray"))]
 mod host_integer;
+#[cfg(any(feature = "flex", feature = "ndarray"))]
+mod host_rotated;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod support;
 
-pub(crate) use extension::gradients::{CustomBackward, GradientOps};
+pub(crate) use extension::gradients::{CustomBackward, GradientOps, GradientProduct};
+pub(crate) use extension::rotated::RotatedOps;
 pub(crate) use extension::{blocks::BlockOps, compression::CompressionOps, integer::IntegerOps};
 pub(crate) use support::{check_support, is_gpu, len_limit, share_memory};

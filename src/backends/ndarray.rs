@@ -34,6 +34,10 @@ impl HostBackend for NdArray {
         NdArrayTensor::from_data(data)
     }
 
+    fn is_contiguous(tensor: &NdArrayTensor) -> bool {
+        with_storage!(tensor, storage => storage.view().is_standard_layout())
+    }
+
     fn read<E: Element + Pod>(tensor: &NdArrayTensor) -> Cow<'_, [E]> {
         with_storage!(tensor, storage => match storage.view().to_slice() {
             Some(values) => Cow::Borrowed(bytemuck::cast_slice(values)),

@@ -81,6 +81,12 @@ pub(crate) struct Product {
 }
 
 impl Product {
+    /// Int8 rows with a scale for each.
+    pub const INT8: Self = Self {
+        input: Some(Encoding::PerLine(Width::I8)),
+        is_input_scale_first: false,
+    };
+
     /// A first scale above this goes second, since a 64-bit sum times it could overflow f32.
     pub const HUGE_SCALE: f32 = (1u128 << 64) as f32;
 

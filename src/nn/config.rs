@@ -5,7 +5,7 @@ use burn::nn::{Initializer, LinearConfig, LinearLayout};
 use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 
-use super::{FrozenLinear, LinearPrecision, QuantizedLinear};
+use super::{BackwardPrecision, FrozenLinear, LinearPrecision, QuantizedLinear};
 
 /// The settings of Burn's [`LinearConfig`], with its defaults, and a precision.
 ///
@@ -37,6 +37,9 @@ pub struct QuantizedLinearConfig {
     /// What the layer multiplies.
     #[serde(default)]
     pub precision: LinearPrecision,
+    /// What its backward pass multiplies.
+    #[serde(default)]
+    pub backward: BackwardPrecision,
 }
 
 // Not derived, because a derived config cannot load a file that lacks a field.
@@ -81,16 +84,26 @@ impl QuantizedLinearConfig {
         Self { precision, ..self }
     }
 
+    /// Sets [`backward`](Self::backward).
+    #[must_use]
+    pub fn with_backward(self, backward: BackwardPrecision) -> Self {
+        Self { backward, ..self }
+    }
+
     /// A layer with the weights that `Linear` would draw.
     pub fn init(&self, device: &Device) -> QuantizedLinear {
         let linear = LinearConfig::new(self.d_input, self.d_output)
             .with_bias(self.bias)
             .with_initializer(self.initializer.clone())
             .with_layout(self.layout);
-        QuantizedLinear::from(linear.init(device)).with_precision(self.precision)
+        QuantizedLinear::from(linear.init(device))
+            .with_precision(self.precision)
+            .with_backward(self.backward)
     }
 
     /// A frozen layer of zeros, to load a saved one into. It never holds float weights.
+    ///
+    /// At the default precision it also loads a file of [`Int8`](LinearPrecision::Int8), and then has that precision.
     ///
     /// # Panics
     ///
@@ -111,6 +124,7 @@ impl From<LinearConfig> for QuantizedLinearConfig {
             initializer: config.initializer,
             layout: config.layout,
             precision: LinearPrecision::default(),
+            backward: BackwardPrecision::default(),
         }
     }
 }

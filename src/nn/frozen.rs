@@ -5,6 +5,7 @@ use burn::tensor::{DType, Device, Int, Shape, Tensor, TensorData};
 
 use super::loading::map_checked;
 use super::modules::{display_on_one_line, map_field, visit_field};
+use super::stored::{Floats, are_rotated};
 use super::weights::Weights;
 use super::{LinearPrecision, or_panic};
 use crate::Result;
@@ -38,7 +39,8 @@ pub struct FrozenLinear {
     precision: LinearPrecision,
     codes_name: &'static str,
     codes_id: ParamId,
-    floats_id: ParamId,
+    /// By [`Floats`].
+    floats_ids: [ParamId; 2],
     bias_id: Option<ParamId>,
 }
 
@@ -49,7 +51,7 @@ impl FrozenLinear {
             precision,
             codes_name: precision.codes_name(),
             codes_id: ParamId::new(),
-            floats_id: ParamId::new(),
+            floats_ids: [ParamId::new(), ParamId::new()],
             bias_id: has_bias.then(ParamId::new),
         }
     }
@@ -108,9 +110,66 @@ impl FrozenLinear {
         self.lazy(self.codes_id, self.weights.codes_dims(), Weights::codes)
     }
 
-    fn float_bits(&self) -> (&'static str, Param<Tensor<1, Int>>) {
-        let (name, len) = self.weights.float_bits_field();
-        (name, self.lazy(self.floats_id, [len], Weights::float_bits))
+    fn floats(&self, floats: Floats) -> Option<(&'static str, Param<Tensor<1, Int>>)> {
+        let ((name, len), id) = (
+            self.weights.field_of(floats)?,
+            self.floats_ids[floats as usize],
+        );
+        Some((
+            name,
+            self.lazy(id, [len], move |weights| weights.bits_of(floats)),
+        ))
+    }
+
+    /// The integer tensors in the order of a record. `None` stands for the codes.
+    fn fields(&self) -> [Option<Floats>; 3] {
+        match self.precision {
+            // The scales say which codes a file has.
+            LinearPrecision::Int8Rotated => [Some(Floats::Scales), None, Some(Floats::Terms)],
+            _ => [None, Some(Floats::Scales), Some(Floats::Terms)],
+        }
+    }
+
+    /// The weights follow a tensor to wherever a mapper has moved it.
+    fn follow<const D: usize>(&mut self, mapped: &Param<Tensor<D, Int>>) -> Option<TensorData> {
+        self.weights = or_panic(NAME, self.weights.to_device(&mapped.lazy_device()));
+        mapped.is_initialized().then(|| mapped.val().into_data())
+    }
+
+    fn map_codes(mut self, mapper: &mut impl ModuleMapper) -> Self {
+        let dtype = self.precision.codes_dtype();
+        let mapped = map_checked(mapper, [self.codes_name, CONTAINER], self.codes(), dtype);
+        self.codes_id = mapped.id;
+        if let Some(codes) = self.follow(&mapped) {
+            self.weights = self.weights.with_codes(codes);
+        }
+        self
+    }
+
+    fn map_floats(mut self, floats: Floats, mapper: &mut impl ModuleMapper) -> Self {
+        let Some((name, param)) = self.floats(floats) else {
+            return self;
+        };
+        let mapped = map_checked(mapper, [name, CONTAINER], param, DType::I32);
+        if let Some(bits) = self.follow(&mapped) {
+            let is_rotated = self.precision == LinearPrecision::Int8Rotated;
+            if is_rotated && floats == Floats::Scales && !are_rotated(&bits) {
+                self = self.blank_at(LinearPrecision::Int8);
+            }
+            self.weights = self.weights.with_bits(floats, bits);
+        }
+        self.floats_ids[floats as usize] = mapped.id;
+        self
+    }
+
+    fn blank_at(self, precision: LinearPrecision) -> Self {
+        let weights = Weights::zeros(self.dims(), precision, &self.weights.device());
+        Self {
+            weights: or_panic(NAME, weights).with_bias(self.weights.bias()),
+            precision,
+            codes_name: precision.codes_name(),
+            ..self
+        }
     }
 
     /// The tensor is read only on demand, so that an optimizer's walks over the model cost nothing.
@@ -118,7 +177,7 @@ impl FrozenLinear {
         &self,
         id: ParamId,
         dims: [usize; D],
-        read: fn(&Weights) -> Result<TensorData>,
+        read: impl Fn(&Weights) -> Result<TensorData> + Send + Sync + 'static,
     ) -> Param<Tensor<D, Int>> {
         let weights = self.weights.clone();
         let make = move |device: &Device, _| {
@@ -167,37 +226,31 @@ impl Module for FrozenLinear {
     }
 
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        let (name, floats) = self.float_bits();
-        visit_field(visitor, [self.codes_name, CONTAINER], &self.codes());
-        visit_field(visitor, [name, CONTAINER], &floats);
+        for field in self.fields() {
+            match field.map(|floats| self.floats(floats)) {
+                None => visit_field(visitor, [self.codes_name, CONTAINER], &self.codes()),
+                Some(Some((name, floats))) => visit_field(visitor, [name, CONTAINER], &floats),
+                Some(None) => {}
+            }
+        }
         visit_field(visitor, ["bias", CONTAINER], &self.bias());
     }
 
-    fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
-        let (name, floats) = self.float_bits();
-        let dtype = self.precision.codes_dtype();
-        let codes = map_checked(mapper, [self.codes_name, CONTAINER], self.codes(), dtype);
-        let floats = map_checked(mapper, [name, CONTAINER], floats, DType::I32);
-        let bias = match self.bias() {
-            Some(bias) => Some(map_checked(mapper, ["bias", CONTAINER], bias, DType::F32)),
-            None => map_field(mapper, ["bias", CONTAINER], None),
+    fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
+        for field in self.fields() {
+            self = match field {
+                None => self.map_codes(mapper),
+                Some(floats) => self.map_floats(floats, mapper),
+            };
+        }
+        let Some(bias) = self.bias() else {
+            map_field(mapper, ["bias", CONTAINER], None::<Param<Tensor<1>>>);
+            return self;
         };
-
-        let mut weights = or_panic(NAME, self.weights.to_device(&codes.lazy_device()));
-        if floats.is_initialized() {
-            weights = weights.with_float_bits(floats.val().into_data());
-        }
-        if codes.is_initialized() {
-            weights = weights.with_codes(codes.val().into_data());
-        }
-        if let Some(bias) = &bias {
-            weights = weights.with_bias(bias.val());
-        }
+        let bias = map_checked(mapper, ["bias", CONTAINER], bias, DType::F32);
         Self {
-            weights,
-            codes_id: codes.id,
-            floats_id: floats.id,
-            bias_id: bias.map(|bias| bias.id),
+            weights: self.weights.with_bias(bias.val()),
+            bias_id: Some(bias.id),
             ..self
         }
     }

@@ -3,14 +3,14 @@ use burn::nn::Linear;
 use burn::tensor::Tensor;
 
 use super::modules::{display_on_one_line, module_like_its_field};
-use super::{FrozenLinear, LinearPrecision, Rounded, or_panic};
+use super::{BackwardPrecision, FrozenLinear, LinearPrecision, Rounded, or_panic};
 
 const NAME: &str = "QuantizedLinear";
 
 /// Burn's [`Linear`], with a forward pass that multiplies integers.
 ///
 /// It keeps float weights, so it trains with any optimizer: the gradients are those that `Linear`
-/// would give. Its records are `Linear`'s too.
+/// would give, unless a [`BackwardPrecision`] rounds them too. Its records are `Linear`'s too.
 ///
 /// Weights are quantized at the first `forward` after they change. For inference alone,
 /// [`into_frozen`](Self::into_frozen) drops the floats.
@@ -44,6 +44,17 @@ impl QuantizedLinear {
         self.0.precision()
     }
 
+    /// The same layer, with another backward pass.
+    #[must_use]
+    pub fn with_backward(self, backward: BackwardPrecision) -> Self {
+        Self(self.0.with_backward(backward))
+    }
+
+    /// What its backward pass multiplies.
+    pub fn backward_precision(&self) -> BackwardPrecision {
+        self.0.backward()
+    }
+
     /// The float weights, of shape `[d_input, d_output]`.
     pub fn weight(&self) -> &Param<Tensor<2>> {
         &self.0.floats().weight
@@ -63,7 +74,7 @@ impl QuantizedLinear {
     ///
     /// If the input's last dimension or its device is not the layer's, if a size of the layer is
     /// zero, or if this build has no kernels for the device. On a GPU, also if one row of the
-    /// input has 2^30 values or more, or if weights in blocks have.
+    /// input has 2^30 values or more, or if rotated weights or blocks have.
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         self.0.forward(input)
@@ -80,7 +91,7 @@ impl QuantizedLinear {
     }
 }
 
-/// The layer gets [`LinearPrecision::Int8`].
+/// The layer gets [`LinearPrecision::Int8Rotated`].
 impl From<Linear> for QuantizedLinear {
     fn from(linear: Linear) -> Self {
         Self(Rounded::new(linear, false, LinearPrecision::default()))

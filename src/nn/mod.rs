@@ -1,5 +1,6 @@
 //! Layers that multiply integers.
 
+mod backward;
 mod config;
 mod frozen;
 mod linear;
@@ -8,8 +9,10 @@ pub(crate) mod modules;
 mod multiplier;
 mod precision;
 mod rounded;
+mod stored;
 mod weights;
 
+pub use backward::BackwardPrecision;
 pub use config::QuantizedLinearConfig;
 pub use frozen::FrozenLinear;
 pub use linear::QuantizedLinear;

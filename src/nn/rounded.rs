@@ -7,8 +7,9 @@ use burn::nn::{Embedding, Linear};
 use burn::tensor::module::linear;
 use burn::tensor::{Device, Int, Tensor};
 
+use super::backward::Backward;
 use super::weights::Weights;
-use super::{FrozenLinear, LinearPrecision, or_panic};
+use super::{BackwardPrecision, FrozenLinear, LinearPrecision, or_panic};
 use crate::Result;
 use crate::compat::weight_dims;
 use crate::ops::flat::cast;
@@ -22,27 +23,49 @@ pub(crate) struct Rounded {
     /// An embedding table has a row for each output, and no bias.
     is_table: bool,
     precision: LinearPrecision,
-    /// Clones share this cache, so a change of the floats replaces it and never clears it.
-    integers: Arc<OnceLock<Weights>>,
+    backward: BackwardPrecision,
+    /// Clones share this, so a change of the floats replaces it and never clears it.
+    cache: Arc<Cache>,
+}
+
+#[derive(Debug, Default)]
+struct Cache {
+    integers: OnceLock<Weights>,
+    backward: Backward,
 }
 
 impl Rounded {
-    /// Every change goes through this constructor, so that new floats never keep old integers.
     pub fn new(floats: Linear, is_table: bool, precision: LinearPrecision) -> Self {
         Self {
             floats,
             is_table,
             precision,
-            integers: Arc::default(),
+            backward: BackwardPrecision::default(),
+            cache: Arc::default(),
         }
     }
 
+    /// Every change goes through this, so that new floats never keep old integers.
     fn changed(self, change: impl FnOnce(Linear) -> Linear) -> Self {
-        Self::new(change(self.floats), self.is_table, self.precision)
+        // The old integers may hold on to the floats, which could then not change in place.
+        drop(self.cache);
+        Self {
+            floats: change(self.floats),
+            cache: Arc::default(),
+            ..self
+        }
     }
 
     pub fn with_precision(self, precision: LinearPrecision) -> Self {
-        Self::new(self.floats, self.is_table, precision)
+        Self { precision, ..self }.changed(|floats| floats)
+    }
+
+    pub fn with_backward(self, backward: BackwardPrecision) -> Self {
+        Self { backward, ..self }
+    }
+
+    pub fn backward(&self) -> BackwardPrecision {
+        self.backward
     }
 
     pub fn precision(&self) -> LinearPrecision {
@@ -87,7 +110,10 @@ impl Rounded {
         let output = or_panic(NAME, integers.multiply(NAME, input.clone()));
         let bias = self.floats.bias.as_ref();
         let bias = bias.map_or_else(|| integers.bias(), |bias| bias.val());
-        with_linear_gradients(output, input, self.matrix(), bias)
+        let matrix = self.matrix();
+        with_linear_gradients(output, input, (matrix.clone(), bias), |input| {
+            self.cache.backward.products(self.backward, input, &matrix)
+        })
     }
 
     /// Multiplies in floats, with nothing rounded.
@@ -129,15 +155,15 @@ impl Rounded {
 
     #[track_caller]
     fn integers(&self) -> Result<&Weights> {
-        if let Some(integers) = self.integers.get() {
+        if let Some(integers) = self.cache.integers.get() {
             return Ok(integers);
         }
-        // Packing takes no lock: while it waits for Rayon, its thread may run another `forward`.
+        // Packing takes no lock: while one of Burn's ops waits for Rayon, its thread may run another `forward`.
         let mut integers = Weights::encode(self.matrix(), self.precision)?;
         if let Some(bias) = &self.floats.bias {
             integers = integers.with_bias(bias.val());
         }
-        Ok(self.integers.get_or_init(|| integers))
+        Ok(self.cache.integers.get_or_init(|| integers))
     }
 }
 
@@ -160,7 +186,7 @@ impl Module for Rounded {
     }
 
     fn valid(&self) -> Self {
-        Self::new(self.floats.valid(), self.is_table, self.precision)
+        self.clone().changed(|floats| floats.valid())
     }
 
     fn materialize(self) -> Self {

@@ -1,11 +1,13 @@
 //! A layer's integer weights, at any precision.
 
-use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use burn::tensor::{DType, Device, Int, Tensor};
 
 use super::precision::{LinearPrecision, Scheme};
 use crate::Result;
 use crate::layout::{Encoding, Precision, Product};
-use crate::ops::{BlockWeights, PackedWeights, with_linear_gradients};
+use crate::ops::{
+    BlockWeights, PackedWeights, RotatedWeights, with_input_gradient, with_linear_gradients,
+};
 
 #[derive(Clone, Debug)]
 #[allow(
@@ -14,6 +16,7 @@ use crate::ops::{BlockWeights, PackedWeights, with_linear_gradients};
 )]
 pub(super) enum Weights {
     Lines(PackedWeights, Product),
+    Rotated(RotatedWeights),
     Blocks(BlockWeights),
 }
 
@@ -29,6 +32,7 @@ impl Weights {
                     product,
                 )
             }
+            Scheme::Rotated => Self::Rotated(RotatedWeights::encode(matrix)?),
             Scheme::Blocks(codes) => Self::Blocks(BlockWeights::encode(matrix, codes)?),
         })
     }
@@ -39,6 +43,7 @@ impl Weights {
                 PackedWeights::zeros(dims, product.width(), device)?,
                 product,
             ),
+            Scheme::Rotated => Self::Rotated(RotatedWeights::zeros(dims, device)?),
             Scheme::Blocks(codes) => Self::Blocks(BlockWeights::zeros(dims, codes, device)?),
         })
     }
@@ -47,6 +52,7 @@ impl Weights {
     pub fn dims(&self) -> [usize; 2] {
         match self {
             Self::Lines(weights, _) => weights.dims(),
+            Self::Rotated(weights) => weights.dims(),
             Self::Blocks(weights) => weights.dims(),
         }
     }
@@ -58,6 +64,7 @@ impl Weights {
     pub fn to_device(&self, device: &Device) -> Result<Self> {
         Ok(match self {
             Self::Lines(weights, product) => Self::Lines(weights.to_device(device)?, *product),
+            Self::Rotated(weights) => Self::Rotated(weights.to_device(device)?),
             Self::Blocks(weights) => Self::Blocks(weights.to_device(device)?),
         })
     }
@@ -65,6 +72,7 @@ impl Weights {
     pub fn bias(&self) -> Tensor<1> {
         match self {
             Self::Lines(weights, _) => weights.bias(),
+            Self::Rotated(weights) => weights.packed().bias(),
             Self::Blocks(weights) => weights.bias(),
         }
     }
@@ -73,55 +81,10 @@ impl Weights {
     pub fn with_bias(self, bias: Tensor<1>) -> Self {
         match self {
             Self::Lines(weights, product) => Self::Lines(weights.with_bias(bias), product),
+            Self::Rotated(weights) => {
+                Self::Rotated(weights.with_packed(|packed| packed.with_bias(bias)))
+            }
             Self::Blocks(weights) => Self::Blocks(weights.with_bias(bias)),
-        }
-    }
-
-    /// The shape of [`Self::codes`].
-    pub fn codes_dims(&self) -> [usize; 2] {
-        match self {
-            Self::Lines(weights, _) => [weights.dims()[1], weights.dims()[0]],
-            Self::Blocks(weights) => weights.stored_dims(),
-        }
-    }
-
-    pub fn codes(&self) -> Result<TensorData> {
-        match self {
-            Self::Lines(weights, _) => weights.codes(),
-            Self::Blocks(weights) => weights.words(),
-        }
-    }
-
-    #[track_caller]
-    pub fn with_codes(self, codes: TensorData) -> Self {
-        match self {
-            Self::Lines(weights, product) => Self::Lines(weights.with_codes(codes), product),
-            Self::Blocks(weights) => Self::Blocks(weights.with_words(codes)),
-        }
-    }
-
-    /// The name and the length of [`Self::float_bits`].
-    pub fn float_bits_field(&self) -> (&'static str, usize) {
-        match self {
-            Self::Lines(weights, _) => ("scale_bits", weights.dims()[1]),
-            Self::Blocks(weights) => ("input_bits", weights.dims()[0]),
-        }
-    }
-
-    /// The floats that go with the codes. They are stored as integers, because adapters and mappers
-    /// round every float that they meet, and a scale is often too small for f16.
-    pub fn float_bits(&self) -> Result<TensorData> {
-        match self {
-            Self::Lines(weights, _) => weights.scale_bits(),
-            Self::Blocks(weights) => weights.terms(),
-        }
-    }
-
-    #[track_caller]
-    pub fn with_float_bits(self, bits: TensorData) -> Self {
-        match self {
-            Self::Lines(weights, product) => Self::Lines(weights.with_scale_bits(bits), product),
-            Self::Blocks(weights) => Self::Blocks(weights.with_terms(bits)),
         }
     }
 
@@ -130,28 +93,36 @@ impl Weights {
     pub fn multiply<const D: usize>(&self, layer: &str, input: Tensor<D>) -> Result<Tensor<D>> {
         match self {
             Self::Lines(weights, product) => weights.multiply(layer, input, *product),
+            Self::Rotated(weights) => weights.multiply(layer, input),
             Self::Blocks(weights) => weights.multiply(layer, input),
         }
     }
 
     /// Returns `output`, whose gradient from now on reaches `input` through these weights.
     pub fn with_gradient<const D: usize>(&self, output: Tensor<D>, input: Tensor<D>) -> Tensor<D> {
-        let has_rows = input.shape().num_elements() > 0;
-        let weight = match self {
-            Self::Blocks(weights) if has_rows => return weights.with_gradient(output, input),
-            Self::Lines(weights, _) if input.is_tracked() => weights.unquantize(),
+        if input.shape().num_elements() == 0 {
             // The weights do not matter here. The call only keeps the output in the input's graph.
-            _ => self.bias().unsqueeze::<2>().expand(self.dims()),
-        };
-        with_linear_gradients(output, input, weight, self.bias())
+            let weight = self.bias().unsqueeze::<2>().expand(self.dims());
+            return with_linear_gradients(output, input, (weight, self.bias()), |_| [None, None]);
+        }
+        let weights = self.clone();
+        with_input_gradient(output, input, move || weights.decode(None))
     }
 
-    /// Returns the rows `ids` of an embedding table, whose weights are always in blocks.
+    /// Returns an f32 row for each of the `wanted` channels, or for all.
+    fn decode(&self, wanted: Option<Tensor<1, Int>>) -> Tensor<2> {
+        let all = || Tensor::arange(0..self.dims()[1] as i64, (&self.device(), DType::I32));
+        match (self, wanted) {
+            (Self::Lines(weights, _), None) => weights.unquantize().transpose(),
+            (Self::Lines(..), Some(_)) => unreachable!("a plan gives a table no such precision"),
+            (Self::Rotated(weights), wanted) => weights.decode(wanted.unwrap_or_else(all)),
+            (Self::Blocks(weights), wanted) => weights.decode(wanted.unwrap_or_else(all)),
+        }
+    }
+
+    /// Returns the rows `ids` of an embedding table.
     #[track_caller]
     pub fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
-        let Self::Blocks(weights) = self else {
-            unreachable!("a plan gives a table no other precision");
-        };
         let ([batch, len], device) = (ids.dims(), ids.device());
         assert!(
             device.clone().without_autodiff() == self.device(),
@@ -161,8 +132,8 @@ impl Weights {
         let dims = [batch, len, self.dims()[0]];
         let rows = match batch * len {
             0 => Tensor::zeros(dims, (&self.device(), DType::F32)),
-            count => weights
-                .decode(ids.without_autodiff().reshape([count]))
+            count => self
+                .decode(Some(ids.without_autodiff().reshape([count])))
                 .reshape(dims),
         };
         match device.gradient_checkpointing_strategy() {

@@ -21,12 +21,21 @@ pub struct LayerError {
     pub precision: LinearPrecision,
     /// The relative L2 distance over all its calls. For a table, the larger of its two uses.
     pub error: f64,
+    /// The output, or the row of a table, that is furthest off for its own size. A small channel hardly
+    /// counts in [`error`](Self::error).
+    pub worst_channel: usize,
+    /// That channel's relative L2 distance. On few samples it is high by chance, so give it hundreds.
+    pub channel_error: f64,
 }
 
 impl fmt::Display for LayerError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let percent = 100.0 * self.error;
-        write!(f, "{percent:6.2}% {} ({:?})", self.path, self.precision)
+        let [whole, worst] = [self.error, self.channel_error].map(|error| 100.0 * error);
+        let (path, precision, channel) = (&self.path, self.precision, self.worst_channel);
+        write!(
+            f,
+            "{whole:6.2}% {path} ({precision:?}), and {worst:.2}% in channel {channel}"
+        )
     }
 }
 
@@ -63,7 +72,7 @@ impl Plan {
         })?;
         if let Some((path, _)) = layers
             .iter()
-            .find(|(_, layer)| matches!(layer.form, Form::Frozen(_)))
+            .find(|(_, layer)| matches!(layer.form, Form::Frozen(..)))
         {
             let reason = "is frozen, and has no floats to compare with; measure before freezing";
             return Err(Error::parameter(&field_path(path, "weight"), reason));
@@ -72,12 +81,21 @@ impl Plan {
 
         let mut errors = Vec::new();
         for (path, precision, meters) in measured {
-            let uses = [meters.products.error()?, meters.rows.error()?];
-            if let Some(error) = uses.into_iter().flatten().max_by(f64::total_cmp) {
+            let uses = [meters.products.read()?, meters.rows.read()?]
+                .into_iter()
+                .flatten();
+            let error = uses
+                .clone()
+                .map(|reading| reading.error)
+                .max_by(f64::total_cmp);
+            let worst = uses.max_by(|a, b| a.channel_error.total_cmp(&b.channel_error));
+            if let Some((error, worst)) = error.zip(worst) {
                 errors.push(LayerError {
                     path,
                     precision,
                     error,
+                    worst_channel: worst.worst_channel,
+                    channel_error: worst.channel_error,
                 });
             }
         }

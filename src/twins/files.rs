@@ -8,13 +8,14 @@ use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Tensor};
 use burn_pack::Reader;
 
-use super::layer::{Form, Mode, codes_name, field_path, layers_of};
+use super::layer::{FLOAT_TYPE, Form, Mode, codes_name, field_path, float_type, layers_of};
 use super::plan::check;
 use crate::compat::with_layers;
 use crate::model::walk::{Kind, Visit, walk};
 use crate::{Error, FrozenLinear, LinearPrecision, Result};
 
-const PRECISIONS: [LinearPrecision; 5] = [
+const PRECISIONS: [LinearPrecision; 6] = [
+    LinearPrecision::Int8Rotated,
     LinearPrecision::Int8,
     LinearPrecision::Int16,
     LinearPrecision::Int8Weights,
@@ -81,7 +82,11 @@ pub fn load_frozen(model: &mut impl Module, file: impl AsRef<Path>) -> Result<()
             check(name, layer, precision)?;
             let device = layer.identity().1;
             let blank = FrozenLinear::zeros(layer.dims(), layer.has_bias(), precision, &device);
-            (layer.form, is_any_frozen) = (Form::Frozen(blank.with_codes_name(field)), true);
+            let has_type = layer.is_table && dtypes.contains_key(&field_path(path, FLOAT_TYPE[0]));
+            // The load gives it the file's type.
+            let float_type = has_type.then(|| float_type(DType::F32, &device));
+            (layer.form, is_any_frozen) =
+                (Form::Frozen(blank.with_codes_name(field), float_type), true);
         } else if let Form::Floats(_, mode) = &mut layer.form {
             *mode = Mode::Exact;
         }

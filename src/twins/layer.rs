@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use burn::module::{Devices, LoraAdapter, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::module::linear;
-use burn::tensor::{Device, Int, Tensor};
+use burn::tensor::{DType, Device, Int, Tensor};
 
 use super::meter::Meters;
 use crate::compat::{find_layers, register_layer, replacement_layer};
@@ -16,6 +16,7 @@ use crate::{Error, FrozenLinear, LinearPrecision, Result};
 /// Where Burn's own LoRA keeps its adapter, so that each loads the other's.
 const WEIGHT: [&str; 2] = ["weight", "Struct:Linear"];
 const ADAPTER: [&str; 2] = ["lora", "Reparameterization"];
+pub(super) const FLOAT_TYPE: [&str; 2] = ["float_type_v1", "Struct:FrozenLinear"];
 
 #[derive(Clone, Debug)]
 pub(super) struct Layer {
@@ -34,7 +35,8 @@ pub(super) struct Layer {
 )]
 pub(super) enum Form {
     Floats(Rounded, Mode),
-    Frozen(FrozenLinear),
+    /// A table has its float type with it, unless that is the default of its device.
+    Frozen(FrozenLinear, Option<FloatType>),
 }
 
 #[derive(Clone, Debug)]
@@ -48,10 +50,32 @@ pub(super) enum Mode {
 }
 
 impl Form {
-    pub fn frozen(layer: FrozenLinear) -> Self {
-        let name = codes_name(layer.precision());
-        Self::Frozen(layer.with_codes_name(name))
+    pub fn frozen(weights: &Rounded) -> Result<Self> {
+        let layer = weights
+            .frozen()?
+            .with_codes_name(codes_name(weights.precision()));
+        let (dtype, device) = (
+            weights.floats().weight.dtype(),
+            weights.floats().weight.lazy_device(),
+        );
+        let is_noted = weights.is_table() && dtype.is_float() && dtype != default_type(&device);
+        Ok(Self::Frozen(
+            layer,
+            is_noted.then(|| float_type(dtype, &device)),
+        ))
     }
+}
+
+/// One zero of a frozen table's type. As a tensor, it is saved and cast along with its model.
+pub(super) type FloatType = Param<Tensor<1>>;
+
+pub(super) fn float_type(dtype: DType, device: &Device) -> FloatType {
+    let device = device.clone().without_autodiff();
+    Param::initialized(ParamId::new(), Tensor::zeros([1], (&device, dtype))).no_grad()
+}
+
+fn default_type(device: &Device) -> DType {
+    device.settings().float_dtype.into()
 }
 
 /// In a twin, the name of the codes tells every precision from the others.
@@ -89,7 +113,9 @@ macro_rules! to_each_part {
         Layer {
             form: match $layer.form {
                 Form::Floats($part, mode) => Form::Floats($changed, mode),
-                Form::Frozen($part) => Form::Frozen($changed),
+                Form::Frozen($part, float_type) => {
+                    Form::Frozen($changed, float_type.map(|$part| $changed))
+                }
             },
             adapter: $layer.adapter.map(|$part| $changed),
             ..$layer
@@ -111,7 +137,7 @@ impl Layer {
         match &self.form {
             Form::Floats(_, Mode::Exact | Mode::Measured(_)) => None,
             Form::Floats(weights, _) => Some(weights.precision()),
-            Form::Frozen(weights) => Some(weights.precision()),
+            Form::Frozen(weights, _) => Some(weights.precision()),
         }
     }
 
@@ -119,14 +145,14 @@ impl Layer {
     pub fn dims(&self) -> [usize; 2] {
         match &self.form {
             Form::Floats(weights, _) => weights.dims(),
-            Form::Frozen(weights) => weights.dims(),
+            Form::Frozen(weights, _) => weights.dims(),
         }
     }
 
     pub fn has_bias(&self) -> bool {
         match &self.form {
             Form::Floats(weights, _) => weights.floats().bias.is_some(),
-            Form::Frozen(weights) => weights.has_bias(),
+            Form::Frozen(weights, _) => weights.has_bias(),
         }
     }
 
@@ -137,7 +163,7 @@ impl Layer {
                 let weight = &weights.floats().weight;
                 (weight.id, weight.lazy_device())
             }
-            Form::Frozen(weights) => {
+            Form::Frozen(weights, _) => {
                 let codes = weights.codes();
                 (codes.id, codes.lazy_device())
             }
@@ -158,12 +184,14 @@ impl Layer {
     #[track_caller]
     fn multiply<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         match &self.form {
-            Form::Frozen(weights) => weights.forward(input),
+            Form::Frozen(weights, _) => weights.forward(input),
             Form::Floats(weights, Mode::Rounded | Mode::Awaited) => weights.forward(input),
             Form::Floats(weights, Mode::Exact) => weights.forward_exactly(input),
             Form::Floats(weights, Mode::Measured(meters)) => {
                 let rounded = weights.forward(input.clone());
-                meters.products.add(weights.forward_exactly(input), rounded)
+                meters
+                    .products
+                    .add(weights.forward_exactly(input), rounded, None)
             }
         }
     }
@@ -171,15 +199,19 @@ impl Layer {
     #[track_caller]
     pub fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         match &self.form {
-            Form::Frozen(weights) => {
-                let dtype = ids.device().settings().float_dtype;
-                cast(weights.look_up(ids), dtype.into())
+            Form::Frozen(weights, float_type) => {
+                let dtype = float_type
+                    .as_ref()
+                    .map_or(default_type(&ids.device()), |zero| zero.dtype());
+                cast(weights.look_up(ids), dtype)
             }
             Form::Floats(weights, Mode::Rounded | Mode::Awaited) => weights.look_up(ids),
             Form::Floats(weights, Mode::Exact) => weights.table().forward(ids),
             Form::Floats(weights, Mode::Measured(meters)) => {
                 let rounded = weights.look_up(ids.clone());
-                meters.rows.add(weights.table().forward(ids), rounded)
+                meters
+                    .rows
+                    .add(weights.table().forward(ids.clone()), rounded, Some(ids))
             }
         }
     }
@@ -189,7 +221,7 @@ impl Module for Layer {
     fn collect_devices(&self, devices: Devices) -> Devices {
         self.adapter.collect_devices(match &self.form {
             Form::Floats(weights, _) => weights.collect_devices(devices),
-            Form::Frozen(weights) => weights.collect_devices(devices),
+            Form::Frozen(weights, _) => weights.collect_devices(devices),
         })
     }
 
@@ -219,7 +251,7 @@ impl Module for Layer {
     fn num_params(&self) -> usize {
         let weights = match &self.form {
             Form::Floats(weights, _) => weights.num_params(),
-            Form::Frozen(weights) => weights.num_params(),
+            Form::Frozen(weights, _) => weights.num_params(),
         };
         weights + self.adapter.num_params()
     }
@@ -228,7 +260,12 @@ impl Module for Layer {
         register_layer(self);
         match &self.form {
             Form::Floats(weights, _) => weights.visit(visitor),
-            Form::Frozen(weights) => weights.visit(visitor),
+            Form::Frozen(weights, float_type) => {
+                weights.visit(visitor);
+                float_type
+                    .iter()
+                    .for_each(|zero| visit_field(visitor, FLOAT_TYPE, zero));
+            }
         }
         if let Some(adapter) = &self.adapter {
             visitor.enter_module(WEIGHT[0], WEIGHT[1]);
@@ -244,7 +281,10 @@ impl Module for Layer {
         self.form = match self.form {
             Form::Floats(weights, Mode::Awaited) => map_awaited(weights, mapper),
             Form::Floats(weights, mode) => Form::Floats(weights.map(mapper), mode),
-            Form::Frozen(weights) => Form::Frozen(weights.map(mapper)),
+            Form::Frozen(weights, float_type) => Form::Frozen(
+                weights.map(mapper),
+                float_type.map(|zero| map_field(mapper, FLOAT_TYPE, zero)),
+            ),
         };
         if let Some(adapter) = self.adapter {
             mapper.enter_module(WEIGHT[0], WEIGHT[1]);
@@ -265,7 +305,7 @@ fn map_awaited(weights: Rounded, mapper: &mut impl ModuleMapper) -> Form {
     let weights = weights.map(mapper);
     if is_filled(&weights) && !is_filled(&before) {
         drop(before);
-        return Form::frozen(or_panic("Plan", weights.frozen()));
+        return or_panic("Plan", Form::frozen(&weights));
     }
     Form::Floats(weights, Mode::Awaited)
 }

@@ -9,10 +9,8 @@ use crate::nn::Rounded;
 use crate::nn::modules::{display_on_one_line, module_like_its_field};
 use crate::{LinearPrecision, QuantizedLinear};
 
-pub(super) const DEFAULT: LinearPrecision = LinearPrecision::Int8Blocks;
-
-/// The twin of [`nn::Linear`]. It starts as a [`QuantizedLinear`] at
-/// [`Int8Blocks`](LinearPrecision::Int8Blocks), and a [`Plan`](super::Plan) can freeze it in place.
+/// The twin of [`nn::Linear`]. It starts as a default [`QuantizedLinear`], and a
+/// [`Plan`](super::Plan) can freeze it in place.
 #[derive(Clone, Debug)]
 pub struct Linear(Layer);
 
@@ -40,7 +38,7 @@ impl Linear {
 
 impl From<nn::Linear> for Linear {
     fn from(floats: nn::Linear) -> Self {
-        QuantizedLinear::from(floats).with_precision(DEFAULT).into()
+        QuantizedLinear::from(floats).into()
     }
 }
 
@@ -51,14 +49,14 @@ impl From<QuantizedLinear> for Linear {
 }
 
 /// The twin of [`nn::Embedding`], which can also be a model's tied output layer. Its integers are
-/// always in blocks.
+/// always rotated or in blocks.
 #[derive(Clone, Debug)]
 pub struct Embedding(Layer);
 
 impl Embedding {
     /// Maps ids of `[batch, len]` to their rows, `[batch, len, d_model]`.
     ///
-    /// They have the type of the float table, or once it is frozen, the device's default float type.
+    /// They have the type of the float table, even once it is frozen.
     ///
     /// # Panics
     ///
@@ -92,14 +90,18 @@ impl Embedding {
 impl From<nn::Embedding> for Embedding {
     fn from(nn::Embedding { weight }: nn::Embedding) -> Self {
         let floats = nn::Linear { weight, bias: None };
-        Self(Layer::new(Rounded::new(floats, true, DEFAULT)))
+        Self(Layer::new(Rounded::new(
+            floats,
+            true,
+            LinearPrecision::default(),
+        )))
     }
 }
 
 fn float_weight(layer: &Layer) -> Option<&Param<Tensor<2>>> {
     match &layer.form {
         Form::Floats(weights, _) => Some(&weights.floats().weight),
-        Form::Frozen(_) => None,
+        Form::Frozen(..) => None,
     }
 }
 

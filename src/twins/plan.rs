@@ -1,27 +1,26 @@
 use burn::module::{Module, ParamGroup};
 
 use super::layer::{Form, Layer, Layers, Mode, field_path, layers_of};
-use super::leaves::DEFAULT;
 use crate::compat::with_layers;
 use crate::nn::Rounded;
-use crate::{Error, LinearPrecision, Result};
+use crate::{BackwardPrecision, Error, LinearPrecision, Result};
 
 /// A precision for each twin layer of a model, chosen by the path of its weights.
 ///
-/// `None` stands for floats. The default is [`Int8Blocks`](LinearPrecision::Int8Blocks) everywhere.
+/// `None` stands for floats. The default is [`Int8Rotated`](LinearPrecision::Int8Rotated) everywhere.
 ///
 /// ```
 /// use burn::module::ParamGroup;
 /// use burn::nn::attention::MultiHeadAttentionConfig;
-/// use burn_compress::LinearPrecision::{Int4Blocks, Int8Blocks};
+/// use burn_compress::LinearPrecision::{Int4Blocks, Int8Rotated};
 /// use burn_compress::twins::{MultiHeadAttention, Plan};
 ///
 /// let mut model: MultiHeadAttention = MultiHeadAttentionConfig::new(32, 4).init(&Default::default()).into();
 /// Plan::new(Int4Blocks)
-///     .with(ParamGroup::from_predicate("value"), Int8Blocks)
+///     .with(ParamGroup::from_predicate("value"), Int8Rotated)
 ///     .with(ParamGroup::from_path("output.weight"), None)
 ///     .apply(&mut model)?;
-/// assert_eq!(model.value.precision(), Some(Int8Blocks));
+/// assert_eq!(model.value.precision(), Some(Int8Rotated));
 /// # Ok::<(), burn_compress::Error>(())
 /// ```
 ///
@@ -33,11 +32,12 @@ use crate::{Error, LinearPrecision, Result};
 pub struct Plan {
     default: Option<LinearPrecision>,
     rules: Vec<(ParamGroup, Option<LinearPrecision>)>,
+    backward: Option<BackwardPrecision>,
 }
 
 impl Default for Plan {
     fn default() -> Self {
-        Self::new(DEFAULT)
+        Self::new(LinearPrecision::default())
     }
 }
 
@@ -47,6 +47,7 @@ impl Plan {
         Self {
             default: precision.into(),
             rules: Vec::new(),
+            backward: None,
         }
     }
 
@@ -61,6 +62,14 @@ impl Plan {
         self
     }
 
+    /// Sets the backward pass of the integer layers that keep their float weights. Without this, each
+    /// keeps its own.
+    #[must_use]
+    pub fn with_backward(mut self, backward: BackwardPrecision) -> Self {
+        self.backward = Some(backward);
+        self
+    }
+
     /// Sets the precisions. The layers keep their float weights, and so they still train.
     pub fn apply(&self, model: &mut impl Module) -> Result<()> {
         let layers = self.layers(model, |_, weights| Ok(Form::Floats(weights, Mode::Rounded)))?;
@@ -70,7 +79,7 @@ impl Plan {
 
     /// Sets the precisions, and drops the float weights of the integer layers.
     pub fn freeze(&self, model: &mut impl Module) -> Result<()> {
-        let layers = self.layers(model, |_, weights| weights.frozen().map(Form::frozen))?;
+        let layers = self.layers(model, |_, weights| Form::frozen(&weights))?;
         *model = with_layers(model, layers);
         Ok(())
     }
@@ -104,10 +113,11 @@ impl Plan {
         for ((path, layer), precision) in layers.iter_mut().zip(precisions) {
             layer.form = match (layer.form.clone(), precision) {
                 (Form::Floats(weights, _), None) => Form::Floats(weights, Mode::Exact),
-                (Form::Floats(weights, _), Some(precision)) => integers(
-                    &field_path(path, "weight"),
-                    weights.with_precision(precision),
-                )?,
+                (Form::Floats(weights, _), Some(precision)) => {
+                    let backward = self.backward.unwrap_or(weights.backward());
+                    let weights = weights.with_precision(precision).with_backward(backward);
+                    integers(&field_path(path, "weight"), weights)?
+                }
                 (frozen, _) => frozen,
             };
         }
@@ -136,7 +146,7 @@ impl Plan {
             }
         }
         for (((_, layer), path), &precision) in layers.iter().zip(&paths).zip(&precisions) {
-            if matches!(layer.form, Form::Frozen(_)) && layer.precision() != precision {
+            if matches!(layer.form, Form::Frozen(..)) && layer.precision() != precision {
                 return Err(Error::parameter(
                     path,
                     "is frozen, so its precision cannot change",
@@ -150,9 +160,9 @@ impl Plan {
 
 /// Whether `layer` can have `precision`.
 pub(super) fn check(path: &str, layer: &Layer, precision: LinearPrecision) -> Result<()> {
-    if layer.is_table && !precision.is_in_blocks() {
+    if layer.is_table && !precision.suits_a_table() {
         let reason = format!(
-            "is an embedding table, which takes Int8Blocks or Int4Blocks and not {precision:?}"
+            "is an embedding table, which takes Int8Rotated, Int8Blocks or Int4Blocks and not {precision:?}"
         );
         return Err(Error::parameter(path, reason));
     }

@@ -31,24 +31,24 @@ fn error_limit(precision: LinearPrecision) -> f64 {
     }
 }
 
-fn unbiased(dims: [usize; 2]) -> Plain {
+pub fn unbiased(dims: [usize; 2]) -> Plain {
     Plain {
         bias: None,
         ..Plain::random(dims, 1)
     }
 }
 
-fn transposed(matrix: &[f32], columns: usize) -> Vec<f32> {
+pub fn transposed(matrix: &[f32], columns: usize) -> Vec<f32> {
     let column = |index| matrix.iter().skip(index).step_by(columns).copied();
     (0..columns).flat_map(column).collect()
 }
 
-fn forward(layer: &FrozenLinear, input: &[f32], len: usize) -> Vec<f32> {
+pub fn forward(layer: &FrozenLinear, input: &[f32], len: usize) -> Vec<f32> {
     values(layer.forward(tensor(input, [input.len() / len, len], &layer.devices()[0])))
 }
 
 /// `rows` has the weights of one channel after another.
-fn product(input: &[f32], rows: &[f32], len: usize) -> Vec<f32> {
+pub fn product(input: &[f32], rows: &[f32], len: usize) -> Vec<f32> {
     let dot = |x: &[f32], w: &[f32]| x.iter().zip(w).map(|(x, w)| x * w).sum();
     let outputs = input
         .chunks(len)

@@ -236,7 +236,11 @@ fn a_code_out_of_range_is_named(device: &Device) {
 }
 
 fn a_file_with_a_wrong_type_is_an_error_that_names_the_tensor(device: &Device) {
-    for precision in [LinearPrecision::Int8, LinearPrecision::Int4Blocks] {
+    for precision in [
+        LinearPrecision::Int8,
+        LinearPrecision::Int8Rotated,
+        LinearPrecision::Int4Blocks,
+    ] {
         let file = Bytes::from_bytes_vec(bytes(blank([32, 4], precision, device)));
         let tensors = || {
             burn_pack::Reader::from_bytes(file.clone())

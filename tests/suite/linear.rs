@@ -20,7 +20,7 @@ on_every_backend!(
     zeros_and_subnormals_give_finite_results,
     huge_and_tiny_operands_do_not_overflow,
     nan_stays_in_its_row,
-    int8_error_is_at_most_1_1_percent,
+    the_default_is_off_by_at_most_1_4_percent,
     float_inputs_withstand_outliers,
     misuse_names_its_cause,
 );
@@ -152,7 +152,10 @@ fn takes_any_rank_and_views(device: &Device) {
         assert_eq!(values::<f32, 2>(repeated), expected[..7].repeat(3));
     }
     let config = QuantizedLinearConfig::new(16, 7).with_layout(LinearLayout::Col);
-    let layer = config.with_bias(false).init(device);
+    let layer = config
+        .with_bias(false)
+        .with_precision(LinearPrecision::Int8)
+        .init(device);
     let output = layer.forward(tensor(&input, [6, 16], device));
     let plain = Plain {
         dims: [16, 7],
@@ -251,14 +254,14 @@ fn relative_error(actual: Tensor<2>, expected: Tensor<2>) -> f32 {
     norm(actual - expected.clone()) / norm(expected)
 }
 
-fn int8_error_is_at_most_1_1_percent(device: &Device) {
+fn the_default_is_off_by_at_most_1_4_percent(device: &Device) {
     // The error grows with the input width alone, so few channels show it.
     for d_input in [32, 768, 4096] {
         let layer = QuantizedLinearConfig::new(d_input, 32).init(device);
         let input = Tensor::random([64, d_input], Distribution::Normal(0.0, 1.0), device);
         let expected = burn::nn::Linear::from(layer.clone()).forward(input.clone());
         let error = relative_error(layer.forward(input), expected);
-        assert!((0.002..0.011).contains(&error), "{error} at {d_input}");
+        assert!((0.002..0.014).contains(&error), "{error} at {d_input}");
     }
 }
 

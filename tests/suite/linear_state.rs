@@ -6,7 +6,7 @@ use burn::nn::{Initializer, Linear, LinearConfig, LinearLayout};
 use burn::optim::{GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn::store::{ModuleSnapshot, PyTorchToBurnAdapter, SafetensorsStore};
-use burn_compress::{LinearPrecision, QuantizedLinear, QuantizedLinearConfig};
+use burn_compress::{BackwardPrecision, LinearPrecision, QuantizedLinear, QuantizedLinearConfig};
 
 use crate::integer_reference::Plain;
 use crate::support::{assert_close, assert_mentions, fixture, random, tensor, values};
@@ -29,11 +29,15 @@ fn assert_fresh(layer: &QuantizedLinear) -> Vec<f32> {
     };
     let input = random::<f32>(plain.dims[0], 3);
     let output = layer.forward(tensor(&input, [input.len()], &layer.weight().device()));
-    assert_close(
-        &values(output),
-        &plain.forward(&input, layer.precision()),
-        1e-5,
-    );
+    let expected = match layer.precision() {
+        LinearPrecision::Int8Rotated => {
+            let device = layer.weight().device();
+            let new = plain.layer(layer.precision(), &device);
+            values(new.forward(tensor(&input, [input.len()], &device)))
+        }
+        precision => plain.forward(&input, precision),
+    };
+    assert_close(&values(output), &expected, 1e-5);
     plain.weight
 }
 
@@ -146,7 +150,8 @@ fn threads_of_one_pool_can_share_a_new_layer(device: &Device) {
 
 fn initialises_and_prints_like_linear(device: &Device) {
     let mut defaults = serde_json::to_value(LinearConfig::new(5, 3)).unwrap();
-    defaults["precision"] = "Int8".into();
+    defaults["precision"] = "Int8Rotated".into();
+    defaults["backward"] = "Float".into();
     assert_eq!(
         serde_json::to_value(QuantizedLinearConfig::new(5, 3)).unwrap(),
         defaults
@@ -180,10 +185,20 @@ fn saved_settings_open() {
     );
     assert_eq!(config.precision, LinearPrecision::Int8Weights);
 
+    assert_eq!(config.backward, BackwardPrecision::Float);
+    let later = QuantizedLinearConfig::load(fixture("linear_config_v2.json")).unwrap();
+    assert_eq!(
+        (later.precision, later.backward),
+        (
+            LinearPrecision::Int8Rotated,
+            BackwardPrecision::Int8InputGradient
+        )
+    );
+
     let load = |json: String| QuantizedLinearConfig::load_binary(json.as_bytes());
     assert_eq!(
         load(LinearConfig::new(5, 3).to_string()).unwrap().precision,
-        LinearPrecision::Int8
+        LinearPrecision::Int8Rotated
     );
     assert_mentions(
         load(config.to_string().replace("precision", "precison")).unwrap_err(),

@@ -44,6 +44,7 @@ mod frozen;
 mod gather;
 mod hashes;
 mod huge;
+mod integer_backward;
 mod integer_reference;
 mod job;
 mod launches;
@@ -76,6 +77,8 @@ mod replicas;
 mod residuals;
 mod restarts;
 mod resuming;
+mod rotated;
+mod rotated_reference;
 mod round_trips;
 #[cfg(any(all(feature = "flex", not(feature = "_cube")), feature = "wgpu"))]
 mod save_threads;

@@ -149,7 +149,7 @@ fn a_plan_that_cannot_hold_names_the_cause_and_changes_nothing() {
         (
             Plan::default()
                 .freeze_on_load(&mut Linear::from(LinearConfig::new(0, 2).init(&device))),
-            ["`weight`", "Int8Blocks", "empty"],
+            ["`weight`", "Int8Rotated", "empty"],
         ),
         (
             add_lora(&mut model, &Lora::new(0, 1.0)),
@@ -209,13 +209,25 @@ fn version_1_of_a_frozen_model_opens_with_its_precisions() {
         folder.path().join("model.bpk"),
     );
     made.clone().save_file(&file).unwrap();
-    for (file, limit) in [(file, 0.0), (fixture("twins_v1.bpk"), 0.05)] {
+    let load = |file| {
         let mut model = Model::new(&device);
         let weight = model.table.weight().unwrap().clone();
         load_frozen(&mut model, file).unwrap();
         assert!(!weight.is_initialized());
         assert_eq!(model.precisions(), MIXED);
-        assert_within(&model.output(), &made.output(), limit);
+        model
+    };
+    assert_eq!(load(file).output(), made.output());
+
+    // The release rounded its table in another way, and was as far from the floats.
+    let mut exact = Model::filled(&device);
+    Plan::new(None).apply(&mut exact).unwrap();
+    let stored = load(fixture("twins_v1.bpk"));
+    assert_within(&stored.output(), &exact.output(), 0.1);
+    let input = tensor(&random::<f32>(12, 1), [12], &device);
+    for (stored, exact) in stored.layers.iter().zip(&exact.layers) {
+        let [stored, exact] = [stored, exact].map(|layer| values(layer.forward(input.clone())));
+        assert_within(&stored, &exact, 0.02);
     }
 }
 
@@ -286,6 +298,7 @@ fn the_report_has_each_layers_own_error_and_the_worst_first() {
             .map(|x| values::<f32, 1>(model.layers[4].forward(x)))
             .concat()
     };
+    mixed().apply(&mut model).unwrap();
     let (errors, rounded) = (mixed().errors(&model, run).unwrap(), run(&model));
     Plan::new(None).apply(&mut model).unwrap();
     assert_eq!(seen, model.output());
@@ -449,5 +462,74 @@ fn a_table_keeps_its_float_type() {
             .forward(ids)
             .dtype(),
         DType::F16
+    );
+}
+
+#[test]
+fn a_half_model_keeps_its_type_when_frozen_saved_and_loaded() {
+    struct Cast(DType);
+    impl burn::module::ModuleMapper for Cast {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.map(|tensor| tensor.cast(self.0))
+        }
+    }
+    let (device, folder) = (Device::flex(), tempfile::tempdir().unwrap());
+    let file = folder.path().join("model.bpk");
+    for (dtype, precision) in [
+        (DType::BF16, LinearPrecision::default()),
+        (DType::F16, Int4Blocks),
+    ] {
+        let (mut model, mut loaded) = (
+            Model::filled(&device).map(&mut Cast(dtype)),
+            Model::new(&device),
+        );
+        Plan::new(precision).apply(&mut model).unwrap();
+        let expected = model.forward().into_data();
+        assert_eq!(expected.dtype(), dtype);
+        Plan::new(precision).freeze(&mut model).unwrap();
+        assert_eq!(model.forward().into_data(), expected);
+        model.clone().save_file(&file).unwrap();
+        load_frozen(&mut loaded, &file).unwrap();
+        assert_eq!(loaded.forward().into_data(), expected);
+        assert_eq!(
+            loaded.map(&mut Cast(DType::F32)).forward().dtype(),
+            DType::F32
+        );
+    }
+    let mut stored = Model::new(&device);
+    load_frozen(&mut stored, fixture("twins_half_v1.bpk")).unwrap();
+    assert_eq!(stored.forward().dtype(), DType::BF16);
+    assert_within(&stored.output(), &Model::filled(&device).output(), 0.05);
+}
+
+#[test]
+fn the_error_report_names_the_worst_channel() {
+    let device = Device::flex();
+    // Channel 2 reads only a small input, which the large ones drown.
+    let weight = tensor(
+        &[1f32, 1.0, 0.0, 1.0, -1.0, 0.0, 0.0, 0.0, 1.0],
+        [3, 3],
+        &device,
+    );
+    let layer = Linear::from(burn::nn::Linear {
+        weight: Param::from_tensor(weight),
+        bias: None,
+    });
+    let input = tensor(&[127f32, 50.0, 0.25], [1, 3], &device);
+    let errors = Plan::new(Int8)
+        .errors(&layer, |layer| layer.forward(input))
+        .unwrap();
+    assert!(errors[0].error < 0.002);
+    assert_eq!((errors[0].worst_channel, errors[0].channel_error), (2, 1.0));
+    assert_mentions(&errors[0], &["100.00% in channel 2"]);
+
+    let table = Model::filled(&device).table;
+    let ids = Tensor::from_ints([[7, 7]], &device);
+    let errors = Plan::default()
+        .errors(&table, |table| table.forward(ids))
+        .unwrap();
+    assert_eq!(
+        (errors[0].worst_channel, errors[0].channel_error),
+        (7, errors[0].error)
     );
 }

@@ -7,7 +7,7 @@ use burn::module::ParamGroup;
 use burn::nn::{EmbeddingConfig, LayerNorm, LayerNormConfig, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::sigmoid;
-use burn_compress::LinearPrecision::{Int4Blocks, Int8Blocks};
+use burn_compress::LinearPrecision::{Int4Blocks, Int8Rotated};
 use burn_compress::twins::{Embedding, Linear, Plan};
 use serde::Deserialize;
 
@@ -27,7 +27,7 @@ pub const LAYOUT: Layout = Layout {
 
 /// Unlike Llama's, its output layer stands 4 bits well.
 pub fn int4_plan() -> Plan {
-    Plan::new(Int4Blocks).with(ParamGroup::from_predicate("wpe"), Int8Blocks)
+    Plan::new(Int4Blocks).with(ParamGroup::from_predicate("wpe"), Int8Rotated)
 }
 
 #[derive(Deserialize)]

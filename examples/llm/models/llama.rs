@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use burn::module::ParamGroup;
 use burn::nn::{EmbeddingConfig, LinearConfig, RmsNorm, RmsNormConfig, SwiGluConfig};
 use burn::prelude::*;
-use burn_compress::LinearPrecision::{Int4Blocks, Int8Blocks};
+use burn_compress::LinearPrecision::{Int4Blocks, Int8Rotated};
 use burn_compress::twins::{Embedding, Linear, Plan, SwiGlu};
 use serde::Deserialize;
 
@@ -73,7 +73,7 @@ impl LlamaConfig {
         let last = format!("layers.{}.", self.num_hidden_layers.saturating_sub(1));
         let (gate, down) = (last.clone() + "gate", last + "down_proj");
         let sensitive = vec!["embed_tokens", "lm_head", "k_proj", &gate, &down];
-        Plan::new(Int4Blocks).with(ParamGroup::from_any_predicates(sensitive), Int8Blocks)
+        Plan::new(Int4Blocks).with(ParamGroup::from_any_predicates(sensitive), Int8Rotated)
     }
 
     pub fn init(&self, vocabulary: usize, device: &Device) -> Result<Llama> {

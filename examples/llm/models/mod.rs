@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use burn::prelude::*;
-use burn_compress::LinearPrecision::Int8Blocks;
+use burn_compress::LinearPrecision::Int8Rotated;
 use burn_compress::twins::{LayerError, Plan};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
@@ -30,7 +30,7 @@ impl Precision {
     fn plan(self, int4_plan: &Plan) -> Plan {
         match self {
             Self::F32 => Plan::new(None),
-            Self::Int8 => Plan::new(Int8Blocks),
+            Self::Int8 => Plan::new(Int8Rotated),
             Self::Int4 => int4_plan.clone(),
         }
     }

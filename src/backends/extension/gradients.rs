@@ -2,12 +2,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use burn::backend::tensor::{FloatTensor, IntTensor};
+use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, backend_extension};
 use burn::tensor::{Tensor, TensorData};
 
 use crate::compat::GradientHook;
-use crate::layout::Blocks;
 
 /// Each op returns its first argument, and under autodiff gives it a backward pass of ours.
 #[backend_extension(
@@ -18,27 +17,25 @@ use crate::layout::Blocks;
     Fusion: cfg(feature = "_cube"),
 )]
 pub(crate) trait GradientOps: Backend {
-    /// Differentiates `output` as `input * weight + bias`.
+    /// Differentiates `output` as `input * weight + bias`. `products` give the gradients of the input
+    /// and of the weights, where they are not to be Burn's own.
     #[fusion(default)]
     fn as_linear(
         output: FloatTensor<Self>,
         _input: FloatTensor<Self>,
         _weight: FloatTensor<Self>,
         _bias: FloatTensor<Self>,
+        _products: [Option<GradientProduct>; 2],
     ) -> FloatTensor<Self> {
         output
     }
 
-    /// Differentiates the matrix `output` as `input` times weights in blocks. Only the backward pass
-    /// decodes the weights, so a model's layers never all exist as floats.
+    /// Differentiates the matrix `output` as a function of `input` alone.
     #[fusion(default)]
     fn as_product(
         output: FloatTensor<Self>,
         _input: FloatTensor<Self>,
-        _codes: IntTensor<Self>,
-        _scales: IntTensor<Self>,
-        _terms: IntTensor<Self>,
-        _format: Blocks,
+        _product: GradientProduct,
     ) -> FloatTensor<Self> {
         output
     }
@@ -55,6 +52,16 @@ pub(crate) trait GradientOps: Backend {
     #[fusion(default)]
     fn gradient_hook(loss: FloatTensor<Self>, _hook: GradientHook) -> FloatTensor<Self> {
         loss
+    }
+}
+
+/// Maps the gradient of a layer's output to that of one of its factors. None of them has autodiff.
+#[derive(Clone)]
+pub(crate) struct GradientProduct(pub Arc<dyn Fn(Tensor<2>) -> Tensor<2> + Send + Sync>);
+
+impl fmt::Debug for GradientProduct {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("GradientProduct")
     }
 }
 

@@ -1,5 +1,6 @@
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
+use burn::tensor::FloatDType;
 #[cfg(feature = "_cube")]
 use burn::{backend::fusion::custom::TensorSpec, tensor::DType};
 
@@ -19,6 +20,12 @@ use crate::layout::{Encoding, Precision, Product, Width};
     Fusion: cfg(feature = "_cube"),
 )]
 pub(crate) trait IntegerOps: Backend {
+    /// A cast. Burn's own takes as long on a CPU as a layer's product.
+    #[fusion(default)]
+    fn convert_floats(tensor: FloatTensor<Self>, dtype: FloatDType) -> FloatTensor<Self> {
+        Self::float_cast(tensor, dtype)
+    }
+
     /// Returns the rows of a matrix as words, and a scale for each.
     #[fusion(meta = |matrix, encoding, _| encoded(matrix, 0, encoding))]
     fn encode_rows(

@@ -7,6 +7,7 @@ pub(super) mod blocks;
 pub(super) mod compression;
 pub(super) mod gradients;
 pub(super) mod integer;
+pub(super) mod rotated;
 
 #[cfg(feature = "_cube")]
 use burn::{backend::fusion::custom::TensorSpec, tensor::DType, tensor::Shape};

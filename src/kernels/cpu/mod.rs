@@ -7,6 +7,7 @@
 pub(crate) mod bf16;
 pub(crate) mod blocks;
 pub(crate) mod dense;
+mod hadamard;
 mod interleave;
 pub(crate) mod isa;
 mod levels;
@@ -16,12 +17,14 @@ pub(crate) mod panels;
 mod prefetch;
 pub(crate) mod quantize;
 mod range;
+pub(crate) mod rotated;
 pub(crate) mod scan;
 mod select;
 pub(crate) mod signs;
 pub(crate) mod sketch;
 pub(crate) mod symmetric;
 mod tasks;
+mod team;
 #[cfg(test)]
 mod tests;
 pub(crate) mod top_k;

@@ -6,6 +6,8 @@
 
 use std::ops::Range;
 
+use fearless_simd::{Level, dispatch, i32x16, prelude::*};
+
 use super::prefetch::ask_for_huge_pages;
 use crate::layout::Width;
 
@@ -43,11 +45,11 @@ impl Panels {
     /// Lays out one row of words per channel.
     pub fn from_rows(rows: &[i32], row_words: usize, width: Width) -> Self {
         let mut panels = Self::zeros(rows.len() / row_words, row_words, width);
-        for (channel, row) in rows.chunks(row_words).enumerate() {
-            let panel = &mut panels.steps()[channel / LANES * row_words..];
-            for (step, &word) in panel.iter_mut().zip(row) {
-                step[channel % LANES] ^= word;
-            }
+        for (rows, panel) in rows
+            .chunks(LANES * row_words)
+            .zip(panels.steps().chunks_mut(row_words))
+        {
+            fill_panel(rows, width, panel);
         }
         panels
     }
@@ -57,17 +59,66 @@ impl Panels {
     }
 }
 
-pub(crate) fn to_rows(panels: &[i32], channels: usize, width: Width) -> Vec<i32> {
-    let steps = panels.as_chunks::<LANES>().0;
-    let row_words = steps.len() / channels.div_ceil(LANES);
-    let mut rows = Vec::with_capacity(channels * row_words);
-    for channel in 0..channels {
-        let panel = &steps[channel / LANES * row_words..][..row_words];
-        rows.extend(
-            panel
-                .iter()
-                .map(|step| step[channel % LANES] ^ flipped_bits(width)),
-        );
+/// Lays out up to 16 rows as a panel. The other lanes are left as they are.
+pub(super) fn fill_panel(rows: &[i32], width: Width, panel: &mut [Step]) {
+    let (row_words, flipped) = (panel.len(), flipped_bits(width));
+    let tiles = if rows.len() == LANES * row_words {
+        row_words / LANES
+    } else {
+        0
+    };
+    dispatch!(Level::new(), simd => for tile in 0..tiles {
+        let steps = transposed(simd, &rows[tile * LANES..], row_words);
+        for (step, words) in panel[tile * LANES..].iter_mut().zip(steps) {
+            (words ^ flipped).store_array(step);
+        }
+    });
+    for (lane, row) in rows.chunks(row_words).enumerate() {
+        for (step, &word) in panel.iter_mut().zip(row).skip(tiles * LANES) {
+            step[lane] = word ^ flipped;
+        }
     }
-    rows
+}
+
+pub(crate) fn to_rows(panels: &[i32], channels: usize, width: Width) -> Vec<i32> {
+    let (row_words, flipped) = (
+        panels.len() / channels.next_multiple_of(LANES),
+        flipped_bits(width),
+    );
+    let (mut all, tiles) = (vec![0; channels * row_words], row_words / LANES);
+    for (rows, panel) in all
+        .chunks_mut(LANES * row_words)
+        .zip(panels.chunks(LANES * row_words))
+    {
+        dispatch!(Level::new(), simd => for tile in 0..tiles {
+            let parts = transposed(simd, &panel[tile * LANES * LANES..], LANES);
+            for (row, words) in rows.chunks_mut(row_words).zip(parts) {
+                (words ^ flipped).store_slice(&mut row[tile * LANES..][..LANES]);
+            }
+        });
+        for (lane, row) in rows.chunks_mut(row_words).enumerate() {
+            for (word, step) in row.iter_mut().zip(panel.chunks(LANES)).skip(tiles * LANES) {
+                *word = step[lane] ^ flipped;
+            }
+        }
+    }
+    all
+}
+
+/// The columns of 16 lines of 16 words, which start `stride` apart.
+#[allow(clippy::needless_range_loop, reason = "these loops unroll")]
+#[inline(always)]
+fn transposed<S: Simd>(simd: S, words: &[i32], stride: usize) -> [i32x16<S>; LANES] {
+    let mut lines = [i32x16::splat(simd, 0); LANES];
+    for line in 0..LANES {
+        lines[line] = i32x16::from_slice(simd, &words[line * stride..][..LANES]);
+    }
+    for _ in 0..LANES.ilog2() {
+        let before = lines;
+        for pair in 0..LANES / 2 {
+            (lines[2 * pair], lines[2 * pair + 1]) =
+                before[pair].interleave(before[pair + LANES / 2]);
+        }
+    }
+    lines
 }

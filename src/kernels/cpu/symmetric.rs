@@ -80,26 +80,26 @@ impl<T: Real> Rule<T> {
             shared: is_whole.then(|| dispatch!(level, _simd => largest(values))),
         }
     }
+}
 
-    /// The factor is zero if the codes are to be, and the scale is NaN if a value is not finite.
-    #[inline(always)]
-    fn factor_and_scale(self, largest: Word<T>) -> (T, T) {
-        let (largest, zero) = (bytemuck::cast::<_, T>(largest), T::of(0.0));
-        if !Float::is_finite(largest) {
-            return (zero, T::nan());
-        }
-        if largest == zero {
-            return (zero, zero);
-        }
-        // The floor keeps the factor finite and the scale normal.
-        let factor = self.top / Float::max(largest, self.top * T::min_positive_value());
-        (factor, T::of(1.0) / factor)
+/// The factor is zero if the codes are to be, and the scale is NaN if a value is not finite.
+#[inline(always)]
+pub(super) fn factor_and_scale<T: Real>(largest: Word<T>, top: T) -> (T, T) {
+    let (largest, zero) = (bytemuck::cast::<_, T>(largest), T::of(0.0));
+    if !Float::is_finite(largest) {
+        return (zero, T::nan());
     }
+    if largest == zero {
+        return (zero, zero);
+    }
+    // The floor keeps the factor finite and the scale normal.
+    let factor = top / Float::max(largest, top * T::min_positive_value());
+    (factor, T::of(1.0) / factor)
 }
 
 /// As a bit pattern, which orders NaN above everything.
 #[inline(always)]
-fn largest<T: Real>(values: &[T]) -> Word<T> {
+pub(super) fn largest<T: Real>(values: &[T]) -> Word<T> {
     let mut largest = Word::<T>::default();
     for &value in values {
         largest = Ord::max(largest, key_of(value));
@@ -117,10 +117,11 @@ fn code<T: Real>(value: T, factor: T) -> u32 {
 
 #[inline(always)]
 fn encode_row<T: Real>(row: &[T], rule: Rule<T>, words: &mut [i32]) -> T {
-    let (factor, scale) = rule.factor_and_scale(match rule.shared {
+    let largest = match rule.shared {
         Some(shared) => shared,
         None => largest(row),
-    });
+    };
+    let (factor, scale) = factor_and_scale(largest, rule.top);
     match rule.width {
         _ if factor == T::of(0.0) => {}
         Width::I8 => {
@@ -176,7 +177,7 @@ fn encode_panels<T: Real>(
     }
     let mut factors = [T::of(0.0); TASK_COLUMNS];
     for column in 0..columns {
-        (factors[column], scales[column]) = rule.factor_and_scale(largest[column]);
+        (factors[column], scales[column]) = factor_and_scale(largest[column], rule.top);
     }
 
     let panel_steps = panels.len() / columns.div_ceil(LANES);

@@ -2,6 +2,7 @@
 
 use std::sync::Mutex;
 
+use super::team;
 use crate::layout::Columns;
 
 /// Values in a task: tens of microseconds of work.
@@ -37,11 +38,7 @@ pub(super) fn run<Task: Send, Output: Send>(
             *output = Some(work(task));
         }
     };
-    // The caller works too. With `par_iter` it would sleep, and wait for two threads to wake.
-    rayon::in_place_scope(|scope| {
-        (1..threads).for_each(|_| scope.spawn(|_| take_tasks()));
-        take_tasks();
-    });
+    team::share(threads - 1, &take_tasks);
     let done = |output: Option<Output>| output.expect("the queue is empty");
     outputs.into_iter().map(done).collect()
 }

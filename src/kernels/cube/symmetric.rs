@@ -8,11 +8,9 @@ use cubecl::prelude::*;
 use super::cube_shape::{CubeShape, cube_max};
 use super::floats::{divide, is_finite, largest_lane, magnitudes, nan};
 use super::launch::{Grid, WARP, allocate, buffer, element_types, lanes_for, scalar};
+use super::quads::Quad;
 use super::scan::scan;
 use crate::layout::{Encoding, Precision, ScanSum};
-
-/// Four values, which make one word of int8 codes or two of int16.
-type Quad<E> = Vector<E, Const<4>>;
 
 /// The quads of a cube, where the scale is known beforehand and cubes can share a row.
 const PIECE_QUADS: usize = 4096;
@@ -126,12 +124,9 @@ fn encode_row<F: Float, W: Int, N: Size>(
     }
     let largest = cube_max::<W>(own, shape);
     let is_finite = is_finite::<F, W>(largest);
-    let divisor = max(F::reinterpret(largest), floor.get::<F>());
-    let factor = divide::<F>(top.get::<F>(), divisor);
+    let (factor, scale) = rounding_of::<F, W>(largest, top.get::<F>(), floor.get::<F>());
     if start == 0 {
-        let scale = W::reinterpret(divide::<F>(F::new(1.0f32), factor));
-        let scale = select(largest > W::new(0), scale, W::new(0));
-        scales[row] = select(is_finite, scale, nan::<W>());
+        scales[row] = scale;
     }
 
     let quad_words = comptime!(4 / per_word);
@@ -158,9 +153,21 @@ fn encode_row<F: Float, W: Int, N: Size>(
     }
 }
 
+/// The factor that takes the `largest` magnitude to `top`, and the bits of the scale that undoes it.
+#[cube]
+pub(super) fn rounding_of<F: Float, W: Int>(largest: W, top: F, floor: F) -> (F, W) {
+    let factor = divide::<F>(top, max(F::reinterpret(largest), floor));
+    let scale = W::reinterpret(divide::<F>(F::new(1.0f32), factor));
+    let scale = select(largest > W::new(0), scale, W::new(0));
+    (
+        factor,
+        select(is_finite::<F, W>(largest), scale, nan::<W>()),
+    )
+}
+
 /// Quad number `quad` of a row, with zeros beyond the row's end.
 #[cube]
-fn quad_at<W: Int, N: Size>(
+pub(super) fn quad_at<W: Int, N: Size>(
     patterns: &[Vector<W, N>],
     row: usize,
     len: usize,
@@ -183,7 +190,7 @@ fn quad_at<W: Int, N: Size>(
 
 /// Word number `word` of a quad's codes.
 #[cube]
-fn pack<F: Float>(
+pub(super) fn pack<F: Float>(
     values: Quad<F>,
     factor: F,
     #[comptime] word: usize,

@@ -73,6 +73,17 @@ impl Round {
         }
     }
 
+    /// Weights that were edited while their update was away still hold its steps, so those steps'
+    /// samples count again when the edited weights are averaged.
+    pub(super) fn count_edited(&mut self, receipt: Receipt) {
+        for (index, _, sent) in receipt.0 {
+            let tally = &mut self.local.tallies[index];
+            if tally.edit == EditMark::Changed {
+                tally.samples += sent.samples;
+            }
+        }
+    }
+
     /// Puts what was just sent back to the shared weights, and forgets its steps.
     pub(super) fn revert(&mut self, replica: &mut dyn Replica, receipt: Receipt) -> Result<()> {
         let mut shared = vec![None; self.velocities.len()];

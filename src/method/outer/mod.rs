@@ -250,6 +250,8 @@ impl Algorithm for Outer {
         let means = reducer.finish(pending, worker);
         if !matches!(means, Ok(Some(_))) {
             self.round.unsend(receipt);
+        } else {
+            self.round.count_edited(receipt);
         }
         self.round.arrived = means?;
         if let Some(means) = &self.round.arrived {

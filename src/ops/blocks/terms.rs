@@ -16,6 +16,10 @@ const BAND_LEN: usize = 1 << 18;
 /// often huge itself, and must be scaled down: SmolLM2 has ratios of 550.
 const LARGEST_WEIGHT: f32 = 2048.0;
 
+/// A channel with more than this many times the smallest one's norm is scaled down for the spreads, so
+/// that large channels do not decide for small ones.
+const ALIKE: f32 = 8.0;
+
 /// The channels of `matrix`, a few at a time, with a row for each.
 pub(super) fn bands(matrix: &Tensor<2>) -> impl Iterator<Item = Tensor<2>> {
     let [len, channels] = matrix.dims();
@@ -32,16 +36,32 @@ pub(super) fn terms_of(matrix: &Tensor<2>) -> Tensor<1, Int> {
     let ([len, channels], device) = (matrix.dims(), matrix.device());
     let zeros = || Tensor::<2>::zeros([1, len], (&device, DType::F32));
 
-    let sums = bands(matrix).fold(zeros(), |sums, band| sums + band.sum_dim(0));
-    let means = sums / channels as f32;
+    let (mut sums, mut norms) = (zeros(), Vec::new());
+    for band in bands(matrix) {
+        sums = sums + band.clone().sum_dim(0);
+        norms.push(norms_of(band));
+    }
+    // Every channel loses the means, so they must not swamp the smallest one that is not zero.
+    let (all, means) = (Tensor::cat(norms.clone(), 0), sums / channels as f32);
+    let is_zero = all.clone().lower_elem(f32::MIN_POSITIVE);
+    let smallest = all
+        .clone()
+        .mask_fill(is_zero, f32::MAX)
+        .min_dim(0)
+        .min_pair(all.clone().max_dim(0));
+    let room = smallest.clone() / norms_of(means.clone()).clamp_min(f32::MIN_POSITIVE);
+    let means = means * room.clamp_max(1.0);
     let means = means.clone() - to_bf16(means).1.reshape([1, len]);
 
     // Roots are averaged, since a real model's few huge weights would decide a mean of squares. Pruned
     // weights count as they would in such a mean, or the rest of a sparse input would grow huge.
     let (mut roots, mut counts, mut largest) = (zeros(), zeros(), zeros());
-    for band in bands(matrix) {
+    let alike = (smallest * ALIKE).clamp_min(f32::MIN_POSITIVE);
+    let usual_norm = all.max_pair(alike.clone()).mean_dim(0);
+    for (band, norms) in bands(matrix).zip(norms) {
         let counted = band.clone().sign().abs();
-        let sizes = (band - means.clone()).abs();
+        let sizes =
+            (band - means.clone()).abs() / norms.max_pair(alike.clone()) * usual_norm.clone();
         largest = largest.max_pair(sizes.clone().max_dim(0));
         roots = roots + (sizes.sqrt() * counted.clone()).sum_dim(0);
         counts = counts + counted.sum_dim(0);
@@ -54,6 +74,12 @@ pub(super) fn terms_of(matrix: &Tensor<2>) -> Tensor<1, Int> {
     let signs: Vec<_> = (0..len).map(sign_of).collect();
     let signs = Tensor::<1>::from_data(signs.as_slice(), (&device, DType::F32));
     to_bf16(Tensor::cat(vec![means, factors * signs.unsqueeze()], 0).transpose()).0
+}
+
+/// The L2 norm of each row, with no square that could overflow.
+fn norms_of(rows: Tensor<2>) -> Tensor<2> {
+    let sizes = rows.clone().abs().max_dim(1).clamp_min(f32::MIN_POSITIVE);
+    (rows / sizes.clone()).square().sum_dim(1).sqrt() * sizes
 }
 
 /// The signs are a bent function, so that the transform spreads a constant block evenly, where it would

@@ -3,14 +3,14 @@ use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use super::terms::{bands, terms_of};
 use crate::Result;
-use crate::backends::{BlockOps, GradientOps, check_support, len_limit};
+use crate::backends::{BlockOps, check_support, len_limit};
 use crate::compat::device::{download, moved};
 use crate::layout::{BlockCodes, Blocks, Precision};
-use crate::ops::flat::{cast, joined, upload};
+use crate::ops::flat::{joined, upload};
 use crate::ops::integer::operands::{
     check_weights, download_bits, fitted, fitted_bias, product_of,
 };
-use crate::ops::integer::{bands as row_bands, pack, unpack};
+use crate::ops::integer::{in_id_bands, in_row_bands, pack, unpack};
 
 /// Weights in [`Blocks`], in the form that their device's kernels read. They are not empty.
 #[derive(Clone, Debug)]
@@ -164,22 +164,13 @@ impl BlockWeights {
 
     /// Returns a row of weights for each id in `wanted`, which is on this device and not empty.
     pub fn decode(&self, wanted: Tensor<1, Int>) -> Tensor<2> {
-        let [count] = wanted.dims();
-        // Ids are clamped before the cast, so that none wraps into the table.
-        let wanted = match wanted.dtype() {
-            DType::I64 => wanted.clamp(i32::MIN, i32::MAX).cast(DType::I32),
-            DType::I32 => wanted,
-            _ => wanted.cast(DType::I32),
-        };
-        let parts = row_bands(count, self.format.len, len_limit(&self.device()));
-        let parts = parts.map(|(first, count)| {
-            let wanted = wanted.clone().narrow(0, first, count).into_dispatch();
-            let [codes, scales, terms] = self.dispatched();
+        in_id_bands(wanted, self.format.len, |wanted| {
+            let ([codes, scales, terms], wanted) = (self.dispatched(), wanted.into_dispatch());
             let (channels, format) = (self.channels, self.format);
-            let rows = Dispatch::decode_blocks(wanted, codes, scales, terms, channels, format);
-            Tensor::from_dispatch(rows)
-        });
-        joined(parts.collect(), 0)
+            Tensor::from_dispatch(Dispatch::decode_blocks(
+                wanted, codes, scales, terms, channels, format,
+            ))
+        })
     }
 
     /// Maps the last dimension of `input` to the channels. The result has the input's type, and no
@@ -192,37 +183,11 @@ impl BlockWeights {
     }
 
     fn multiply_within<const D: usize>(&self, limit: usize, input: Tensor<D>) -> Tensor<D> {
-        let mut dims = input.dims();
-        let rows: usize = dims[..D - 1].iter().product();
-        let per_row = self.channels.max(self.format.count() * Blocks::LEN);
-        if rows.saturating_mul(per_row) < limit {
-            return self.multiply_at_once(input);
-        }
-        let input = input.reshape([rows, self.format.len]);
-        let outputs = row_bands(rows, per_row, limit)
-            .map(|(first, count)| self.multiply_at_once(input.clone().narrow(0, first, count)));
-        dims[D - 1] = self.channels;
-        joined(outputs.collect(), 0).reshape(dims)
-    }
-
-    fn multiply_at_once<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let ([codes, scales, terms], bias) = (self.dispatched(), self.bias().into_dispatch());
-        let input = input.into_dispatch();
-        let output = Dispatch::multiply_blocks(input, codes, scales, terms, bias, self.format);
-        Tensor::from_dispatch(output)
-    }
-
-    /// Returns `output`, which from now on is differentiated as `input` times these weights.
-    /// `input` has rows.
-    pub fn with_gradient<const D: usize>(&self, output: Tensor<D>, input: Tensor<D>) -> Tensor<D> {
-        let (shape, dtype) = (output.shape(), output.dtype());
-        let rows = shape.num_elements() / self.channels;
-        let output = cast(output, DType::F32).reshape([rows, self.channels]);
-        let input = cast(input.dequantize(), DType::F32).reshape([rows, self.format.len]);
-        let [codes, scales, terms] = self.dispatched();
-        let (output, input) = (output.into_dispatch(), input.into_dispatch());
-        let output = Dispatch::as_product(output, input, codes, scales, terms, self.format);
-        cast(Tensor::<2>::from_dispatch(output), dtype).reshape(shape)
+        let dims = [self.format.count() * Blocks::LEN, self.channels];
+        in_row_bands(input, dims, limit, |input| {
+            let ([codes, scales, terms], bias) = (self.dispatched(), self.bias().into_dispatch());
+            Dispatch::multiply_blocks(input, codes, scales, terms, bias, self.format)
+        })
     }
 
     fn dispatched(&self) -> [DispatchTensor; 3] {

@@ -1,9 +1,9 @@
 //! Cuts a product that is too large for a device's kernels into bands of rows and of channels.
 
-use burn::backend::Dispatch;
-use burn::tensor::{Int, Tensor};
+use burn::backend::{Dispatch, DispatchTensor};
+use burn::tensor::{DType, Int, Tensor};
 
-use crate::backends::IntegerOps;
+use crate::backends::{IntegerOps, len_limit};
 use crate::layout::{Encoding, Precision, Product, Width};
 use crate::ops::flat::joined;
 
@@ -16,17 +16,55 @@ pub(super) fn padded_len([len, lines]: [usize; 2]) -> usize {
 }
 
 /// The start and length of each band of `lines` that has fewer than `limit` values.
-pub(crate) fn bands(
-    lines: usize,
-    per_line: usize,
-    limit: usize,
-) -> impl Iterator<Item = (usize, usize)> {
+fn bands(lines: usize, per_line: usize, limit: usize) -> impl Iterator<Item = (usize, usize)> {
     let most = match ((limit - 1) / per_line).max(1) {
         most if most >= lines || most < ALIGNED_LINES => most,
         most => most - most % ALIGNED_LINES,
     };
     let starts = (0..lines).step_by(most);
     starts.map(move |start| (start, most.min(lines - start)))
+}
+
+/// Maps the last dimension of `input` to the channels with `multiply`, for weights that are not cut.
+pub(crate) fn in_row_bands<const D: usize>(
+    input: Tensor<D>,
+    [padded_len, channels]: [usize; 2],
+    limit: usize,
+    multiply: impl Fn(DispatchTensor) -> DispatchTensor,
+) -> Tensor<D> {
+    let (mut dims, per_row) = (input.dims(), padded_len.max(channels));
+    let rows: usize = dims[..D - 1].iter().product();
+    if rows.saturating_mul(per_row) < limit {
+        return Tensor::from_dispatch(multiply(input.into_dispatch()));
+    }
+    let input = input.reshape([rows, std::mem::replace(&mut dims[D - 1], channels)]);
+    let outputs = bands(rows, per_row, limit).map(|(first, count)| {
+        Tensor::<2>::from_dispatch(multiply(
+            input.clone().narrow(0, first, count).into_dispatch(),
+        ))
+    });
+    joined(outputs.collect(), 0).reshape(dims)
+}
+
+/// Gives `decode` the ids as i32, and joins the rows of up to `len` values that it returns.
+pub(crate) fn in_id_bands(
+    ids: Tensor<1, Int>,
+    len: usize,
+    decode: impl Fn(Tensor<1, Int>) -> Tensor<2>,
+) -> Tensor<2> {
+    // Ids are clamped before the cast, so that none wraps into the table.
+    let ids = match ids.dtype() {
+        DType::I64 => ids.clamp(i32::MIN, i32::MAX).cast(DType::I32),
+        DType::I32 => ids,
+        _ => ids.cast(DType::I32),
+    };
+    let parts = bands(ids.dims()[0], len, len_limit(&ids.device()));
+    joined(
+        parts
+            .map(|(first, count)| decode(ids.clone().narrow(0, first, count)))
+            .collect(),
+        0,
+    )
 }
 
 /// Packs the columns of `matrix`. Only a GPU has a `limit`, and there channels lie one after another.

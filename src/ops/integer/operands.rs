@@ -1,10 +1,11 @@
 //! What every kind of packed weights checks and casts.
 
+use burn::backend::Dispatch;
 use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
 use super::bands::padded_len;
-use crate::backends::check_support;
+use crate::backends::{IntegerOps, check_support};
 use crate::compat::device::download;
 use crate::layout::Precision;
 use crate::ops::flat::cast;
@@ -30,7 +31,18 @@ pub(crate) fn product_of<const D: usize>(
         shape[D - 1] = dims[1];
         return Ok(Tensor::zeros(shape, (&device, dtype)));
     }
-    Ok(cast(multiply(cast(input, bias.dtype()))?, dtype))
+    Ok(convert(multiply(convert(input, bias.dtype()))?, dtype))
+}
+
+/// A quick cast of a tensor that has no autodiff.
+pub(crate) fn convert<const D: usize>(tensor: Tensor<D>, dtype: DType) -> Tensor<D> {
+    if tensor.dtype() == dtype {
+        return tensor;
+    }
+    Tensor::from_dispatch(Dispatch::convert_floats(
+        tensor.into_dispatch(),
+        dtype.into(),
+    ))
 }
 
 /// `bias`, with the type and the device of the one that it replaces.

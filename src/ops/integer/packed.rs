@@ -1,4 +1,4 @@
-use burn::backend::Dispatch;
+use burn::backend::{Dispatch, DispatchTensor};
 use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
 
 use super::bands::{self, largest_len, padded_len};
@@ -58,7 +58,7 @@ impl PackedWeights {
         ))
     }
 
-    fn unbiased(
+    pub fn unbiased(
         packed: Tensor<1, Int>,
         scales: Tensor<1>,
         dims: [usize; 2],
@@ -107,6 +107,15 @@ impl PackedWeights {
         let bits = fitted(bits, &[self.dims[1]], DType::I32);
         let scales = upload(bits.as_bytes().to_vec(), DType::F32, &self.device());
         Self { scales, ..self }
+    }
+
+    /// The packed words, the scales and the bias.
+    pub fn dispatched(&self) -> [DispatchTensor; 3] {
+        [
+            self.packed.clone().into_dispatch(),
+            self.scales().into_dispatch(),
+            self.bias().into_dispatch(),
+        ]
     }
 
     fn row_words(&self) -> usize {

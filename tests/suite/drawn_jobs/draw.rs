@@ -1,6 +1,7 @@
 //! What a job is made of, how a seed picks each part, and what can be expected of the result.
 
 use burn::module::ParamGroup;
+use burn_compress::BackwardPrecision;
 use burn_compress::{CompressedOptimizerConfig, Method};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
@@ -32,6 +33,8 @@ pub struct Job {
     pub earlier_settings: Option<Value>,
     /// Whether the model has a tensor without a gradient for each rule.
     pub has_state: bool,
+    /// The matrices are the weights of integer layers with this backward pass.
+    pub backward: Option<BackwardPrecision>,
     /// The positions of tensors that have a codec of their own.
     pub groups: Vec<(usize, &'static str)>,
     pub inner: Inner,
@@ -287,6 +290,7 @@ impl Job {
             settings,
             earlier_settings: None,
             has_state: false,
+            backward: None,
             groups: (0..dice.pick(&[0, 0, 1, 2]))
                 .map(|_| (dice.below(tensors), dice.codec()))
                 .collect(),
@@ -304,6 +308,11 @@ impl Job {
             upset,
         };
         job.has_state = dice.one_in(3);
+        let passes = [
+            BackwardPrecision::Int8InputGradient,
+            BackwardPrecision::Int8,
+        ];
+        job.backward = passes.get(Dice::new(!seed).below(10)).copied();
         if let Some(at) = dice
             .sometimes(5, STEPS)
             .filter(|_| is_linear && job.spoilt_step.is_none())
@@ -402,7 +411,22 @@ impl Job {
         let drops_residuals = self.acts.contains(&Act::Shift)
             || self.earlier_settings.is_some()
                 && (self.has("keep_zeros") || self.earlier().has("keep_zeros"));
-        self.is_linear() && !self.loses_a_rank() && !drops_residuals
+        self.is_linear() && !self.loses_a_rank() && !drops_residuals && self.has_exact_gradients()
+    }
+
+    fn has_exact_gradients(&self) -> bool {
+        self.backward != Some(BackwardPrecision::Int8)
+    }
+
+    /// Without a delay, a delayed gradient that was saved waits in the residuals for a step.
+    fn ends_with_a_saved_delay(&self) -> bool {
+        let Upset::Resume { at, .. } = self.upset else {
+            return false;
+        };
+        let has_step = self.acts[at..]
+            .iter()
+            .any(|act| matches!(act, Act::Step(_)));
+        self.earlier().has("delay") && !self.has("delay") && !has_step
     }
 
     pub fn equals_one_device(&self) -> bool {
@@ -429,7 +453,12 @@ impl Job {
         // and only if that is not in a velocity too.
         let drops_unknown = self.acts.contains(&Act::Shift)
             && (self.earlier_settings.is_some() || self.has("local_momentum") && self.has("delay"));
-        is_dense && has_reference && !drops_unknown && !(self.loses_a_rank() && holds_gradients)
+        is_dense
+            && has_reference
+            && self.has_exact_gradients()
+            && !self.ends_with_a_saved_delay()
+            && !drops_unknown
+            && !(self.loses_a_rank() && holds_gradients)
     }
 
     /// The samples of a step that `rank` has. It may have none.

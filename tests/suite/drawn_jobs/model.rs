@@ -4,9 +4,11 @@ use std::ops::Range;
 
 use burn::grad_clipping::GradientClipping;
 use burn::module::{ModuleMapper, Param};
+use burn::nn::Linear;
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, ModuleOptimizer, Optimizer, SgdConfig};
 use burn::prelude::*;
+use burn_compress::QuantizedLinear;
 
 use super::draw::{Inner, Job, ROWS};
 use crate::replicas::Jitter;
@@ -86,11 +88,8 @@ impl Model {
         let multiple = (rows.start + rows.end - 1) as f32 / ROWS as f32 - 1.0;
         let uses = (0..job.shapes.len()).chain(job.tied).enumerate();
         let term = |(place, position): (usize, usize)| {
-            let weights = self
-                .tensors
-                .get(place)
-                .unwrap_or(&self.tensors[position])
-                .flat();
+            let param = self.tensors.get(place).unwrap_or(&self.tensors[position]);
+            let weights = param.flat();
             let ([len], seed) = (weights.dims(), 20 * step + 2 * place);
             let (share, multiple) = match job.rare == Some(position) {
                 true if step % 3 != 1 || rows.start > 0 => return None,
@@ -100,6 +99,19 @@ impl Model {
             let patterns = noise(len, seed).zip(noise(len, seed + 1));
             let slopes = Vec::from_iter(patterns.map(|(first, second)| first + multiple * second));
             let mut slopes = tensor(&slopes, [len], &weights.device());
+            if let (AnyParam::Matrix(weight), Some(backward)) = (param, job.backward) {
+                // The output for the identity has the gradient of the weights themselves.
+                let layer = QuantizedLinear::from(Linear {
+                    weight: weight.clone(),
+                    bias: None,
+                });
+                let identity = Tensor::<2>::eye(weight.dims()[0], &weights.device());
+                let output = layer
+                    .with_backward(backward)
+                    .forward(identity.require_grad());
+                let bowl = weights.square().sum() * (job.curvature / 2.0);
+                return Some(((output.reshape([-1]) * slopes).sum() + bowl) * share);
+            }
             if job.curvature > 0.0 {
                 slopes = slopes + weights.clone() * (job.curvature / 2.0);
             }

@@ -14,10 +14,11 @@ pub const TARGET: Target = Target {
     check,
 };
 
-const PRECISIONS: [LinearPrecision; 3] = [
+const PRECISIONS: [LinearPrecision; 4] = [
     LinearPrecision::Int8,
     LinearPrecision::Int16,
     LinearPrecision::Int8Weights,
+    LinearPrecision::Int8Rotated,
 ];
 
 fn seeds() -> Vec<Vec<u8>> {
@@ -30,7 +31,7 @@ fn seeds() -> Vec<Vec<u8>> {
 }
 
 fn check(bytes: &[u8]) -> bool {
-    let &[index @ ..3, ref file @ ..] = bytes else {
+    let &[index @ ..4, ref file @ ..] = bytes else {
         return false;
     };
     let config = QuantizedLinearConfig::new(7, 5).with_precision(PRECISIONS[index as usize]);

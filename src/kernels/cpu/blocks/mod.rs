@@ -20,7 +20,7 @@ pub(crate) use self::tile::Weights;
 use self::tile::{Work, sweep};
 pub(crate) use self::weights::{decode, encode};
 use super::isa::Cpu;
-use super::matmul::block::{Cuts, ROW_UNIT, in_blocks};
+use super::matmul::block::{Cuts, ROW_UNIT, cost_of, in_blocks};
 use super::panels::LANES;
 use crate::layout::Blocks;
 
@@ -34,7 +34,7 @@ pub(crate) fn multiply(cpu: Cpu, values: &[f32], weights: &Weights, bias: &[f32]
         // Small blocks let the threads end together, and few need their rows encoded twice.
         most_rows: 3 * ROW_UNIT,
         channel_unit: LANES,
-        cost: step_cost(rows).saturating_mul(channels.div_ceil(LANES) * steps),
+        cost: cost_of(rows, channels.div_ceil(LANES) * steps),
     };
     let encode = |values| dispatch!(cpu.level, simd => Rows::encode(simd, values, weights.terms));
     // So few rows are in every block.
@@ -55,18 +55,6 @@ pub(crate) fn multiply(cpu: Cpu, values: &[f32], weights: &Weights, bias: &[f32]
             add_products(cpu, work);
         })
     })
-}
-
-/// One row on one step costs about what a value costs a codec.
-fn step_cost(rows: usize) -> usize {
-    /// Reading a step from memory takes as long as this many rows.
-    const READ: usize = 8;
-    /// A thread of the pool never sleeps to wait for the others, so far less work is worth sharing.
-    const IN_POOL: usize = 20;
-    match rayon::current_thread_index() {
-        Some(_) => (rows + READ) * IN_POOL,
-        None => rows + READ,
-    }
 }
 
 fn add_products(cpu: Cpu, work: Work) {

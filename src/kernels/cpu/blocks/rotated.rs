@@ -1,13 +1,13 @@
 //! A block's values after the Hadamard transform, and their int8 codes.
 
-use fearless_simd::{f32x16, i32x16, prelude::*, u8x64, u32x16};
+use fearless_simd::{f32x16, i32x16, prelude::*, u32x16};
 
+use crate::kernels::cpu::hadamard::mix_lanes;
 use crate::layout::Blocks;
 
 /// Lane `j` of the four vectors holds the values of word `j`.
 pub(super) type Values<S> = [f32x16<S>; 4];
 
-const SIGN: u32 = 1 << 31;
 const EXPONENT: u32 = 0xff << 23;
 
 /// Fewer than 64 elements are filled up with zeros.
@@ -41,37 +41,11 @@ pub(super) fn split_terms<S: Simd>(terms: u32x16<S>) -> [f32x16<S>; 2] {
 pub(super) fn rotate<S: Simd>([a, b, c, d]: Values<S>) -> Values<S> {
     let (a, b, c, d) = (a + b, a - b, c + d, c - d);
     [
-        rotate_lanes(a + c),
-        rotate_lanes(b + d),
-        rotate_lanes(a - c),
-        rotate_lanes(b - d),
+        mix_lanes(a + c),
+        mix_lanes(b + d),
+        mix_lanes(a - c),
+        mix_lanes(b - d),
     ]
-}
-
-#[inline(always)]
-fn rotate_lanes<S: Simd>(values: f32x16<S>) -> f32x16<S> {
-    let (low, high) = mix_neighbours::<S, 2>(mix_neighbours::<S, 1>(values)).split();
-    let ((a, b), (c, d)) = ((low + high).split(), (low - high).split());
-    let (sums, differences) = (a.combine(c), b.combine(d));
-    let ((a, c), (b, d)) = ((sums + differences).split(), (sums - differences).split());
-    a.combine(b).combine(c.combine(d))
-}
-
-/// The sum and the difference of lanes that are `GAP` apart, within 128 bits.
-#[inline(always)]
-fn mix_neighbours<S: Simd, const GAP: usize>(values: f32x16<S>) -> f32x16<S> {
-    let (partners, signs) = const {
-        let (mut partners, mut signs, mut byte) = ([0; 64], [0; 16], 0);
-        while byte < 64 {
-            partners[byte] = ((byte % 16) ^ (4 * GAP)) as u8;
-            signs[byte / 4] = if (byte / 4) & GAP == 0 { 0 } else { SIGN };
-            byte += 1;
-        }
-        (partners, signs)
-    };
-    let simd = values.simd;
-    let signed: f32x16<S> = (values.to_bits() ^ u32x16::load_array(simd, signs)).bitcast();
-    values.swizzle_dyn_within_blocks(u8x64::load_array(simd, partners)) + signed
 }
 
 /// A block, scaled by a power of two so that squares neither overflow nor vanish.

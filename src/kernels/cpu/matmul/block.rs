@@ -29,6 +29,8 @@ pub(crate) struct Weights<'a, T> {
     pub panels: &'a [i32],
     pub scales: &'a [T],
     pub bias: &'a [T],
+    /// Rotated weights have these. Each is multiplied by the row's offset, and added to the bias.
+    pub parts: Option<&'a [T]>,
 }
 
 impl<T> Weights<'_, T> {
@@ -68,10 +70,18 @@ impl Cuts {
             channels: weights.scales.len(),
             most_rows: (BLOCK_WORDS / panels.len).clamp(2 * ROW_UNIT, 10 * ROW_UNIT),
             channel_unit: GROUP * LANES,
-            // A step of one row costs about what a value costs a codec.
-            cost: rows * panels.count * panels.len,
+            cost: cost_of(rows, panels.count * panels.len),
         }
     }
+}
+
+/// The cost of multiplying `rows` with weights of so many steps, in values of a codec.
+pub(crate) fn cost_of(rows: usize, steps: usize) -> usize {
+    /// Reading a step from memory takes as long as this many rows.
+    const READ: usize = 8;
+    /// A model's products follow each other before the threads sleep, so less work is worth sharing.
+    const AWAKE: usize = 12;
+    ((rows + READ) * AWAKE).saturating_mul(steps)
 }
 
 /// Makes the output by calling `work` on each of its blocks.
@@ -136,6 +146,8 @@ pub(crate) fn in_blocks<T: Real>(
 pub(super) struct RowScales<'a, T> {
     pub scales: &'a [T],
     pub are_first: bool,
+    /// They are read only if the weights have parts.
+    pub offsets: &'a [T],
 }
 
 impl<T: Real> Block<'_, T> {
@@ -153,8 +165,17 @@ impl<T: Real> Block<'_, T> {
             add_products(weights.panels().select(panels), sums);
             let scales = padded(&weights.scales[group.clone()]);
             let bias = padded(&weights.bias[group.clone()]);
+            let Some(parts) = weights.parts.map(|parts| padded(&parts[group.clone()])) else {
+                return dispatch!(level, _simd => block.write(group, sums, #[inline(always)] |row, panel, sums| {
+                    row_scales.of(row).apply(sums, &scales[panel], &bias[panel])
+                }));
+            };
             dispatch!(level, _simd => block.write(group, sums, #[inline(always)] |row, panel, sums| {
-                row_scales.of(row).apply(sums, &scales[panel], &bias[panel])
+                let (offset, mut bias) = (row_scales.offsets[row], bias[panel]);
+                for (bias, part) in bias.iter_mut().zip(parts[panel]) {
+                    *bias = offset * part + *bias;
+                }
+                row_scales.of(row).apply(sums, &scales[panel], &bias)
             }));
         })
     }

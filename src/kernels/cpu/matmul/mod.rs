@@ -29,10 +29,22 @@ use super::panels::{LANES, Step};
 use super::vector::Real;
 use crate::layout::{Product, Width};
 
-/// Multiplies rows of codes, each with its scale. No code of theirs is the type's minimum.
+/// Rows of codes, none of which is the type's minimum.
+#[derive(Clone, Copy)]
+pub(crate) struct Codes<'a, T> {
+    pub words: &'a [i32],
+    pub scales: &'a [T],
+    /// One for each row if the weights have parts, and otherwise none.
+    pub offsets: &'a [T],
+}
+
 pub(crate) fn multiply_codes<T: Real>(
     cpu: Cpu,
-    (words, scales): (&[i32], &[T]),
+    Codes {
+        words,
+        scales,
+        offsets,
+    }: Codes<T>,
     weights: &Weights<T>,
     product: Product,
 ) -> Vec<T>
@@ -45,6 +57,7 @@ where
         let row_scales = RowScales {
             scales: &scales[block.rows.clone()],
             are_first: product.is_input_scale_first,
+            offsets: offsets.get(block.rows.clone()).unwrap_or_default(),
         };
         let rows = rows.select(block.rows.clone());
         multiply_block(cpu, block, rows, (weights, row_scales), product.width())
@@ -127,6 +140,7 @@ pub(crate) fn multiply_floats(
         let row_scales = RowScales {
             scales: &vec![1.0; block.rows.len()],
             are_first: false,
+            offsets: &[],
         };
         let add = |panels: Lines<Step>, sums: &mut _| {
             dispatch!(level, simd => floats::add_products(simd, &rows, panels, sums));

@@ -2,7 +2,7 @@
 
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
-use super::{Cpu, Weights, multiply_codes, multiply_floats};
+use super::{Codes, Cpu, Weights, multiply_codes, multiply_floats};
 use crate::kernels::cpu::{panels::Panels, symmetric};
 use crate::layout::{Encoding, Product, Width};
 
@@ -57,12 +57,17 @@ fn check_codes(width: Width, input: &[i16], weights: &[i16], len: usize) {
         }
     }
 
-    let input = (&words(input, len, width)[..], &vec![1.0; rows][..]);
+    let input = Codes {
+        words: &words(input, len, width),
+        scales: &vec![1.0; rows],
+        offsets: &[],
+    };
     let mut panels = Panels::from_rows(&words(weights, len, width), width.row_words(len), width);
     let weights = Weights {
         panels: panels.steps().as_flattened(),
         scales: &vec![1.0; channels],
         bias: &vec![0.0; channels],
+        parts: None,
     };
     for cpu in Cpu::supported() {
         let actual = multiply_codes::<f64>(cpu, input, &weights, product(Encoding::PerLine(width)));
@@ -135,9 +140,17 @@ fn outputs(cpu: Cpu, [rows, len, channels]: [usize; 3]) -> Vec<Vec<f32>> {
             panels,
             scales,
             bias,
+            parts: None,
         };
         let (words, scales) = symmetric::encode_rows(cpu.level, &input, len, encoding);
-        let (codes, width) = ((&words[..], &scales[..]), encoding.width());
+        let (codes, width) = (
+            Codes {
+                words: &words,
+                scales: &scales,
+                offsets: &[],
+            },
+            encoding.width(),
+        );
         outputs.push(multiply_codes(cpu, codes, &weights, product(encoding)));
         if width == Width::I8 {
             outputs.push(multiply_floats(cpu.level, &input, len, &weights));

@@ -108,9 +108,8 @@ impl<'a, E> Lines<'a, E> {
 
 /// Adds every row's products with every panel to `sums[panel * rows.count + row]`.
 ///
-/// Rows go in tiles of `ROWS` by `PANELS`. Those left over go singly against `FEW_PANELS`, which
-/// is the few-rows kernel: it reads several streams of weights at once to keep memory busy. If the
-/// tile is as wide as that, they go in twos first.
+/// Rows go in tiles of `ROWS` by `PANELS`, and those left over in one lower tile. A single row goes
+/// against `FEW_PANELS`, so that several streams of weights keep memory busy.
 #[inline(always)]
 pub(super) fn sweep<D: Dot, const ROWS: usize, const PANELS: usize, const FEW_PANELS: usize>(
     dot: D,
@@ -122,12 +121,16 @@ pub(super) fn sweep<D: Dot, const ROWS: usize, const PANELS: usize, const FEW_PA
     for start in (0..rows.len).step_by(D::SPAN) {
         let (rows, panels) = (rows.window(start, D::SPAN), panels.window(start, D::SPAN));
         sweep_rows::<D, ROWS, PANELS>(dot, rows, 0..tiled, panels, sums);
-        let mut single = tiled;
-        if PANELS == FEW_PANELS {
-            single += (rows.count - tiled) / 2 * 2;
-            sweep_rows::<D, 2, PANELS>(dot, rows, tiled..single, panels, sums);
+        let rest = tiled..rows.count;
+        match rest.len() {
+            5 if ROWS > 5 => sweep_rows::<D, 5, PANELS>(dot, rows, rest, panels, sums),
+            4 if ROWS > 4 => sweep_rows::<D, 4, PANELS>(dot, rows, rest, panels, sums),
+            3 if ROWS > 3 => sweep_rows::<D, 3, PANELS>(dot, rows, rest, panels, sums),
+            2 if ROWS > 2 && PANELS == FEW_PANELS => {
+                sweep_rows::<D, 2, PANELS>(dot, rows, rest, panels, sums)
+            }
+            _ => sweep_rows::<D, 1, FEW_PANELS>(dot, rows, rest, panels, sums),
         }
-        sweep_rows::<D, 1, FEW_PANELS>(dot, rows, single..rows.count, panels, sums);
     }
 }
 
@@ -186,7 +189,7 @@ fn tile<D: Dot, const ROWS: usize, const PANELS: usize>(
             prefetch(coming.wrapping_add(step));
         }
         for panel in 0..PANELS {
-            if ROWS == 1 {
+            if ROWS <= 2 {
                 prefetch(panels[panel].as_ptr().wrapping_add(step + AHEAD));
             }
             let weights = dot.load(&panels[panel][step]);

@@ -8,10 +8,11 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::rotated::{
-    HIGH_HALF, QUADS, Quad, factors_of, int8_scale, int8_words, level_byte, load, means_of,
-    normalise, restored, rotate, scale_of, total, widest_of,
+    HIGH_HALF, QUADS, factors_of, int8_scale, int8_words, level_byte, means_of, normalise,
+    restored, rotate, scale_of, widest_of,
 };
 use crate::kernels::cube::launch::{Grid, allocate, allocate_shaped, buffer, cube_units};
+use crate::kernels::cube::quads::{Quad, load, total};
 use crate::layout::{BlockCodes, Blocks};
 
 const LEN: usize = Blocks::LEN;

@@ -3,9 +3,8 @@
 use cubecl::prelude::*;
 
 use crate::kernels::cube::floats::{largest_lane, magnitudes_of};
+use crate::kernels::cube::quads::{Quad, mix_quad};
 use crate::layout::Blocks;
-
-pub(super) type Quad<L> = Vector<L, Const<4>>;
 
 /// Quads of values in a block. The codes of quads `t`, `t + 4`, `t + 8` and `t + 12` make quad `t`
 /// of the block's words.
@@ -16,18 +15,6 @@ const EXPONENT: u32 = 0xff << 23;
 const NAN: u32 = 0x7fc0_0000;
 const TOP: f32 = Blocks::TOP;
 pub(super) const TINY: f32 = f32::EPSILON;
-
-/// Elements `index..index + 4` of the line at `start`, and zeros past its `len`.
-#[cube]
-pub(super) fn load<E: Numeric>(all: &[E], start: usize, index: usize, len: usize) -> Quad<E> {
-    let mut quad = Quad::<E>::new(E::from_int(0));
-    #[unroll]
-    for lane in 0..4usize {
-        let element = all[start + min(index + lane, len - 1)];
-        quad.insert(lane, select(index + lane < len, element, E::from_int(0)));
-    }
-    quad
-}
 
 #[cube]
 pub(super) fn means_of(terms: Quad<u32>) -> Quad<f32> {
@@ -48,11 +35,6 @@ pub(super) fn scale_of(pair: u32, block: usize) -> f32 {
     ))
 }
 
-#[cube]
-pub(super) fn total(quad: Quad<f32>) -> f32 {
-    (quad.extract(0usize) + quad.extract(1usize)) + (quad.extract(2usize) + quad.extract(3usize))
-}
-
 /// The Hadamard transform, with no division.
 #[cube]
 pub(super) fn rotate(values: &mut Array<Quad<f32>>) {
@@ -69,14 +51,7 @@ pub(super) fn rotate(values: &mut Array<Quad<f32>>) {
     }
     #[unroll]
     for index in 0..QUADS {
-        let mut quad = values[index];
-        let (a, b) = (quad.extract(0usize), quad.extract(1usize));
-        let (c, d) = (quad.extract(2usize), quad.extract(3usize));
-        quad.insert(0usize, (a + b) + (c + d));
-        quad.insert(1usize, (a - b) + (c - d));
-        quad.insert(2usize, (a + b) - (c + d));
-        quad.insert(3usize, (a - b) - (c - d));
-        values[index] = quad;
+        values[index] = mix_quad(values[index]);
     }
 }
 

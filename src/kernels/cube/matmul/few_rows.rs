@@ -6,7 +6,8 @@ use cubecl::prelude::*;
 
 use super::operands::Operands;
 use super::sums::{
-    Quad, Sum, Terms, add_products, merge, output_of, row_scale_of, value_of, weights_of, zero_sums,
+    Finish, Quad, Sum, Terms, add_products, bias_of, merge, output_of, row_scale_of, value_of,
+    weights_of, zero_sums,
 };
 use crate::kernels::cube::launch::{Grid, WARP, buffer, cube_units};
 
@@ -33,11 +34,13 @@ pub(super) fn launch(operands: &Operands) {
             buffer(&operands.weights),
             buffer(&operands.scales),
             buffer(&operands.bias),
+            buffer(&operands.offsets),
+            buffer(&operands.parts),
             buffer(output),
             operands.rows,
             operands.chunks(),
             operands.terms,
-            operands.is_row_first,
+            operands.finish,
             band,
             team,
             units,
@@ -53,11 +56,13 @@ fn multiply_few_rows<L: Numeric, F: Float>(
     weights: &[Quad<i32>],
     scales: &[F],
     bias: &[F],
+    offsets: &[F],
+    parts: &[F],
     output: &mut [F],
     rows: usize,
     chunks: usize,
     #[comptime] terms: Terms,
-    #[comptime] is_row_first: bool,
+    #[comptime] finish: Finish,
     #[comptime] band: usize,
     #[comptime] team: usize,
     #[comptime] units: usize,
@@ -68,7 +73,7 @@ fn multiply_few_rows<L: Numeric, F: Float>(
     // Neighbouring cubes read the same weights, which the cache then holds.
     let first_row = CUBE_POS % bands * band;
     let channel = CUBE_POS / bands * (units / team) + unit / team;
-    let parts = comptime!(terms.quads_per_chunk());
+    let pieces = comptime!(terms.quads_per_chunk());
 
     let mut sums = zero_sums::<L>(band);
     let weights_start = min(channel, channels - 1) * chunks;
@@ -83,10 +88,10 @@ fn multiply_few_rows<L: Numeric, F: Float>(
             let chunk = min(first + load * team, chunks - 1);
             #[unroll]
             for row in 0..band {
-                let start = (min(first_row + row, rows - 1) * chunks + chunk) * parts;
+                let start = (min(first_row + row, rows - 1) * chunks + chunk) * pieces;
                 let mut sum = sums[row];
                 #[unroll]
-                for part in 0..parts {
+                for part in 0..pieces {
                     let quad = weights_of::<L>(codes[load], part, terms);
                     sum = add_products::<L>(sum, input[start + part], quad, terms);
                 }
@@ -112,8 +117,14 @@ fn multiply_few_rows<L: Numeric, F: Float>(
                 value_of::<L, F>(sum, terms),
                 row_scale_of::<F>(row_scales, first_row + row, terms),
                 scales[channel],
-                bias[channel],
-                is_row_first,
+                bias_of::<F>(
+                    bias[channel],
+                    offsets,
+                    parts,
+                    (first_row + row, channel),
+                    finish,
+                ),
+                finish.is_row_first,
             );
         }
     }

@@ -8,11 +8,13 @@ mod tensor_cores;
 mod tests;
 mod tiled;
 
+use burn::tensor::Shape;
 use burn_cubecl::tensor::CubeTensor;
 
-use self::operands::{FEW_ROWS, Operands};
+use self::operands::FEW_ROWS;
+pub(super) use self::operands::Operands;
 use self::sums::Terms;
-use super::launch::cube_units;
+use super::launch::{cube_units, zeros};
 use crate::layout::{Precision, Product};
 
 /// Maps the last dimension of `input` to the channels. `weights` are the words, scales and bias.
@@ -22,9 +24,38 @@ pub(crate) fn multiply(
     product: Product,
     precision: Precision,
 ) -> CubeTensor {
-    let (mut shape, last) = (input.meta.shape().clone(), input.meta.num_dims() - 1);
-    let operands = Operands::new(input, weights, product, precision);
+    output_of(
+        input.meta.shape().clone(),
+        Operands::new(input, weights, product, precision),
+    )
+}
+
+/// The same for rotated weights.
+pub(crate) fn multiply_rotated(
+    input: CubeTensor,
+    weights: [CubeTensor; 3],
+    terms: CubeTensor,
+) -> CubeTensor {
+    output_of(
+        input.meta.shape().clone(),
+        Operands::rotated(input, weights, terms),
+    )
+}
+
+/// The product of two sets of int8 lines, which each come as their words and their scales.
+pub(crate) fn multiply_encoded(
+    rows: [CubeTensor; 2],
+    [words, scales]: [CubeTensor; 2],
+) -> CubeTensor {
+    let bias = zeros(&scales, scales.meta.num_elements(), scales.dtype);
+    let operands = Operands::of_encoded(rows, [words, scales, bias], Product::INT8);
+    output_of(Shape::new([operands.rows, operands.channels]), operands)
+}
+
+/// The output has `shape`, but with the channels as its last dimension.
+fn output_of(mut shape: Shape, operands: Operands) -> CubeTensor {
     launch(&operands);
+    let last = shape.num_dims() - 1;
     shape[last] = operands.channels;
     let output = operands.output;
     CubeTensor::new_contiguous(
@@ -49,13 +80,7 @@ fn launch(operands: &Operands) {
 
 /// Launches each kernel that [`multiply`] could pick.
 #[cfg(all(test, feature = "_checks"))]
-pub(super) fn launch_every_kernel(
-    input: CubeTensor,
-    weights: [CubeTensor; 3],
-    product: Product,
-    precision: Precision,
-) {
-    let operands = &Operands::new(input, weights, product, precision);
+pub(super) fn launch_every_kernel(operands: &Operands) {
     few_rows::launch(operands);
     tiled::launch(operands);
     if operands.terms == Terms::Int8 {

@@ -5,8 +5,9 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::sums::Terms;
+use super::sums::{Finish, Terms};
 use crate::kernels::cube::launch::{Grid, allocate, buffer};
+use crate::kernels::cube::rotated::{self, Role};
 use crate::kernels::cube::symmetric::encode_rows;
 use crate::layout::{Precision, Product, Width};
 
@@ -14,7 +15,7 @@ use crate::layout::{Precision, Product, Width};
 pub(super) const FEW_ROWS: usize = 16;
 
 #[derive(Clone)]
-pub(super) struct Operands {
+pub(in crate::kernels::cube) struct Operands {
     /// Words or floats, padded like the weights.
     pub input: CubeTensor,
     /// Not read if the input is floats.
@@ -22,43 +23,71 @@ pub(super) struct Operands {
     pub weights: CubeTensor,
     pub scales: CubeTensor,
     pub bias: CubeTensor,
+    /// These two are read only if the weights are rotated.
+    pub offsets: CubeTensor,
+    pub parts: CubeTensor,
     pub output: CubeTensor,
     pub rows: usize,
     pub channels: usize,
     pub row_words: usize,
-    pub terms: Terms,
-    pub is_row_first: bool,
+    pub(super) terms: Terms,
+    pub(super) finish: Finish,
 }
 
 impl Operands {
-    /// Encodes or pads the input, and makes room for the output.
+    /// Encodes or pads the input. `weights` are the words, the scales and the bias.
     pub fn new(
         input: CubeTensor,
-        [weights, scales, bias]: [CubeTensor; 3],
+        weights: [CubeTensor; 3],
         product: Product,
         precision: Precision,
     ) -> Self {
         let len = input.meta.shape()[input.meta.num_dims() - 1];
-        let (rows, channels) = (input.meta.num_elements() / len, scales.meta.num_elements());
-        let row_words = product.width().row_words(len);
-        let output = allocate(&input, rows * channels, input.dtype);
-        let scales = into_contiguous(scales);
         let (input, row_scales) = match product.input {
             Some(encoding) => encode_rows(input, encoding, precision),
-            None => (padded(input, len, 4 * row_words), scales.clone()),
+            None => (
+                padded(input, len, 4 * product.width().row_words(len)),
+                weights[1].clone(),
+            ),
         };
+        Self::of_encoded([input, row_scales], weights, product)
+    }
+
+    /// Rotates and encodes the input.
+    pub fn rotated(input: CubeTensor, weights: [CubeTensor; 3], terms: CubeTensor) -> Self {
+        let terms = into_contiguous(terms);
+        let [words, row_scales, offsets] = rotated::encode(input, terms.clone(), Role::Input);
+        let mut operands = Self::of_encoded([words, row_scales], weights, Product::INT8);
+        // The parts are the first of the terms.
+        (operands.offsets, operands.parts, operands.finish.has_parts) = (offsets, terms, true);
+        operands
+    }
+
+    /// Takes the input's padded rows and their scales, and makes room for the output.
+    pub fn of_encoded(input: [CubeTensor; 2], weights: [CubeTensor; 3], product: Product) -> Self {
+        let ([input, row_scales], [weights, scales, bias]) =
+            (input.map(into_contiguous), weights.map(into_contiguous));
+        let channels = scales.meta.num_elements();
+        let row_words = weights.meta.num_elements() / channels;
+        let terms = Terms::of(product, row_words);
+        let rows = input.meta.num_elements() / (row_words * terms.quads_per_chunk());
         Self {
+            output: allocate(&input, rows * channels, scales.dtype),
+            offsets: scales.clone(),
+            parts: scales.clone(),
+            finish: Finish {
+                is_row_first: product.is_input_scale_first,
+                has_parts: false,
+            },
             input,
             row_scales,
-            weights: into_contiguous(weights),
+            weights,
             scales,
-            bias: into_contiguous(bias),
-            output,
+            bias,
             rows,
             channels,
             row_words,
-            terms: Terms::of(product, row_words),
-            is_row_first: product.is_input_scale_first,
+            terms,
         }
     }
 

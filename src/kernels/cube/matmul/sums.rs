@@ -2,12 +2,11 @@
 
 use cubecl::prelude::*;
 
+pub(super) use crate::kernels::cube::quads::Quad;
+use crate::kernels::cube::quads::signed_bytes;
 use crate::layout::{Product, Width};
 
 const HUGE_SCALE: f32 = Product::HUGE_SCALE;
-
-/// Sixteen bytes of a row: a chunk of words, or four floats.
-pub(super) type Quad<L> = Vector<L, Const<4>>;
 
 /// A low and a high word. Only sums that can outgrow an i32 use the second.
 pub(super) type Sum<L> = Vector<L, Const<2>>;
@@ -64,11 +63,7 @@ pub(super) fn weights_of<L: Numeric>(
     if comptime!(terms == Terms::Floats) {
         let low = select(part == 0, chunk.extract(0usize), chunk.extract(1usize));
         let high = select(part == 2, chunk.extract(2usize), chunk.extract(3usize));
-        let word = select(part < 2, low, high);
-        #[unroll]
-        for slot in 0..4usize {
-            quad.insert(slot, signed_field(word, comptime!(8 * slot as u32), 8u32));
-        }
+        quad = signed_bytes(select(part < 2, low, high));
     }
     Quad::<L>::cast_from(quad)
 }
@@ -150,6 +145,30 @@ pub(super) fn value_of<L: Numeric, F: Float>(sum: Sum<L>, #[comptime] terms: Ter
         )
     } else {
         F::cast_from(low)
+    }
+}
+
+/// How a kernel turns its sums into outputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Finish {
+    pub is_row_first: bool,
+    /// Rotated weights have parts. Each is multiplied by the row's offset, and added to the bias.
+    pub has_parts: bool,
+}
+
+/// The bias of one row and one channel.
+#[cube]
+pub(super) fn bias_of<F: Float>(
+    bias: F,
+    offsets: &[F],
+    parts: &[F],
+    place: (usize, usize),
+    #[comptime] finish: Finish,
+) -> F {
+    if finish.has_parts {
+        fma(offsets[place.0], parts[place.1], bias)
+    } else {
+        bias
     }
 }
 

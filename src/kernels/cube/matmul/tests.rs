@@ -26,10 +26,6 @@ fn every_kernel_equals_i64() {
         test_tensor(&floats, Shape::new([codes.len() / len, len]), DType::F32)
     };
     let (encoding, precision) = (Encoding::PerLine(Width::I8), Precision::F32);
-    let product = Product {
-        input: Some(encoding),
-        is_input_scale_first: false,
-    };
 
     for [rows, len, channels] in [[1, 2100, 37], [17, 33, 15], [65, 1040, 68], [300, 200, 270]] {
         let (input, weights) = (extreme_codes(rows, len), extreme_codes(channels, len));
@@ -39,16 +35,25 @@ fn every_kernel_equals_i64() {
         let expected = input
             .chunks(len)
             .flat_map(|row| weights.chunks(len).map(move |channel| dot(row, channel)));
-        let expected: Vec<_> = expected.collect();
+        let mut expected: Vec<_> = expected.collect();
 
         let (words, scales) = encode_rows(matrix(&weights, len), encoding, precision);
         let bias = matrix(&vec![0; channels], channels);
-        let operands = Operands::new(
+        let mut operands = Operands::new(
             matrix(&input, len),
             [words, scales, bias],
-            product,
+            Product::INT8,
             precision,
         );
+        if rows != 65 {
+            // Each output then gains its row's number times its channel's.
+            let numbers = |count: usize| matrix(&(0..count as i64).collect::<Vec<_>>(), count);
+            (operands.offsets, operands.parts) = (numbers(rows), numbers(channels));
+            operands.finish.has_parts = true;
+            for (index, sum) in expected.iter_mut().enumerate() {
+                *sum += (index / channels * (index % channels)) as f32;
+            }
+        }
         let output = &operands.output;
         let check = |name: &str, launch: &dyn Fn(&Operands)| {
             fill_with_zeros(output);

@@ -8,7 +8,8 @@ use cubecl::prelude::*;
 
 use super::operands::Operands;
 use super::sums::{
-    Quad, Sum, Terms, add_products, merge, output_of, row_scale_of, value_of, weights_of, zero_sums,
+    Finish, Quad, Sum, Terms, add_products, bias_of, merge, output_of, row_scale_of, value_of,
+    weights_of, zero_sums,
 };
 use crate::kernels::cube::launch::{Grid, WARP, buffer};
 
@@ -36,11 +37,13 @@ pub(super) fn launch(operands: &Operands) {
             buffer(&operands.weights),
             buffer(&operands.scales),
             buffer(&operands.bias),
+            buffer(&operands.offsets),
+            buffer(&operands.parts),
             buffer(output),
             operands.rows,
             operands.chunks(),
             operands.terms,
-            operands.is_row_first,
+            operands.finish,
             operands.element_types(),
         );
     }
@@ -53,18 +56,20 @@ fn multiply_tiles<L: Numeric, F: Float>(
     weights: &[Quad<i32>],
     scales: &[F],
     bias: &[F],
+    offsets: &[F],
+    parts: &[F],
     output: &mut [F],
     rows: usize,
     chunks: usize,
     #[comptime] terms: Terms,
-    #[comptime] is_row_first: bool,
+    #[comptime] finish: Finish,
     #[define(L, F)] _types: [ElemType; 2],
 ) {
     let (unit, channels) = (UNIT_POS as usize, scales.len());
     let first_row = CUBE_POS / channels.div_ceil(TILE) * TILE;
     let first_channel = CUBE_POS % channels.div_ceil(TILE) * TILE;
-    let parts = comptime!(terms.quads_per_chunk());
-    let (quads, stages) = (chunks * parts, (chunks * parts).div_ceil(STAGE));
+    let pieces = comptime!(terms.quads_per_chunk());
+    let (quads, stages) = (chunks * pieces, (chunks * pieces).div_ceil(STAGE));
     let input_start = min(first_row + unit / STAGE, rows - 1) * quads;
     let weights_start = min(first_channel + unit / STAGE, channels - 1) * chunks;
 
@@ -78,9 +83,9 @@ fn multiply_tiles<L: Numeric, F: Float>(
             let quad = stage * STAGE + unit % STAGE;
             let place = unit / STAGE * PITCH + unit % STAGE;
             if quad < quads {
-                let codes = weights[weights_start + quad / parts];
+                let codes = weights[weights_start + quad / pieces];
                 staged_input[place] = input[input_start + quad];
-                staged_weights[place] = weights_of::<L>(codes, quad % parts, terms);
+                staged_weights[place] = weights_of::<L>(codes, quad % pieces, terms);
             } else {
                 staged_input[place] = Vector::new(L::from_int(0));
                 staged_weights[place] = Vector::new(L::from_int(0));
@@ -114,8 +119,8 @@ fn multiply_tiles<L: Numeric, F: Float>(
                 value_of::<L, F>(totals[index], terms),
                 row_scale_of::<F>(row_scales, row, terms),
                 scales[channel],
-                bias[channel],
-                is_row_first,
+                bias_of::<F>(bias[channel], offsets, parts, (row, channel), finish),
+                finish.is_row_first,
             );
         }
     }

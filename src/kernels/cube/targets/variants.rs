@@ -6,9 +6,10 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use crate::kernels::cube::{
-    basis, bf16, blocks, dense, low_rank, matmul, quantize, scan, signs, sketch, symmetric, top_k,
-    unquantize,
+    basis, bf16, blocks, dense, low_rank, matmul, quantize, rotated, scan, signs, sketch,
+    symmetric, top_k, unquantize,
 };
+use crate::kernels::cube::{matmul::Operands, rotated::Role};
 use crate::layout::{
     Basis, BlockCodes, Blocks, Columns, Encoding, LowRank, Precision, Product, Quota, RecordFormat,
     ScanSum, SignFormat, SparseFormat, Statistic, ValueFormat, Width, WriteMode,
@@ -50,6 +51,7 @@ pub(super) fn launch_all(client: &Client, mut done: impl FnMut(&str)) {
         }
         if precision == Precision::F32 {
             calls.blocks();
+            calls.rotated();
         }
     }
 }
@@ -209,6 +211,26 @@ impl<F: FnMut(&str)> Calls<'_, F> {
         }
     }
 
+    fn rotated(&mut self) {
+        for len in [4096, 201] {
+            let (channels, matrix) = (64, self.tensor([len, 64], DType::F32));
+            let terms = rotated::weight_terms(matrix);
+            let rows = self.tensor([channels, len], DType::F32);
+            rotated::encode(rows.clone(), self.floats(len), Role::Scaled);
+            let [words, scales, _] = rotated::encode(rows.clone(), terms.clone(), Role::Weights);
+            rotated::decode(
+                self.tensor([3], DType::I32),
+                [words.clone(), scales.clone(), terms.clone()],
+            );
+            matmul::launch_every_kernel(&Operands::rotated(
+                rows,
+                [words, scales.clone(), scales],
+                terms,
+            ));
+            self.name(0, format!("rotated-{len}"));
+        }
+    }
+
     fn integer(&mut self, extra: usize) {
         let (int8, int16) = (Encoding::PerLine(Width::I8), Encoding::PerLine(Width::I16));
         let (whole, longest) = (Encoding::Whole { shift: 1 }, 8 * Width::I32_ROW_WORDS);
@@ -243,7 +265,12 @@ impl<F: FnMut(&str)> Calls<'_, F> {
                 for rows in [1, 64] {
                     let weights = [words.clone(), scales.clone(), scales.clone()];
                     let input = self.tensor([rows, len], float);
-                    matmul::launch_every_kernel(input, weights, product, self.precision);
+                    matmul::launch_every_kernel(&Operands::new(
+                        input,
+                        weights,
+                        product,
+                        self.precision,
+                    ));
                     self.name(extra, format!("{name}-{rows}rows-{is_input_scale_first}"));
                 }
             }

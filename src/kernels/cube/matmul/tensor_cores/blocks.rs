@@ -11,7 +11,7 @@ use cubecl::prelude::*;
 use super::fragments::{LEFT_LINES, PLANE, RIGHT_LINES, SLICE, add_fragments, interleave};
 use crate::kernels::cube::launch::{Grid, buffer, lanes_for};
 use crate::kernels::cube::matmul::operands::Operands;
-use crate::kernels::cube::matmul::sums::{Quad, outputs_of};
+use crate::kernels::cube::matmul::sums::{Finish, Quad, bias_of, outputs_of};
 
 /// Cubes go down this many blocks before they go across, so that both operands stay in the cache.
 const COLUMN_OF_BLOCKS: usize = 8;
@@ -108,9 +108,11 @@ pub(super) fn launch(operands: &Operands, block: Block) {
             buffer(&operands.weights),
             buffer(scales),
             buffer(bias),
+            buffer(&operands.offsets),
+            buffer(&operands.parts),
             buffer(output),
             operands.chunks(),
-            operands.is_row_first,
+            operands.finish,
             block,
             dtype_to_storage_type(output.dtype),
         );
@@ -124,9 +126,11 @@ fn multiply_blocks<F: Float, N: Size>(
     weights: &[Quad<i32>],
     scales: &[Vector<F, N>],
     bias: &[Vector<F, N>],
+    offsets: &[F],
+    parts: &[F],
     output: &mut [Vector<F, N>],
     chunks: usize,
-    #[comptime] is_row_first: bool,
+    #[comptime] finish: Finish,
     #[comptime] block: Block,
     #[define(F)] _type: ElemType,
 ) {
@@ -165,15 +169,26 @@ fn multiply_blocks<F: Float, N: Size>(
         let (scale, bias) = (scales[place], bias[place]);
         #[unroll]
         for line in 0..lines {
-            let mut values = Vector::<F, N>::new(F::new(0.0f32));
+            let row = own_row + line * (LEFT_LINES / 2);
+            let (mut values, mut own_bias) = (Vector::<F, N>::new(F::new(0.0f32)), bias);
             #[unroll]
             for lane in 0..lanes {
                 let fragment = comptime!(line / 2 * fragments.1 + 2 * pair + (first + lane) / 2);
                 let sum = sums[fragment].extract(comptime!(line % 2 * 2 + (first + lane) % 2));
                 values.insert(lane, F::cast_from(sum));
+                let at = (min(row, rows - 1), place * lanes + lane);
+                own_bias.insert(
+                    lane,
+                    bias_of::<F>(bias.extract(lane), offsets, parts, at, finish),
+                );
             }
-            let values = outputs_of::<F, N>(values, own_scales[line], scale, bias, is_row_first);
-            let row = own_row + line * (LEFT_LINES / 2);
+            let values = outputs_of::<F, N>(
+                values,
+                own_scales[line],
+                scale,
+                own_bias,
+                finish.is_row_first,
+            );
             if row < rows && channel < channels {
                 output[row * scales.len() + place] = values;
             }

@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 use super::fragments::{LEFT_LINES, PLANE, RIGHT_LINES, SLICE, add_fragments, interleave};
 use crate::kernels::cube::launch::{Grid, buffer};
 use crate::kernels::cube::matmul::operands::Operands;
-use crate::kernels::cube::matmul::sums::{Quad, output_of};
+use crate::kernels::cube::matmul::sums::{Finish, Quad, bias_of, output_of};
 
 const PLANES: usize = 8;
 /// Slices that a plane asks for at once, to hide the latency of memory.
@@ -30,9 +30,11 @@ pub(super) fn launch(operands: &Operands) {
             buffer(&operands.weights),
             buffer(&operands.scales),
             buffer(&operands.bias),
+            buffer(&operands.offsets),
+            buffer(&operands.parts),
             buffer(output),
             operands.chunks(),
-            operands.is_row_first,
+            operands.finish,
             dtype_to_storage_type(output.dtype),
         );
     }
@@ -45,9 +47,11 @@ fn multiply_strips<F: Float>(
     weights: &[Quad<i32>],
     scales: &[F],
     bias: &[F],
+    offsets: &[F],
+    parts: &[F],
     output: &mut [F],
     chunks: usize,
-    #[comptime] is_row_first: bool,
+    #[comptime] finish: Finish,
     #[define(F)] _type: ElemType,
 ) {
     let (rows, channels, unit) = (row_scales.len(), scales.len(), UNIT_POS as usize);
@@ -100,8 +104,8 @@ fn multiply_strips<F: Float>(
                     F::cast_from(sums.extract(index)),
                     row_scales[row],
                     scales[channel],
-                    bias[channel],
-                    is_row_first,
+                    bias_of::<F>(bias[channel], offsets, parts, (row, channel), finish),
+                    finish.is_row_first,
                 );
             }
         }

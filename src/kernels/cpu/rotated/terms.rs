@@ -1,0 +1,163 @@
+//! Finds a layer's [`WeightTerms`] from its weights alone.
+//!
+//! Trained models give large inputs small weights. Dividing an input's weights by their spread, and
+//! multiplying the input by it, therefore evens out both sides. Each channel counts after it is
+//! divided by its *size*, its largest magnitude, so that large channels do not decide for small ones.
+
+use fearless_simd::{Level, dispatch, f32x16, prelude::*, u32x16};
+
+use super::strip::{Matrix, PANELS, StripRow, Strips, WIDTH};
+use super::vectors::{Lanes, magnitudes};
+use crate::kernels::cpu::panels::LANES;
+use crate::kernels::cpu::symmetric::largest;
+use crate::kernels::cpu::tasks::{self, TASK_LEN};
+use crate::layout::WeightTerms;
+
+/// `1 / size`, or zero for a size that is zero, subnormal or not finite.
+#[inline(always)]
+pub(super) fn inverse(size: f32) -> f32 {
+    if size.is_normal() { size.recip() } else { 0.0 }
+}
+
+/// `matrix` has a column for each channel.
+pub(crate) fn weight_terms(level: Level, matrix: Matrix) -> Vec<f32> {
+    let (len, channels, strips) = (matrix.rows, matrix.columns(), Strips::default());
+    let direction = strips.with(
+        len,
+        |strip| dispatch!(level, simd => direction_of(simd, matrix, strip)),
+    );
+
+    let (mut terms, task_columns) = (vec![0.0; channels], WIDTH * TASK_LEN.div_ceil(len * WIDTH));
+    let parts = terms.chunks_mut(task_columns).enumerate();
+    let squares = tasks::run(matrix.values.len(), parts, |(task, parts)| {
+        let mut squares = vec![0.0; len];
+        strips.with(len, |strip| {
+            for (index, parts) in parts.chunks_mut(WIDTH).enumerate() {
+                let first = task * task_columns + index * WIDTH;
+                dispatch!(level, simd => {
+                    matrix.read(0, first..first + parts.len(), strip);
+                    add_squares(simd, strip, &direction, parts, &mut squares);
+                });
+            }
+        });
+        squares
+    });
+    let mut totals = vec![0.0; len];
+    for squares in squares {
+        totals
+            .iter_mut()
+            .zip(squares)
+            .for_each(|(total, square)| *total += square);
+    }
+    let spread = |(total, direction): (f32, &f32)| {
+        (total / channels as f32)
+            .sqrt()
+            .max(WeightTerms::SPREAD_FLOOR * direction.abs())
+    };
+    terms.extend(&direction);
+    terms.extend(totals.into_iter().zip(&direction).map(spread));
+    terms
+}
+
+/// The mean of a sample of the channels, as a unit vector, or zeros.
+#[inline(always)]
+fn direction_of<S: Simd>(simd: S, matrix: Matrix, strip: &mut [StripRow]) -> Vec<f32> {
+    let mut sums = vec![Lanes::default(); matrix.rows];
+    for columns in WeightTerms::sample(matrix.columns()) {
+        let panels = columns.len().div_ceil(LANES);
+        matrix.read(0, columns, strip);
+        for panel in 0..panels {
+            let mut sizes = u32x16::splat(simd, 0);
+            for row in &*strip {
+                sizes = sizes.max(magnitudes(row[panel].load(simd)));
+            }
+            let inverses = inverses_of(sizes);
+            for (sum, row) in sums.iter_mut().zip(&*strip) {
+                (sum.load(simd) + scaled(row[panel].load(simd), inverses)).store_array(&mut sum.0);
+            }
+        }
+    }
+    let mut direction = Vec::with_capacity(sums.len());
+    for sum in &sums {
+        direction.push(sum.load(simd).reduce_sum());
+    }
+    let squares = direction.iter().map(|&value| f64::from(value).powi(2));
+    let factor = inverse(squares.sum::<f64>().sqrt() as f32);
+    direction.iter_mut().for_each(|value| *value *= factor);
+    direction
+}
+
+/// Finds the parts of a strip's channels, and adds the squares of what they leave to each input's total.
+#[inline(always)]
+fn add_squares<S: Simd>(
+    simd: S,
+    strip: &[StripRow],
+    direction: &[f32],
+    own_parts: &mut [f32],
+    squares: &mut [f32],
+) {
+    let (mut sizes, mut parts) = (
+        [u32x16::splat(simd, 0); PANELS],
+        [f32x16::splat(simd, 0.0); PANELS],
+    );
+    for (row, &direction) in strip.iter().zip(direction) {
+        for panel in 0..PANELS {
+            let values = row[panel].load(simd);
+            sizes[panel] = sizes[panel].max(magnitudes(values));
+            parts[panel] += values * direction;
+        }
+    }
+    let mut inverses = parts;
+    for panel in 0..PANELS {
+        inverses[panel] = parts[panel]
+            .is_finite()
+            .select(inverses_of(sizes[panel]), f32x16::splat(simd, 0.0));
+    }
+    for (own, parts) in own_parts.chunks_mut(LANES).zip(parts) {
+        own.copy_from_slice(&parts.as_slice()[..own.len()]);
+    }
+    for ((row, &direction), square) in strip.iter().zip(direction).zip(squares) {
+        let mut sum = f32x16::splat(simd, 0.0);
+        for panel in 0..PANELS {
+            let rest = scaled(
+                row[panel].load(simd) - parts[panel] * direction,
+                inverses[panel],
+            );
+            sum += rest * rest;
+        }
+        *square += sum.reduce_sum();
+    }
+}
+
+#[inline(always)]
+fn inverses_of<S: Simd>(sizes: u32x16<S>) -> f32x16<S> {
+    let sizes: f32x16<S> = sizes.bitcast();
+    sizes.is_normal().select(
+        f32x16::splat(sizes.simd, 1.0) / sizes,
+        f32x16::splat(sizes.simd, 0.0),
+    )
+}
+
+/// A channel whose inverse is zero gives zero, even where it holds NaN.
+#[inline(always)]
+fn scaled<S: Simd>(values: f32x16<S>, inverses: f32x16<S>) -> f32x16<S> {
+    inverses.simd_eq(0.0).select(inverses, values * inverses)
+}
+
+/// The largest magnitude of each column, which is NaN if it holds one.
+pub(crate) fn column_sizes(level: Level, matrix: Matrix) -> Vec<f32> {
+    let bits = |value: &f32| value.abs().to_bits();
+    let (values, mut sizes) = (matrix.values, vec![0u32; matrix.columns()]);
+    if matrix.is_transposed {
+        for (size, column) in sizes.iter_mut().zip(values.chunks(matrix.rows)) {
+            *size = dispatch!(level, _simd => largest(column));
+        }
+    } else {
+        for row in values.chunks(sizes.len()) {
+            dispatch!(level, _simd => for (size, value) in sizes.iter_mut().zip(row) {
+                *size = Ord::max(*size, bits(value));
+            });
+        }
+    }
+    sizes.into_iter().map(f32::from_bits).collect()
+}

@@ -1,0 +1,11 @@
+//! Rounds lines of floats to int8 after a [`Rotation`](crate::layout::Rotation). The products are
+//! those of `matmul`.
+
+mod block;
+mod decode;
+mod encode;
+mod terms;
+
+pub(crate) use decode::decode;
+pub(crate) use encode::{Role, encode};
+pub(crate) use terms::{column_sizes, weight_terms};
