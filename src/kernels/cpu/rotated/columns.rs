@@ -2,10 +2,9 @@
 
 use fearless_simd::{Level, dispatch, f32x16, prelude::*, u32x16};
 
-use super::rotation_of;
 use super::strip::{Matrix, PANELS, StripRow, Strips, WIDTH, across};
 use super::vectors::{
-    Lanes, SIGNS, WHOLE, for_each_block, gain_of, int8_factor_and_scale, magnitudes,
+    Lanes, SIGNS, WHOLE, for_each_block, gain_of, int8_factor_and_scale, magnitudes, rotation_of,
 };
 use crate::kernels::cpu::hadamard::mix_vectors;
 use crate::kernels::cpu::panels::{LANES, Panels, Step, flipped_bits};

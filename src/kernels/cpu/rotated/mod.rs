@@ -13,19 +13,11 @@ mod vectors;
 
 use fearless_simd::Level;
 
-pub(crate) use self::rows::decode;
+pub(crate) use self::rows::{Rows, decode};
 pub(crate) use self::strip::Matrix;
 pub(crate) use self::terms::{column_sizes, weight_terms};
 use super::panels::{self, Panels};
-use crate::layout::{Rotation, WeightTerms, Width};
-
-/// Rounded lines, as rows of words.
-pub(crate) struct Rows {
-    pub words: Vec<i32>,
-    pub scales: Vec<f32>,
-    /// Each row's product with the direction, if there was one.
-    pub offsets: Vec<f32>,
-}
+use crate::layout::{WeightTerms, Width};
 
 /// Rounds a layer's input, whose rows have a value for each spread.
 pub(crate) fn encode_input(level: Level, values: &[f32], terms: WeightTerms) -> Rows {
@@ -59,8 +51,4 @@ pub(crate) fn encode_columns(
     let (mut packed, scales) = columns::pack(level, matrix, factors, None);
     let words = panels::to_rows(packed.steps().as_flattened(), scales.len(), Width::I8);
     (words, scales)
-}
-
-fn rotation_of(factors: &[f32]) -> Rotation {
-    Rotation { len: factors.len() }
 }

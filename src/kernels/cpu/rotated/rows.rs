@@ -3,15 +3,22 @@
 use fearless_simd::{Level, dispatch, f32x16, prelude::*, u32x16};
 
 use super::vectors::{
-    Lanes, SIGNS, WHOLE, for_each_block, gain_of, int8_factor_and_scale, magnitudes,
+    Lanes, SIGNS, WHOLE, for_each_block, gain_of, int8_factor_and_scale, magnitudes, rotation_of,
 };
-use super::{Rows, rotation_of};
 use crate::kernels::cpu::hadamard::{mix_lanes, mix_vectors};
 use crate::kernels::cpu::panels::{self, LANES, Panels, Step, flipped_bits};
 use crate::kernels::cpu::prefetch::prefetch;
 use crate::kernels::cpu::tasks::{self, TASK_LEN};
 use crate::kernels::cpu::vector::load_partial;
 use crate::layout::{WeightTerms, Width};
+
+/// Rounded lines, as rows of words.
+pub(crate) struct Rows {
+    pub words: Vec<i32>,
+    pub scales: Vec<f32>,
+    /// Each row's product with the direction, if there was one.
+    pub offsets: Vec<f32>,
+}
 
 /// Each row has a value for each of `factors`, and is multiplied by them.
 pub(super) fn encode(

@@ -73,3 +73,7 @@ pub(super) fn int8_factor_and_scale(largest: u32) -> (f32, f32) {
 
 /// The nearest whole number is in the low byte of the result, since floats of this size are spaced by one.
 pub(super) const WHOLE: f32 = (3 << 22) as f32;
+
+pub(super) fn rotation_of(factors: &[f32]) -> Rotation {
+    Rotation { len: factors.len() }
+}
