@@ -34,6 +34,15 @@ pub(super) enum Scheme {
 }
 
 impl LinearPrecision {
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Int8Rotated,
+        Self::Int8,
+        Self::Int16,
+        Self::Int8Weights,
+        Self::Int8Blocks,
+        Self::Int4Blocks,
+    ];
+
     pub(super) fn scheme(self) -> Scheme {
         let input = match self {
             Self::Int8 => Some(Encoding::PerLine(Width::I8)),

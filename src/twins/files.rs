@@ -14,15 +14,6 @@ use crate::compat::with_layers;
 use crate::model::walk::{Kind, Visit, walk};
 use crate::{Error, FrozenLinear, LinearPrecision, Result};
 
-const PRECISIONS: [LinearPrecision; 6] = [
-    LinearPrecision::Int8Rotated,
-    LinearPrecision::Int8,
-    LinearPrecision::Int16,
-    LinearPrecision::Int8Weights,
-    LinearPrecision::Int8Blocks,
-    LinearPrecision::Int4Blocks,
-];
-
 /// Loads what Burn's `save_file` wrote of a frozen model.
 ///
 /// `model` can be new. Each twin layer takes the precision that the file has, and never draws float
@@ -66,7 +57,7 @@ pub fn load_frozen(model: &mut impl Module, file: impl AsRef<Path>) -> Result<()
         let own = layer.precision().map(|own| (own, own.codes_name()));
         let mut names = own
             .into_iter()
-            .chain(PRECISIONS.map(|any| (any, codes_name(any))));
+            .chain(LinearPrecision::ALL.map(|any| (any, codes_name(any))));
         let stored = names.find_map(|(precision, field)| {
             Some((
                 precision,

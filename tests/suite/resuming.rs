@@ -265,7 +265,9 @@ fn optimizer_state_of_a_wrong_shape_is_named() {
 }
 
 #[test]
-fn integers_of_a_wrong_width_for_a_frozen_layer_are_named() {
+fn a_wrong_width_or_precision_of_a_frozen_layer_is_named() {
+    use burn_compress::LinearPrecision::{Int8, Int8Rotated};
+
     /// It has the paths of a frozen layer.
     #[derive(Module, Debug)]
     struct Lookalike {
@@ -273,9 +275,15 @@ fn integers_of_a_wrong_width_for_a_frozen_layer_are_named() {
         scale_bits: Param<Tensor<1, Int>>,
     }
     let device = &Device::flex();
-    for (code, scale, path) in [
-        (1000, DType::I32, "int8_codes_v1` is i32"),
-        (1, DType::I8, "scale_bits` is i8"),
+    for (code, scale, precision, path) in [
+        (1000, DType::I32, Int8, "int8_codes_v1` is i32"),
+        (1, DType::I8, Int8, "scale_bits` is i8"),
+        (
+            1,
+            DType::I32,
+            Int8Rotated,
+            "name `LinearPrecision::Int8` in",
+        ),
     ] {
         let folder = TempDir::new().unwrap();
         run_threads(1, |worker| {
@@ -290,6 +298,7 @@ fn integers_of_a_wrong_width_for_a_frozen_layer_are_named() {
             optim.save_checkpoint(&folder, &(Bag::new(&[1], device), lookalike), &())?;
             let frozen = QuantizedLinearConfig::new(3, 2)
                 .with_bias(false)
+                .with_precision(precision)
                 .init_frozen(device);
             let failed = optim.load_checkpoint::<_, ()>(&folder, (Bag::new(&[1], device), frozen));
             assert_mentions(failed.unwrap_err(), &["model.bpk", path]);

@@ -9,10 +9,10 @@ use burn::module::Module;
 use burn::tensor::{Bytes, TensorData};
 use burn_pack::Reader;
 
-use crate::Result;
 use crate::checkpoint::file::File;
 use crate::features::{FrozenChecksums, checksum};
 use crate::model::tensors::{Form, Replacer, for_each};
+use crate::{LinearPrecision, Result};
 
 pub(in crate::checkpoint) const MODEL: &str = "model.bpk";
 
@@ -81,6 +81,9 @@ impl SavedTensors {
             .into_iter()
             .map(read);
         let mut saved = saved.collect::<Result<BTreeMap<_, _>, String>>()?;
+        refuse_other_precisions(model, |path| {
+            saved.contains_key(path) || base.is_some_and(|base| base.contains_key(path))
+        })?;
 
         let another =
             |path: &str, reason: &str| format!("it is of another model: `{path}` {reason}");
@@ -124,4 +127,26 @@ impl SavedTensors {
     pub fn into_replacer(self) -> Replacer {
         Replacer::new(self.tensors, Form::Stored)
     }
+}
+
+/// A frozen layer at another precision lacks several tensors, none of which would say what to do.
+fn refuse_other_precisions(
+    model: &impl Module,
+    is_saved: impl Fn(&str) -> bool,
+) -> Result<(), String> {
+    let find = |path: &str| {
+        let mut all = LinearPrecision::ALL.into_iter();
+        let (own, layer) = all.find_map(|own| Some((own, path.strip_suffix(own.codes_name())?)))?;
+        let mut all = LinearPrecision::ALL.into_iter();
+        let saved = all.find(|saved| is_saved(&format!("{layer}{}", saved.codes_name())))?;
+        let layer = layer.trim_end_matches('.');
+        (saved != own).then(|| {
+            format!(
+                "the layer `{layer}` is frozen as {saved:?} in it, and as {own:?} here; name \
+                 `LinearPrecision::{saved:?}` in that layer's config or in the `Plan`"
+            )
+        })
+    };
+    let faults = for_each(model, |path, _| find(&path));
+    faults.into_iter().flatten().next().map_or(Ok(()), Err)
 }
