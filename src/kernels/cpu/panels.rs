@@ -4,11 +4,16 @@
 //! is one cache line, and a channel's sum stays in one vector lane. Int8 weights are kept with 128
 //! added, because x86's byte products take one side unsigned.
 
+// Each task fills its own panels first. One thread would take a tenth of the encoding for that.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use fearless_simd::{Level, dispatch, i32x16, prelude::*};
 
 use super::prefetch::ask_for_huge_pages;
+use super::tasks;
 use crate::layout::Width;
 
 pub(super) const LANES: usize = 16;
@@ -32,14 +37,37 @@ pub(crate) struct Panels {
 
 impl Panels {
     pub(super) fn zeros(channels: usize, row_words: usize, width: Width) -> Self {
+        Self::in_tasks([channels, row_words], width, (0, channels), |_, _| ()).0
+    }
+
+    /// Calls `work` with each range of so many channels, and with their panels, which hold zeros. The
+    /// whole is worth `cost` values.
+    pub(super) fn in_tasks<T: Send>(
+        [channels, row_words]: [usize; 2],
+        width: Width,
+        (cost, task_channels): (usize, usize),
+        work: impl Fn(Range<usize>, &mut [Step]) -> T + Send + Sync,
+    ) -> (Self, Vec<T>) {
         let len = channels.next_multiple_of(LANES) * row_words;
-        let mut words = Vec::with_capacity(len + LANES);
-        // One row reads all of them from memory, and would miss the TLB on every small page.
-        ask_for_huge_pages(words.spare_capacity_mut());
-        words.resize(len + LANES, flipped_bits(width));
+        let mut words = Vec::<i32>::with_capacity(len + LANES);
         let start = words.as_ptr().addr().wrapping_neg() % size_of::<Step>() / size_of::<i32>();
+        words.resize(start, 0);
+        let room = &mut words.spare_capacity_mut()[..len];
+        // One row reads all of them from memory, and would miss the TLB on every small page.
+        ask_for_huge_pages(room);
+        let task_channels = task_channels.next_multiple_of(LANES);
+        let parts = room.chunks_mut((task_channels * row_words).max(1));
+        let outputs = tasks::run(cost, parts.enumerate(), |(task, part)| {
+            part.fill(MaybeUninit::new(flipped_bits(width)));
+            // SAFETY: it has just been filled.
+            let steps = unsafe { part.assume_init_mut() }.as_chunks_mut().0;
+            let first = task * task_channels;
+            work(first..channels.min(first + task_channels), steps)
+        });
+        // SAFETY: the tasks cover the room, and each has filled its part.
+        unsafe { words.set_len(start + len) };
         let range = start..start + len;
-        Self { words, range }
+        (Self { words, range }, outputs)
     }
 
     /// Lays out one row of words per channel.

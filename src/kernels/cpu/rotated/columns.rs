@@ -8,7 +8,6 @@ use super::vectors::{
 };
 use crate::kernels::cpu::hadamard::mix_vectors;
 use crate::kernels::cpu::panels::{LANES, Panels, Step, flipped_bits};
-use crate::kernels::cpu::tasks;
 use crate::layout::{WeightTerms, Width};
 
 /// Each row is multiplied by its factor. With `terms`, the columns first lose their parts.
@@ -29,21 +28,22 @@ pub(super) fn pack(
         }
     });
 
-    let mut scales = vec![0.0; matrix.columns()];
-    let mut packed = Panels::zeros(scales.len(), rotation.row_words(), Width::I8);
-    let panels = packed.steps().chunks_mut(PANELS * rotation.row_words());
-    let parts = panels.zip(scales.chunks_mut(WIDTH)).enumerate();
-    tasks::run(matrix.values.len(), parts, |(index, (panels, scales))| {
-        let columns = index * WIDTH..index * WIDTH + scales.len();
+    let (dims, cuts) = (
+        [matrix.columns(), rotation.row_words()],
+        (matrix.values.len(), WIDTH),
+    );
+    let (packed, scales) = Panels::in_tasks(dims, Width::I8, cuts, |columns, panels| {
         let parts = across(terms.map_or(&[], |terms| &terms.parts[columns.clone()]));
+        let mut scales = vec![0.0; columns.len()];
         strips.with(rows.len(), |strip| {
             dispatch!(level, simd => {
                 let largest = rotate(simd, (matrix, columns), (&rows, &parts), strip);
-                round(simd, strip, largest, panels, scales);
+                round(simd, strip, largest, panels, &mut scales);
             });
         });
+        scales
     });
-    (packed, scales)
+    (packed, scales.concat())
 }
 
 #[derive(Clone, Copy, Default)]

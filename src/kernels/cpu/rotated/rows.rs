@@ -46,17 +46,16 @@ pub(super) fn encode(
 /// The same into panels, with no direction.
 pub(super) fn pack(level: Level, values: &[f32], factors: &[f32]) -> (Panels, Vec<f32>) {
     let (len, row_words) = (factors.len(), rotation_of(factors).row_words());
-    let mut scales = vec![0.0; values.len() / len];
-    let mut packed = Panels::zeros(scales.len(), row_words, Width::I8);
-    let outputs = (packed.steps().chunks_mut(row_words)).zip(scales.chunks_mut(LANES));
-    let parts = values.chunks(LANES * len).zip(outputs);
-    tasks::run(values.len(), parts, |(values, (panel, scales))| {
-        let mut words = vec![0; scales.len() * row_words];
-        let floats = (scales, &mut [0.0; LANES][..]);
+    let (dims, cuts) = ([values.len() / len, row_words], (values.len(), LANES));
+    let (packed, scales) = Panels::in_tasks(dims, Width::I8, cuts, |rows, panel| {
+        let (mut words, mut scales) = (vec![0; rows.len() * row_words], vec![0.0; rows.len()]);
+        let values = &values[rows.start * len..rows.end * len];
+        let floats = (&mut scales[..], &mut [0.0; LANES][..]);
         encode_some(level, values, (factors, None), &mut words, floats);
         panels::fill_panel(&words, Width::I8, panel);
+        scales
     });
-    (packed, scales)
+    (packed, scales.concat())
 }
 
 fn encode_some(

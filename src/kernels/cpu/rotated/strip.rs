@@ -36,24 +36,26 @@ impl Matrix<'_> {
     pub(super) fn read(self, first: usize, columns: Range<usize>, strip: &mut [StripRow]) {
         let (strip, beyond) = strip.split_at_mut(strip.len().min(self.rows - first));
         beyond.fill(StripRow::default());
-        if columns.len() < WIDTH {
-            strip.fill(StripRow::default());
-        }
         if self.is_transposed {
+            if columns.len() < WIDTH {
+                strip.fill(StripRow::default());
+            }
             return self.read_transposed(first, columns, strip);
         }
-        let stride = self.columns();
-        for (index, row) in strip.iter_mut().enumerate() {
-            let values = &self.values[(first + index) * stride..][columns.clone()];
+        let (stride, start) = (self.columns(), first * self.columns() + columns.start);
+        let rows = strip
+            .iter_mut()
+            .zip(self.values.get(start..).unwrap_or_default().chunks(stride));
+        // One loop for both widths would call the C library for every row.
+        if columns.len() < WIDTH {
+            return rows.for_each(|(row, values)| *row = across(&values[..columns.len()]));
+        }
+        for (row, values) in rows {
             // A strip that starts within a cache line reaches into one more.
             for line in 0..=PANELS {
                 prefetch(values.as_ptr().wrapping_add(AHEAD * stride + line * LANES));
             }
-            let row = bytemuck::cast_slice_mut::<_, f32>(row);
-            match values.first_chunk::<WIDTH>() {
-                Some(whole) => row.copy_from_slice(whole),
-                None => row[..values.len()].copy_from_slice(values),
-            }
+            bytemuck::cast_slice_mut(row).copy_from_slice(&values[..WIDTH]);
         }
     }
 

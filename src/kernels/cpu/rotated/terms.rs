@@ -146,18 +146,39 @@ fn scaled<S: Simd>(values: f32x16<S>, inverses: f32x16<S>) -> f32x16<S> {
 
 /// The largest magnitude of each column, which is NaN if it holds one.
 pub(crate) fn column_sizes(level: Level, matrix: Matrix) -> Vec<f32> {
-    let bits = |value: &f32| value.abs().to_bits();
-    let (values, mut sizes) = (matrix.values, vec![0u32; matrix.columns()]);
-    if matrix.is_transposed {
-        for (size, column) in sizes.iter_mut().zip(values.chunks(matrix.rows)) {
-            *size = dispatch!(level, _simd => largest(column));
-        }
+    let (values, columns) = (matrix.values, matrix.columns());
+    let line_len = if matrix.is_transposed {
+        matrix.rows
     } else {
-        for row in values.chunks(sizes.len()) {
-            dispatch!(level, _simd => for (size, value) in sizes.iter_mut().zip(row) {
-                *size = Ord::max(*size, bits(value));
-            });
+        columns
+    };
+    let bands = values.chunks(line_len * TASK_LEN.div_ceil(line_len).max(LANES));
+    let sizes = tasks::run(values.len(), bands, |band| {
+        let lines = band.chunks(line_len);
+        if matrix.is_transposed {
+            return lines
+                .map(|column| dispatch!(level, _simd => largest(column)))
+                .collect();
         }
-    }
+        let mut sizes = vec![0; columns];
+        for row in lines {
+            dispatch!(level, _simd => widen(&mut sizes, row.iter().map(|value| value.abs().to_bits())));
+        }
+        sizes
+    });
+    let sizes = match matrix.is_transposed {
+        true => sizes.concat(),
+        false => sizes.into_iter().fold(vec![0; columns], |mut all, own| {
+            widen(&mut all, own.into_iter());
+            all
+        }),
+    };
     sizes.into_iter().map(f32::from_bits).collect()
+}
+
+#[inline(always)]
+fn widen(sizes: &mut [u32], others: impl Iterator<Item = u32>) {
+    for (size, other) in sizes.iter_mut().zip(others) {
+        *size = Ord::max(*size, other);
+    }
 }
