@@ -165,18 +165,15 @@ fn main() {
             true => (&GPU_SHAPES, GPU_TRAINING),
             false => (&CPU_SHAPES, CPU_TRAINING),
         };
-        let only = std::env::var("ONLY").unwrap_or("fps".into());
-        for shape in shapes.iter().filter(|_| only.contains('f')) {
+        for shape in shapes {
             report(
                 forward_cases(shape.map(|size| size.div_ceil(divisor)), device),
                 device,
             );
         }
         let [layer, mlps @ ..] = training.map(|sizes| sizes.map(|size| size.div_ceil(divisor)));
-        if only.contains('p') {
-            report(passes_cases(layer, device), device);
-        }
-        for sizes in mlps.into_iter().filter(|_| only.contains('s')) {
+        report(passes_cases(layer, device), device);
+        for sizes in mlps {
             report(step_cases(sizes, device), device);
         }
     });

@@ -43,7 +43,9 @@ def measure(program: str, inputs: int, outputs: int) -> None:
 def main() -> None:
     logging.disable(logging.WARNING)
     use_cores(1)
-    print("| Shape | Type | Median speed-up | Worst, on rows | Time over a larger batch's, on rows |")
+    print(
+        "| Shape | Type | Median speed-up | Worst, on rows | Time over a larger batch's, on rows |"
+    )
     print("|---" * 5 + "|")
     for shape in SHAPES:
         measure(sys.argv[1], *shape)

@@ -15,8 +15,9 @@ ROUNDS = 5
 
 
 def pytorch(rows: int, width: int, threads: int, *, autocast: bool, fused: bool) -> Runner:
-    layers = [[torch.nn.ReLU(), torch.nn.Linear(width, width)] for _ in range(LAYERS)]
-    model = torch.nn.Sequential(*sum(layers, [])[1:])
+    model = torch.nn.Sequential(torch.nn.Linear(width, width))
+    for _ in range(LAYERS - 1):
+        model.extend([torch.nn.ReLU(), torch.nn.Linear(width, width)])
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=fused)
     x, target = torch.randn(2, rows, width)
 
