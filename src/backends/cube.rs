@@ -172,8 +172,8 @@ impl IntegerOps for CubeBackend {
 }
 
 impl RotatedOps for CubeBackend {
-    fn column_sizes(matrix: CubeTensor) -> CubeTensor {
-        rotated::column_sizes(matrix)
+    fn mean_magnitudes(matrix: CubeTensor) -> CubeTensor {
+        rotated::mean_magnitudes(matrix)
     }
 
     fn weight_terms(matrix: CubeTensor) -> CubeTensor {

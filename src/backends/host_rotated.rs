@@ -26,9 +26,9 @@ fn with_matrix<B: HostBackend, T>(matrix: B::Tensor, work: impl FnOnce(Matrix) -
 }
 
 impl<B: HostBackend> RotatedOps for B {
-    fn column_sizes(matrix: B::Tensor) -> B::Tensor {
+    fn mean_magnitudes(matrix: B::Tensor) -> B::Tensor {
         B::from_vec(with_matrix::<B, _>(matrix, |matrix| {
-            rotated::column_sizes(Level::new(), matrix)
+            rotated::mean_magnitudes(Level::new(), matrix)
         }))
     }
 

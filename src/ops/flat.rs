@@ -217,3 +217,9 @@ pub(crate) fn scatter(
 pub(crate) fn add_rows(rows: Tensor<1>, len: usize, precision: Precision) -> Tensor<1> {
     Tensor::from_dispatch(Dispatch::add_rows(rows.into_dispatch(), len, precision))
 }
+
+/// The L2 norm of each row, with no square that could overflow.
+pub(crate) fn norms_of(rows: Tensor<2>) -> Tensor<2> {
+    let sizes = rows.clone().abs().max_dim(1).clamp_min(f32::MIN_POSITIVE);
+    (rows / sizes.clone()).square().sum_dim(1).sqrt() * sizes
+}

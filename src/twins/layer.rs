@@ -66,7 +66,7 @@ impl Form {
     }
 }
 
-/// One zero of a frozen table's type. As a tensor, it is saved and cast along with its model.
+/// One zero of a frozen table's type. As a tensor, it is saved with its model, and a mapper can cast it.
 pub(super) type FloatType = Param<Tensor<1>>;
 
 pub(super) fn float_type(dtype: DType, device: &Device) -> FloatType {

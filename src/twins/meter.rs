@@ -8,7 +8,7 @@ use burn::tensor::{DType, Int, Tensor};
 use crate::Result;
 use crate::comm::lock;
 use crate::compat::device::download;
-use crate::ops::flat::cast;
+use crate::ops::flat::{cast, norms_of};
 
 #[derive(Debug, Default)]
 pub(super) struct Meters {
@@ -21,8 +21,8 @@ pub(super) struct ErrorMeter(Mutex<Vec<Call>>);
 
 #[derive(Clone, Debug)]
 struct Call {
-    /// For each channel, the squared error and the squared norm of the exact result.
-    squares: Tensor<2>,
+    /// For each channel, the norms of the error and of the exact result.
+    norms: Tensor<2>,
     /// The channels, unless they are all in their order.
     ids: Option<Tensor<2, Int>>,
 }
@@ -54,9 +54,8 @@ impl ErrorMeter {
                     rows.transpose()
                 }
             });
-            let squares = [rounded - plain.clone(), plain].map(|values| values.square().sum_dim(1));
-            let squares = Tensor::cat(squares.into(), 1);
-            lock(&self.0).push(Call { squares, ids });
+            let norms = Tensor::cat([rounded - plain.clone(), plain].map(norms_of).into(), 1);
+            lock(&self.0).push(Call { norms, ids });
         }
         exact
     }
@@ -64,8 +63,11 @@ impl ErrorMeter {
     /// Gives nothing if there was no call.
     pub fn read(&self) -> Result<Option<Reading>> {
         let (mut channels, mut whole) = (BTreeMap::<usize, [f64; 2]>::new(), [0.0; 2]);
-        for Call { squares, ids } in lock(&self.0).clone() {
-            let squares: Vec<f64> = download(squares)?.iter().collect();
+        for Call { norms, ids } in lock(&self.0).clone() {
+            let squares: Vec<f64> = download(norms)?
+                .iter()
+                .map(|norm: f64| norm * norm)
+                .collect();
             let ids: Vec<i64> = match ids {
                 Some(ids) => download(ids)?.iter().collect(),
                 None => (0..squares.len() as i64 / 2).collect(),

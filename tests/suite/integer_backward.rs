@@ -18,6 +18,7 @@ on_every_backend!(
     each_setting_rounds_its_own_products,
     any_shape_is_within_two_percent,
     large_rows_and_channels_swamp_no_small_ones,
+    outliers_spoil_no_other_gradient,
     what_has_no_gradient_gets_exactly_none,
     nan_reaches_the_gradients,
     takes_half_floats_and_empty_batches,
@@ -174,6 +175,26 @@ fn large_rows_and_channels_swamp_no_small_ones(device: &Device) {
 }
 
 /// Adam would make a full step of any noise there.
+fn outliers_spoil_no_other_gradient(device: &Device) {
+    let [rows, len, channels] = [512, 128, 48];
+    for every in [rows, 16, 2] {
+        let mut problem = Problem::random([rows, len, channels]);
+        for row in problem.input.chunks_mut(len).step_by(every) {
+            row[3] = 150.0;
+        }
+        problem.plain.weight[5 * channels + 7] = 150.0;
+        let [rounded, exact] = [problem.rounded(Int8, device), problem.exact(device)];
+        let of_inputs = |[input, weights, _]: [Vec<f32>; 3]| (transposed(&input, len), weights);
+        let (rounded, exact) = (of_inputs(rounded), of_inputs(exact));
+        for (rounded, exact, width) in [(rounded.0, exact.0, rows), (rounded.1, exact.1, channels)]
+        {
+            for (rounded, exact) in rounded.chunks(width).zip(exact.chunks(width)) {
+                assert_within(rounded, exact, 0.06);
+            }
+        }
+    }
+}
+
 fn what_has_no_gradient_gets_exactly_none(device: &Device) {
     let mut problem = Problem::random([20, 30, 10]);
     problem.input.chunks_mut(30).for_each(|row| row[4] = 0.0);

@@ -105,6 +105,16 @@ fn an_empty_batch_has_zero_gradients(device: &Device) {
         values::<f32, 1>(layer.bias().unwrap().grad(&grads).unwrap()),
         [0.0; 2]
     );
+
+    let later = QuantizedLinearConfig::new(2, 5).init(&device);
+    let hidden = || layer.forward(Tensor::<2>::zeros([0, 3], &device));
+    for output in [
+        later.forward(hidden()),
+        later.into_frozen().forward(hidden()),
+    ] {
+        let earlier = layer.weight().grad(&output.sum().backward());
+        assert_eq!(values::<f32, 2>(earlier.unwrap()), [0.0; 6]);
+    }
 }
 
 fn lora_adapters_are_used_and_trained(device: &Device) {

@@ -19,9 +19,9 @@ use crate::layout::Rotation;
     Fusion: cfg(feature = "_cube"),
 )]
 pub(crate) trait RotatedOps: Backend {
-    /// The largest magnitude of each column, which is not finite if a value is not.
+    /// The mean magnitude of each column, which is not finite if a value is not.
     #[fusion(meta = |matrix| flat(matrix.shape[1], DType::F32))]
-    fn column_sizes(matrix: FloatTensor<Self>) -> FloatTensor<Self>;
+    fn mean_magnitudes(matrix: FloatTensor<Self>) -> FloatTensor<Self>;
 
     /// `matrix` has a column for each channel.
     #[fusion(meta = |matrix| flat(2 * matrix.shape[0] + matrix.shape[1], DType::F32))]

@@ -99,7 +99,7 @@ pub(super) fn factor_and_scale<T: Real>(largest: Word<T>, top: T) -> (T, T) {
 
 /// As a bit pattern, which orders NaN above everything.
 #[inline(always)]
-pub(super) fn largest<T: Real>(values: &[T]) -> Word<T> {
+fn largest<T: Real>(values: &[T]) -> Word<T> {
     let mut largest = Word::<T>::default();
     for &value in values {
         largest = Ord::max(largest, key_of(value));

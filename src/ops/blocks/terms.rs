@@ -6,7 +6,7 @@
 use burn::tensor::{DType, Int, Tensor};
 
 use crate::layout::{Blocks, Precision};
-use crate::ops::flat::{Operands, cast, narrow_to_bf16};
+use crate::ops::flat::{Operands, cast, narrow_to_bf16, norms_of};
 
 /// A band of weights has about this many values, so that working on it takes little memory.
 const BAND_LEN: usize = 1 << 18;
@@ -74,12 +74,6 @@ pub(super) fn terms_of(matrix: &Tensor<2>) -> Tensor<1, Int> {
     let signs: Vec<_> = (0..len).map(sign_of).collect();
     let signs = Tensor::<1>::from_data(signs.as_slice(), (&device, DType::F32));
     to_bf16(Tensor::cat(vec![means, factors * signs.unsqueeze()], 0).transpose()).0
-}
-
-/// The L2 norm of each row, with no square that could overflow.
-fn norms_of(rows: Tensor<2>) -> Tensor<2> {
-    let sizes = rows.clone().abs().max_dim(1).clamp_min(f32::MIN_POSITIVE);
-    (rows / sizes.clone()).square().sum_dim(1).sqrt() * sizes
 }
 
 /// The signs are a bent function, so that the transform spreads a constant block evenly, where it would

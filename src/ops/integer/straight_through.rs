@@ -29,9 +29,9 @@ pub(crate) fn with_linear_gradients<const D: usize>(
     );
     if rows == 0 {
         // The gradients are zero, but not every backend can multiply empty matrices to show it. To
-        // `reshape`, a size of zero means "as it is".
+        // `reshape`, a size of zero means "as it is", and `narrow` takes an empty tensor out of its graph.
         let row = weight.sum_dim(0).squeeze_dim::<1>(0) + bias;
-        return input.narrow(D - 1, 0, 1) * row.unsqueeze();
+        return input.sum_dim(D - 1) * row.unsqueeze();
     }
     let input = input.reshape([rows, d_input]);
     let products = products(&input);

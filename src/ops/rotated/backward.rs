@@ -17,7 +17,8 @@ struct Factor {
     words: DispatchTensor,
     scales: DispatchTensor,
     /// What was taken out at each place on that axis. The gradient is multiplied by it instead, so
-    /// that a large channel or row does not swamp a small one that has a large gradient.
+    /// that a large channel or row does not swamp a small one that has a large gradient. It is a
+    /// mean, since one outlier must not make its whole row count as large.
     sizes: DispatchTensor,
     is_packed: bool,
 }
@@ -26,7 +27,7 @@ impl Factor {
     /// The product sums over the rows of `matrix`.
     fn new(matrix: Tensor<2>, is_packed: bool) -> Self {
         let matrix = convert(matrix.without_autodiff().dequantize(), DType::F32);
-        let sizes = Dispatch::column_sizes(matrix.clone().transpose().into_dispatch());
+        let sizes = Dispatch::mean_magnitudes(matrix.clone().transpose().into_dispatch());
         let inverses = Tensor::<1>::from_dispatch(sizes.clone())
             .clamp_min(f32::MIN_POSITIVE)
             .recip();

@@ -15,7 +15,7 @@ use fearless_simd::Level;
 
 pub(crate) use self::rows::{Rows, decode};
 pub(crate) use self::strip::Matrix;
-pub(crate) use self::terms::{column_sizes, weight_terms};
+pub(crate) use self::terms::{mean_magnitudes, weight_terms};
 use super::panels::{self, Panels};
 use crate::layout::{WeightTerms, Width};
 

@@ -9,8 +9,8 @@ use fearless_simd::{Level, dispatch, f32x16, prelude::*, u32x16};
 use super::strip::{Matrix, PANELS, StripRow, Strips, WIDTH};
 use super::vectors::{Lanes, magnitudes};
 use crate::kernels::cpu::panels::LANES;
-use crate::kernels::cpu::symmetric::largest;
 use crate::kernels::cpu::tasks::{self, TASK_LEN};
+use crate::kernels::cpu::vector::dot;
 use crate::layout::WeightTerms;
 
 /// `1 / size`, or zero for a size that is zero, subnormal or not finite.
@@ -144,41 +144,42 @@ fn scaled<S: Simd>(values: f32x16<S>, inverses: f32x16<S>) -> f32x16<S> {
     inverses.simd_eq(0.0).select(inverses, values * inverses)
 }
 
-/// The largest magnitude of each column, which is NaN if it holds one.
-pub(crate) fn column_sizes(level: Level, matrix: Matrix) -> Vec<f32> {
-    let (values, columns) = (matrix.values, matrix.columns());
+/// One for each column.
+pub(crate) fn mean_magnitudes(level: Level, matrix: Matrix) -> Vec<f32> {
+    let (values, columns, share) = (
+        matrix.values,
+        matrix.columns(),
+        (matrix.rows as f32).recip(),
+    );
     let line_len = if matrix.is_transposed {
         matrix.rows
     } else {
         columns
     };
     let bands = values.chunks(line_len * TASK_LEN.div_ceil(line_len).max(LANES));
-    let sizes = tasks::run(values.len(), bands, |band| {
-        let lines = band.chunks(line_len);
-        if matrix.is_transposed {
-            return lines
-                .map(|column| dispatch!(level, _simd => largest(column)))
-                .collect();
+    if matrix.is_transposed {
+        let shares = vec![share; matrix.rows];
+        let mean =
+            |column: &[f32]| dispatch!(level, simd => dot::<_, f32, true>(simd, column, &shares));
+        let means = |band: &[f32]| Vec::from_iter(band.chunks(line_len).map(mean));
+        return tasks::run(values.len(), bands, means).concat();
+    }
+    let sums = tasks::run(values.len(), bands, |band| {
+        let mut sums = vec![0.0; columns];
+        for row in band.chunks(columns) {
+            dispatch!(level, _simd => add_magnitudes(&mut sums, row, share));
         }
-        let mut sizes = vec![0; columns];
-        for row in lines {
-            dispatch!(level, _simd => widen(&mut sizes, row.iter().map(|value| value.abs().to_bits())));
-        }
-        sizes
+        sums
     });
-    let sizes = match matrix.is_transposed {
-        true => sizes.concat(),
-        false => sizes.into_iter().fold(vec![0; columns], |mut all, own| {
-            widen(&mut all, own.into_iter());
-            all
-        }),
-    };
-    sizes.into_iter().map(f32::from_bits).collect()
+    sums.iter().fold(vec![0.0; columns], |mut totals, sums| {
+        add_magnitudes(&mut totals, sums, 1.0);
+        totals
+    })
 }
 
 #[inline(always)]
-fn widen(sizes: &mut [u32], others: impl Iterator<Item = u32>) {
-    for (size, other) in sizes.iter_mut().zip(others) {
-        *size = Ord::max(*size, other);
+fn add_magnitudes(sums: &mut [f32], values: &[f32], factor: f32) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *sum += value.abs() * factor;
     }
 }

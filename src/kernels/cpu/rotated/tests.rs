@@ -30,7 +30,7 @@ fn results(level: Level, [rows, columns]: [usize; 2], is_transposed: bool) -> Ve
     assert!(panels::to_rows(packed.steps().as_flattened(), columns, Width::I8) == words);
     assert_eq!(packed_scales, word_scales);
 
-    let sizes = column_sizes(level, matrix);
+    let sizes = mean_magnitudes(level, matrix);
     let floats = [
         &all_terms,
         &scales,

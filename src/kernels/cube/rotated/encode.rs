@@ -6,7 +6,6 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::block::{BLOCK, CHUNK, Teams, mix, place_of, signed_gains};
-use super::terms::inverse;
 use crate::kernels::cube::cube_shape::{cube_max, sum_over};
 use crate::kernels::cube::floats::{is_finite, largest_lane, magnitudes_of};
 use crate::kernels::cube::launch::{Grid, allocate, buffer, lanes_for};
@@ -15,7 +14,8 @@ use crate::kernels::cube::symmetric::{pack, quad_at, rounding_of};
 use crate::layout::Rotation;
 
 const TOP: f32 = 127.0;
-const FLOOR: f32 = TOP * f32::MIN_POSITIVE;
+const SMALLEST: f32 = f32::MIN_POSITIVE;
+const FLOOR: f32 = TOP * SMALLEST;
 
 /// What the rows are, which says what happens to them before the rotation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -147,7 +147,10 @@ fn evened(
     if comptime!(role == Role::Weights) {
         #[unroll]
         for lane in 0..4usize {
-            factors.insert(lane, inverse(u32::reinterpret(factors.extract(lane))));
+            // A division is a call that makes the kernel spill. A spread is never huge, and so needs none.
+            let spread = factors.extract(lane);
+            let root = max(spread, SMALLEST).inverse_sqrt();
+            factors.insert(lane, select(spread >= SMALLEST, root * root, 0.0f32));
         }
         let direction = load::<f32>(terms, terms.len() - 2 * len, place, len);
         (values - direction * Vector::new(terms[row])) * factors

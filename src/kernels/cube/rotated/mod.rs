@@ -8,4 +8,4 @@ mod terms;
 
 pub(crate) use decode::decode;
 pub(crate) use encode::{Role, encode};
-pub(crate) use terms::{column_sizes, weight_terms};
+pub(crate) use terms::{mean_magnitudes, weight_terms};

@@ -17,10 +17,11 @@ const SMALLEST_NORMAL: u32 = f32::MIN_POSITIVE.to_bits();
 /// The units that reach memory together.
 const NEIGHBOURS: usize = 16;
 
-/// What one launch finds. The first two are of each column, and the others of each row.
+/// What one launch finds. The first three are of each column, and the others of each row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Fold {
     Sizes,
+    MeanMagnitudes,
     Parts,
     /// It is not yet a unit vector.
     Direction,
@@ -52,7 +53,8 @@ impl Dense {
     }
 
     fn fold(&self, fold: Fold, sizes: &CubeTensor, results: &CubeTensor) {
-        let ([rows, columns], of_columns) = (self.dims, matches!(fold, Fold::Sizes | Fold::Parts));
+        let ([rows, columns], of_columns) =
+            (self.dims, !matches!(fold, Fold::Direction | Fold::Spreads));
         let (lines, len) = if of_columns {
             (columns, rows)
         } else {
@@ -92,22 +94,22 @@ impl Dense {
         );
     }
 
-    fn sizes(&self) -> CubeTensor {
-        let sizes = allocate(&self.values, self.dims[1], DType::F32);
-        self.fold(Fold::Sizes, &self.values, &sizes);
-        sizes
+    fn of_columns(&self, fold: Fold) -> CubeTensor {
+        let results = allocate(&self.values, self.dims[1], DType::F32);
+        self.fold(fold, &self.values, &results);
+        results
     }
 }
 
-/// The largest magnitude of each column, which is NaN if it holds one.
-pub(crate) fn column_sizes(matrix: CubeTensor) -> CubeTensor {
-    Dense::new(matrix).sizes()
+/// One for each column.
+pub(crate) fn mean_magnitudes(matrix: CubeTensor) -> CubeTensor {
+    Dense::new(matrix).of_columns(Fold::MeanMagnitudes)
 }
 
 /// `matrix` has a column for each channel.
 pub(crate) fn weight_terms(matrix: CubeTensor) -> CubeTensor {
     let matrix = Dense::new(matrix);
-    let ([len, channels], sizes) = (matrix.dims, matrix.sizes());
+    let ([len, channels], sizes) = (matrix.dims, matrix.of_columns(Fold::Sizes));
     let terms = allocate(&sizes, channels + 2 * len, DType::F32);
     matrix.fold(Fold::Direction, &sizes, &terms);
     let shape = CubeShape::of(&terms, Precision::F32);
@@ -128,7 +130,7 @@ pub(crate) fn weight_terms(matrix: CubeTensor) -> CubeTensor {
 
 /// One over the size with these bits, or zero if it is zero, subnormal or not finite.
 #[cube]
-pub(super) fn inverse(size: u32) -> f32 {
+fn inverse(size: u32) -> f32 {
     let is_normal = size >= SMALLEST_NORMAL && is_finite::<f32, u32>(size);
     let divisor = select(is_normal, f32::reinterpret(size), 1.0f32);
     select(is_normal, divide::<f32>(1.0f32, divisor), 0.0f32)
@@ -169,6 +171,8 @@ fn fold_lines(
         let value = f32::reinterpret(pattern);
         if comptime!(fold == Fold::Sizes) {
             widest = max(widest, (pattern << 1) >> 1);
+        } else if comptime!(fold == Fold::MeanMagnitudes) {
+            sum += value.abs() * (1.0f32 / len as f32);
         } else if comptime!(fold == Fold::Parts) {
             sum += value * f32::reinterpret(results[lines + place]);
         } else if comptime!(fold == Fold::Direction) {
@@ -194,7 +198,7 @@ fn fold_lines(
         }
         if comptime!(fold == Fold::Sizes) {
             results[line] = widest;
-        } else if comptime!(fold == Fold::Parts) {
+        } else if comptime!(fold == Fold::Parts || fold == Fold::MeanMagnitudes) {
             results[line] = u32::reinterpret(sum);
         } else if comptime!(fold == Fold::Direction) {
             results[len + line] = u32::reinterpret(sum);

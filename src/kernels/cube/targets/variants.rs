@@ -212,8 +212,9 @@ impl<F: FnMut(&str)> Calls<'_, F> {
     }
 
     fn rotated(&mut self) {
-        for len in [4096, 201] {
+        for (extra, len) in [4096, 201].into_iter().enumerate() {
             let (channels, matrix) = (64, self.tensor([len, 64], DType::F32));
+            rotated::mean_magnitudes(matrix.clone());
             let terms = rotated::weight_terms(matrix);
             let rows = self.tensor([channels, len], DType::F32);
             rotated::encode(rows.clone(), self.floats(len), Role::Scaled);
@@ -227,7 +228,7 @@ impl<F: FnMut(&str)> Calls<'_, F> {
                 [words, scales.clone(), scales],
                 terms,
             ));
-            self.name(0, format!("rotated-{len}"));
+            self.name(extra, format!("rotated-{len}"));
         }
     }
 
