@@ -16,8 +16,8 @@ pub enum LinearPrecision {
     Int16,
     /// Int8 weights and float inputs, for inputs with outliers and for few rows on a GPU.
     Int8Weights,
-    /// Int8 weights and inputs, rotated in blocks of 64 with a scale for each. It is a little more exact
-    /// than [`Int8Rotated`](Self::Int8Rotated) and slower, and it is slow to train.
+    /// Int8 weights and inputs, rotated in blocks of 64 with a scale for each. It is slower than
+    /// [`Int8Rotated`](Self::Int8Rotated), and better if groups of inputs differ much in size.
     Int8Blocks,
     /// [`Int8Blocks`](Self::Int8Blocks) with weights of 4 bits.
     Int4Blocks,
