@@ -1,5 +1,6 @@
 // Runs the CUDA C++ of one tensor-core kernel on the CPU, with a thread for each unit, and compares
-// its outputs with plain sums. The compiler is given the kernel's SOURCE, NAME and UNITS.
+// its outputs with plain sums. The compiler is given the kernel's SOURCE, NAME and UNITS, and whether
+// it HAS_PARTS, as that of rotated weights does.
 
 #include <algorithm>
 #include <barrier>
@@ -59,15 +60,18 @@ template <class T> std::vector<T> random(size_t len, int least, int most) {
 }
 
 template <class Chunk, class Scales, class Outputs>
-bool is_right(void (*kernel)(const Chunk *, const float *, const Chunk *, const Scales *, const Scales *, Outputs *, info_st),
+bool is_right(void (*kernel)(const Chunk *, const float *, const Chunk *, const Scales *, const Scales *,
+                             const float *, const float *, Outputs *, info_st),
               unsigned rows, unsigned chunks, unsigned channels) {
     unsigned len = 16 * chunks, lanes = sizeof(Scales) / sizeof(float);
     channels = channels / lanes * lanes;
     auto input = random<signed char>(rows * len, -128, 127), weights = random<signed char>(channels * len, -128, 127);
     // Scales this small keep every output exact.
     auto row_scales = random<float>(rows, 1, 4), scales = random<float>(channels, 1, 4), bias = random<float>(channels, -99, 99);
+    auto offsets = random<float>(rows, -9, 9), parts = random<float>(channels, -9, 9);
     std::vector<float> output(rows * channels, NAN);
-    info_st info{{chunks}, {rows * chunks, rows, channels * chunks, channels / lanes, channels / lanes, rows * channels / lanes}};
+    info_st info{{chunks}, {rows * chunks, rows, channels * chunks, channels / lanes, channels / lanes, rows, channels,
+                            rows * channels / lanes}};
 
     // A grid may have spare cubes. This many is enough for strips, and more than enough for blocks.
     gridDim.x = (rows + 7) / 8 * ((channels + 15) / 16) + 1;
@@ -76,7 +80,7 @@ bool is_right(void (*kernel)(const Chunk *, const float *, const Chunk *, const 
         units.emplace_back([&, unit] {
             for (threadIdx.x = unit; blockIdx.x < gridDim.x; blockIdx.x++) {
                 kernel((Chunk *)input.data(), row_scales.data(), (Chunk *)weights.data(), (Scales *)scales.data(),
-                       (Scales *)bias.data(), (Outputs *)output.data(), info);
+                       (Scales *)bias.data(), offsets.data(), parts.data(), (Outputs *)output.data(), info);
                 cube.arrive_and_wait();
             }
         });
@@ -86,7 +90,8 @@ bool is_right(void (*kernel)(const Chunk *, const float *, const Chunk *, const 
         unsigned row = place / channels, channel = place % channels;
         long sum = 0;
         for (unsigned k = 0; k < len; k++) sum += input[row * len + k] * weights[channel * len + k];
-        if (output[place] != sum * row_scales[row] * scales[channel] + bias[channel]) {
+        float added = bias[channel] + HAS_PARTS * offsets[row] * parts[channel];
+        if (output[place] != sum * row_scales[row] * scales[channel] + added) {
             printf("%u x %u x %u is wrong in row %u, channel %u\n", rows, len, channels, row, channel);
             return false;
         }
