@@ -20,7 +20,7 @@ use crate::model::{Flat, are_present};
 use crate::replicas::{Buffer, BufferSync, Ledger, Meaning};
 use crate::{Result, StateRule};
 
-/// The weight of a rank that has no samples since its last exchange. It counts only if none has any.
+/// What a sent sample weighs beside an unsent one. It counts only if no rank has any of those.
 const IDLE_WEIGHT: f64 = 1e-9;
 
 /// The mean of the saved ranks' local steps.
@@ -216,7 +216,8 @@ impl StepSums {
             .filter(|(_, weights)| weights.is_some())
         {
             let (tally, is_anchored) = (local.tallies[index], local.anchors[index].is_some());
-            let weight = (tally.samples as f64).max(IDLE_WEIGHT);
+            let idle = IDLE_WEIGHT * (tally.sent_samples as f64).max(IDLE_WEIGHT);
+            let weight = (tally.unshared_samples() as f64).max(idle);
             let anchor = local.anchors[index].take().or(weights.clone());
             let start = local.starts[index].take().or(anchor.clone());
             for (sums, new) in
@@ -280,7 +281,8 @@ impl StepSums {
         let [weights, anchors, starts, held_back] = self.sums;
         let share_out = |&(_, tally, _): &(f64, Tally, bool)| Tally {
             samples: 0,
-            has_inherited: tally.has_inherited || tally.samples > 0,
+            sent_samples: 0,
+            has_inherited: tally.has_inherited || tally.unshared_samples() > 0,
             ..tally
         };
         Ok(MeanSteps {

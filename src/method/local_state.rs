@@ -25,6 +25,9 @@ pub(crate) struct Tally {
     pub steps: u64,
     /// This rank's weight in the mean: its samples, or else the steps that it did not skip.
     pub samples: u64,
+    /// The samples of the update whose mean has arrived and has yet to land.
+    #[serde(default)]
+    pub sent_samples: u64,
     /// Whether any of the steps had a gradient for the parameter.
     pub has_moved: bool,
     #[serde(default)]
@@ -48,10 +51,22 @@ pub(crate) enum EditMark {
     Changed,
 }
 
+impl Tally {
+    /// The samples whose steps the next exchange averages. Edited weights take no mean that is on its
+    /// way, so they still hold the steps that were sent for it.
+    pub fn unshared_samples(self) -> u64 {
+        match self.edit {
+            EditMark::Changed => self.samples.saturating_add(self.sent_samples),
+            EditMark::None | EditMark::Touched => self.samples,
+        }
+    }
+}
+
 impl AddAssign for Tally {
     fn add_assign(&mut self, more: Self) {
         self.steps += more.steps;
         self.samples = self.samples.saturating_add(more.samples);
+        self.sent_samples = self.sent_samples.saturating_add(more.sent_samples);
         self.has_moved |= more.has_moved;
         self.edit = self.edit.max(more.edit);
         self.has_inherited |= more.has_inherited;

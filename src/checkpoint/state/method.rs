@@ -85,7 +85,7 @@ pub(in crate::checkpoint) fn fetch_local(
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct StoredLocalState {
-    version: Version<2>,
+    version: Version<3>,
     /// By the parameter's path.
     tallies: BTreeMap<String, Tally>,
     /// The anchors and the starts.

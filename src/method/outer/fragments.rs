@@ -73,14 +73,10 @@ impl Round {
         }
     }
 
-    /// Weights that were edited while their update was away still hold its steps, so those steps'
-    /// samples count again when the edited weights are averaged.
-    pub(super) fn count_edited(&mut self, receipt: Receipt) {
+    /// Keeps the sent samples until their mean lands, since the user may edit the weights before that.
+    pub(super) fn note_sent(&mut self, receipt: Receipt) {
         for (index, _, sent) in receipt.0 {
-            let tally = &mut self.local.tallies[index];
-            if tally.edit == EditMark::Changed {
-                tally.samples += sent.samples;
-            }
+            self.local.tallies[index].sent_samples = sent.samples;
         }
     }
 
@@ -118,6 +114,9 @@ impl Round {
             held_back,
             tallies,
         } = &mut self.local;
+        for tally in tallies.iter_mut() {
+            (tally.samples, tally.sent_samples) = (tally.unshared_samples(), 0);
+        }
         for (index, (mean, shared)) in means.into_iter().zip(shared).enumerate() {
             let Some(((mean, shared), own)) = mean.zip(shared).zip(weights[index].take()) else {
                 continue;

@@ -251,7 +251,7 @@ impl Algorithm for Outer {
         if !matches!(means, Ok(Some(_))) {
             self.round.unsend(receipt);
         } else {
-            self.round.count_edited(receipt);
+            self.round.note_sent(receipt);
         }
         self.round.arrived = means?;
         if let Some(means) = &self.round.arrived {
