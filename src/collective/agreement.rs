@@ -41,6 +41,8 @@ pub(super) struct Offer {
     /// A checksum of the tensors that have no gradient and no rule.
     pub undeclared: u32,
     pub sketches: Vec<SentSketch>,
+    /// The largest magnitude in each parameter that has a limit on its values.
+    pub largest: BTreeMap<usize, f64>,
     /// The largest magnitude in the values, if an outlier is to go uncompressed.
     pub peak: Option<f64>,
     pub gather_ratios: Vec<WeightRatio>,
@@ -166,13 +168,18 @@ impl Proposal {
                 .iter()
                 .map(|offer| (share_among(offer, offers.iter()), &offer.sketches[..]));
             summation.clipping.agree(limits::estimates(sketches));
+            let largest = offers
+                .iter()
+                .map(|offer| (share_among(offer, offers.iter()), &offer.largest));
+            summation.clipping.bypass_value_limits(largest);
         }
         if let Some(peak) = offers
             .iter()
             .filter_map(|offer| offer.peak)
             .reduce(f64::max)
+            && summation.clipping.is_outlier(peak)
         {
-            summation.is_outlier = summation.clipping.is_outlier(peak);
+            summation.clipping.exact.extend(0..self.parameters.len());
         }
         for index in replaced {
             let editors = offers

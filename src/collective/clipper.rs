@@ -4,16 +4,16 @@
 //! whose mean is far over a limit are divided by a *unit* before they are encoded, and their mean is
 //! multiplied by it again. A unit stays while it roughly fits, so a backward pass can use the last one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::f64::consts::SQRT_2;
 
 use burn::tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
-use super::limits::{Estimate, Limit, Scope};
+use super::limits::{Estimate, Limits, Scope};
 use crate::Result;
 use crate::model::Flat;
-use crate::ops::scan::norms;
+use crate::ops::scan::{largest, norms};
 
 /// A unit stays until it is wrong by this factor.
 const UNIT_SLACK: f64 = 4.0;
@@ -62,7 +62,9 @@ pub(crate) struct Clipper {
 /// How one sum is clipped.
 #[derive(Clone, Default)]
 pub(crate) struct Terms {
-    pub(super) limits: BTreeMap<Scope, Limit>,
+    pub(super) limits: Limits,
+    /// The parameters that go uncompressed.
+    pub(super) exact: BTreeSet<usize>,
     /// Without a mean gradient, the units themselves clip, and nothing multiplies back.
     pub(super) has_mean: bool,
     pub(super) units: Units,
@@ -74,9 +76,9 @@ impl Terms {
     pub(super) fn agree(&mut self, estimates: BTreeMap<Scope, Estimate>) {
         let (last, mut whole_excess) = (std::mem::take(&mut self.units), 1.0);
         // The limit on all parameters comes first, and the others see what it leaves.
-        for (&scope, limit) in &self.limits {
+        for (&scope, limit) in &self.limits.norms {
             let norm = estimates.get(&scope).map_or(0.0, |estimate| estimate.norm);
-            let excess = (norm / whole_excess / limit.norm).clamp(1.0, 1e30);
+            let excess = (norm / whole_excess / limit).clamp(1.0, 1e30);
             let Unit { size, fill } = last.get(&scope).copied().unwrap_or(Unit::ONE);
             let size = match self.has_mean {
                 _ if excess == 1.0 => 1.0,
@@ -98,6 +100,20 @@ impl Terms {
         self.estimates = estimates;
     }
 
+    /// Only an exact mean shows which values are over a limit, so a parameter that may have one goes
+    /// uncompressed. `offers` has each rank's weight in the mean, and its largest magnitudes.
+    pub(super) fn bypass_value_limits<'a>(
+        &mut self,
+        offers: impl Iterator<Item = (f64, &'a BTreeMap<usize, f64>)> + Clone,
+    ) {
+        for (&index, &limit) in &self.limits.values {
+            let most = (offers.clone()).filter_map(|(share, all)| Some(share * all.get(&index)?));
+            if most.sum::<f64>() > limit {
+                self.exact.insert(index);
+            }
+        }
+    }
+
     /// Notes the ranks' largest magnitude, and says whether it is an outlier.
     pub(super) fn is_outlier(&mut self, peak: f64) -> bool {
         let is_outlier = self.peak > 0.0 && peak > OUTLIER * self.peak;
@@ -112,11 +128,7 @@ impl Terms {
 
     /// The norm of a parameter's mean, and how far that is over its limit once it has been multiplied by `factor`.
     fn excess(&self, index: usize, factor: f64) -> Option<(f64, f64)> {
-        let limit = self
-            .limits
-            .get(&Some(index))
-            .filter(|limit| !limit.is_by_value)?
-            .norm;
+        let limit = *self.limits.norms.get(&Some(index))?;
         let norm = self.estimates.get(&Some(index))?.norm;
         Some((norm, factor * norm / limit)).filter(|&(_, excess)| excess > 1.0)
     }
@@ -124,11 +136,7 @@ impl Terms {
     /// Whether the mean of a parameter is under its limit, once it has been multiplied by `factor`.
     /// A rank that has sent no sketch is under that limit.
     fn is_under(&self, index: usize, factor: f64) -> Option<f64> {
-        let limit = self
-            .limits
-            .get(&Some(index))
-            .filter(|limit| !limit.is_by_value)?
-            .norm;
+        let limit = *self.limits.norms.get(&Some(index))?;
         let Estimate { norm, share } = self
             .estimates
             .get(&Some(index))
@@ -173,9 +181,9 @@ impl Clipper {
             return Ok(());
         }
         let mut factor = 1.0;
-        if let Some(limit) = terms.limits.get(&None) {
+        if let Some(limit) = terms.limits.norms.get(&None).copied() {
             let norm = match estimate {
-                Some(estimate) if estimate <= limit.norm => estimate,
+                Some(estimate) if estimate <= limit => estimate,
                 _ => {
                     let whole = |(index, norm): (usize, Option<f64>)| {
                         Some(norm? * unit_of(&self.units, index))
@@ -191,7 +199,7 @@ impl Clipper {
                     estimate.filter(is_far).unwrap_or(decoded)
                 }
             };
-            (self.last_norm, factor) = (Some(norm), (limit.norm / norm).min(1.0));
+            (self.last_norm, factor) = (Some(norm), (limit / norm).min(1.0));
         }
         // The inner optimizer would raise to its limit the little that top-K has sent of a huge mean.
         let excesses = Vec::from_iter((0..means.len()).map(|index| terms.excess(index, factor)));
@@ -209,34 +217,41 @@ impl Clipper {
             }
             *mean = mean.take().map(|mean| times(mean, factor));
         }
-        self.defer(means, |index| terms.is_under(index, factor))
+        self.defer(means, terms, factor)
     }
 
     /// The inner optimizer would cut off a coding error for good, and its opposite would arrive later.
-    fn defer(
-        &mut self,
-        means: &mut Flat,
-        limit_above: impl Fn(usize) -> Option<f64>,
-    ) -> Result<()> {
+    fn defer(&mut self, means: &mut Flat, terms: &Terms, factor: f64) -> Result<()> {
         self.deferred.resize(means.len(), None);
-        let mut suspects = vec![None; means.len()];
+        let (mut by_norm, mut by_value) = (vec![None; means.len()], vec![None; means.len()]);
         for (index, (mean, deferred)) in means.iter_mut().zip(&mut self.deferred).enumerate() {
-            if mean.is_some() {
+            if mean.is_some() && !terms.exact.contains(&index) {
                 *mean = mean
                     .take()
                     .into_iter()
                     .chain(deferred.take())
                     .reduce(Tensor::add);
-                suspects[index] = limit_above(index).and_then(|_| mean.clone());
+                by_norm[index] = terms.is_under(index, factor).and_then(|_| mean.clone());
+                by_value[index] = terms.limits.values.get(&index).and_then(|_| mean.clone());
             }
         }
-        for (index, norm) in norms(&suspects)?.into_iter().enumerate() {
+        for (index, norm) in norms(&by_norm)?.into_iter().enumerate() {
             if let Some(((norm, limit), mean)) =
-                norm.zip(limit_above(index)).zip(suspects[index].take())
+                (norm.zip(terms.is_under(index, factor))).zip(by_norm[index].take())
                 && norm > limit
             {
                 self.deferred[index] = Some(mean.clone() * (1.0 - limit / norm));
                 means[index] = Some(mean * (limit / norm));
+            }
+        }
+        for (index, largest) in largest(&by_value)?.into_iter().enumerate() {
+            if let Some(((largest, &limit), mean)) =
+                (largest.zip(terms.limits.values.get(&index))).zip(by_value[index].take())
+                && largest > limit
+            {
+                let clipped = mean.clone().clamp(-limit, limit);
+                self.deferred[index] = Some(mean - clipped.clone());
+                means[index] = Some(clipped);
             }
         }
         Ok(())

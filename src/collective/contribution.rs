@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use burn::tensor::Tensor;
 
-use super::limits::{Limit, Scope};
+use super::limits::{Limits, Scope};
 use crate::Result;
 use crate::comm::WeightRatio;
 use crate::model::Flat;
@@ -65,7 +65,7 @@ pub(crate) struct Contribution {
     /// The path and the checksum of each tensor that has no gradient and no rule.
     pub undeclared: Vec<(String, u64)>,
     /// The limits on the mean, and the sketches that show whether it is over them.
-    pub limits: BTreeMap<Scope, Limit>,
+    pub limits: Limits,
     pub sketches: Vec<(Scope, Sketch)>,
     /// Whether the user may clip the mean by a limit that is not known here.
     pub may_be_clipped: bool,

@@ -12,11 +12,18 @@ use crate::ops::sketch::Sketch;
 /// A parameter's index, or `None` for all parameters together.
 pub(crate) type Scope = Option<usize>;
 
-#[derive(Clone, Copy)]
-pub(crate) struct Limit {
-    pub norm: f64,
-    /// Whether the limit is on each value. Its `norm` is then the most that it lets through.
-    pub is_by_value: bool,
+/// The limits that the mean will meet.
+#[derive(Clone, Default)]
+pub(crate) struct Limits {
+    pub norms: BTreeMap<Scope, f64>,
+    /// On each value of a parameter, by its index.
+    pub values: BTreeMap<usize, f64>,
+}
+
+impl Limits {
+    pub fn is_empty(&self) -> bool {
+        self.norms.is_empty() && self.values.is_empty()
+    }
 }
 
 /// What one rank tells the others of its gradients in one scope.

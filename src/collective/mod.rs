@@ -21,7 +21,6 @@ mod summation;
 pub(crate) use agreement::{Outcome, Proposal, refuse_undeclared};
 pub(crate) use clipper::{Clipper, Unit};
 pub(crate) use contribution::{Contribution, Replacement, Share};
-pub(crate) use limits::Limit;
 pub(crate) use mask::NonzeroMask;
 pub(crate) use pending::{PendingSum, Start};
 pub(crate) use policy::{Group, Policy, share_out};

@@ -164,6 +164,9 @@ impl Reducer {
                 has_sent_early: own.was_sent_early,
                 undeclared: crc32fast::hash(&checksums),
                 sketches: own.sketches.into_iter().map(SentSketch::new).collect(),
+                largest: (own.limits.values.keys())
+                    .filter_map(|&index| Some((index, own.largest[index]?)))
+                    .collect(),
                 peak: is_watched.then(|| own.largest.iter().flatten().copied().fold(0.0, f64::max)),
                 gather_ratios: own.gather_ratios,
                 replaced: own

@@ -155,7 +155,7 @@ impl Speculation {
         let differs = |index| {
             clipper::unit_of(&sum.units, index) != clipper::unit_of(&agreed.clipping.units, index)
         };
-        if agreed.is_outlier || (0..agreed.slots.len()).any(differs) {
+        if !agreed.clipping.exact.is_empty() || (0..agreed.slots.len()).any(differs) {
             // The gradients have jumped in size, which is no reason to doubt the next pass.
             self.was_used = None;
             return Ok(None);

@@ -41,8 +41,6 @@ pub(crate) struct Summation {
     pub(super) exchange: u64,
     pub(super) clipping: Terms,
     is_in_units: bool,
-    /// Whether the values are so large that they go uncompressed.
-    pub(super) is_outlier: bool,
     /// The weights of the parameters that the user has replaced on this rank.
     pub(super) replacements: Flat,
     /// The parameters whose result is the mean of those weights, each with this rank's share in it.
@@ -149,7 +147,6 @@ impl Summation {
             exchange: 0,
             clipping: Terms::default(),
             is_in_units: false,
-            is_outlier: false,
             replacements: Flat::new(),
             replaced: BTreeMap::new(),
             slots,
@@ -256,7 +253,7 @@ impl Summation {
 
     /// Moves what must bypass the codecs into a sum of its own.
     fn split_off_exact(&mut self, worker: &Worker) -> Option<Self> {
-        if !self.is_outlier && self.replaced.is_empty() {
+        if self.clipping.exact.is_empty() && self.replaced.is_empty() {
             return None;
         }
         let count = self.slots.len();
@@ -268,7 +265,8 @@ impl Summation {
                 Some(&share) => self.replacements[index]
                     .take()
                     .map(|weights| (weights, share)),
-                None if self.is_outlier && self.schedule.active[index] => self.values[index]
+                None if self.clipping.exact.contains(&index) && self.schedule.active[index] => self
+                    .values[index]
                     .take()
                     .map(|values| (values, self.weighting.scale)),
                 None => continue,

@@ -6,7 +6,7 @@ use burn::grad_clipping::GradientClipping;
 use burn::optim::ModuleOptimizer;
 
 use crate::Result;
-use crate::collective::{Contribution, Limit, Policy};
+use crate::collective::{Contribution, Policy};
 use crate::model::{Flat, Parameter, probe};
 use crate::ops::scan::total_norm;
 use crate::ops::sketch::{Sketch, sketches};
@@ -55,28 +55,31 @@ impl Clipping {
         if self.limit.is_none() && !inner.has_gradient_clipping() || !is_finite {
             return Ok(());
         }
-        let (slots, whole) = (policy.slots(parameters), |norm| Limit {
-            norm,
-            is_by_value: false,
-        });
-        own.limits
-            .extend(self.limit.map(|norm| (None, whole(norm))));
+        let (slots, limits) = (policy.slots(parameters), &mut own.limits);
+        limits.norms.extend(self.limit.map(|norm| (None, norm)));
         for (index, parameter) in parameters.iter().enumerate() {
-            if parameter.is_trained && slots[index].is_lossy() && inner.has_gradient_clipping() {
-                own.limits.extend(
-                    self.inner_limit(inner, parameter)
-                        .map(|limit| (Some(index), limit)),
-                );
+            if !parameter.is_trained || !slots[index].is_lossy() || !inner.has_gradient_clipping() {
+                continue;
             }
+            match self.inner_limit(inner, parameter) {
+                Some(&GradientClipping::Norm(norm)) => {
+                    limits.norms.insert(Some(index), norm.into())
+                }
+                Some(&GradientClipping::Value(value)) if policy.has_mean_gradient => {
+                    limits.values.insert(index, value.into())
+                }
+                // The inner optimizer clips a velocity, so it is enough to keep a huge batch out of that.
+                Some(&GradientClipping::Value(value)) => {
+                    let most = f64::from(value) * (parameter.len() as f64).sqrt();
+                    limits.norms.insert(Some(index), most)
+                }
+                None => None,
+            };
         }
         // An exact mean shows its norm itself.
         let sketches_all =
             self.limit.is_some() && (!policy.has_mean_gradient || slots.iter().any(Slot::is_lossy));
-        let limit_of = |index: usize| {
-            own.limits
-                .get(&Some(index))
-                .map_or(f64::INFINITY, |limit| limit.norm)
-        };
+        let limit_of = |index: usize| *limits.norms.get(&Some(index)).unwrap_or(&f64::INFINITY);
         let wanted = |(index, values): (usize, &Option<_>)| {
             let most = own.largest[index]? * (slots[index].len() as f64).sqrt();
             values
@@ -115,7 +118,11 @@ impl Clipping {
         Ok(())
     }
 
-    fn inner_limit(&mut self, inner: &ModuleOptimizer, parameter: &Parameter) -> Option<Limit> {
+    fn inner_limit(
+        &mut self,
+        inner: &ModuleOptimizer,
+        parameter: &Parameter,
+    ) -> Option<&GradientClipping> {
         let first_limit = inner.grad_clipping().map(probe::limit_of);
         if std::mem::replace(&mut self.first_limit, first_limit) != first_limit {
             self.inner.clear();
@@ -127,15 +134,6 @@ impl Clipping {
             let found = probe::clipping(inner, parameter, &known);
             self.inner.insert(parameter.path.clone(), found);
         }
-        Some(match *self.inner[&parameter.path].as_ref()? {
-            GradientClipping::Norm(norm) => Limit {
-                norm: norm.into(),
-                is_by_value: false,
-            },
-            GradientClipping::Value(value) => Limit {
-                norm: f64::from(value) * (parameter.len() as f64).sqrt(),
-                is_by_value: true,
-            },
-        })
+        self.inner[&parameter.path].as_ref()
     }
 }

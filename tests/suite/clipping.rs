@@ -338,3 +338,56 @@ fn steps_that_are_all_clipped_overlap_move_by_the_limit_and_resume() {
         }
     }
 }
+
+/// The distance from the weights that no compression gives, as a part of how far those have moved.
+#[cfg(feature = "flex")]
+fn gap_under_a_value_limit(codec: &str, own: impl Fn(usize, u64) -> Vec<f32> + Sync) -> (f32, f64) {
+    let train = |codec: &str| {
+        let results = run_threads(2, |worker| {
+            let inner =
+                SgdConfig::new().with_gradient_clipping(Some(GradientClippingConfig::Value(1.0)));
+            let mut optim = small_config(codec).init(inner.init(), &worker)?;
+            let mut model = MatrixBag::new(&[[24, 40]], &Device::flex());
+            for step in 0..200 {
+                let gradients = model.gradients(&[Some(own(worker.rank(), step))]);
+                model = optim.step(0.01, model, gradients)?;
+            }
+            Ok((model.weights().concat(), optim.stats().compression_ratio()))
+        });
+        results.unwrap().remove(0)
+    };
+    let ((dense, _), (weights, ratio)) = (train("none"), train(codec));
+    let pairs = weights.iter().zip(&dense);
+    let gap: f32 = pairs.map(|(own, dense)| (own - dense).powi(2)).sum();
+    let moved: f32 = dense.iter().map(|dense| (dense - 1.0).powi(2)).sum();
+    ((gap / moved).sqrt(), ratio)
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn a_limit_on_each_value_clips_the_true_mean() {
+    let (mean, other) = (random::<f32>(960, 1), random::<f32>(960, 2));
+    let most = mean.iter().fold(0.0f32, |most, one| most.max(one.abs()));
+    let mean = Vec::from_iter(mean.iter().map(|one| 0.95 * one / most));
+    for codec in ["4bit", "1bit", "signs", "topk:0.1"] {
+        let opposed = |rank: usize, _| {
+            let sign = [20.0, -20.0][rank];
+            Vec::from_iter(mean.iter().zip(&other).map(|(a, b)| a + sign * b))
+        };
+        let (gap, _) = gap_under_a_value_limit(codec, opposed);
+        assert!(gap < 1e-4, "{codec}, opposed ranks: {gap}");
+
+        // No rank reaches the limit, but what the codec gives does.
+        let (gap, ratio) = gap_under_a_value_limit(codec, |_, _| mean.clone());
+        assert!(gap < 0.15 && ratio > 3.0, "{codec}: {gap}, {ratio}");
+
+        // A lone spike is cut off, and does not arrive bit by bit.
+        let spiked = |_, step: u64| {
+            let mut own = Vec::from_iter(mean.iter().map(|one| one / 8.0));
+            own[7] += if step % 50 == 9 { 25.0 } else { 0.0 };
+            own
+        };
+        let (gap, ratio) = gap_under_a_value_limit(codec, spiked);
+        assert!(gap < 0.15 && ratio > 3.0, "{codec}, spikes: {gap}, {ratio}");
+    }
+}

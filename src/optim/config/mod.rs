@@ -392,6 +392,9 @@ impl CompressedOptimizerConfig {
     /// holds for clipping in any group of the inner optimizer. Clipped steps
     /// [overlap](CompressedOptimizer::backward), unless the norm has just jumped by a factor of about four,
     /// or there is local momentum.
+    ///
+    /// No sketch shows single values. So under the inner optimizer's clipping by value, a tensor goes
+    /// uncompressed in each step in which the mean of the ranks' largest values is over the limit.
     #[must_use]
     pub fn with_clip_norm(mut self, norm: f64) -> Self {
         self.0.set("clip_norm").clip_norm = Some(norm);
