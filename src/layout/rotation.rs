@@ -50,6 +50,12 @@ impl<'a> WeightTerms<'a> {
     /// A spread is at least this share of its input's value in the direction, which keeps the
     /// rounding errors of floats from being scaled up.
     pub const SPREAD_FLOOR: f32 = 1e-4;
+    /// It is also at least this share of its input's largest weight. A mean over all channels would
+    /// drown an input that only a few of them read. Twice this share triples SmolLM2's error.
+    pub const PEAK_SHARE: f32 = 0.125;
+    /// An input enters the direction only by what its mean has over three standard errors. Chance
+    /// values there would give its weights the size of another input's.
+    pub const CHANCE: f32 = 9.0;
 
     /// `len` is the number of inputs.
     pub fn new(terms: &'a [f32], len: usize) -> Self {

@@ -21,6 +21,8 @@ on_every_backend!(
     weights_and_products_are_those_of_the_format,
     outliers_and_a_shared_part_cost_little,
     no_precision_lets_a_large_channel_swamp_a_small_one,
+    a_channel_with_inputs_of_its_own_is_not_drowned,
+    a_tiny_input_with_huge_weights_costs_little,
     a_row_is_its_own_at_any_size,
     a_channel_is_its_own_at_any_size,
     takes_other_float_types,
@@ -144,6 +146,38 @@ fn no_precision_lets_a_large_channel_swamp_a_small_one(device: &Device) {
     for (precision, limit) in limits.into_iter().chain(others) {
         let output = forward(&plain.layer(precision, device).into_frozen(), &input, 128);
         assert_within(&scores(output), &scores(exact(&plain, &input)), limit);
+    }
+}
+
+/// Only the first channel reads the first inputs, and it reads no others.
+fn a_channel_with_inputs_of_its_own_is_not_drowned(device: &Device) {
+    for (own, leak) in [(8, 0.0), (8, 1e-3), (128, 0.0)] {
+        let (len, channels) = (256, 2000);
+        let (mut plain, input) = (unbiased([len, channels]), random::<f32>(16 * len, 3));
+        for (index, weight) in plain.weight.iter_mut().enumerate() {
+            if (index / channels < own) != (index % channels == 0) {
+                *weight *= leak;
+            }
+        }
+        let first = |output: Vec<f32>| Vec::from_iter(output.into_iter().step_by(channels));
+        for (precision, limit) in [(Int8Rotated, 0.05), (Int8Blocks, 0.1)] {
+            let output = forward(&plain.layer(precision, device).into_frozen(), &input, len);
+            assert_within(&first(output), &first(exact(&plain, &input)), limit);
+        }
+    }
+}
+
+fn a_tiny_input_with_huge_weights_costs_little(device: &Device) {
+    let (len, channels) = (512, 128);
+    for shared in [0.0, 0.3, 1.0] {
+        let (mut plain, mut input) = (unbiased([len, channels]), random::<f32>(16 * len, 3));
+        let weights = &mut plain.weight[5 * channels..][..channels];
+        weights
+            .iter_mut()
+            .for_each(|weight| *weight = 1e3 * (*weight + shared));
+        input.chunks_mut(len).for_each(|row| row[5] /= 1e3);
+        let output = forward(&frozen(&plain, device), &input, len);
+        assert_within(&output, &exact(&plain, &input), 0.025);
     }
 }
 

@@ -16,6 +16,10 @@ const BAND_LEN: usize = 1 << 18;
 /// often huge itself, and must be scaled down: SmolLM2 has ratios of 550.
 const LARGEST_WEIGHT: f32 = 2048.0;
 
+/// An input that has a channel's largest weight gets at least this share of the usual factor. A mean
+/// over all channels would drown an input that only a few of them read.
+const PEAK_SHARE: f32 = 0.5;
+
 /// A channel with more than this many times the smallest one's norm is scaled down for the spreads, so
 /// that large channels do not decide for small ones.
 const ALIKE: f32 = 8.0;
@@ -55,13 +59,17 @@ pub(super) fn terms_of(matrix: &Tensor<2>) -> Tensor<1, Int> {
 
     // Roots are averaged, since a real model's few huge weights would decide a mean of squares. Pruned
     // weights count as they would in such a mean, or the rest of a sparse input would grow huge.
-    let (mut roots, mut counts, mut largest) = (zeros(), zeros(), zeros());
+    let (mut roots, mut counts, mut largest, mut peaks) = (zeros(), zeros(), zeros(), zeros());
     let alike = (smallest * ALIKE).clamp_min(f32::MIN_POSITIVE);
     let usual_norm = all.max_pair(alike.clone()).mean_dim(0);
     for (band, norms) in bands(matrix).zip(norms) {
         let counted = band.clone().sign().abs();
-        let sizes =
-            (band - means.clone()).abs() / norms.max_pair(alike.clone()) * usual_norm.clone();
+        let own_peaks = band.clone().abs().max_dim(1);
+        let own_peaks =
+            (own_peaks.clone()).mask_fill(own_peaks.lower_elem(f32::MIN_POSITIVE), f32::MAX);
+        let sizes = (band - means.clone()).abs();
+        peaks = peaks.max_pair((sizes.clone() / own_peaks).max_dim(0));
+        let sizes = sizes / norms.max_pair(alike.clone()) * usual_norm.clone();
         largest = largest.max_pair(sizes.clone().max_dim(0));
         roots = roots + (sizes.sqrt() * counted.clone()).sum_dim(0);
         counts = counts + counted.sum_dim(0);
@@ -69,7 +77,9 @@ pub(super) fn terms_of(matrix: &Tensor<2>) -> Tensor<1, Int> {
     let densities = counts.clone() / channels as f32;
     let spreads = (roots / counts.clamp_min(1.0)).square() * densities.sqrt();
     let usual = spreads.clone().mean_dim(1).expand([1, len]);
-    let factors = spreads.max_pair((largest / LARGEST_WEIGHT).min_pair(usual));
+    let floors =
+        (usual.clone() * peaks.clamp_max(1.0) * PEAK_SHARE).max_pair(largest / LARGEST_WEIGHT);
+    let factors = spreads.max_pair(floors.min_pair(usual));
 
     let signs: Vec<_> = (0..len).map(sign_of).collect();
     let signs = Tensor::<1>::from_data(signs.as_slice(), (&device, DType::F32));

@@ -19,6 +19,21 @@ pub(super) fn inverse(size: f32) -> f32 {
     if size.is_normal() { size.recip() } else { 0.0 }
 }
 
+/// The squares of one input's weights.
+#[derive(Clone, Copy, Default)]
+struct Squares {
+    sum: f32,
+    largest: f32,
+}
+
+impl Squares {
+    #[inline(always)]
+    fn add(&mut self, more: Self) {
+        self.sum += more.sum;
+        self.largest = self.largest.max(more.largest);
+    }
+}
+
 /// `matrix` has a column for each channel.
 pub(crate) fn weight_terms(level: Level, matrix: Matrix) -> Vec<f32> {
     let (len, channels, strips) = (matrix.rows, matrix.columns(), Strips::default());
@@ -30,7 +45,7 @@ pub(crate) fn weight_terms(level: Level, matrix: Matrix) -> Vec<f32> {
     let (mut terms, task_columns) = (vec![0.0; channels], WIDTH * TASK_LEN.div_ceil(len * WIDTH));
     let parts = terms.chunks_mut(task_columns).enumerate();
     let squares = tasks::run(matrix.values.len(), parts, |(task, parts)| {
-        let mut squares = vec![0.0; len];
+        let mut squares = vec![Squares::default(); len];
         strips.with(len, |strip| {
             for (index, parts) in parts.chunks_mut(WIDTH).enumerate() {
                 let first = task * task_columns + index * WIDTH;
@@ -42,15 +57,13 @@ pub(crate) fn weight_terms(level: Level, matrix: Matrix) -> Vec<f32> {
         });
         squares
     });
-    let mut totals = vec![0.0; len];
+    let mut totals = vec![Squares::default(); len];
     for squares in squares {
-        totals
-            .iter_mut()
-            .zip(squares)
-            .for_each(|(total, square)| *total += square);
+        (totals.iter_mut().zip(squares)).for_each(|(total, more)| total.add(more));
     }
-    let spread = |(total, direction): (f32, &f32)| {
-        (total / channels as f32)
+    let spread = |(total, direction): (Squares, &f32)| {
+        (total.sum / channels as f32)
+            .max(WeightTerms::PEAK_SHARE.powi(2) * total.largest)
             .sqrt()
             .max(WeightTerms::SPREAD_FLOOR * direction.abs())
     };
@@ -59,12 +72,13 @@ pub(crate) fn weight_terms(level: Level, matrix: Matrix) -> Vec<f32> {
     terms
 }
 
-/// The mean of a sample of the channels, as a unit vector, or zeros.
+/// What a sample of the channels shares, as a unit vector, or zeros.
 #[inline(always)]
 fn direction_of<S: Simd>(simd: S, matrix: Matrix, strip: &mut [StripRow]) -> Vec<f32> {
-    let mut sums = vec![Lanes::default(); matrix.rows];
+    let (mut sums, mut count) = (vec![[Lanes::default(); 2]; matrix.rows], 0.0);
     for columns in WeightTerms::sample(matrix.columns()) {
         let panels = columns.len().div_ceil(LANES);
+        count += columns.len() as f32;
         matrix.read(0, columns, strip);
         for panel in 0..panels {
             let mut sizes = u32x16::splat(simd, 0);
@@ -72,14 +86,22 @@ fn direction_of<S: Simd>(simd: S, matrix: Matrix, strip: &mut [StripRow]) -> Vec
                 sizes = sizes.max(magnitudes(row[panel].load(simd)));
             }
             let inverses = inverses_of(sizes);
-            for (sum, row) in sums.iter_mut().zip(&*strip) {
-                (sum.load(simd) + scaled(row[panel].load(simd), inverses)).store_array(&mut sum.0);
+            for ([sum, squares], row) in sums.iter_mut().zip(&*strip) {
+                let values = scaled(row[panel].load(simd), inverses);
+                (sum.load(simd) + values).store_array(&mut sum.0);
+                (squares.load(simd) + values * values).store_array(&mut squares.0);
             }
         }
     }
     let mut direction = Vec::with_capacity(sums.len());
-    for sum in &sums {
-        direction.push(sum.load(simd).reduce_sum());
+    for [sum, squares] in &sums {
+        let (sum, squares) = (sum.load(simd).reduce_sum(), squares.load(simd).reduce_sum());
+        let chance = WeightTerms::CHANCE * (squares - sum * sum / count).max(0.0);
+        direction.push(if sum * sum > chance {
+            sum - chance / sum
+        } else {
+            0.0
+        });
     }
     let squares = direction.iter().map(|&value| f64::from(value).powi(2));
     let factor = inverse(squares.sum::<f64>().sqrt() as f32);
@@ -94,7 +116,7 @@ fn add_squares<S: Simd>(
     strip: &[StripRow],
     direction: &[f32],
     own_parts: &mut [f32],
-    squares: &mut [f32],
+    squares: &mut [Squares],
 ) {
     let (mut sizes, mut parts) = (
         [u32x16::splat(simd, 0); PANELS],
@@ -117,15 +139,19 @@ fn add_squares<S: Simd>(
         own.copy_from_slice(&parts.as_slice()[..own.len()]);
     }
     for ((row, &direction), square) in strip.iter().zip(direction).zip(squares) {
-        let mut sum = f32x16::splat(simd, 0.0);
+        let (mut sum, mut largest) = (f32x16::splat(simd, 0.0), u32x16::splat(simd, 0));
         for panel in 0..PANELS {
             let rest = scaled(
                 row[panel].load(simd) - parts[panel] * direction,
                 inverses[panel],
             );
             sum += rest * rest;
+            largest = largest.max((rest * rest).to_bits());
         }
-        *square += sum.reduce_sum();
+        square.add(Squares {
+            sum: sum.reduce_sum(),
+            largest: f32::from_bits(largest.reduce_max()),
+        });
     }
 }
 

@@ -13,6 +13,8 @@ use crate::layout::{Precision, WeightTerms};
 
 const RUN_LEN: usize = WeightTerms::SAMPLE_RUN_LEN;
 const SPREAD_FLOOR: f32 = WeightTerms::SPREAD_FLOOR;
+const PEAK_SHARE: f32 = WeightTerms::PEAK_SHARE;
+const CHANCE: f32 = WeightTerms::CHANCE;
 const SMALLEST_NORMAL: u32 = f32::MIN_POSITIVE.to_bits();
 /// The units that reach memory together.
 const NEIGHBOURS: usize = 16;
@@ -161,6 +163,7 @@ fn fold_lines(
     let line = min(CUBE_POS * per_cube + own, lines - 1);
     let mut widest = 0u32;
     let mut sum = 0.0f32;
+    let mut squares = 0.0f32;
     for step in range_stepped(member, steps, team) {
         let place = start + step + select(step < RUN_LEN, 0, jump);
         let pattern = patterns[if lie_whole {
@@ -177,23 +180,29 @@ fn fold_lines(
             sum += value * f32::reinterpret(results[lines + place]);
         } else if comptime!(fold == Fold::Direction) {
             let factor = inverse(sizes[place]);
-            sum += select(factor > 0.0f32, value * factor, 0.0f32);
+            let scaled = select(factor > 0.0f32, value * factor, 0.0f32);
+            sum += scaled;
+            squares += scaled * scaled;
         } else {
             let (factor, part) = (inverse(sizes[place]), results[place]);
             let rest =
                 (value - f32::reinterpret(part) * f32::reinterpret(results[len + line])) * factor;
             let counts = factor > 0.0f32 && is_finite::<f32, u32>((part << 1) >> 1);
-            sum += select(counts, rest * rest, 0.0f32);
+            let square = select(counts, rest * rest, 0.0f32);
+            sum += square;
+            widest = max(widest, u32::reinterpret(square));
         }
     }
 
-    let mut shared = Shared::<[u32]>::new_slice(units);
+    let mut shared = Shared::<[u32]>::new_slice(comptime!(2 * units));
+    shared[own * team + member] = u32::reinterpret(sum);
     // Only one of the two is not zero.
-    shared[own * team + member] = widest | u32::reinterpret(sum);
+    shared[units + own * team + member] = widest | u32::reinterpret(squares);
     sync_cube();
     if member == 0 && CUBE_POS * per_cube + own < lines {
         for other in 1..team {
-            widest = max(widest, shared[own * team + other]);
+            widest = max(widest, shared[units + own * team + other]);
+            squares += f32::reinterpret(shared[units + own * team + other]);
             sum += f32::reinterpret(shared[own * team + other]);
         }
         if comptime!(fold == Fold::Sizes) {
@@ -201,10 +210,17 @@ fn fold_lines(
         } else if comptime!(fold == Fold::Parts || fold == Fold::MeanMagnitudes) {
             results[line] = u32::reinterpret(sum);
         } else if comptime!(fold == Fold::Direction) {
-            results[len + line] = u32::reinterpret(sum);
+            let chance = CHANCE * max(squares - sum * sum / steps as f32, 0.0f32);
+            let is_shared = sum * sum > chance;
+            let beyond = sum - chance / select(is_shared, sum, 1.0f32);
+            results[len + line] = u32::reinterpret(select(is_shared, beyond, 0.0f32));
         } else {
             let floor = SPREAD_FLOOR * f32::reinterpret(results[len + line]).abs();
-            results[len + lines + line] = u32::reinterpret(max((sum / len as f32).sqrt(), floor));
+            let square = max(
+                sum / len as f32,
+                PEAK_SHARE * PEAK_SHARE * f32::reinterpret(widest),
+            );
+            results[len + lines + line] = u32::reinterpret(max(square.sqrt(), floor));
         }
     }
 }
