@@ -94,7 +94,7 @@ fn top_k_case(name: &str, selection: TopK, inputs: &Inputs) -> Case {
     })
 }
 
-/// The last of 17 ranks, which owns none of 16 bands. As their sums, the others send back its stripes.
+/// The last of 65 ranks, which owns none of up to 64 bands. As their sums, the others send back its stripes.
 #[derive(Default)]
 struct Bystander {
     stripes: Option<Vec<Vec<u8>>>,
@@ -102,11 +102,11 @@ struct Bystander {
 
 impl Communicator for Bystander {
     fn rank(&self) -> usize {
-        16
+        64
     }
 
     fn size(&self) -> usize {
-        17
+        65
     }
 
     fn exchange(
@@ -131,17 +131,17 @@ impl Communicator for Bystander {
     }
 }
 
-/// Signs have no public op. This is the encoding time that a rank with no sums to encode reports
+/// These codecs have no public op. This is the encoding time that a rank with no sums to encode reports
 /// for a step, so it includes cutting the payload into messages.
-fn signs_case(inputs: &Inputs) -> Case {
+fn bands_case(codec: &str, inputs: &Inputs) -> Case {
     let worker = Worker::new(Bystander::default()).unwrap();
-    let config = CompressedOptimizerConfig::new(Compression::signs());
+    let config = CompressedOptimizerConfig::new(codec.parse().unwrap());
     let mut optimizer = config.init(SgdConfig::new().init(), &worker).unwrap();
     let (model, gradient) = (
         Param::initialized(Default::default(), inputs.tensor()),
         inputs.tensor(),
     );
-    Case::timing_itself("encode_signs", move || {
+    Case::timing_itself(format!("encode_{codec}"), move || {
         let (mut gradients, before) = (GradientsParams::new(), optimizer.stats().encode_time);
         // A tensor of its own, as a backward pass gives.
         gradients.register(model.id, gradient.clone().neg());
@@ -177,7 +177,11 @@ fn measure(device: &Device, divisor: usize) {
     cases.extend([1, 2, 4, 8].map(|bits| quantize_case(bits, inputs)));
     cases.extend([1, 4].map(|bits| unquantize_add_case(bits, inputs)));
     // On a GPU that time would include the download.
-    cases.extend((!is_gpu(device)).then(|| signs_case(inputs)));
+    if !is_gpu(device) {
+        cases.extend(
+            ["scaled2", "scaled3", "scaled4", "signs"].map(|codec| bands_case(codec, inputs)),
+        );
+    }
     cases.push(scan_case(inputs));
     cases.push(top_k_case("topk_block", TopK::per_block(5), inputs));
     cases.push(top_k_case(

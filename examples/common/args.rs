@@ -17,7 +17,7 @@ use super::Position;
 use super::backend::Backend;
 
 const COMPARED: [&str; 8] = [
-    "none", "bf16", "4bit", "2bit", "signs", "1bit", "lowrank", "topk",
+    "none", "bf16", "default", "scaled3", "signs", "1bit", "lowrank", "topk",
 ];
 
 #[derive(Debug, clap::Args)]
@@ -42,8 +42,8 @@ pub struct Shared {
     #[arg(long, value_enum, default_value_t = Backend::Flex)]
     pub device: Backend,
 
-    /// signs, none, bf16, 1bit, 2bit, 4bit, 8bit, lowrank:RANK, topk, sparse:DENSITY or auto.
-    #[arg(long, default_value_t = Compression::signs())]
+    /// default, scaled2, scaled3, signs, none, bf16, 1bit, 2bit, 4bit, 8bit, lowrank:RANK, topk, sparse:DENSITY or auto.
+    #[arg(long, default_value_t = Compression::default())]
     compression: Compression,
 
     /// With the methods updates and outer: steps between two exchanges.

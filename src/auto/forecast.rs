@@ -10,8 +10,9 @@ use crate::model::Parameter;
 use crate::{Compression, Result, Worker};
 
 /// One of each kind, from the mildest.
-const CODECS: [&str; 10] = [
-    "none", "bf16", "8bit", "4bit", "2bit", "signs", "1bit", "lowrank", "topk", "sparse",
+const CODECS: [&str; 13] = [
+    "none", "bf16", "8bit", "scaled4", "4bit", "scaled3", "scaled2", "2bit", "signs", "1bit",
+    "lowrank", "topk", "sparse",
 ];
 
 /// What [`CompressedOptimizer::forecast`](crate::CompressedOptimizer::forecast) has found. It is the

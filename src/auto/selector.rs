@@ -120,14 +120,14 @@ mod tests {
     use super::*;
     use crate::{CodecForecast, Compression};
 
-    const SIGNS: usize = 4;
-    const FOUR_BITS: usize = 3;
+    const SIGNS: usize = 5;
+    const THREE_BITS: usize = 3;
 
     fn ms(milliseconds: u64) -> Duration {
         Duration::from_millis(milliseconds)
     }
 
-    /// A link on which the candidates take 320, 160, 80, 40 and 10 ms.
+    /// A link on which the candidates take 320, 160, 80, 40, 20 and 10 ms.
     fn forecast() -> Forecast {
         let codec = |(compression, time): (_, u64)| CodecForecast {
             compression,
@@ -137,7 +137,7 @@ mod tests {
         };
         let times = Compression::candidates()
             .into_iter()
-            .zip([320, 160, 80, 40, 10]);
+            .zip([320, 160, 80, 40, 20, 10]);
         Forecast {
             delay: ms(2),
             bytes_per_second: 1.25e8,
@@ -145,18 +145,18 @@ mod tests {
         }
     }
 
-    /// How many reviews at this pace it takes to look again, after picking 4 bits for 500 ms steps.
+    /// How many reviews at this pace it takes to look again, after picking 3 bits for 500 ms steps.
     fn reviews_to_look(selector: &mut CodecSelector, compute: u64, exchange: u64) -> usize {
         let pace = Pace {
             compute: ms(compute),
             exchange: ms(exchange),
         };
         assert_eq!(
-            selector.choose(Some(FOUR_BITS), forecast(), ms(500)).0,
-            FOUR_BITS
+            selector.choose(Some(THREE_BITS), forecast(), ms(500)).0,
+            THREE_BITS
         );
         (1..)
-            .find(|_| selector.review(Some(FOUR_BITS), pace))
+            .find(|_| selector.review(Some(THREE_BITS), pace))
             .unwrap()
     }
 
@@ -166,14 +166,14 @@ mod tests {
             CodecSelector::new(is_delayed).choose(None, forecast(), ms(compute))
         };
         let picks = [3200, 3199, 800, 400, 399, 99].map(|compute| choose(false, compute).0);
-        assert_eq!(picks, [0, 1, 2, FOUR_BITS, SIGNS, SIGNS]);
+        assert_eq!(picks, [0, 1, 2, THREE_BITS, 4, SIGNS]);
         assert_eq!(
             [300, 100, 5].map(|compute| choose(true, compute).0),
             [0, 2, SIGNS]
         );
         assert_eq!(
             choose(false, 500).1,
-            "auto takes 4bit: it adds 40.0ms to a step of 500.0ms, and 8bit would add 80.0ms; \
+            "auto takes scaled3: it adds 40.0ms to a step of 500.0ms, and scaled4 would add 80.0ms; \
              the link carries 1000.0 Mbit/s, with a delay of 2.00ms"
         );
         assert!(
@@ -198,7 +198,7 @@ mod tests {
         selector.choose(None, forecast(), ms(500));
         for exchange in [400, 40, 400, 40] {
             let (compute, exchange) = (ms(500), ms(exchange));
-            assert!(!selector.review(Some(FOUR_BITS), Pace { compute, exchange }));
+            assert!(!selector.review(Some(THREE_BITS), Pace { compute, exchange }));
         }
         let gaps = [(); 7].map(|()| reviews_to_look(&mut selector, 500, 100));
         assert_eq!(gaps, [2, 4, 8, 16, 32, 64, 64]);

@@ -4,12 +4,12 @@ use burn_cubecl::tensor::CubeTensor;
 use super::{BlockOps, CompressionOps, GradientOps, IntegerOps, RotatedOps};
 use crate::kernels::cube::rotated::{self, Role};
 use crate::kernels::cube::{
-    basis, bf16, blocks, dense, low_rank, matmul, quantize, scan, signs, sketch, symmetric, top_k,
+    bands, basis, bf16, blocks, dense, low_rank, matmul, quantize, scan, sketch, symmetric, top_k,
     unquantize,
 };
 use crate::layout::{
-    Basis, Blocks, Columns, Encoding, LowRank, Precision, Product, RecordFormat, ScanSum,
-    SignFormat, SparseFormat, Statistic, WriteMode,
+    BandFormat, Basis, Blocks, Columns, Encoding, LowRank, Precision, Product, RecordFormat,
+    ScanSum, SparseFormat, Statistic, WriteMode,
 };
 
 impl CompressionOps for CubeBackend {
@@ -54,23 +54,23 @@ impl CompressionOps for CubeBackend {
         top_k::scatter(records, values, &columns, format, mode)
     }
 
-    fn encode_signs(
+    fn encode_bands(
         values: CubeTensor,
         scale: f64,
         addend: CubeTensor,
         bands: Columns,
-        format: SignFormat,
+        format: BandFormat,
     ) -> (CubeTensor, CubeTensor) {
-        signs::encode(values, scale, addend, &bands, format)
+        bands::encode(values, scale, addend, &bands, format)
     }
 
-    fn decode_signs(
+    fn decode_bands(
         records: CubeTensor,
         values: CubeTensor,
         bands: Columns,
-        format: SignFormat,
+        format: BandFormat,
     ) -> CubeTensor {
-        signs::decode(records, values, &bands, format)
+        bands::decode(records, values, &bands, format)
     }
 
     fn multiply_rows(

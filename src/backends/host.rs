@@ -10,10 +10,10 @@ use fearless_simd::Level;
 
 use super::CompressionOps;
 use crate::kernels::cpu::{
-    Input, Real, Word, bf16, dense, low_rank, quantize, scan, signs, sketch, top_k,
+    Input, Real, Word, bands, bf16, dense, low_rank, quantize, scan, sketch, top_k,
 };
 use crate::layout::{
-    Basis, Columns, LowRank, Precision, RecordFormat, ScanSum, SignFormat, SparseFormat, Statistic,
+    BandFormat, Basis, Columns, LowRank, Precision, RecordFormat, ScanSum, SparseFormat, Statistic,
     WriteMode,
 };
 
@@ -144,30 +144,30 @@ impl<B: HostBackend> CompressionOps for B {
         values
     }
 
-    fn encode_signs(
+    fn encode_bands(
         mut values: B::Tensor,
         scale: f64,
         addend: B::Tensor,
         bands: Columns,
-        format: SignFormat,
+        format: BandFormat,
     ) -> (B::Tensor, B::Tensor) {
         let records = with_float!(format.precision, T => {
             let (values, addend) = (B::modify(&mut values), B::read::<T>(&addend));
             let input = Input { addend: &addend, scale: T::of(scale) };
-            signs::encode(Level::new(), values, input, &bands, format)
+            bands::encode(Level::new(), values, input, &bands, format)
         });
         (B::from_vec(records), values)
     }
 
-    fn decode_signs(
+    fn decode_bands(
         records: B::Tensor,
         mut values: B::Tensor,
         bands: Columns,
-        format: SignFormat,
+        format: BandFormat,
     ) -> B::Tensor {
         with_float!(format.precision, T => {
             let values = destination::<B, T>(&mut values, WriteMode::Overwrite);
-            signs::decode(Level::new(), &B::read(&records), values, &bands, format);
+            bands::decode(Level::new(), &B::read(&records), values, &bands, format);
         });
         values
     }

@@ -14,6 +14,7 @@ mod job;
 mod load;
 mod manifest;
 mod mark;
+mod mean_steps;
 mod pack;
 mod reader;
 mod regroup;

@@ -4,31 +4,21 @@
 //! the rest. Local steps are averaged over all heirs at once, so that every rank goes on from their mean.
 
 use burn::module::Module;
-use burn::tensor::{Tensor, TensorData};
+use burn::tensor::TensorData;
 
 use super::file::from_cbor;
+use super::mean_steps::{InheritedSteps, MeanSteps};
 use super::reader::StateReader;
 use super::state::method::fetch_local;
 use super::state::weights::{SavedTensors, model_of};
 use super::state::{Layout, ledger_of};
-use crate::collective::{plans_for_gpu, sum_exactly};
 use crate::comm::Call;
 use crate::compat::device::moved;
-use crate::method::{LocalState, Tally};
+use crate::method::LocalState;
+use crate::model::Flat;
 use crate::model::tensors::{for_each, with_values};
-use crate::model::{Flat, are_present};
 use crate::replicas::{Buffer, BufferSync, Ledger, Meaning};
 use crate::{Result, StateRule};
-
-/// What a sent sample weighs beside an unsent one. It counts only if no rank has any of those.
-const IDLE_WEIGHT: f64 = 1e-9;
-
-/// The mean of the saved ranks' local steps.
-pub(super) struct MeanSteps {
-    /// The weights that hold those steps.
-    pub weights: Flat,
-    pub local: LocalState,
-}
 
 /// Collective. Changes the buffers in `own` and the ledger of `sync`, which are those of one saved rank.
 pub(super) fn regroup(
@@ -52,7 +42,7 @@ pub(super) fn regroup(
     );
     let mut steps = reader
         .has_local_steps()
-        .then(|| StepSums::new(layout.parameters.len()));
+        .then(|| InheritedSteps::new(layout.parameters.len()));
     for turn in reader.inheritances() {
         let tensors = reader.fetch_any(
             |rank| turn[rank].map(model_of),
@@ -185,114 +175,4 @@ fn as_live<'a>(
         Some(saved(position).filter(|_| is_wanted).map(live).transpose())
     });
     floats.into_iter().flatten().collect()
-}
-
-/// The local steps that this rank inherits, each times its rank's samples.
-struct StepSums {
-    /// The weights, the anchors, the starts and what was held back.
-    sums: [Flat; 4],
-    /// For each parameter: the total weight, the total tally, and whether any rank has left the shared weights.
-    totals: Vec<(f64, Tally, bool)>,
-}
-
-fn join(total: &mut (f64, Tally, bool), (weight, tally, is_anchored): (f64, Tally, bool)) {
-    let steps = total.1.steps.max(tally.steps);
-    total.1 += Tally { steps: 0, ..tally };
-    (total.0, total.1.steps, total.2) = (total.0 + weight, steps, total.2 || is_anchored);
-}
-
-impl StepSums {
-    fn new(parameters: usize) -> Self {
-        Self {
-            sums: std::array::from_fn(|_| vec![None; parameters]),
-            totals: vec![Default::default(); parameters],
-        }
-    }
-
-    fn add(&mut self, weights: Flat, mut local: LocalState) {
-        for (index, weights) in weights
-            .into_iter()
-            .enumerate()
-            .filter(|(_, weights)| weights.is_some())
-        {
-            let (tally, is_anchored) = (local.tallies[index], local.anchors[index].is_some());
-            let idle = IDLE_WEIGHT * (tally.sent_samples as f64).max(IDLE_WEIGHT);
-            let weight = (tally.unshared_samples() as f64).max(idle);
-            let anchor = local.anchors[index].take().or(weights.clone());
-            let start = local.starts[index].take().or(anchor.clone());
-            for (sums, new) in
-                self.sums
-                    .iter_mut()
-                    .zip([weights, anchor, start, local.held_back[index].take()])
-            {
-                sums[index] = sums[index]
-                    .take()
-                    .into_iter()
-                    .chain(new.map(|new| new * weight))
-                    .reduce(Tensor::add);
-            }
-            join(&mut self.totals[index], (weight, tally, is_anchored));
-        }
-    }
-
-    /// Collective.
-    fn mean(
-        self,
-        Layout {
-            parameters, worker, ..
-        }: &Layout,
-    ) -> Result<MeanSteps> {
-        let own = (
-            self.totals,
-            are_present(&self.sums[3]),
-            plans_for_gpu(&parameters[0].device, worker),
-        );
-        let all = worker.all_gather(Call::Load, Ok(own))?;
-        let (mut totals, mut is_held) = (
-            vec![Default::default(); parameters.len()],
-            vec![false; parameters.len()],
-        );
-        for (others, are_held, _) in &all {
-            totals
-                .iter_mut()
-                .zip(others)
-                .for_each(|(total, &other)| join(total, other));
-            is_held
-                .iter_mut()
-                .zip(are_held)
-                .for_each(|(is_held, other)| *is_held |= other);
-        }
-        let (is_anchored, has_gpu) = (
-            Vec::from_iter(totals.iter().map(|total| total.2)),
-            all.iter().any(|rank| rank.2),
-        );
-        let mean = |sums: Flat, active: &[bool]| {
-            let share = |((sum, total), &is_active): ((Option<Tensor<1>>, &(f64, _, _)), &bool)| {
-                Some(sum.filter(|_| is_active)? / total.0)
-            };
-            let shares = sums
-                .into_iter()
-                .zip(&totals)
-                .zip(active)
-                .map(share)
-                .collect();
-            sum_exactly(shares, active.to_vec(), parameters, has_gpu, worker)
-        };
-        let [weights, anchors, starts, held_back] = self.sums;
-        let share_out = |&(_, tally, _): &(f64, Tally, bool)| Tally {
-            samples: 0,
-            sent_samples: 0,
-            has_inherited: tally.has_inherited || tally.unshared_samples() > 0,
-            ..tally
-        };
-        Ok(MeanSteps {
-            weights: mean(weights, &is_anchored)?,
-            local: LocalState {
-                anchors: mean(anchors, &is_anchored)?,
-                starts: mean(starts, &is_anchored)?,
-                held_back: mean(held_back, &is_held)?,
-                tallies: totals.iter().map(share_out).collect(),
-            },
-        })
-    }
 }

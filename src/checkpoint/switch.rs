@@ -6,8 +6,8 @@
 use burn::module::Module;
 use burn::tensor::Tensor;
 
+use super::mean_steps::MeanSteps;
 use super::reader::StateReader;
-use super::regroup::MeanSteps;
 use super::state::method::place_of;
 use super::state::{Layout, arrays};
 use crate::collective::{ReducerState, plans_for_gpu, sum_exactly};

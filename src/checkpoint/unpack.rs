@@ -4,8 +4,9 @@ use burn::module::Module;
 use serde::de::DeserializeOwned;
 
 use super::file::from_cbor;
+use super::mean_steps::MeanSteps;
 use super::reader::StateReader;
-use super::regroup::{MeanSteps, regroup};
+use super::regroup::regroup;
 use super::state::inner::{self, OPTIMIZER, optimizer_of};
 use super::state::weights::{MODEL, SavedTensors, model_of};
 use super::state::{BASE, Layout, Stateful};

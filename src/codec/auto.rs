@@ -2,14 +2,14 @@ use super::{Choice, Codec, Compression, Family, Subject};
 use crate::{Error, Result};
 
 /// What `auto` may pick, from the mildest to the strongest that is safe under Adam.
-const CANDIDATES: [&str; 5] = ["none", "bf16", "8bit", "4bit", "signs"];
+const CANDIDATES: [&str; 6] = ["none", "bf16", "scaled4", "scaled3", "scaled2", "signs"];
 
 impl Compression {
     /// Lets the optimizer choose, for [`Method::Gradients`](crate::Method::Gradients).
     ///
-    /// It starts at 4 bits, and times the link and your compute for five steps. It then takes the
-    /// mildest of `none`, `bf16`, `8bit`, `4bit` and `signs` whose exchange adds at most a tenth to
-    /// a step, or signs if none does. It chooses again if the link changes for long.
+    /// It starts with the default codec, and times the link and your compute for five steps. It then takes
+    /// the mildest of `none`, `bf16`, `scaled4`, `scaled3`, `scaled2` and `signs` whose exchange adds at
+    /// most a tenth to a step, or signs if none does. It chooses again if the link changes for long.
     ///
     /// [`compression`](crate::CompressedOptimizer::compression) tells the choice, and rank 0 logs
     /// the reason. The choice follows a clock, so two runs of one seed may differ.
@@ -65,6 +65,8 @@ impl Family for AutoFamily {
     fn parse(&self, name: &str) -> Option<Result<Compression>> {
         let pick = match name.strip_prefix("auto")? {
             "" => return Some(Ok(Compression::auto())),
+            // Checkpoints of the first releases may hold these picks.
+            ":8bit" | ":4bit" => "scaled4",
             rest => rest.strip_prefix(':')?,
         };
         let candidate = CANDIDATES.iter().position(|&name| name == pick);

@@ -10,9 +10,10 @@ use crate::layout::{Columns, LowRank, Precision, ValueFormat};
 
 /// How gradients travel between ranks. What a codec drops is kept and sent in later steps.
 ///
-/// It parses from, and prints as, `none`, `bf16`, `1bit`, `2bit`, `4bit`, `8bit`, `signs`,
-/// `topk:DENSITY`, `sparse:DENSITY`, `lowrank:RANK` or `auto`. A bare `topk` has density 0.01, a bare
-/// `sparse` 0.03, and a bare `lowrank` rank 4. `auto:signs` is `auto` once it has picked signs.
+/// It parses from, and prints as, `none`, `bf16`, `scaled2`, `scaled3`, `scaled4`, `signs`, `1bit`, `2bit`,
+/// `4bit`, `8bit`, `topk:DENSITY`, `sparse:DENSITY`, `lowrank:RANK` or `auto`. `default` is `scaled4`. A bare
+/// `topk` has density 0.01, a bare `sparse` 0.03, and a bare `lowrank` rank 4. `auto:signs` is `auto`
+/// once it has picked signs.
 ///
 /// ```
 /// use burn_compress::Compression;
@@ -77,18 +78,22 @@ pub(crate) struct Subject<'a> {
 }
 
 impl Subject<'_> {
-    /// A tensor's first axes make the rows and the others the columns, parted where that takes the
-    /// fewest `bytes`. So a convolution has a row for each filter, and a stack of matrices keeps
-    /// their rows. The choice is 4 bits if those take no more, as for a vector.
+    /// The ways to take the tensor as a matrix, whose rows are its first axes.
+    pub(super) fn matrices(self, plain: Choice) -> impl Iterator<Item = Choice> {
+        let shape = self.shape;
+        let axes = (1..shape.len()).rev().filter(|_| shape.num_elements() > 0);
+        axes.map(move |axis| Choice {
+            width: shape[axis..].iter().product(),
+            ..plain
+        })
+    }
+
+    /// The matrix that takes the fewest `bytes`. So a convolution has a row for each filter, and a stack
+    /// of matrices keeps their rows. The choice is 4 bits if those take no more, as for a vector.
     pub(super) fn smallest_matrix(self, plain: Choice, bytes: impl Fn(Choice) -> usize) -> Choice {
-        let (shape, len) = (self.shape, self.shape.num_elements());
-        let widths = (1..shape.len()).map(|axis| shape[axis..].iter().product());
-        let matrices = widths
-            .rev()
-            .filter(|_| len > 0)
-            .map(|width| Choice { width, ..plain });
-        let four_bits = Compression::default().plain(plain.precision);
-        let smallest = matrices.min_by_key(|&matrix| bytes(matrix));
+        let len = self.shape.num_elements();
+        let four_bits = Compression::four_bits().plain(plain.precision);
+        let smallest = self.matrices(plain).min_by_key(|&matrix| bytes(matrix));
         smallest
             .filter(|&matrix| bytes(matrix) < four_bits.bytes(len, self.block))
             .unwrap_or(four_bits)

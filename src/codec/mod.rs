@@ -1,6 +1,7 @@
 //! Turns values and a residual into a payload on their device, and back. Knows nothing of ranks.
 
 mod auto;
+mod bands;
 mod bf16;
 mod compression;
 mod dense;
@@ -8,7 +9,6 @@ mod interface;
 mod low_rank;
 mod payload;
 mod quantized;
-mod signs;
 mod sparse;
 
 use std::str::FromStr;
@@ -24,7 +24,8 @@ const FAMILIES: &[&dyn Family] = &[
     &dense::DenseFamily,
     &bf16::Bf16Family,
     &quantized::QuantizedFamily,
-    &signs::SignsFamily,
+    &bands::ScaledFamily,
+    &bands::SignsFamily,
     &sparse::TOP_K,
     &sparse::FEW_BITS,
     &low_rank::LowRankFamily,

@@ -25,11 +25,9 @@ impl Compression {
         }
         Ok(Self::new(&QuantizedFamily, bits.into()))
     }
-}
 
-/// 4 bits.
-impl Default for Compression {
-    fn default() -> Self {
+    /// What released codecs fall back to, which must keep its bits whatever the default is.
+    pub(super) fn four_bits() -> Self {
         Self::new(&QuantizedFamily, 4.0)
     }
 }

@@ -93,7 +93,7 @@ impl Family for SparseFamily {
         let whole = match stage.top_k_values {
             ValueFormat::F32 => Compression::none(),
             ValueFormat::Bf16 | ValueFormat::Int8 => Compression::bf16(),
-            ValueFormat::Int3 => Compression::default(),
+            ValueFormat::Int3 => Compression::four_bits(),
         };
         // Vectors are not thinned: they cost little, and each value acts on a whole row.
         let is_spared = self.values.is_some() && shape.len() == 1;

@@ -41,8 +41,8 @@ pub(super) struct Offer {
     /// A checksum of the tensors that have no gradient and no rule.
     pub undeclared: u32,
     pub sketches: Vec<SentSketch>,
-    /// The largest magnitude in each parameter that has a limit on its values.
-    pub largest: BTreeMap<usize, f64>,
+    /// For each parameter with a limit on its values, the largest magnitude as a multiple of that.
+    pub fills: BTreeMap<usize, f64>,
     /// The largest magnitude in the values, if an outlier is to go uncompressed.
     pub peak: Option<f64>,
     pub gather_ratios: Vec<WeightRatio>,
@@ -168,10 +168,10 @@ impl Proposal {
                 .iter()
                 .map(|offer| (share_among(offer, offers.iter()), &offer.sketches[..]));
             summation.clipping.agree(limits::estimates(sketches));
-            let largest = offers
+            let fills = offers
                 .iter()
-                .map(|offer| (share_among(offer, offers.iter()), &offer.largest));
-            summation.clipping.bypass_value_limits(largest);
+                .map(|offer| (share_among(offer, offers.iter()), &offer.fills));
+            summation.clipping.bypass_value_limits(fills);
         }
         if let Some(peak) = offers
             .iter()

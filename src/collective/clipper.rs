@@ -101,17 +101,24 @@ impl Terms {
     }
 
     /// Only an exact mean shows which values are over a limit, so a parameter that may have one goes
-    /// uncompressed. `offers` has each rank's weight in the mean, and its largest magnitudes.
+    /// uncompressed. `offers` has each rank's weight in the mean, and its largest magnitudes over the limits.
     pub(super) fn bypass_value_limits<'a>(
         &mut self,
-        offers: impl Iterator<Item = (f64, &'a BTreeMap<usize, f64>)> + Clone,
+        offers: impl Iterator<Item = (f64, &'a BTreeMap<usize, f64>)>,
     ) {
-        for (&index, &limit) in &self.limits.values {
-            let most = (offers.clone()).filter_map(|(share, all)| Some(share * all.get(&index)?));
-            if most.sum::<f64>() > limit {
-                self.exact.insert(index);
+        let mut bounds = BTreeMap::<usize, f64>::new();
+        for (share, fills) in offers {
+            for (&index, fill) in fills {
+                *bounds.entry(index).or_default() += share * fill;
             }
         }
+        // The limit on all parameters comes first.
+        let whole = self.limits.norms.get(&None).zip(self.estimates.get(&None));
+        let factor = whole.map_or(1.0, |(limit, mean)| {
+            (SKETCH_SLACK * limit / mean.norm).min(1.0)
+        });
+        bounds.retain(|_, bound| factor * *bound > 1.0);
+        self.exact.extend(bounds.into_keys());
     }
 
     /// Notes the ranks' largest magnitude, and says whether it is an outlier.

@@ -164,8 +164,8 @@ impl Reducer {
                 has_sent_early: own.was_sent_early,
                 undeclared: crc32fast::hash(&checksums),
                 sketches: own.sketches.into_iter().map(SentSketch::new).collect(),
-                largest: (own.limits.values.keys())
-                    .filter_map(|&index| Some((index, own.largest[index]?)))
+                fills: (own.limits.values.iter())
+                    .filter_map(|(&index, limit)| Some((index, own.largest[index]? / limit)))
                     .collect(),
                 peak: is_watched.then(|| own.largest.iter().flatten().copied().fold(0.0, f64::max)),
                 gather_ratios: own.gather_ratios,
@@ -497,7 +497,11 @@ impl Reducer {
     pub fn state_with(&self, saved: &Residuals, parameters: &[Parameter]) -> Result<ReducerState> {
         let (exchanges, chosen) = (saved.steps, self.policy.chosen);
         let slots = self.policy.after(exchanges, chosen).slots(parameters);
-        let residuals = saved.upload(parameters, &slots, &self.policy)?;
+        let residuals = saved.restriped(parameters, &slots, &self.policy)?.upload(
+            parameters,
+            &slots,
+            &self.policy,
+        )?;
         // A mask that is in use holds the saved one, and the other ranks have it too.
         let in_use = self
             .mask

@@ -211,13 +211,19 @@ impl Residuals {
         residuals.map(claim).collect()
     }
 
-    /// One residual per parameter, on the first one's device.
-    pub(crate) fn upload(
+    /// This rank's residuals, as they lie under today's codecs, which may have other stripes.
+    pub(super) fn restriped(
         &self,
         parameters: &[Parameter],
         slots: &[Slot],
         policy: &Policy,
-    ) -> Result<Vec<Residual>> {
+    ) -> Result<Self> {
+        self.check_rank(policy)?;
+        let mut own = Self::new(policy, self.steps);
+        own.absorb(self.clone(), parameters, slots).map(|()| own)
+    }
+
+    fn check_rank(&self, policy: &Policy) -> Result<()> {
         if (self.rank, self.ranks) != (policy.rank, policy.ranks) {
             let (saved, ours) = ((self.rank, self.ranks), (policy.rank, policy.ranks));
             let reason = format!(
@@ -226,16 +232,24 @@ impl Residuals {
             );
             return Err(Error::setting("residuals", reason));
         }
+        Ok(())
+    }
+
+    /// One residual per parameter, on the first one's device.
+    pub(crate) fn upload(
+        &self,
+        parameters: &[Parameter],
+        slots: &[Slot],
+        policy: &Policy,
+    ) -> Result<Vec<Residual>> {
+        self.check_rank(policy)?;
         let mut residuals = vec![Residual::default(); parameters.len()];
         for (index, entry) in self.indices(parameters)?.into_iter().zip(&self.parameters) {
             let refuse = |reason| Error::parameter(&entry.path, reason);
             let (slot, device) = (&slots[index], &parameters[0].device);
             entry.check_values(slot).map_err(refuse)?;
             if !entry.is_striped_like(slot, self.rank) {
-                return Err(refuse(
-                    "was striped differently when its residual was saved; use the same model, block size \
-                     and levels, and `signs` only if it was in use then",
-                ));
+                return Err(refuse("has a saved residual for another stripe"));
             }
             check_support(device, slot.spec.precision, slot.len())?;
             let upload = |bytes: &[u8]| {

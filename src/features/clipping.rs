@@ -107,6 +107,11 @@ impl Clipping {
         Ok(())
     }
 
+    /// For an inner optimizer that may be replaced, since Burn shows only its first group's limit.
+    pub fn forget_inner_limits(&mut self) {
+        self.inner.clear();
+    }
+
     fn clip_own(&mut self, own: &mut Contribution, limit: f64) -> Result<()> {
         let norm = *self.own_norm.insert(total_norm(&own.values)?);
         // The step finds what is not finite, and skips.

@@ -1,5 +1,6 @@
 //! Plain descriptions of compressed data, shared by every layer from the kernels up.
 
+mod bands;
 mod blocks;
 mod columns;
 mod integer;
@@ -9,12 +10,12 @@ mod quantization;
 mod record;
 mod rotation;
 mod scan;
-mod signs;
 mod sketch;
 mod sparse;
 mod top_k;
 mod version;
 
+pub(crate) use bands::BandFormat;
 pub(crate) use blocks::{BlockCodes, Blocks};
 pub(crate) use columns::Columns;
 pub(crate) use integer::{Encoding, Product, Width};
@@ -25,7 +26,6 @@ pub use quantization::{Quantization, RangeRule, Threshold};
 pub(crate) use record::RecordFormat;
 pub(crate) use rotation::{Rotation, WeightTerms, rotation_sign};
 pub(crate) use scan::{SCAN_GROUP, ScanSum, scan_parts};
-pub(crate) use signs::SignFormat;
 pub(crate) use sketch::{SIGN_MIXERS, SKETCH_LEN, sketch_parts};
 pub(crate) use sparse::{Quota, SparseFormat};
 pub use top_k::{TopK, ValueFormat};

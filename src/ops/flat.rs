@@ -6,7 +6,7 @@ use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use crate::backends::{CompressionOps, is_gpu};
 use crate::layout::{
-    Basis, Columns, LowRank, Precision, RecordFormat, SignFormat, SparseFormat, Statistic,
+    BandFormat, Basis, Columns, LowRank, Precision, RecordFormat, SparseFormat, Statistic,
     WriteMode,
 };
 
@@ -121,24 +121,24 @@ pub(crate) fn unquantize(
     })
 }
 
-pub(crate) fn encode_signs(
+pub(crate) fn encode_bands(
     operands: Operands,
     bands: &Columns,
-    format: SignFormat,
+    format: BandFormat,
 ) -> (Tensor<1, Int>, Tensor<1>) {
     operands.encode(|values, scale, addend| {
-        Dispatch::encode_signs(values, scale, addend, bands.clone(), format)
+        Dispatch::encode_bands(values, scale, addend, bands.clone(), format)
     })
 }
 
-pub(crate) fn decode_signs(
+pub(crate) fn decode_bands(
     records: Tensor<1, Int>,
     values: Tensor<1>,
     bands: &Columns,
-    format: SignFormat,
+    format: BandFormat,
 ) -> Tensor<1> {
     decode(records, values, |records, values| {
-        Dispatch::decode_signs(records, values, bands.clone(), format)
+        Dispatch::decode_bands(records, values, bands.clone(), format)
     })
 }
 

@@ -346,6 +346,10 @@ impl CompressedOptimizer {
     /// The wrapped optimizer, to step after [`reduce`](Self::reduce) or to replace with a loaded one.
     pub fn inner_mut(&mut self) -> &mut ModuleOptimizer {
         self.features.decay.kinds.clear();
+        // A loop that steps by hand borrows it in every step, and finding the limits takes long.
+        if !self.features.widening.is_stepped_by_hand {
+            self.features.clipping.forget_inner_limits();
+        }
         &mut self.inner
     }
 

@@ -56,7 +56,7 @@ fn a_slow_link_gets_signs_and_the_switch_loses_nothing(device: &Device) {
     };
     let results = run_with_two_taps(2, untouched, slow_link(), |worker| run("auto", &worker));
     assert_eq!(results[0], results[1]);
-    assert_eq!(results[0].0[..5], ["4bit"; 5]);
+    assert_eq!(results[0].0[..5], ["scaled4"; 5]);
     // A software GPU can take so long for a step that the link is not slow.
     assert!(!is_exact(device) || results[0].0[5..] == ["signs"; 2]);
     let dense = run_threads(2, |worker| Ok(run("none", &worker))).unwrap();
@@ -89,7 +89,7 @@ mod on_a_cpu {
             optim.flush(1.0, model)?;
             Ok(codecs[4..].to_vec())
         });
-        assert_eq!(codecs.unwrap(), [["4bit", "none"]; 2]);
+        assert_eq!(codecs.unwrap(), [["scaled4", "none"]; 2]);
     }
 
     #[test]
@@ -97,7 +97,7 @@ mod on_a_cpu {
         let (folder, config) = (TempDir::new().unwrap(), small_config("auto"));
         run_threads(2, |worker| {
             let mut optim = sgd(&config, &worker);
-            optim.set_compression("auto:8bit".parse()?);
+            optim.set_compression("auto:scaled3".parse()?);
             Ok(optim.save_checkpoint(&folder, &MatrixBag::new(&SHAPES, &Device::flex()), &())?)
         })
         .unwrap();
@@ -115,7 +115,10 @@ mod on_a_cpu {
             assert_eq!(optim.compression(), Compression::signs());
             codecs
         });
-        assert_eq!(results, vec![[&["8bit"; 32][..], &["signs"]].concat(); 2]);
+        assert_eq!(
+            results,
+            vec![[&["scaled3"; 32][..], &["signs"]].concat(); 2]
+        );
     }
 
     #[test]
@@ -195,13 +198,14 @@ mod on_a_cpu {
                 refusal(outer("auto")),
                 &["auto is for the method gradients"],
             );
-            let grouped = small_config("4bit").with_group(ParamGroup::all(), Compression::auto());
+            let grouped =
+                small_config("scaled4").with_group(ParamGroup::all(), Compression::auto());
             assert_mentions(refusal(grouped), &["groups", "auto"]);
             let plain = AllReduce::sum(Compression::auto(), &worker).unwrap_err();
             assert_mentions(plain, &["auto is for an optimizer"]);
 
             let (mut optim, model) = (
-                sgd(&outer("4bit"), &worker),
+                sgd(&outer("scaled4"), &worker),
                 MatrixBag::new(&[[1, 8]], &Device::flex()),
             );
             optim.set_compression(Compression::auto());

@@ -391,3 +391,47 @@ fn a_limit_on_each_value_clips_the_true_mean() {
         assert!(gap < 0.15 && ratio > 3.0, "{codec}, spikes: {gap}, {ratio}");
     }
 }
+
+#[test]
+#[cfg(feature = "flex")]
+fn a_limit_on_values_is_seen_when_it_changes_and_costs_no_bytes_behind_one_on_the_norm() {
+    let limited = |limit| {
+        let (group, clipping) = (
+            ParamGroup::from_path("tensors.0"),
+            GradientClipping::Value(limit),
+        );
+        SgdConfig::new()
+            .init()
+            .with_group(group, SgdConfig::new().build(), Some(clipping))
+    };
+    run_threads(2, |worker| {
+        let fresh = || MatrixBag::new(&[[64, 64]], &Device::flex());
+        let (mut optim, mut model) = (small_config("signs").init(limited(1e3), &worker)?, fresh());
+        for (step, size) in [0.0, 100.0, 0.0, 0.0].into_iter().enumerate() {
+            let gradients = model.gradients(&[Some(Vec::from_iter(
+                random::<f32>(4096, 1).iter().map(|one| size * one),
+            ))]);
+            model = optim.step(1.0, model, gradients)?;
+            if step == 0 {
+                *optim.inner_mut() = limited(1.0);
+            }
+        }
+        assert!(
+            model.weights()[0]
+                .iter()
+                .all(|weight| (0.0..=2.0).contains(weight))
+        );
+
+        let (mut optim, model) = (
+            small_config("signs")
+                .with_clip_norm(0.5)
+                .init(limited(1.0), &worker)?,
+            fresh(),
+        );
+        let gradients = model.random_gradients(worker.rank(), 0);
+        optim.step(1.0, model, gradients)?;
+        assert!(optim.stats().compression_ratio() > 5.0);
+        Ok(())
+    })
+    .unwrap();
+}

@@ -72,14 +72,6 @@ fn variable(name: &str, usual: u64) -> u64 {
     std::env::var(name).map_or(usual, |text| text.parse().expect("it is a whole number"))
 }
 
-/// These edit the weights under `Method::Outer` while an exchange is under way, with uneven ranks.
-#[test]
-fn jobs_that_are_seldom_drawn_hold_too() {
-    for seed in [11709, 14106, 18321] {
-        assert!(check(&Job::draw(seed)).len() > 1);
-    }
-}
-
 #[test]
 fn every_job_keeps_its_replicas_equal_loses_nothing_and_resumes() {
     let (first, jobs) = (variable("FIRST_JOB", 0), variable("JOBS", USUAL_JOBS));

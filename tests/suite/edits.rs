@@ -250,35 +250,84 @@ fn a_rollback_after_a_huge_batch_stays_with_or_without_a_flush_or_a_broadcast() 
     }
 }
 
-/// The fixture is from the first run below. Rank 1 has nine in ten samples, and a mean is yet to land.
+/// The fixture is from the save below. Rank 1 has nine in ten samples, and a mean is yet to land.
 #[test]
 #[cfg(feature = "flex")]
-fn an_edit_after_a_resume_keeps_the_samples_of_an_exchange_under_way() {
+fn an_edit_keeps_the_samples_of_an_exchange_under_way() {
     let config = small_config("none")
         .with_method(Method::Outer)
         .with_local_steps(2)
         .with_overlap_steps(1)
         .with_outer_momentum(0.0);
     let (device, folder) = (Device::flex(), tempfile::tempdir().unwrap());
-    run_threads(2, |worker| {
-        let (mut optim, mut model) = (sgd(&config, &worker), MatrixBag::new(&SHAPES, &device));
-        let (gradient, samples) = [(1.0f32, 1), (11.0, 9)][worker.rank()];
-        for _ in 0..2 {
-            let own = SHAPES.map(|[rows, columns]| Some(vec![gradient; rows * columns]));
-            let gradients = model.gradients(&own);
-            model = optim.step_weighted(0.1, model, gradients, samples)?;
-        }
-        Ok(optim.save_checkpoint(folder.path(), &model, &())?)
-    })
-    .unwrap();
+    let assert_tripled = |optim: &mut CompressedOptimizer, model| {
+        let model = optim.flush(0.1, edited(model, |old| old * 3.0)).unwrap();
+        assert_close(&model.weights().concat(), &[-3.0; 423], 1e-5);
+    };
+    for saves in [false, true] {
+        run_threads(2, |worker| {
+            let (mut optim, mut model) = (sgd(&config, &worker), MatrixBag::new(&SHAPES, &device));
+            let (gradient, samples) = [(1.0f32, 1), (11.0, 9)][worker.rank()];
+            for _ in 0..2 {
+                let own = SHAPES.map(|[rows, columns]| Some(vec![gradient; rows * columns]));
+                let gradients = model.gradients(&own);
+                model = optim.step_weighted(0.1, model, gradients, samples)?;
+            }
+            if saves {
+                optim.save_checkpoint(folder.path(), &model, &())?;
+            }
+            assert_tripled(&mut optim, model);
+            Ok(())
+        })
+        .unwrap();
+    }
     for folder in [folder.path(), &crate::support::fixture("drift_v3")] {
         for ranks in 1..=3 {
             run_threads(ranks, |worker| {
                 let mut optim = sgd(&config, &worker);
                 let (model, _) =
                     optim.load_checkpoint::<_, ()>(folder, MatrixBag::new(&SHAPES, &device))?;
-                let model = optim.flush(0.1, edited(model, |old| old * 3.0))?;
-                assert_close(&model.weights().concat(), &[-3.0; 423], 1e-5);
+                assert_tripled(&mut optim, model);
+                Ok(())
+            })
+            .unwrap();
+        }
+    }
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn weights_that_one_rank_has_loaded_outlast_a_resume_on_other_ranks() {
+    let device = Device::flex();
+    for (config, steps) in with_local_steps("4bit")
+        .into_iter()
+        .flat_map(|config| [(config.clone(), 2), (config, 3)])
+    {
+        let folder = tempfile::tempdir().unwrap();
+        run_threads(3, |worker| {
+            let mut optim = sgd(&config, &worker);
+            let mut model = train(
+                &mut optim,
+                MatrixBag::new(&SHAPES, &device),
+                &worker,
+                0..steps,
+            );
+            if worker.rank() == 1 {
+                model = edited(model, |old| old.full_like(7.0));
+            }
+            Ok(optim.save_checkpoint(folder.path(), &model, &())?)
+        })
+        .unwrap();
+        for ranks in [1, 2, 4] {
+            run_threads(ranks, |worker| {
+                let mut optim = sgd(&config, &worker);
+                let (model, _) = optim
+                    .load_checkpoint::<_, ()>(folder.path(), MatrixBag::new(&SHAPES, &device))?;
+                assert_close(
+                    &optim.flush(0.1, model)?.weights().concat(),
+                    &[7.0; 423],
+                    1e-5,
+                );
                 Ok(())
             })
             .unwrap();

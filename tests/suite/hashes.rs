@@ -124,7 +124,7 @@ fn every_method_and_codec_gives_the_recorded_bits() {
 fn every_method_gives_the_recorded_bits_with_every_codec_of_matrices() {
     let actual = lines(under_every_method(&MATRIX_CODECS), &SHAPES);
     assert_recorded(&actual);
-    // A model that these codecs sent at 4 bits would give all three one hash.
+    // A model that these codecs sent at 4 bits would give several one hash.
     let hashes = std::collections::BTreeSet::from_iter(actual.iter().map(|line| &line[..16]));
     assert_eq!(hashes.len(), actual.len());
 }
@@ -145,7 +145,17 @@ fn every_codec_of_matrices_gives_the_recorded_bits() {
         let hash = Sha256::digest([run::<f32>(codec, 2), run::<f64>(codec, 3)].concat());
         format!("{} {codec} matrices", hex::encode(&hash[..8]))
     };
-    assert_recorded(&["signs", "lowrank:2", "sparse:0.03"].map(line));
+    assert_recorded(
+        &[
+            "signs",
+            "lowrank:2",
+            "sparse:0.03",
+            "scaled2",
+            "scaled3",
+            "scaled4",
+        ]
+        .map(line),
+    );
 }
 
 #[track_caller]

@@ -141,6 +141,8 @@ pub fn every_mode() -> Vec<CompressedOptimizerConfig> {
     let outer = |codec| small_config(codec).with_method(Method::Outer);
     modes.push(outer("1bit").with_local_steps(3));
     modes.push(outer("signs").with_local_steps(2).with_dense_warmup(1));
+    modes.push(small_config("default"));
+    modes.push(outer("scaled3").with_local_steps(2));
     modes
 }
 

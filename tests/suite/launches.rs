@@ -128,6 +128,7 @@ fn a_step_takes_few_launches_and_waits() {
             // It waits before it hands its values to another thread, and before it takes the means.
             ("4bit", true, false, 550, 5),
             ("signs", false, false, 550, 3),
+            ("default", false, false, 550, 3),
             ("none", false, false, 100, 3),
             ("bf16", false, false, 550, 3),
             ("topk", false, false, 550, 3),

@@ -82,6 +82,7 @@ mod rotated_reference;
 mod round_trips;
 #[cfg(any(all(feature = "flex", not(feature = "_cube")), feature = "wgpu"))]
 mod save_threads;
+mod scaled;
 mod scaling;
 mod seeds;
 mod settings;

@@ -93,11 +93,7 @@ fn residuals_that_do_not_fit_are_refused(device: &Device) {
             ("tensors.0", "tensors.1", "not in this model"),
             ("f32", "f64", "float type"),
             ("\"sender\":[0,", "\"sender\":[", "another size"),
-            (
-                "\"owner_start\":2",
-                "\"owner_start\":0",
-                "striped differently",
-            ),
+            ("\"owner_start\":2", "\"owner_start\":3", "another size"),
             (
                 "\"sender\":[0,0,128,63",
                 "\"sender\":[0,0,128,127",

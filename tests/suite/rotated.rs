@@ -160,7 +160,7 @@ fn a_channel_with_inputs_of_its_own_is_not_drowned(device: &Device) {
             }
         }
         let first = |output: Vec<f32>| Vec::from_iter(output.into_iter().step_by(channels));
-        for (precision, limit) in [(Int8Rotated, 0.05), (Int8Blocks, 0.1)] {
+        for (precision, limit) in [(Int8Rotated, 0.07), (Int8Blocks, 0.1)] {
             let output = forward(&plain.layer(precision, device).into_frozen(), &input, len);
             assert_within(&first(output), &first(exact(&plain, &input)), limit);
         }

@@ -136,7 +136,7 @@ fn version_1_opens_from_postcard_and_version_2_from_both() {
     let expected = CompressedOptimizerConfig::load(fixture("optimizer_config_v1.json")).unwrap();
     assert_eq!((json(&old), next), (json(&expected), 1));
 
-    let new = CompressedOptimizerConfig::default()
+    let new = CompressedOptimizerConfig::new(Compression::bits(4).unwrap())
         .with_delay(true)
         .with_delayed_agreement(true);
     let loaded = CompressedOptimizerConfig::load(fixture("optimizer_config_v2.json")).unwrap();
@@ -189,7 +189,7 @@ fn what_is_left_out_has_its_default() {
     assert_eq!(
         empty,
         json(&CompressedOptimizerConfig::new(
-            Compression::bits(4).unwrap()
+            Compression::scaled(4).unwrap()
         ))
     );
     assert_eq!(empty["method"], "gradients");

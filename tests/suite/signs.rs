@@ -154,7 +154,7 @@ fn a_tensor_goes_as_the_matrix_that_sends_least(device: &Device) {
         };
         sums(compression, (2, 1), input).0.concat().concat()
     }
-    let (signs, four_bits) = (Compression::signs(), Compression::default());
+    let (signs, four_bits) = (Compression::signs(), Compression::bits(4).unwrap());
     let matrix = sum(signs, [32, 72], device);
     assert_ne!(matrix, sum(four_bits, [32, 72], device));
     assert_eq!(sum(signs, [32, 8, 3, 3], device), matrix, "a convolution");
@@ -206,11 +206,10 @@ fn extreme_values_stay_finite(device: &Device) {
 
 #[cfg(feature = "flex")]
 mod on_a_cpu {
-    use burn_compress::{AllReduce, run_threads};
+    use burn_compress::AllReduce;
 
     use super::*;
-    use crate::sums::config;
-    use crate::support::{assert_mentions, values};
+    use crate::support::assert_mentions;
     use crate::transports::run_tapped;
 
     #[test]
@@ -251,62 +250,8 @@ mod on_a_cpu {
         }
     }
 
-    /// Row and column scales fit none of these patterns, and each comes again in every step.
     #[test]
     fn the_residual_stays_bounded_for_20_000_steps() {
-        const DIMS: [usize; 2] = [24, 12];
-        const WINDOW: usize = 2000;
-        let patterns: [fn(usize, usize) -> f32; 3] = [
-            |row, column| f32::from((row == 0) != (column == 0)),
-            |row, column| f32::from(row % 12 == column),
-            |row, column| (1.0 + (row * row + 5 * column) as f32).tan(),
-        ];
-        let pattern = |of: fn(usize, usize) -> f32| {
-            (0..24 * 12)
-                .map(|index| of(index / 12, index % 12))
-                .collect()
-        };
-        let steady: [Vec<f32>; 3] = patterns.map(pattern);
-        let peaks = run_threads(2, |worker| {
-            let mut all_reduce = AllReduce::mean(config(Compression::signs()), &worker)?;
-            let tensors = Vec::from(
-                steady
-                    .each_ref()
-                    .map(|values| tensor(values, DIMS, &Device::flex())),
-            );
-            // What has come in and not gone out is the sum of all ranks' residuals.
-            let (mut owed, mut peaks) = (vec![vec![0.0f64; 24 * 12]; 3], [[0.0f64; 10]; 3]);
-            for step in 0..10 * WINDOW {
-                for (index, mean) in all_reduce
-                    .start(tensors.clone())
-                    .wait()?
-                    .into_iter()
-                    .enumerate()
-                {
-                    let mut squares = [0.0; 2];
-                    for ((owed, sent), &value) in owed[index]
-                        .iter_mut()
-                        .zip(values::<f32, 2>(mean))
-                        .zip(&steady[index])
-                    {
-                        *owed += f64::from(value) - f64::from(sent);
-                        squares = [
-                            squares[0] + *owed * *owed,
-                            squares[1] + f64::from(value * value),
-                        ];
-                    }
-                    let peak = &mut peaks[index][step / WINDOW];
-                    *peak = peak.max((squares[0] / squares[1]).sqrt());
-                }
-            }
-            Ok(peaks)
-        });
-        for peaks in peaks.unwrap()[0] {
-            let is_level = peaks.iter().all(|&peak| peak < 1.5 * peaks[0]);
-            assert!(
-                is_level && peaks[0] < 30.0,
-                "in steps' worth of gradient: {peaks:?}"
-            );
-        }
+        crate::sums::assert_bounded_residual(Compression::signs(), 20_000, 30.0);
     }
 }

@@ -61,3 +61,65 @@ pub fn assert_unused_get_zero(compression: Compression, device: &Device) {
         assert_eq!(wrong, None);
     }
 }
+
+/// Row and column scales fit none of these patterns: a cross, a diagonal, heavy tails and blocks.
+/// Each comes again in every step.
+/// `most` is in steps' worth of gradient.
+#[cfg(feature = "flex")]
+pub fn assert_bounded_residual(compression: Compression, steps: usize, most: f64) {
+    const DIMS: [usize; 2] = [24, 12];
+    let patterns: [fn(usize, usize) -> f32; 4] = [
+        |row, column| f32::from((row == 0) != (column == 0)),
+        |row, column| f32::from(row % 12 == column),
+        |row, column| (1.0 + (row * row + 5 * column) as f32).tan(),
+        |row, column| {
+            f32::from(row / 8 == column / 4)
+                * (1.0 + (row + 3 * column) as f32).sin()
+                * 30f32.powi(row as i32 / 8)
+        },
+    ];
+    let pattern = |of: fn(usize, usize) -> f32| {
+        (0..24 * 12)
+            .map(|index| of(index / 12, index % 12))
+            .collect()
+    };
+    let steady: [Vec<f32>; 4] = patterns.map(pattern);
+    let peaks = run_threads(2, |worker| {
+        let mut all_reduce = AllReduce::mean(config(compression), &worker)?;
+        let tensors = Vec::from(
+            steady
+                .each_ref()
+                .map(|values| tensor(values, DIMS, &Device::flex())),
+        );
+        // What has come in and not gone out is the sum of all ranks' residuals.
+        let (mut owed, mut peaks) = (vec![vec![0.0f64; 24 * 12]; 4], [[0.0f64; 10]; 4]);
+        for step in 0..steps {
+            for (index, mean) in all_reduce
+                .start(tensors.clone())
+                .wait()?
+                .into_iter()
+                .enumerate()
+            {
+                let mut squares = [0.0; 2];
+                for ((owed, sent), &value) in owed[index]
+                    .iter_mut()
+                    .zip(values::<f32, 2>(mean))
+                    .zip(&steady[index])
+                {
+                    *owed += f64::from(value) - f64::from(sent);
+                    squares = [
+                        squares[0] + *owed * *owed,
+                        squares[1] + f64::from(value * value),
+                    ];
+                }
+                let peak = &mut peaks[index][10 * step / steps];
+                *peak = peak.max((squares[0] / squares[1]).sqrt());
+            }
+        }
+        Ok(peaks)
+    });
+    for peaks in peaks.unwrap()[0] {
+        let is_level = peaks.iter().all(|&peak| peak <= 1.5 * peaks[0]);
+        assert!(is_level && peaks[0] < most, "{compression}: {peaks:?}");
+    }
+}

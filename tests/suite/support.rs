@@ -14,8 +14,15 @@ use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 /// The codecs that take any tensor.
 pub const CODECS: [&str; 7] = ["none", "bf16", "1bit", "2bit", "4bit", "8bit", "topk:0.1"];
 
-/// These send a vector at 4 bits, so a test of them needs matrices, such as a [`MatrixBag`].
-pub const MATRIX_CODECS: [&str; 3] = ["signs", "lowrank:1", "sparse:0.1"];
+/// These heed a tensor's shape, so a test of them needs matrices, such as a [`MatrixBag`].
+pub const MATRIX_CODECS: [&str; 6] = [
+    "signs",
+    "lowrank:1",
+    "sparse:0.1",
+    "scaled2",
+    "scaled3",
+    "scaled4",
+];
 
 pub trait Real: num_traits::Float + Element + bytemuck::Pod {
     const BITS: u32 = 8 * size_of::<Self>() as u32;

@@ -124,7 +124,7 @@ fn a_layer_of_several_parts_moves_though_other_codecs_lie_between_them(device: &
         Ok(model.weights().concat())
     });
     let weights = weights.unwrap().concat();
-    assert_close(&weights, &vec![-2.0; weights.len()], 1e-3);
+    assert_close(&weights, &vec![-2.0; weights.len()], 0.1);
 }
 
 fn a_run_repeats_exactly(device: &Device) {

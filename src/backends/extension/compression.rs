@@ -6,7 +6,7 @@ use burn::tensor::DType;
 #[cfg(feature = "_cube")]
 use super::flat;
 use crate::layout::{
-    Basis, Columns, LowRank, Precision, RecordFormat, ScanSum, SignFormat, SparseFormat, Statistic,
+    BandFormat, Basis, Columns, LowRank, Precision, RecordFormat, ScanSum, SparseFormat, Statistic,
     WriteMode,
 };
 
@@ -65,22 +65,22 @@ pub(crate) trait CompressionOps: Backend {
         mode: WriteMode,
     ) -> FloatTensor<Self>;
 
-    /// Takes the signs and scales of `scale * values + addend`. Returns the records and what they lack.
+    /// Takes the codes and scales of `scale * values + addend`. Returns the records and what they lack.
     #[fusion(meta = |values, _, _, bands, format| (flat(format.words(bands), DType::U32), values.clone()))]
-    fn encode_signs(
+    fn encode_bands(
         values: FloatTensor<Self>,
         scale: f64,
         addend: FloatTensor<Self>,
         bands: Columns,
-        format: SignFormat,
+        format: BandFormat,
     ) -> (IntTensor<Self>, FloatTensor<Self>);
 
     #[fusion(dtype = values, shape = values)]
-    fn decode_signs(
+    fn decode_bands(
         records: IntTensor<Self>,
         values: FloatTensor<Self>,
         bands: Columns,
-        format: SignFormat,
+        format: BandFormat,
     ) -> FloatTensor<Self>;
 
     /// Returns the product of `scale * values + addend` with each right vector, and that matrix.

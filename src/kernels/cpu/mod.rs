@@ -4,6 +4,7 @@
 //! thread count. Everything under a `dispatch!` is `#[inline(always)]`, closures too: code that
 //! is not inlined is compiled without the detected instruction set.
 
+pub(crate) mod bands;
 pub(crate) mod bf16;
 pub(crate) mod blocks;
 pub(crate) mod dense;
@@ -20,7 +21,6 @@ mod range;
 pub(crate) mod rotated;
 pub(crate) mod scan;
 mod select;
-pub(crate) mod signs;
 pub(crate) mod sketch;
 pub(crate) mod symmetric;
 mod tasks;

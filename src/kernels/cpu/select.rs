@@ -12,6 +12,10 @@ use super::vector::{Floats, Real, Word, Words, load_partial, low_bits, mask_word
 
 /// Up to this many keys, comparing all pairs beats a selection with its branches.
 const FEW_KEYS: usize = 48;
+/// The masks of 64 values that are made before any is read.
+const STRETCH: usize = 8;
+/// A mask with more bits than this is likely to be full of ties.
+const FEW_BITS: u32 = 8;
 
 #[inline(always)]
 fn magnitude_bits<T: Real>() -> Word<T> {
@@ -34,16 +38,20 @@ pub(super) fn add_and_group<S: Simd, T: Real>(
 
     let whole = len / lanes * lanes;
     let (body, tail) = values.split_at_mut(whole);
-    let mut group = 0;
+    let (mut group, mut lone) = (0, Words::<T, S>::splat(simd, Default::default()));
     for (sums, added) in body
         .chunks_exact_mut(lanes)
         .zip(input.addend.chunks_exact(lanes))
     {
         prefetch(added.as_ptr().wrapping_add(len));
-        prefetch(sums.as_ptr().wrapping_add(len));
         let sum = Floats::<T, S>::from_slice(simd, added)
             + Floats::<T, S>::from_slice(simd, sums) * input.scale;
         sum.store_slice(sums);
+        if stride == lanes {
+            // Through memory, each vector would wait for the last one's store.
+            lone = lone.max(sum.to_bits() & magnitude_bits::<T>());
+            continue;
+        }
         raise::<S, T>(simd, &mut maxima[start + group..][..lanes], sum);
         group = if group + lanes == stride {
             0
@@ -51,6 +59,7 @@ pub(super) fn add_and_group<S: Simd, T: Real>(
             group + lanes
         };
     }
+    raise::<S, T>(simd, &mut maxima[start..][..lanes], lone.bitcast());
     if !tail.is_empty() {
         let added: Floats<T, S> = load_partial(simd, &input.addend[whole..]);
         let sum = added + load_partial::<S, Floats<T, S>>(simd, tail) * input.scale;
@@ -100,41 +109,53 @@ pub(super) fn key_of<T: Real>(value: T) -> Word<T> {
 
 /// Appends `first` plus the index of each value whose key reaches `bound`.
 ///
-/// Once `k` are in, the later ones that only equal the bound cannot win, and are left out. That
+/// Once `k` are in, the later ones that only equal the bound cannot win, and crowds of them are left out. That
 /// keeps constant input cheap.
 #[inline(always)]
 pub(super) fn gather<S: Simd, T: Real>(
     simd: S,
     values: &[T],
     first: usize,
-    (mut bound, k): (Word<T>, usize),
+    (bound, k): (Word<T>, usize),
     candidates: &mut Vec<u32>,
 ) {
-    let lanes = Words::<T, S>::LEN;
     let (enough, raised) = (candidates.len() + k, bound + low_bits::<T>(1));
-    for (stretch, words) in bytemuck::cast_slice::<T, Word<T>>(values)
-        .chunks(64)
-        .enumerate()
-    {
-        let mut reached = 0u64;
-        for (vector, words) in words.chunks(lanes).enumerate() {
-            let keys = if words.len() == lanes {
-                Words::<T, S>::from_slice(simd, words)
-            } else {
-                load_partial(simd, words)
-            };
-            reached |=
-                (keys & magnitude_bits::<T>()).simd_ge(bound).to_bitmask() << (vector * lanes);
+    let words = bytemuck::cast_slice::<T, Word<T>>(values);
+    for start in (0..words.len()).step_by(64 * STRETCH) {
+        // A branch on each mask would be a guess, so those that are not empty are listed first.
+        let (mut masks, mut count) = ([(0, 0); STRETCH], 0);
+        for place in (start..words.len()).step_by(64).take(STRETCH) {
+            masks[count] = (place, reaching::<S, T>(simd, &words[place..], bound));
+            count += usize::from(masks[count].1 != 0);
         }
-        reached &= u64::MAX >> (64 - words.len());
-        while reached != 0 {
-            candidates.push((first + 64 * stretch) as u32 + reached.trailing_zeros());
-            reached &= reached - 1;
-        }
-        if candidates.len() >= enough {
-            bound = raised;
+        for &(place, mut reached) in &masks[..count] {
+            if reached.count_ones() > FEW_BITS && candidates.len() >= enough {
+                reached = reaching::<S, T>(simd, &words[place..], raised);
+            }
+            while reached != 0 {
+                candidates.push((first + place) as u32 + reached.trailing_zeros());
+                reached &= reached - 1;
+            }
         }
     }
+}
+
+/// A bit for each of the first 64 words, which is set if its key reaches `bound`.
+#[inline(always)]
+fn reaching<S: Simd, T: Real>(simd: S, words: &[Word<T>], bound: Word<T>) -> u64 {
+    let (lanes, mut reached, mut padded) = (Words::<T, S>::LEN, 0, None);
+    let whole = words.first_chunk().unwrap_or_else(|| {
+        let padded = padded.insert([Default::default(); 64]);
+        padded[..words.len()].copy_from_slice(words);
+        padded
+    });
+    for (vector, words) in whole.chunks_exact(lanes).enumerate() {
+        // The first pass asks only for the next addend.
+        prefetch(words.as_ptr().wrapping_add(64 * STRETCH));
+        let keys = Words::<T, S>::from_slice(simd, words) & magnitude_bits::<T>();
+        reached |= keys.simd_ge(bound).to_bitmask() << (vector * lanes);
+    }
+    reached & u64::MAX >> (64 - words.len().min(64))
 }
 
 /// Keeps the `k` candidates of largest magnitude, in order. Ties go to the lower index.

@@ -4,9 +4,9 @@
 use fearless_simd::{Level, prelude::*};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
-use super::{Input, Real, Word, bf16, low_rank, quantize, scan, signs, top_k};
+use super::{Input, Real, Word, bands, bf16, low_rank, quantize, scan, top_k};
 use crate::layout::{
-    Basis, Columns, LowRank, Precision, Quota, RecordFormat, ScanSum, SignFormat, SparseFormat,
+    BandFormat, Basis, Columns, LowRank, Precision, Quota, RecordFormat, ScanSum, SparseFormat,
     Statistic, ValueFormat, WriteMode,
 };
 
@@ -103,8 +103,8 @@ fn every_instruction_set_gives_the_same_bits() {
     }
 }
 
-/// The same for signs, with bands of these numbers of rows.
-fn sign_outputs<T: Real>(level: Level, bands: &[usize], format: SignFormat) -> Vec<u8> {
+/// The same for bands of these numbers of rows.
+fn band_outputs<T: Real>(level: Level, bands: &[usize], format: BandFormat) -> Vec<u8> {
     let mut columns = Columns::default();
     for len in bands.iter().map(|rows| rows * format.width) {
         columns.push_blocks(len, len);
@@ -114,8 +114,8 @@ fn sign_outputs<T: Real>(level: Level, bands: &[usize], format: SignFormat) -> V
         addend: &addend,
         scale: T::of(0.3),
     };
-    let records = signs::encode(level, &mut residual, input, &columns, format).repeat(2);
-    signs::decode(level, &records, &mut sum, &columns, format);
+    let records = bands::encode(level, &mut residual, input, &columns, format).repeat(2);
+    bands::decode(level, &records, &mut sum, &columns, format);
     [
         bytemuck::cast_slice::<u32, u8>(&records),
         bytemuck::cast_slice(&[residual, sum].concat()),
@@ -124,14 +124,34 @@ fn sign_outputs<T: Real>(level: Level, bands: &[usize], format: SignFormat) -> V
 }
 
 #[test]
-fn every_instruction_set_gives_the_same_signs() {
-    for width in [5, 16, 17, 300] {
-        let format = |precision| SignFormat { width, precision };
+fn every_instruction_set_gives_the_same_bands() {
+    for (width, bits) in [
+        (5, 1),
+        (16, 1),
+        (17, 1),
+        (300, 1),
+        (5, 2),
+        (300, 3),
+        (17, 4),
+    ] {
+        let format = |precision| BandFormat {
+            width,
+            bits,
+            precision,
+        };
         let run = |level| {
-            let single = sign_outputs::<f32>(level, &[33, 1], format(Precision::F32));
+            let single = band_outputs::<f32>(
+                level,
+                &[31 + 2 * usize::from(bits == 1), 1],
+                format(Precision::F32),
+            );
             (
                 single,
-                sign_outputs::<f64>(level, &[33, 1], format(Precision::F64)),
+                band_outputs::<f64>(
+                    level,
+                    &[31 + 2 * usize::from(bits == 1), 1],
+                    format(Precision::F64),
+                ),
             )
         };
         let expected = run(Level::new());
@@ -199,11 +219,12 @@ fn every_thread_count_gives_the_same_bits() {
             .unwrap();
         let (level, precision) = (Level::new(), format.precision);
         pool.install(|| {
-            let signs = sign_outputs::<f32>(
+            let signs = band_outputs::<f32>(
                 level,
                 &[128; 5],
-                SignFormat {
+                BandFormat {
                     width: 420,
+                    bits: 1,
                     precision,
                 },
             );

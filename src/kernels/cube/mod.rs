@@ -9,6 +9,7 @@
 // Nor does a kernel have iterator adapters.
 #![allow(clippy::needless_range_loop)]
 
+pub(crate) mod bands;
 pub(crate) mod basis;
 pub(crate) mod bf16;
 pub(crate) mod blocks;
@@ -27,7 +28,6 @@ pub(crate) mod rotated;
 pub(crate) mod scan;
 mod select_long;
 mod select_short;
-pub(crate) mod signs;
 pub(crate) mod sketch;
 pub(crate) mod symmetric;
 #[cfg(all(test, feature = "_checks"))]

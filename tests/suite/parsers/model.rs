@@ -6,7 +6,7 @@ use burn::optim::{AdamConfig, GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn_compress::{BoxError, CompressedOptimizer, CompressedOptimizerConfig, Method, Worker};
 
-pub const MODES: u8 = 10;
+pub const MODES: u8 = 12;
 
 /// Distinct values from -1 to 1.
 pub fn ramp<const D: usize>(dims: [usize; D], phase: usize) -> Tensor<D> {
@@ -37,6 +37,8 @@ pub fn optimizer(mode: u8, worker: &Worker) -> Result<CompressedOptimizer, BoxEr
         "signs",
         "lowrank:1",
         "sparse:0.1",
+        "scaled3",
+        "scaled4",
     ][mode as usize];
     let config = CompressedOptimizerConfig::new(codec.parse()?)
         .with_dense_below(8)

@@ -6,13 +6,13 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use crate::kernels::cube::{
-    basis, bf16, blocks, dense, low_rank, matmul, quantize, rotated, scan, signs, sketch,
+    bands, basis, bf16, blocks, dense, low_rank, matmul, quantize, rotated, scan, sketch,
     symmetric, top_k, unquantize,
 };
 use crate::kernels::cube::{matmul::Operands, rotated::Role};
 use crate::layout::{
-    Basis, BlockCodes, Blocks, Columns, Encoding, LowRank, Precision, Product, Quota, RecordFormat,
-    ScanSum, SignFormat, SparseFormat, Statistic, ValueFormat, Width, WriteMode,
+    BandFormat, Basis, BlockCodes, Blocks, Columns, Encoding, LowRank, Precision, Product, Quota,
+    RecordFormat, ScanSum, SparseFormat, Statistic, ValueFormat, Width, WriteMode,
 };
 
 /// Each with its number of payloads.
@@ -43,7 +43,7 @@ pub(super) fn launch_all(client: &Client, mut done: impl FnMut(&str)) {
         // Lengths that are one too long cannot be read as vectors.
         for extra in [0, 1] {
             calls.quantized(extra);
-            calls.signs(extra);
+            calls.bands(extra);
             calls.low_rank(extra);
             calls.sparse(extra);
             calls.plain(extra);
@@ -99,14 +99,22 @@ impl<F: FnMut(&str)> Calls<'_, F> {
         }
     }
 
-    fn signs(&mut self, extra: usize) {
+    fn bands(&mut self, extra: usize) {
         let (width, precision) = (512 + extra, self.precision);
-        let (format, len) = (SignFormat { width, precision }, 128 * width);
-        let bands = Columns::uniform(1, len);
-        let (records, _) = signs::encode(self.floats(len), 1.0, self.floats(len), &bands, format);
-        self.name(extra, "tile".into());
-        signs::decode(records, self.floats(len), &bands, format);
-        self.name(extra, "overwrite".into());
+        for bits in 1..=4 {
+            let format = BandFormat {
+                width,
+                bits,
+                precision,
+            };
+            let len = format.band_rows() * width;
+            let bands = Columns::uniform(1, len);
+            let (records, _) =
+                bands::encode(self.floats(len), 1.0, self.floats(len), &bands, format);
+            self.name(extra, format!("{bits}bit"));
+            bands::decode(records, self.floats(len), &bands, format);
+            self.name(extra, format!("{bits}bit"));
+        }
     }
 
     fn low_rank(&mut self, extra: usize) {
