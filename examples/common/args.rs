@@ -43,8 +43,12 @@ pub struct Shared {
     pub device: Backend,
 
     /// default, scaled2, scaled3, signs, none, bf16, 1bit, 2bit, 4bit, 8bit, lowrank:RANK, topk, sparse:DENSITY or auto.
-    #[arg(long, default_value_t = Compression::default())]
-    compression: Compression,
+    #[arg(long, default_value = "default")]
+    compression: String,
+
+    /// Each worker steps only its share of the model. The default compression is then scaled3.
+    #[arg(long)]
+    sharded: bool,
 
     /// With the methods updates and outer: steps between two exchanges.
     #[arg(long, value_name = "STEPS", default_value_t = 1)]
@@ -110,7 +114,7 @@ pub struct Shared {
 
     /// Train with each codec in turn, print a table, and draw loss against bytes into this file.
     #[arg(long, value_name = "SVG", num_args = 0..=1, default_missing_value = "compare.svg",
-        conflicts_with_all = ["compression", "checkpoint"])]
+        conflicts_with_all = ["compression", "checkpoint", "sharded"])]
     pub compare: Option<PathBuf>,
 
     /// Also write the results to this file.
@@ -138,7 +142,10 @@ impl Shared {
                 .iter()
                 .map(|name| name.parse())
                 .collect::<Result<_, _>>()?,
-            None => vec![self.compression],
+            None if self.sharded && self.compression.trim().eq_ignore_ascii_case("default") => {
+                vec![Compression::scaled(3)?]
+            }
+            None => vec![self.compression.parse()?],
         };
         if let Some(density) = self.density {
             let top_k = compressions
@@ -155,6 +162,7 @@ impl Shared {
             .with_overlap_steps(self.overlap_steps.unwrap_or(0))
             .with_density_warmup(self.density_warmup)
             .with_block_size(self.block_size)
+            .with_sharding(self.sharded)
             .with_two_level(self.two_level)
             .with_delay(self.delay)
             .with_delayed_agreement(self.delayed_agreement);

@@ -39,6 +39,7 @@ pub(super) fn costs(
 ) -> Result<Vec<Cost>> {
     let policy = &Policy {
         hosts: None,
+        shares: None,
         ..policy.clone()
     };
     let trains_none = !parameters.iter().any(|parameter| parameter.is_trained);

@@ -56,7 +56,7 @@ impl StateWriter<'_> {
             .push(weights::file(MODEL, model, |_, _| true, &ids)?.unwrap_or_else(empty));
         if let Some(optimizer) = optimizer {
             self.files
-                .push(inner::file(OPTIMIZER, optimizer, &parameters, ids));
+                .push(inner::file(OPTIMIZER, optimizer, &parameters, ids, |_| {}));
         }
         Ok(())
     }
@@ -134,7 +134,7 @@ impl ExtraReader<'_> {
         let restore = |optimizer| {
             let parameters = parameters::list(model);
             reader.fetch(OPTIMIZER, |bytes| {
-                inner::restore(optimizer, bytes, &tensors.ids, &parameters)
+                inner::restore(optimizer, inner::read(bytes, &tensors.ids)?, &parameters)
             })
         };
         let optimizer = optimizer.map(restore).transpose()?;

@@ -76,7 +76,9 @@ impl Handover {
             if self.furthest_ranks[0] == worker.rank() {
                 files.extend(packer.shared()?);
             }
-            if !self.is_behind(worker) {
+            if self.is_behind(worker) {
+                files.extend(packer.share(worker.rank(), true)?);
+            } else {
                 files.extend(packer.own_uncompared(worker.rank())?);
             }
             let mut manifest = packer.manifest(progress, home)?;

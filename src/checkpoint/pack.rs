@@ -11,7 +11,7 @@ use super::job::extra_prefix;
 use super::manifest::Manifest;
 use super::state::inner::{self, OPTIMIZER, optimizer_of};
 use super::state::weights::{self, MODEL, model_of};
-use super::state::{Layout, Stateful};
+use super::state::{Layout, Stateful, share};
 use super::{Job, StateWriter};
 use crate::compat::apply_running_updates;
 use crate::model::parameters;
@@ -106,7 +106,8 @@ impl<'a, M: Module> Packer<'a, M> {
 
     /// The files that are the same on all ranks.
     pub fn shared(&self) -> Result<Vec<File>> {
-        let optimizer = (!self.is_local()).then(|| OPTIMIZER.into());
+        let optimizer =
+            (!self.is_local() && !self.layout.policy.is_sharded).then(|| OPTIMIZER.into());
         self.files(
             None,
             MODEL.into(),
@@ -138,6 +139,12 @@ impl<'a, M: Module> Packer<'a, M> {
         })
     }
 
+    /// Under sharding, no other rank has this state, so it counts even if this rank `is_behind` by a step.
+    pub fn share(&self, rank: usize, is_behind: bool) -> Result<Option<File>> {
+        let file = || share::file(self.job, (rank, is_behind), &self.layout, self.ids.clone());
+        self.layout.policy.is_sharded.then(file).transpose()
+    }
+
     fn is_left_out(&self, path: &str) -> bool {
         self.layout
             .left_out
@@ -164,7 +171,11 @@ impl<'a, M: Module> Packer<'a, M> {
                 job.inner,
                 &layout.parameters,
                 self.ids.clone(),
+                |_| {},
             ));
+        }
+        if let Some(rank) = rank {
+            files.extend(self.share(rank, false)?);
         }
         let mut writer = StateWriter {
             rank,

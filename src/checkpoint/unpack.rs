@@ -1,6 +1,9 @@
 //! Turns a checkpoint's files into one rank's state. Nothing changes until each rank has checked its share.
 
+use std::collections::HashMap;
+
 use burn::module::Module;
+use burn::optim::ModuleOptimizer;
 use serde::de::DeserializeOwned;
 
 use super::file::from_cbor;
@@ -8,6 +11,7 @@ use super::mean_steps::MeanSteps;
 use super::reader::StateReader;
 use super::regroup::regroup;
 use super::state::inner::{self, OPTIMIZER, optimizer_of};
+use super::state::share::{self, Arrays};
 use super::state::weights::{MODEL, SavedTensors, model_of};
 use super::state::{BASE, Layout, Stateful};
 use super::{ExtraReader, Job, Snapshot, manifest, switch};
@@ -44,11 +48,12 @@ pub(super) fn unpack<M: Module, P: DeserializeOwned>(
         (manifest.chosen_compression).filter(|_| manifest.compression == policy.compression);
     let is_switch = manifest.method != method;
     // 1-bit Adam must learn its variance in a warm-up of its own.
-    let policy = match is_switch && method == Method::OneBitAdam {
+    let mut policy = match is_switch && method == Method::OneBitAdam {
         true => policy.after(0, None),
         false => policy.after(manifest.warmup_steps, chosen),
     };
     let parameters = parameters::list(model);
+    policy.shares = policy.shares_of(&parameters, job.inner);
     let layout = Layout {
         slots: policy.slots(&parameters),
         parameters,
@@ -67,18 +72,11 @@ pub(super) fn unpack<M: Module, P: DeserializeOwned>(
             .into_iter()
             .for_each(|position| tensors.tensors[position] = None);
     }
-    let restore = |bytes| inner::restore(job.inner, bytes, &tensors.ids, &layout.parameters);
-    let inner = match (manifest.method.is_local(), method.is_local()) {
-        (true, true) => {
-            let own =
-                reader.fetch_own(|rank| Some(optimizer_of(reader.part_for(rank))), restore)?;
-            own.expect("every rank has a file")
-        }
-        (true, false) => reader.fetch(&optimizer_of(reader.parts[0]), restore)?,
-        (false, _) => reader.fetch(OPTIMIZER, restore)?,
-    };
+    let (inner, mut arrays) = read_inner(&reader, job, &tensors.ids, &layout)?;
     features.decay.compare(job.inner, &reader, &layout)?;
     let mut reducer = job.reducer.load(&reader, &layout)?;
+    reducer.clipper.deferred =
+        arrays.deferred(std::mem::take(&mut reducer.clipper.deferred), &layout);
     let (mut state, unsent) = match is_switch {
         true => switch::switch(
             &reader,
@@ -108,8 +106,11 @@ pub(super) fn unpack<M: Module, P: DeserializeOwned>(
         } else if let Some(MeanSteps { weights, local }) = steps.take() {
             state.local = Some(local);
             weights
-        } else {
+        } else if layout.policy.is_sharded {
+            state.exact = worker.abort_on_error(arrays.exact(&loaded, &layout))?;
             Vec::new()
+        } else {
+            worker.abort_on_error(arrays.exact(&loaded, &layout))?
         };
         let buffers = features.buffers.list(&loaded, &[]);
         let started = features.buffers.start_sums(&loaded, &buffers);
@@ -132,6 +133,37 @@ pub(super) fn unpack<M: Module, P: DeserializeOwned>(
         run: manifest.run,
         progress,
     })
+}
+
+/// Collective. The inner optimizer with its saved state, and what shares hold beside that.
+fn read_inner(
+    reader: &StateReader,
+    job: &Job,
+    ids: &HashMap<u64, u64>,
+    layout: &Layout,
+) -> Result<(ModuleOptimizer, Arrays)> {
+    let (was_local, shares) = (reader.manifest.method.is_local(), share::names_in(reader));
+    let whole = if was_local {
+        optimizer_of(reader.parts[0])
+    } else {
+        OPTIMIZER.into()
+    };
+    if !shares.is_empty() || layout.policy.is_sharded {
+        let names = if shares.is_empty() {
+            vec![&*whole]
+        } else {
+            shares
+        };
+        return share::load(job.inner, (reader, &names), ids, layout);
+    }
+    let restore = |bytes| inner::restore(job.inner, inner::read(bytes, ids)?, &layout.parameters);
+    let inner = if was_local && job.features.settings.method.is_local() {
+        let own = reader.fetch_own(|rank| Some(optimizer_of(reader.part_for(rank))), restore)?;
+        own.expect("every rank has a file")
+    } else {
+        reader.fetch(&whole, restore)?
+    };
+    Ok((inner, Arrays::default()))
 }
 
 /// Collective. The shared model with this rank's own tensors laid over it. On other ranks than were saved,

@@ -68,6 +68,13 @@ pub(crate) struct Stage {
     pub quota: usize,
 }
 
+impl Stage {
+    pub const PLAIN: Self = Self {
+        top_k_values: ValueFormat::Bf16,
+        quota: 1,
+    };
+}
+
 /// One stage of one tensor.
 #[derive(Clone, Copy)]
 pub(crate) struct Subject<'a> {
@@ -153,10 +160,7 @@ impl Compression {
         Choice {
             compression: self,
             precision,
-            stage: Stage {
-                top_k_values: ValueFormat::Bf16,
-                quota: 1,
-            },
+            stage: Stage::PLAIN,
             width: 0,
         }
     }

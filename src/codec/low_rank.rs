@@ -7,6 +7,10 @@ use crate::{Error, Result};
 const MAX_RANK: usize = 256;
 
 impl Compression {
+    pub(crate) fn is_low_rank(self) -> bool {
+        Self::new(&LowRankFamily, self.parameter) == self
+    }
+
     /// PowerSGD: sends each matrix as `rank` pairs of a column and a row, from 1 to 256.
     ///
     /// A large matrix takes far less than a bit for each value, and a step takes five exchanges in

@@ -180,7 +180,13 @@ impl Clipper {
     }
 
     /// Gives the `means` of a sum their true size, as far as the limit on all of them allows.
-    pub(super) fn finish(&mut self, means: &mut Flat, terms: &Terms) -> Result<()> {
+    /// `whole_norm` turns the norm of this rank's means into that of all.
+    pub(super) fn finish(
+        &mut self,
+        means: &mut Flat,
+        terms: &Terms,
+        whole_norm: impl FnOnce(f64) -> Result<f64>,
+    ) -> Result<()> {
         (self.units, self.peak) = (terms.units.clone(), terms.peak);
         let estimate = terms.estimates.get(&None).map(|estimate| estimate.norm);
         if !terms.has_mean {
@@ -200,6 +206,7 @@ impl Clipper {
                         .enumerate()
                         .filter_map(whole)
                         .fold(0.0, f64::hypot);
+                    let decoded = whole_norm(decoded)?;
                     let is_far = |estimate: &f64| {
                         !(1.0 / SKETCH_SLACK..=SKETCH_SLACK).contains(&(decoded / estimate))
                     };

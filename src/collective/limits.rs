@@ -103,7 +103,7 @@ fn estimate(all: &[(f64, &SentSketch)]) -> Estimate {
 }
 
 /// Unlike `hypot`, it has the same bits on every platform.
-fn norm_of(values: &[f64]) -> f64 {
+pub(super) fn norm_of(values: &[f64]) -> f64 {
     let unit = values
         .iter()
         .fold(f64::MIN_POSITIVE, |unit, value| unit.max(value.abs()));

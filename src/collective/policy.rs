@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use burn::module::ParamGroup;
+use burn::optim::ModuleOptimizer;
 use serde::{Deserialize, Serialize};
 
-use super::{Contribution, Share};
+use super::{Contribution, Share, Shares};
 use crate::codec::{Choice, Stage, Subject};
 use crate::comm::Hosts;
-use crate::model::Parameter;
+use crate::model::{Parameter, probe};
 use crate::reduce::{Seat, Sizes, Slot, TensorSpec, Weighting};
 use crate::{Compression, Error, Result, ValueFormat};
 
@@ -49,6 +50,10 @@ pub(crate) struct Policy {
     pub ranks: usize,
     /// With two levels, unless every rank has a host to itself.
     pub hosts: Option<Arc<Hosts>>,
+    /// Whether each owner steps its own share. A lone worker's is the whole.
+    pub is_sharded: bool,
+    /// Under sharding, once a step or a load has seen the model.
+    pub shares: Option<Arc<Shares>>,
     /// What `set_compression` or `auto` has put in place of `compression`.
     pub chosen: Option<Compression>,
     /// The sums so far, those before a restore included. The warm-ups follow this count.
@@ -98,29 +103,69 @@ impl Policy {
 
     /// A text that differs between ranks if any parameter's next compression does.
     pub(super) fn summary(&self, parameters: &[Parameter]) -> String {
+        let shares = (self.shares.as_ref()).map_or(String::new(), |shares| {
+            format!(" with shares {:08x}", shares.checksum())
+        });
         if self.groups.is_empty() {
-            return self.current().to_string();
+            return format!("{}{shares}", self.current());
         }
         let name = |parameter| self.compression_of(parameter).to_string();
         let names: Vec<_> = parameters.iter().map(name).collect();
         let hash = crc32fast::hash(names.join(" ").as_bytes());
-        format!("{} with groups {hash:08x}", self.current())
+        format!("{} with groups {hash:08x}{shares}", self.current())
     }
 
     /// The parameters' places in the next exchange.
     pub fn slots(&self, parameters: &[Parameter]) -> Vec<Slot> {
+        self.slots_under(parameters, |parameter| self.compression_of(parameter))
+    }
+
+    /// Under sharding, their places on the way back. That comes after the optimizer, where signs cost next to nothing.
+    pub(super) fn slots_back(&self, parameters: &[Parameter], is_exact: bool) -> Vec<Slot> {
+        self.slots_under(parameters, |parameter| {
+            match is_exact || self.compression_of(parameter) == Compression::none() {
+                true => Compression::none(),
+                false => Compression::signs(),
+            }
+        })
+    }
+
+    /// Who is to own what under sharding.
+    pub fn shares_of(
+        &self,
+        parameters: &[Parameter],
+        inner: &ModuleOptimizer,
+    ) -> Option<Arc<Shares>> {
+        let (rails, sizes) = (self.rails(parameters), (self.sizes, self.owners()));
+        let may_be_cut = |one: &Parameter| probe::is_elementwise(inner, one);
+        self.is_sharded
+            .then(|| Shares::new(parameters, &rails, sizes, may_be_cut).into())
+    }
+
+    fn rails(&self, parameters: &[Parameter]) -> Vec<usize> {
+        let count = self.hosts.as_ref().map_or(1, |hosts| hosts.rails());
+        share_out(parameters.iter().map(Parameter::len), count)
+    }
+
+    fn slots_under(
+        &self,
+        parameters: &[Parameter],
+        compression: impl Fn(&Parameter) -> Compression,
+    ) -> Vec<Slot> {
         let spec = |parameter: &Parameter| TensorSpec {
             shape: parameter.shape.clone(),
             precision: parameter.precision(),
-            codecs: self.codecs(parameter),
+            codecs: self.codecs(parameter, compression(parameter)),
         };
-        let mut slots = Slot::list(parameters.iter().map(spec), self.sizes, self.owners());
+        let (specs, owners) = (Vec::from_iter(parameters.iter().map(spec)), self.owners());
+        let placed = self
+            .shares
+            .as_ref()
+            .and_then(|shares| shares.slots(&specs, self.sizes, owners));
+        let mut slots = placed.unwrap_or_else(|| Slot::list(specs.into_iter(), self.sizes, owners));
         if let Some(hosts) = &self.hosts {
             let host = hosts.host_of(self.rank);
-            for (slot, rail) in slots.iter_mut().zip(share_out(
-                parameters.iter().map(Parameter::len),
-                hosts.rails(),
-            )) {
+            for (slot, rail) in slots.iter_mut().zip(self.rails(parameters)) {
                 let is_leader = hosts.leader(host, rail) == self.rank;
                 slot.seat = Some(Seat {
                     host,
@@ -148,12 +193,11 @@ impl Policy {
         }
     }
 
-    fn codecs(&self, parameter: &Parameter) -> [Choice; 2] {
+    fn codecs(&self, parameter: &Parameter, compression: Compression) -> [Choice; 2] {
         let precision = parameter.precision();
         if parameter.len() < self.sizes.dense_below || self.owners() == 1 {
             return [Compression::none().plain(precision); 2];
         }
-        let compression = self.compression_of(parameter);
         let (shape, block) = (&parameter.shape, self.sizes.block);
         [1, self.gather_quota.min(self.owners())].map(|quota| {
             let stage = Stage {

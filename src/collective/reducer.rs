@@ -6,17 +6,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Sender;
 
 use super::agreement::{self, AgreedModel, Offer};
-use super::limits::SentSketch;
+use super::limits::{SentSketch, norm_of};
 use super::pending::Stage;
+use super::store::SharedPlan;
 use super::summation::StepFlags;
 use super::{
     Clipper, Contribution, Delivery, NonzeroMask, Outcome, PendingSum, Policy, Proposal,
-    ResidualStore, Residuals, Share, Skip, Speculation, Start, Stats, Summation,
+    ResidualStore, Residuals, Share, Shares, Skip, Speculation, Start, Stats, Summation,
 };
 use crate::comm::{Call, Description, Hosts, Membership, lock, odd_one_out};
 use crate::model::edits::Edit;
 use crate::model::{Flat, Parameter, parameters};
-use crate::reduce::{Residual, Slot, SumPlan, Work};
+use crate::reduce::{Halves, Residual, Slot, SumPlan, Work};
 use crate::{Compression, Error, Result, Worker};
 
 /// How far [`Reducer::held_back`] may overstate what a heavy rank has held back. From twice on, the
@@ -35,6 +36,8 @@ pub(crate) struct Reducer {
     stop_wish: Arc<AtomicBool>,
     flags: StepFlags,
     store: ResidualStore,
+    /// Under sharding, the plan of the way back.
+    way_back: SharedPlan,
     mask: Option<NonzeroMask>,
     clipper: Clipper,
     /// The model that the mask and the clipper are for.
@@ -62,6 +65,7 @@ pub(crate) struct ReducerState {
     pub counts: Counts,
     pub exchanges: u64,
     pub chosen: Option<Compression>,
+    pub shares: Option<Arc<Shares>>,
     pub residuals: Vec<Residual>,
     pub mask: Flat,
     pub clipper: Clipper,
@@ -92,6 +96,7 @@ impl Reducer {
             stop_wish: Arc::default(),
             flags: StepFlags::default(),
             store: ResidualStore::default(),
+            way_back: SharedPlan::default(),
             speculation: Speculation::default(),
             agreed_model: AgreedModel::default(),
             work: Work::default(),
@@ -203,6 +208,9 @@ impl Reducer {
         (summation.residuals, summation.exchange) =
             (Arc::clone(&self.store.plan), self.policy.exchanges);
         summation.clipping = self.clipper.terms(self.policy.has_mean_gradient);
+        if self.policy.is_sharded {
+            summation.schedule.halves = Halves::Scatter;
+        }
         summation
     }
 
@@ -295,7 +303,11 @@ impl Reducer {
                 };
                 (self.last_share, self.replaced) = (sum.share, sum.replaced);
                 self.work += sum.work;
-                let clip = |means| self.clipper.finish(means, &sum.clipping);
+                let whole_norm = |own| match self.policy.is_sharded {
+                    true => Ok(norm_of(&worker.all_gather(Call::Update, Ok(own))?)),
+                    false => Ok(own),
+                };
+                let clip = |means| self.clipper.finish(means, &sum.clipping, whole_norm);
                 let clipped = worker.abort_on_error(sum.results.as_mut().map_or(Ok(()), clip));
                 (clipped.map(|()| sum.results), false)
             }
@@ -315,6 +327,58 @@ impl Reducer {
             }
             Err(skip) => self.skip(skip, worker).map(|()| None),
         }
+    }
+}
+
+/// The second half of a sharded step.
+impl Reducer {
+    pub fn set_shares(&mut self, shares: Option<Arc<Shares>>) {
+        self.policy.shares = shares;
+    }
+
+    /// The way back of a sum that has been agreed on, before that sum moves any warm-up on.
+    pub fn way_back(&self, sum: &Summation, parameters: &[Parameter]) -> Summation {
+        sum.way_back(self.policy.slots_back(parameters, false), &self.way_back)
+    }
+
+    /// A way back with no codec, for the parameters that are `active`.
+    pub fn exact_way_back(
+        &self,
+        parameters: &[Parameter],
+        active: Vec<bool>,
+        has_gpu: bool,
+    ) -> Summation {
+        let mut sum = self.summation(Call::Flush, parameters);
+        (sum.schedule.active, sum.schedule.has_gpu) = (active, has_gpu);
+        sum.way_back(
+            self.policy.slots_back(parameters, true),
+            &SharedPlan::default(),
+        )
+    }
+
+    /// Collective. Gives every rank all owners' `stripes`.
+    pub fn gather(
+        &mut self,
+        mut way_back: Summation,
+        stripes: Flat,
+        parameters: &[Parameter],
+        worker: &Worker,
+    ) -> Result<Flat> {
+        way_back.set_late_values(Ok((stripes, Flat::new())), parameters, &self.policy);
+        let sum = way_back.run(worker)?;
+        self.work += sum.work;
+        sum.results.map_err(|skip| match skip {
+            Skip::NonFinite { path, .. } => Error::parameter(
+                &path,
+                "has overflowed in the inner optimizer's step; lower the learning rate",
+            ),
+            Skip::NoSamples => unreachable!("only an agreement counts samples"),
+        })
+    }
+
+    /// For a step whose way back has failed.
+    pub fn take_exchange_back(&mut self) {
+        self.policy.exchanges = self.policy.exchanges.saturating_sub(1);
     }
 }
 
@@ -467,7 +531,11 @@ impl Reducer {
                 .deferred
                 .get_mut(index)
                 .into_iter()
-                .for_each(|deferred| edit.spare(deferred));
+                .for_each(|deferred| match self.policy.is_sharded {
+                    // An owner has only its share of that.
+                    true => *deferred = None,
+                    false => edit.spare(deferred),
+                });
         }
         let (mut plan, indices) = (
             self.store.idle(worker)?,
@@ -515,6 +583,7 @@ impl Reducer {
             counts: self.counts,
             exchanges,
             chosen,
+            shares: self.policy.shares.clone(),
             residuals,
             mask,
             clipper: self.clipper.clone(),
@@ -523,7 +592,8 @@ impl Reducer {
 
     pub fn restore(&mut self, state: ReducerState, parameters: &[Parameter], worker: &Worker) {
         self.reset_residuals(worker);
-        self.counts = state.counts;
+        (self.counts, self.policy.shares, self.way_back) =
+            (state.counts, state.shares, SharedPlan::default());
         (self.policy.exchanges, self.policy.chosen) = (state.exchanges, state.chosen);
         self.store = ResidualStore::new(state.residuals, parameters, &self.policy);
         if let Some(mask) = &self.mask {

@@ -10,7 +10,7 @@ use burn::tensor::Tensor;
 use bytes::Bytes;
 
 use crate::comm::{Bulk, Hosts};
-use crate::reduce::{Reduction, SumPlan};
+use crate::reduce::{Halves, Reduction, SumPlan};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +54,7 @@ pub(super) struct Relay<'r, 'b> {
     /// The leg of each exchange under way.
     under_way: VecDeque<usize>,
     accepted: usize,
-    /// A few bytes for every rank, until the first stripes have taken them along.
+    /// A few bytes for every rank, until the first messages have taken them along.
     note: Option<&'r [u8]>,
     /// Whether the next messages to arrive end in such notes.
     awaits_notes: bool,
@@ -84,9 +84,17 @@ impl<'r, 'b> Relay<'r, 'b> {
             awaits_notes: false,
             notes: Vec::new(),
         };
-        let hops: &[Hop] = match hosts.rails() {
-            1 => &[Hop::Stripes, Hop::Sums],
-            _ => &[Hop::ToLeader, Hop::Stripes, Hop::Sums, Hop::FromLeader],
+        let [scatter, gather]: [&[Hop]; 2] = match hosts.rails() {
+            1 => [&[Hop::Stripes], &[Hop::Sums]],
+            _ => [
+                &[Hop::ToLeader, Hop::Stripes],
+                &[Hop::Sums, Hop::FromLeader],
+            ],
+        };
+        let hops = match plan.halves() {
+            Halves::Both => [scatter, gather].concat(),
+            Halves::Scatter => scatter.into(),
+            Halves::Gather => gather.into(),
         };
         relay.legs = hops.iter().map(|&hop| relay.leg(hop, size)).collect();
         relay
@@ -235,11 +243,18 @@ impl<'r, 'b> Relay<'r, 'b> {
     /// Takes the messages of the oldest exchange, and moves on every wave that it can.
     fn take(&mut self, mut messages: Vec<Bytes>) -> Result<()> {
         if std::mem::take(&mut self.awaits_notes) {
-            let start = self.plan.stripe_bytes(0);
             // A note is copied, so that it does not keep the whole message in memory.
-            let cut_off =
-                |message: &mut Bytes| message.split_off(start.min(message.len())).to_vec().into();
-            self.notes = messages.iter_mut().map(cut_off).collect();
+            let cut_off = |(message, lens): (&mut Bytes, &VecDeque<usize>)| {
+                message
+                    .split_off(lens[0].min(message.len()))
+                    .to_vec()
+                    .into()
+            };
+            self.notes = messages
+                .iter_mut()
+                .zip(&self.legs[0].expected)
+                .map(cut_off)
+                .collect();
         }
         let leg = &mut self.legs[self.under_way.pop_front().expect("it was sent")];
         for (sender, mut message) in messages.into_iter().enumerate() {
@@ -262,7 +277,11 @@ impl<'r, 'b> Relay<'r, 'b> {
                 let (mut all, lens) = (sums.remove(0), self.plan.sum_bytes(self.accepted));
                 sums.extend(lens.into_iter().map(|len| all.split_to(len)));
             }
-            self.reduction.accept(self.plan, self.accepted, sums)?;
+            match self.legs[last].hop {
+                Hop::Stripes if sums.is_empty() => {}
+                Hop::Stripes => self.reduction.keep_sums(self.plan, self.accepted, sums)?,
+                _ => self.reduction.accept(self.plan, self.accepted, sums)?,
+            }
             self.accepted += 1;
         }
         Ok(())
@@ -302,6 +321,11 @@ impl<'r, 'b> Relay<'r, 'b> {
                 let note = self.note.take().unwrap_or_default();
                 let stripes = self.reduction.scatter.stripes(self.plan, wave, note)?;
                 stripes.into_iter().map(Bytes::from).collect()
+            }
+            Hop::Sums if leg == 0 => {
+                let mut message = self.reduction.own_stripes(self.plan, wave)?;
+                message.extend_from_slice(self.note.take().unwrap_or_default());
+                to_all(message)
             }
             Hop::Sums => to_all(self.reduction.sum(self.plan, wave, bytes_of(arrived))?),
             Hop::FromLeader => to_all(bytes_of(arrived).concat()),

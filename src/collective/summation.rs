@@ -17,7 +17,8 @@ use crate::compat::for_another_thread;
 use crate::layout::Precision;
 use crate::model::{Flat, Parameter};
 use crate::reduce::{
-    Factoring, Reduction, Residual, Schedule, Sizes, Slot, SumPlan, TensorSpec, Weighting, Work,
+    Factoring, Halves, Reduction, Residual, Schedule, Sizes, Slot, SumPlan, TensorSpec, Weighting,
+    Work,
 };
 use crate::{Compression, Result, Worker};
 
@@ -202,6 +203,19 @@ impl Summation {
         });
     }
 
+    /// The second half of this sum, which has only its first. It goes on from `plan`, if that is of an earlier one.
+    pub(super) fn way_back(&self, slots: Vec<Slot>, plan: &SharedPlan) -> Self {
+        Self {
+            schedule: Schedule {
+                halves: Halves::Gather,
+                ..self.schedule.clone()
+            },
+            residuals: Arc::clone(plan),
+            hosts: self.hosts.clone(),
+            ..Self::new(Flat::new(), slots, self.bucket_len, self.device.clone())
+        }
+    }
+
     /// Waits for the device, so that another thread can take the values.
     pub(super) fn released(mut self) -> Result<Self> {
         self.values = for_another_thread(self.values);
@@ -220,12 +234,19 @@ impl Summation {
             .split_off_exact(worker)
             .map(|exact| exact.run(worker))
             .transpose()?;
+        let slots = (exact.is_some() && self.schedule.halves == Halves::Scatter)
+            .then(|| self.slots.clone());
         let mut sum = self.run_with_codecs(worker)?;
         if let Some(exact) = exact {
             sum.work.payload_bytes += exact.work.payload_bytes;
             sum.work.dense_payload_bytes += exact.work.dense_payload_bytes;
             sum.work.exchange_time += exact.work.exchange_time;
-            if let (Ok(results), Ok(exact)) = (&mut sum.results, exact.results) {
+            if let (Ok(results), Ok(mut exact)) = (&mut sum.results, exact.results) {
+                for (exact, slot) in exact.iter_mut().zip(slots.into_iter().flatten()) {
+                    *exact = exact
+                        .take()
+                        .and_then(|whole| slot.own_part_of(whole, worker.rank()));
+                }
                 results.resize(exact.len(), None);
                 for (result, exact) in results.iter_mut().zip(exact) {
                     *result = exact.or(result.take());

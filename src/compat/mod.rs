@@ -31,4 +31,4 @@ pub(crate) use load_errors::fail_load;
 pub(crate) use metric_logger::PerEpochLogger;
 pub(crate) use optimizer_state::OptimizerState;
 pub(crate) use running_state::{FloatSnapshot, apply_running_updates};
-pub(crate) use trial_step::{Trial, trial_step};
+pub(crate) use trial_step::{Trial, step_alone, trial_step, without_state};

@@ -10,10 +10,11 @@ use super::device::catch_fault;
 use crate::BoxError;
 
 /// Burn's record of an optimizer. Every name starts with a parameter's id.
+#[derive(Default)]
 pub(crate) struct OptimizerState {
     pub tensors: Vec<burn_pack::Tensor>,
-    scalars: BTreeMap<String, Scalar>,
-    paths: BTreeMap<String, String>,
+    pub scalars: BTreeMap<String, Scalar>,
+    pub paths: BTreeMap<String, String>,
 }
 
 impl OptimizerState {

@@ -1,7 +1,8 @@
-//! Finds out what an optimizer does with a parameter, by a step on a stand-in. Burn shows neither
-//! an optimizer's groups nor the shapes of its state.
+//! Steps an optimizer on a stand-in for one parameter. That also shows the optimizer's groups and the
+//! shapes of its state, which Burn hides.
 
 use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::{GradientsParams, ModuleOptimizer, OptimizerRecord};
 use burn::tensor::{DType, Device, Shape, Tensor, TensorData};
 
@@ -14,10 +15,10 @@ pub(crate) struct Trial {
 }
 
 /// The weights and the optimizer after a first step in f32.
-/// Returns `None` for a shape with no dimensions or over five, and panics if the optimizer does.
+/// Returns `None` for a shape with no dimensions, and panics if the optimizer does.
 pub(crate) fn trial_step(
     optimizer: &ModuleOptimizer,
-    (path, id): (&str, ParamId),
+    name: (&str, ParamId),
     (shape, device): (Shape, &Device),
     Trial {
         weight,
@@ -25,22 +26,47 @@ pub(crate) fn trial_step(
         rate,
     }: Trial,
 ) -> Option<(TensorData, ModuleOptimizer)> {
-    let mut fresh = optimizer.clone().load_record(OptimizerRecord::default());
+    let mut fresh = without_state(optimizer);
+    let full = |value| Tensor::full([shape.num_elements()], value, (device, DType::F32));
+    let weights = step_alone(
+        &mut fresh,
+        rate.into(),
+        name,
+        &shape,
+        [weight, gradient].map(full),
+    )?;
+    Some((weights.into_data(), fresh))
+}
+
+pub(crate) fn without_state(optimizer: &ModuleOptimizer) -> ModuleOptimizer {
+    optimizer.clone().load_record(OptimizerRecord::default())
+}
+
+/// Steps flat weights on their gradient, as if they were the parameter of that path and id, in that shape.
+/// Returns `None` for a number of dimensions that Burn's optimizers do not take.
+pub(crate) fn step_alone(
+    optimizer: &mut ModuleOptimizer,
+    rate: ModuleLearningRate,
+    (path, id): (&str, ParamId),
+    shape: &Shape,
+    [weights, gradient]: [Tensor<1>; 2],
+) -> Option<Tensor<1>> {
     macro_rules! step {
         ($($dims:literal)+) => {
             match shape.num_dims() {
                 $($dims => {
-                    let full = |value| Tensor::<$dims>::full(shape.clone(), value, (device, DType::F32));
-                    let (path, param) = (path.into(), Param::initialized(id, full(weight).autodiff()));
+                    let weights: Tensor<$dims> = weights.reshape(shape.clone());
+                    let (path, param) = (path.into(), Param::initialized(id, weights.autodiff()));
                     let mut gradients = GradientsParams::new();
-                    gradients.register(id, full(gradient));
-                    fresh.step(rate, StandIn { path, param }, gradients).param.to_data()
+                    gradients.register::<$dims>(id, gradient.reshape(shape.clone()));
+                    let stepped = optimizer.step(rate, StandIn { path, param }, gradients).param.val();
+                    stepped.without_autodiff().reshape([shape.num_elements()])
                 })+
                 _ => return None,
             }
         };
     }
-    Some((step!(1 2 3 4 5), fresh))
+    Some(step!(1 2 3 4 5 6 7 8))
 }
 
 /// A module with one parameter, at any path.

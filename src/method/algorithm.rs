@@ -64,6 +64,9 @@ pub(crate) trait Algorithm: Send {
         Ok(())
     }
 
+    /// Hears that the user may have replaced the inner optimizer.
+    fn note_lent_inner(&mut self) {}
+
     /// Waits for a sum in the background. No rank needs to be told of its error, since either all
     /// ranks have it or this one has left the job.
     fn finish_sum(&mut self, _reducer: &mut Reducer, _worker: &Worker) -> Result<()> {
@@ -141,7 +144,7 @@ pub(crate) struct Standing {
     pub moved: Option<Vec<bool>>,
 }
 
-/// A method's own state, which is the same on every rank but for the local state.
+/// A method's own state, which is the same on every rank but for its last two fields.
 #[derive(Default)]
 pub(crate) struct State {
     /// The steps that have gone into the arrays, or into the local state.
@@ -150,6 +153,8 @@ pub(crate) struct State {
     pub arrays: Vec<(&'static str, Flat)>,
     /// A method with local steps has this between two exchanges.
     pub local: Option<LocalState>,
+    /// Under sharding, this rank's stripe of each parameter's exact weights, if it has stepped them.
+    pub exact: Flat,
 }
 
 /// `N` tensors for each parameter of one model. They start afresh for another model, which a step
@@ -194,7 +199,7 @@ impl<const N: usize> Arrays<N> {
         State {
             age: own.age,
             arrays: self.names.into_iter().zip(own.flats.clone()).collect(),
-            local: None,
+            ..State::default()
         }
     }
 

@@ -7,8 +7,10 @@ pub(crate) mod local;
 mod local_state;
 pub(crate) mod one_bit_adam;
 pub(crate) mod outer;
+pub(crate) mod pieces;
 mod replica;
 mod round;
+pub(crate) mod sharded;
 pub(crate) mod updates;
 
 use std::fmt;

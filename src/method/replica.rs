@@ -2,10 +2,12 @@
 
 use burn::module::Module;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::optim::{GradientsParams, ModuleOptimizer};
-use burn::tensor::DType;
+use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::tensor::{DType, Tensor};
 
-use crate::model::{Flat, Parameter, are_present, parameters, ties};
+use crate::compat::step_alone;
+use crate::model::{Flat, Parameter, are_present, parameters, probe, ties};
+use crate::ops::{flat, scan};
 use crate::{Result, Worker};
 
 pub(crate) trait Replica {
@@ -16,6 +18,15 @@ pub(crate) trait Replica {
 
     fn step_inner(&mut self, gradients: Flat) -> Result<()>;
 
+    /// Steps the inner optimizer on one parameter's `weights` and gradient, which may be a piece of it.
+    /// The model stays as it is.
+    fn step_piece(&mut self, index: usize, weights_and_gradient: [Tensor<1>; 2]) -> Tensor<1>;
+
+    fn inner(&mut self) -> &mut ModuleOptimizer;
+
+    /// Whether [`step_inner`](Self::step_inner) does nothing but step the inner optimizer.
+    fn steps_plainly(&self) -> Result<bool>;
+
     /// If the call fails later, its caller gets back the model as it is now.
     fn keep_copy(&mut self);
 
@@ -23,17 +34,20 @@ pub(crate) trait Replica {
     fn keep_inner(&mut self);
 }
 
+type Optimize<M> = fn(M, &mut ModuleOptimizer, ModuleLearningRate, GradientsParams) -> M;
+
 /// How the inner optimizer is to step.
 pub(crate) struct Stepper<M> {
     pub rate: ModuleLearningRate,
-    pub optimize: fn(M, &mut ModuleOptimizer, ModuleLearningRate, GradientsParams) -> M,
+    /// What the user has put in place of the optimizer's own step.
+    pub optimize: Option<Optimize<M>>,
 }
 
 impl<M: Module> Stepper<M> {
     pub fn plain(rate: impl Into<ModuleLearningRate>) -> Self {
         Self {
             rate: rate.into(),
-            optimize: |model, inner, rate, gradients| inner.step(rate, model, gradients),
+            optimize: None,
         }
     }
 }
@@ -104,7 +118,10 @@ impl<'a, M: Module> LiveReplica<'a, M> {
         let gradients = parameters::restore_gradients(self.model(), parameters, gradients);
         let gradients = self.worker.abort_on_error(gradients)?;
         let Stepper { rate, optimize } = &self.stepper;
-        let step = |model| optimize(model, self.inner, rate.clone(), gradients);
+        let step = |model| match optimize {
+            Some(optimize) => optimize(model, self.inner, rate.clone(), gradients),
+            None => self.inner.step(rate.clone(), model, gradients),
+        };
         self.model = self.model.take().map(step);
         Ok(())
     }
@@ -133,6 +150,63 @@ impl<M: Module> Replica for LiveReplica<'_, M> {
         self.cast(&chosen, &widened)?;
         self.optimize(gradients, &widened)?;
         self.cast(&chosen, self.parameters)
+    }
+
+    fn step_piece(&mut self, index: usize, both: [Tensor<1>; 2]) -> Tensor<1> {
+        let (parameter, float) = (&self.parameters[index], both[0].dtype());
+        let wide = self.wide.filter(|&wide| parameter.is_narrower_than(wide));
+        let shape = probe::piece_shape(&parameter.shape, both[0].dims()[0]);
+        let both = both.map(|flat| flat::cast(flat, wide.unwrap_or(parameter.dtype)));
+        let stepped = step_alone(
+            self.inner,
+            self.stepper.rate.clone(),
+            (&parameter.path, parameter.id),
+            &shape,
+            both,
+        );
+        flat::cast(
+            stepped.expect("Burn steps tensors of one to eight dimensions"),
+            float,
+        )
+    }
+
+    fn inner(&mut self) -> &mut ModuleOptimizer {
+        self.inner
+    }
+
+    fn steps_plainly(&self) -> Result<bool> {
+        let Some(optimize) = self.stepper.optimize else {
+            return Ok(true);
+        };
+        // So large a step makes any clamp or clipping show.
+        let gradients = || {
+            let large = |one: &Parameter| {
+                let is_stepped = one.is_trained && one.tie.is_none() && one.len() > 0;
+                is_stepped
+                    .then(|| flat::zeros(one.len(), one.precision().float(), &one.device) + 1e3)
+            };
+            parameters::restore_gradients(
+                self.model(),
+                self.parameters,
+                self.parameters.iter().map(large).collect(),
+            )
+        };
+        let checksums = |model: M| {
+            scan::checksums(&parameters::read(
+                &model,
+                self.parameters,
+                &vec![true; self.parameters.len()],
+            )?)
+        };
+        let sgd = &mut SgdConfig::new().init();
+        let plain = checksums(sgd.step(1.0, self.model().clone(), gradients()?))?;
+        Ok(plain
+            == checksums(optimize(
+                self.model().clone(),
+                sgd,
+                1.0.into(),
+                gradients()?,
+            ))?)
     }
 
     fn keep_copy(&mut self) {

@@ -208,6 +208,7 @@ impl Round {
                 (OWED, own.owed),
             ],
             local: (own.age > 0).then_some(own.local),
+            ..State::default()
         }
     }
 

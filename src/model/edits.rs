@@ -24,6 +24,13 @@ pub(crate) struct Edit {
 const LARGE: f64 = 1.0 / 16.0;
 
 impl Edit {
+    /// Puts what has changed into `stripe`, which has the weights from `start` on.
+    pub fn apply_to(&self, stripe: Tensor<1>, start: usize) -> Tensor<1> {
+        let [before, after] = [&self.before, &self.after]
+            .map(|whole| whole.clone().narrow(0, start, stripe.dims()[0]));
+        stripe.mask_where(after.clone().not_equal(before), after)
+    }
+
     /// Takes out of an update that is still to come what was meant for the old weights. Those are all
     /// that a large edit has changed, and else those that were just pruned.
     pub fn spare(&self, update: &mut Option<Tensor<1>>) {

@@ -2,11 +2,11 @@
 
 use burn::grad_clipping::GradientClipping;
 use burn::optim::ModuleOptimizer;
-use burn::tensor::{Shape, TensorData};
+use burn::tensor::{DType, Shape, Tensor, TensorData};
 
 use super::Parameter;
 use crate::compat::device::catch_fault;
-use crate::compat::{OptimizerState, Trial, trial_step};
+use crate::compat::{OptimizerState, Trial, step_alone, trial_step, without_state};
 
 /// A search for a limit covers this factor on either side of 1.
 const RANGE: f64 = (1u64 << 30) as f64;
@@ -25,6 +25,88 @@ pub(crate) fn first_step(
     catch_fault(|| trial_step(optimizer, (path, *id), (shape, device), trial)).ok()?
 }
 
+/// On a GPU, each of these many small steps would wait for the device.
+fn on_a_cpu(parameter: &Parameter) -> Parameter {
+    Parameter {
+        #[cfg(feature = "flex")]
+        device: burn::tensor::Device::flex(),
+        ..parameter.clone()
+    }
+}
+
+/// Whether each value's step and state are its own, as under Adam, so that the optimizer can take
+/// `parameter` in pieces. They are not under Muon, LAMB or a limit on the norm.
+pub(crate) fn is_elementwise(optimizer: &ModuleOptimizer, parameter: &Parameter) -> bool {
+    // Some optimizers factor their state only from 128 rows and columns on.
+    const MOST: usize = 128;
+    let (parameter, mut dims) = (on_a_cpu(parameter), parameter.shape.to_vec());
+    let mut longest = Vec::from_iter(0..dims.len());
+    longest.sort_by_key(|&axis| std::cmp::Reverse(dims[axis]));
+    for (place, axis) in longest.into_iter().enumerate() {
+        dims[axis] = dims[axis].min(if place < 2 { MOST } else { 2 });
+    }
+    let (shape, kept) = (Shape::from(dims), 3);
+    let steps = |shape: Shape| {
+        let (mut fresh, len) = (without_state(optimizer), shape.num_elements());
+        // The values beyond the first few are far larger, so they would decide any norm.
+        let made_up = |phase: f32, size: f32| {
+            let value = |index: usize| {
+                (index as f32 * 1.7 + phase).sin() * if index < kept { size } else { 100.0 * size }
+            };
+            Tensor::<1>::from_data(
+                TensorData::new((0..len).map(value).collect(), [len]),
+                (&parameter.device, DType::F32),
+            )
+        };
+        let mut weights = made_up(0.5, 1.0);
+        for (phase, size) in [(1.0, 1e-3), (2.0, RANGE as f32)] {
+            let name = (&*parameter.path, parameter.id);
+            weights = step_alone(
+                &mut fresh,
+                1.0.into(),
+                name,
+                &shape,
+                [weights, made_up(phase, size)],
+            )?;
+        }
+        let state = OptimizerState::of(&fresh).ok()?;
+        let is_of_each_value = state.tensors.iter().all(|tensor| tensor.shape == shape);
+        // Adam's step hides the size of its gradient, and its state does not.
+        let firsts = weights
+            .into_data()
+            .iter::<f64>()
+            .take(kept)
+            .collect::<Vec<_>>();
+        is_of_each_value.then(|| {
+            [
+                firsts,
+                state.floats().chunks(len).map(|values| values[0]).collect(),
+            ]
+            .concat()
+        })
+    };
+    let piece = piece_shape(&shape, kept.min(shape.num_elements()));
+    let is_close = |(a, b): (&f64, &f64)| (a - b).abs() <= 1e-4 * b.abs();
+    let alike = || {
+        Some(
+            steps(shape.clone())?
+                .iter()
+                .zip(&steps(piece)?)
+                .all(is_close),
+        )
+    };
+    matches!(catch_fault(alike), Ok(Some(true)))
+}
+
+/// The shape in which an optimizer takes `len` values of a tensor of `shape`.
+pub(crate) fn piece_shape(shape: &Shape, len: usize) -> Shape {
+    if len == shape.num_elements() {
+        return shape.clone();
+    }
+    let ones = std::iter::repeat_n(1, shape.num_dims() - 1);
+    Vec::from_iter(ones.chain([len])).into()
+}
+
 /// The weights and then the state after a step on a stand-in of so many rows.
 fn outcome(
     optimizer: &ModuleOptimizer,
@@ -34,12 +116,7 @@ fn outcome(
 ) -> Option<(f64, Vec<f64>)> {
     let mut shape = vec![1; parameter.shape.num_dims()];
     *shape.first_mut()? = rows;
-    // On a GPU, each of these many small steps would wait for the device.
-    #[cfg(feature = "flex")]
-    let parameter = &Parameter {
-        device: burn::tensor::Device::flex(),
-        ..parameter.clone()
-    };
+    let parameter = &on_a_cpu(parameter);
     let (weights, stepped) = first_step(optimizer, parameter, shape.into(), trial)?;
     Some((
         weights.iter::<f64>().next()?,
@@ -169,6 +246,38 @@ mod tests {
                     assert_eq!(Vec::from_iter(found), [text(some.clone()), String::new()]);
                 }
             }
+        }
+    }
+
+    #[test]
+    fn optimizers_that_need_whole_tensors_are_told_from_the_others() {
+        use burn::grad_clipping::GradientClippingConfig::{Norm, Value};
+        use burn::optim::{AdafactorConfig, LambConfig, LionConfig, MuonConfig};
+        let weight =
+            &parameters::list(&LinearConfig::new(300, 200).init(&Device::flex().autodiff()))[0];
+        let clipped = |clipping| AdamConfig::new().with_grad_clipping(Some(clipping)).init();
+        let sgd = |clipping| SgdConfig::new().with_gradient_clipping(clipping).init();
+        for optimizer in [
+            sgd(None),
+            AdamWConfig::new().init(),
+            LionConfig::new().init(),
+            RmsPropConfig::new().init(),
+            clipped(Value(1.0)),
+        ] {
+            assert!(is_elementwise(&optimizer, weight));
+        }
+        let others = [
+            MuonConfig::new().init(),
+            LambConfig::new().init(),
+            AdafactorConfig::new().init(),
+            sgd(Some(Norm(1e4))),
+        ];
+        for (index, optimizer) in others
+            .into_iter()
+            .chain([1e-3, 1.0, 1e4].map(|limit| clipped(Norm(limit))))
+            .enumerate()
+        {
+            assert!(!is_elementwise(&optimizer, weight), "{index}");
         }
     }
 

@@ -257,6 +257,7 @@ impl CompressedOptimizer {
     ///
     /// It applies a [delayed](crate::CompressedOptimizerConfig::with_delay) gradient at the rate
     /// `lr`, exchanges the [local steps](crate::CompressedOptimizerConfig::with_local_steps) so far,
+    /// gives every rank the exact weights under [sharding](crate::CompressedOptimizerConfig::with_sharding),
     /// and merges batch norm's statistics and any [declared state](crate::CompressedOptimizerConfig::with_state).
     /// Every rank calls it.
     ///
@@ -338,7 +339,7 @@ impl CompressedOptimizer {
     }
 
     /// The wrapped optimizer. Its state is the same on every rank, except with [`Method::Updates`]
-    /// and [`Method::Outer`].
+    /// and [`Method::Outer`], and under [sharding](crate::CompressedOptimizerConfig::with_sharding).
     pub fn inner(&self) -> &ModuleOptimizer {
         &self.inner
     }
@@ -346,6 +347,7 @@ impl CompressedOptimizer {
     /// The wrapped optimizer, to step after [`reduce`](Self::reduce) or to replace with a loaded one.
     pub fn inner_mut(&mut self) -> &mut ModuleOptimizer {
         self.features.decay.kinds.clear();
+        self.algorithm.note_lent_inner();
         // A loop that steps by hand borrows it in every step, and finding the limits takes long.
         if !self.features.widening.is_stepped_by_hand {
             self.features.clipping.forget_inner_limits();
@@ -390,6 +392,7 @@ impl CompressedOptimizer {
         self.reset_residuals();
         self.inner = self.inner.clone().load_record(record);
         self.features.widening = Default::default();
+        self.algorithm.note_lent_inner();
     }
 }
 

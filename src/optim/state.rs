@@ -189,6 +189,7 @@ impl CompressedOptimizer {
         let has_state = |index: usize| {
             let mut arrays = snapshot.state.arrays.iter().map(|(_, array)| array);
             snapshot.reducer.residuals[index].unsent().next().is_some()
+                || self.reducer.policy().is_sharded && parameters[index].is_trained
                 || arrays.any(|array| matches!(array.get(index), Some(Some(_))))
         };
         self.features.edits.loaded = (0..parameters.len()).map(has_state).collect();
@@ -254,8 +255,7 @@ impl CompressedOptimizer {
     fn refuse_other_state(&self) -> Result<()> {
         let standing = self.algorithm.standing();
         if standing.has_moments || standing.moved.is_some() {
-            let reason =
-                "the residuals hold neither moments nor local steps; use `save_checkpoint`";
+            let reason = "the residuals hold neither moments, local steps nor exact weights; use `save_checkpoint`";
             return Err(Error::setting("call", reason));
         }
         Ok(())

@@ -87,22 +87,23 @@ impl Batch {
         self.columns.sum(|len| codec.column_bytes(len))
     }
 
-    /// Takes over its pieces of the owner residuals.
-    pub fn take_over(&mut self, residuals: &mut [Residual], device: &Device) {
+    /// Takes its pieces of the owners' parts as one.
+    pub fn gather(&self, residuals: &mut [Residual], device: &Device) -> Option<Tensor<1>> {
         let take = |&(slot, part): &(usize, usize)| residuals[slot].owner.get_mut(part)?.take();
-        self.residual = join(self.pieces.iter().map(take).collect(), &self.lens, device);
+        join(self.pieces.iter().map(take).collect(), &self.lens, device)
     }
 
-    /// The reverse of `take_over`.
-    pub fn share_out(&self, residuals: &mut [Residual]) {
-        for (&(slot, part), piece) in self
-            .pieces
-            .iter()
-            .zip(split(self.residual.clone(), &self.lens))
-        {
+    /// The reverse of `gather`.
+    pub fn scatter(&self, joined: Option<Tensor<1>>, residuals: &mut [Residual]) {
+        for (&(slot, part), piece) in self.pieces.iter().zip(split(joined, &self.lens)) {
             let owner = &mut residuals[slot].owner;
             owner.resize(owner.len().max(part + 1), None);
             owner[part] = piece;
         }
+    }
+
+    /// Gives each piece's slot its share of the batch's residual.
+    pub fn share_out(&self, residuals: &mut [Residual]) {
+        self.scatter(self.residual.clone(), residuals);
     }
 }

@@ -19,9 +19,9 @@ mod weighting;
 mod work;
 
 pub(crate) use factoring::Factoring;
-pub(crate) use plan::{Schedule, SumPlan};
+pub(crate) use plan::{Halves, Schedule, SumPlan};
 pub(crate) use reduce_scatter::ReduceScatter;
 pub(crate) use reduction::Reduction;
-pub(crate) use slot::{Residual, Seat, Sizes, Slot, TensorSpec};
+pub(crate) use slot::{Cut, Residual, Seat, Sizes, Slot, TensorSpec};
 pub(crate) use weighting::Weighting;
 pub(crate) use work::Work;

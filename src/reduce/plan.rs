@@ -26,6 +26,18 @@ pub(crate) struct Schedule {
     pub overlaps: bool,
     /// If the tensors come one by one, when each does. Each batch is then a wave, in that order.
     pub arrivals: Vec<u32>,
+    pub halves: Halves,
+}
+
+/// Which of its two halves a sum has.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Halves {
+    #[default]
+    Both,
+    /// Each owner gets the sums of its own stripes.
+    Scatter,
+    /// Each owner brings its own stripes, and all ranks get them whole. There is no residual.
+    Gather,
 }
 
 /// What travels in one message.
@@ -85,6 +97,10 @@ impl SumPlan {
             waves: Vec::new(),
             parked: residuals,
         }
+    }
+
+    pub fn halves(&self) -> Halves {
+        self.schedule.halves
     }
 
     pub fn slots(&self) -> &[Slot] {
@@ -221,7 +237,7 @@ impl SumPlan {
             }
         }
         for batch in batches.iter_mut().filter(|batch| batch.residual.is_none()) {
-            batch.take_over(&mut self.parked, &self.device);
+            batch.residual = batch.gather(&mut self.parked, &self.device);
         }
         self.batches = batches;
     }

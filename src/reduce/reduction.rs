@@ -5,14 +5,19 @@
 //! [`accept`](Reduction::accept). Waves need not wait for each other. With two levels, only the
 //! leader of a wave makes the first two calls, after those in `host_sum.rs`.
 //!
+//! With only the first half, the stripes go to [`keep_sums`](Reduction::keep_sums), and that is all. With
+//! only the second, the message for all comes from [`own_stripes`](Reduction::own_stripes).
+//!
 //! No residual changes before the [commit](Reduction::commit), nor may the plan.
 
 use burn::tensor::Tensor;
 use bytes::Bytes;
 
 use super::all_gather::AllGather;
-use super::{ReduceScatter, Schedule, SumPlan, Weighting, Work};
+use super::joined::split;
+use super::{Halves, ReduceScatter, Residual, Schedule, SumPlan, Weighting, Work};
 use crate::codec::{Encoded, Payload};
+use crate::ops::flat;
 use crate::{Error, Result};
 
 /// Above this share of the gradients' memory, an owner sums again at the commit to save some.
@@ -23,6 +28,12 @@ pub(super) fn is_summed_again(ranks: usize, stripe_bytes: usize, residual_bytes:
     let waiting_bytes = residual_bytes + ranks * stripe_bytes;
     let is_tight = waiting_bytes as f64 > WAITING_MEMORY * (ranks * residual_bytes) as f64;
     is_tight && ranks > 1 && (ranks - 1) * stripe_bytes < residual_bytes
+}
+
+fn check_lens(plan: &SumPlan, wave: usize, inbox: &[Bytes]) -> Result<()> {
+    let expected = plan.stripe_bytes(wave);
+    (inbox.iter().enumerate())
+        .try_for_each(|(sender, message)| Error::check_len(sender, message, expected))
 }
 
 /// How a batch gets its new owner residual at the commit.
@@ -39,6 +50,8 @@ pub(crate) struct Reduction {
     updates: Vec<OwnerUpdate>,
     /// A residual that is of no more use, whose memory the next batch's sum can take.
     spare: Option<Tensor<1>>,
+    /// In a sum with one half, this owner's stripe of each slot, in parts as an owner residual is.
+    owned: Vec<Residual>,
 }
 
 impl Reduction {
@@ -46,11 +59,18 @@ impl Reduction {
     pub fn new(
         plan: &mut SumPlan,
         schedule: Schedule,
-        tensors: Vec<Option<Tensor<1>>>,
+        mut tensors: Vec<Option<Tensor<1>>>,
         weighting: Weighting,
     ) -> Self {
         plan.arrange(schedule);
+        let mut owned = vec![Residual::default(); tensors.len()];
+        if plan.halves() == Halves::Gather {
+            for ((owned, stripe), slot) in owned.iter_mut().zip(&mut tensors).zip(plan.slots()) {
+                owned.owner = split(stripe.take(), &slot.part_lens(plan.rank)).collect();
+            }
+        }
         Self {
+            owned,
             scatter: ReduceScatter::new(plan, tensors, weighting),
             gather: AllGather::new(plan, weighting),
             updates: Vec::from_iter(plan.batches.iter().map(|_| OwnerUpdate::Ready(None))),
@@ -60,10 +80,8 @@ impl Reduction {
 
     /// Takes each rank's stripes for this owner, and gives the message for all.
     pub fn sum(&mut self, plan: &SumPlan, wave: usize, mut inbox: Vec<Bytes>) -> Result<Vec<u8>> {
-        let (expected, mut payloads) = (plan.stripe_bytes(wave), Vec::new());
-        for (sender, message) in inbox.iter().enumerate() {
-            Error::check_len(sender, message, expected)?;
-        }
+        check_lens(plan, wave, &inbox)?;
+        let mut payloads = Vec::new();
         for index in plan.own_batches(wave) {
             let (stripes, batch) = (
                 self.scatter.receive(plan, index, &mut inbox)?,
@@ -86,6 +104,43 @@ impl Reduction {
             payloads.push(payload);
         }
         drop(inbox);
+        self.gather.message(plan, wave, payloads)
+    }
+
+    /// Takes each rank's stripes for this owner, and keeps their sums for the commit.
+    pub fn keep_sums(&mut self, plan: &SumPlan, wave: usize, mut inbox: Vec<Bytes>) -> Result<()> {
+        check_lens(plan, wave, &inbox)?;
+        for index in plan.own_batches(wave) {
+            let (stripes, batch) = (
+                self.scatter.receive(plan, index, &mut inbox)?,
+                &plan.batches[index],
+            );
+            let sum = self.scatter.add(plan, index, stripes, None);
+            // A checkpoint of sums with both halves may have brought a residual.
+            batch.scatter(
+                batch
+                    .residual
+                    .clone()
+                    .into_iter()
+                    .chain([sum])
+                    .reduce(Tensor::add),
+                &mut self.owned,
+            );
+        }
+        Ok(())
+    }
+
+    /// The message for all, from the stripes that this owner has brought.
+    pub fn own_stripes(&mut self, plan: &SumPlan, wave: usize) -> Result<Vec<u8>> {
+        let encode = |index: usize| {
+            let batch = &plan.batches[index];
+            let float = plan.buckets[batch.parts[0].bucket].precision.float();
+            let values = batch.gather(&mut self.owned, &plan.device);
+            let values =
+                values.unwrap_or_else(|| flat::zeros(batch.columns.values(), float, &plan.device));
+            self.gather.encode(plan, index, values).payload
+        };
+        let payloads = plan.own_batches(wave).map(encode).collect();
         self.gather.message(plan, wave, payloads)
     }
 
@@ -129,7 +184,18 @@ impl Reduction {
         let mut results = vec![None; self.scatter.tensors.len()];
         for bucket in 0..plan.buckets.len() {
             let spare = self.scatter.commit(plan, bucket);
-            self.gather.decode(plan, bucket, spare, &mut results);
+            if plan.halves() != Halves::Scatter {
+                self.gather.decode(plan, bucket, spare, &mut results);
+            }
+        }
+        if plan.halves() == Halves::Scatter {
+            let stripe = |(owned, slot): (&mut Residual, _)| owned.take_owned(slot, plan.rank);
+            results = self
+                .owned
+                .iter_mut()
+                .zip(plan.slots())
+                .map(stripe)
+                .collect();
         }
         (results, self.take_work())
     }

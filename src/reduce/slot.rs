@@ -30,10 +30,31 @@ pub(crate) struct Slot {
     pub parts: usize,
     /// Whether it stands in for a low-rank matrix, which has been weighted and counted already.
     pub(super) carries_factor: bool,
-    /// The owner of the first stripe.
-    first_owner: usize,
+    cut: Cut,
     /// With two levels, where it is hosts that own the stripes.
     pub seat: Option<Seat>,
+}
+
+/// Where a tensor's stripes end.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Cut {
+    /// The ranks own whole multiples of so many values, which are whole blocks.
+    pub unit: usize,
+    /// The owner of the first stripe.
+    pub first_owner: usize,
+}
+
+impl Cut {
+    /// The values of a tensor of `len` that `rank` owns. There may be none.
+    pub fn stripe(self, len: usize, rank: usize, ranks: usize) -> Range<usize> {
+        let units = len.div_ceil(self.unit);
+        let edge = |position: usize| {
+            let unit = position * (units / ranks) + position.min(units % ranks);
+            (unit * self.unit).min(len)
+        };
+        let position = (rank + ranks - self.first_owner) % ranks;
+        edge(position)..edge(position + 1)
+    }
 }
 
 /// One rank's part in a tensor's way between the hosts.
@@ -74,16 +95,15 @@ impl Slot {
                 first_owner = (0..ranks).min_by_key(|&rank| loads[rank]).unwrap_or(0);
             }
             let block = own_block.unwrap_or(usual_block);
-            let stripe_blocks = len.div_ceil(block).div_ceil(ranks);
-            let slot = Self {
+            let slot = Self::new(
                 spec,
                 block,
-                ranks,
-                parts: stripe_blocks.div_ceil((sizes.bucket / block).max(1)),
-                carries_factor: false,
-                first_owner,
-                seat: None,
-            };
+                Cut {
+                    unit: block,
+                    first_owner,
+                },
+                (sizes.bucket, ranks),
+            );
             if own_block.is_some() {
                 for (rank, load) in loads.iter_mut().enumerate() {
                     *load += slot.stripe(rank).len();
@@ -92,6 +112,28 @@ impl Slot {
             slot
         };
         specs.map(slot).collect()
+    }
+
+    pub fn new(
+        spec: TensorSpec,
+        block: usize,
+        cut: Cut,
+        (bucket_len, ranks): (usize, usize),
+    ) -> Self {
+        let longest = cut
+            .stripe(spec.shape.num_elements(), cut.first_owner, ranks)
+            .len();
+        Self {
+            parts: longest
+                .div_ceil(block)
+                .div_ceil((bucket_len / block).max(1)),
+            spec,
+            block,
+            ranks,
+            carries_factor: false,
+            cut,
+            seat: None,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -139,6 +181,10 @@ impl Slot {
             block: 1,
             parts,
             carries_factor: true,
+            cut: Cut {
+                unit: 1,
+                ..self.cut
+            },
             ..*self
         }
     }
@@ -162,13 +208,23 @@ impl Slot {
 
     /// The values that `rank` owns. There may be none.
     pub fn stripe(&self, rank: usize) -> Range<usize> {
-        let blocks = self.len().div_ceil(self.block);
-        let edge = |position: usize| {
-            let block = position * (blocks / self.ranks) + position.min(blocks % self.ranks);
-            (block * self.block).min(self.len())
-        };
-        let position = (rank + self.ranks - self.first_owner) % self.ranks;
-        edge(position)..edge(position + 1)
+        self.cut.stripe(self.len(), rank, self.ranks)
+    }
+
+    /// The values that this rank sums, if it is `rank`.
+    pub fn own_stripe(&self, rank: usize) -> Range<usize> {
+        match self.is_leader() {
+            true => self.stripe(self.owner(rank)),
+            false => 0..0,
+        }
+    }
+
+    /// That part of the whole tensor, unless it is empty.
+    pub fn own_part_of(&self, whole: Tensor<1>, rank: usize) -> Option<Tensor<1>> {
+        let stripe = self.own_stripe(rank);
+        split(Some(whole), &[stripe.start, stripe.len()])
+            .last()
+            .flatten()
     }
 
     /// One part of `rank`'s stripe. It may be empty.
@@ -179,7 +235,7 @@ impl Slot {
         edge(part)..edge(part + 1)
     }
 
-    fn part_lens(&self, rank: usize) -> Vec<usize> {
+    pub(super) fn part_lens(&self, rank: usize) -> Vec<usize> {
         (0..self.parts)
             .map(|part| self.part(rank, part).len())
             .collect()
@@ -238,7 +294,7 @@ impl Residual {
             .reduce(Tensor::add);
     }
 
-    fn take_owned(&mut self, slot: &Slot, rank: usize) -> Option<Tensor<1>> {
+    pub(super) fn take_owned(&mut self, slot: &Slot, rank: usize) -> Option<Tensor<1>> {
         let mut parts = std::mem::take(&mut self.owner);
         let device = parts.iter().flatten().next()?.device();
         parts.resize(slot.parts, None);

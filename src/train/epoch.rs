@@ -181,7 +181,7 @@ impl Rank {
     fn stepper<M: LearnerModel>(&self) -> Stepper<M> {
         Stepper {
             rate: self.schedule.rate.clone(),
-            optimize: TrainStep::optimize,
+            optimize: Some(TrainStep::optimize),
         }
     }
 }

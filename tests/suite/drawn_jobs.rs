@@ -60,6 +60,7 @@ fn check(job: &Job) -> Vec<&'static str> {
         );
         checks.push("nothing lost");
     }
+    checks.extend(job.has("sharding").then_some("sharding"));
     checks.extend(job.has_state.then_some("declared state"));
     checks.extend(job.earlier_settings.is_some().then_some("other settings"));
     checks.extend(outcome.has_overlapped.then_some("an overlap"));
@@ -90,5 +91,5 @@ fn every_job_keeps_its_replicas_equal_loses_nothing_and_resumes() {
     println!("{jobs} jobs from {first}: {counts:#?}");
     assert!(failed.is_empty(), "these jobs have failed: {failed:?}");
     // A change to the draw must not leave a check with no jobs.
-    assert!(jobs < USUAL_JOBS || counts.len() == 9, "{counts:?}");
+    assert!(jobs < USUAL_JOBS || counts.len() == 10, "{counts:?}");
 }

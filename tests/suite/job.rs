@@ -142,6 +142,11 @@ pub fn every_mode() -> Vec<CompressedOptimizerConfig> {
     modes.push(outer("1bit").with_local_steps(3));
     modes.push(outer("signs").with_local_steps(2).with_dense_warmup(1));
     modes.push(small_config("default"));
+    modes.push(
+        small_config("scaled3")
+            .with_sharding(true)
+            .with_dense_warmup(1),
+    );
     modes.push(outer("scaled3").with_local_steps(2));
     modes
 }

@@ -86,6 +86,7 @@ mod scaled;
 mod scaling;
 mod seeds;
 mod settings;
+mod sharding;
 mod signs;
 mod skipping;
 mod sparse_training;

@@ -99,12 +99,12 @@ fn tensors_match_the_plain_reference(device: &Device) {
         [22, 255],
         [21, 256],
         [43, 257],
-        [13, 2100],
+        [16, 2100],
     ];
     let mut shapes = Vec::from(matrices.map(|dims| (dims, dims[1])));
     // These are folded, and most end in a short row.
     shapes.extend([
-        ([7, 1], 4),
+        ([61, 1], 4),
         ([1, 1204], 16),
         ([1031, 1], 16),
         ([701, 3], 64),

@@ -30,7 +30,7 @@ fn a_saved_file_holds_only_what_was_set_and_version_6_opens_from_both() {
         .with_state("codes", StateRule::Mean)
         .with_state("layers.*.memory", StateRule::Own);
     let expected = serde_json::json!({
-        "version": 6, "block_size": 512, "state": { "codes": "mean", "layers.*.memory": "own" }
+        "version": 7, "block_size": 512, "state": { "codes": "mean", "layers.*.memory": "own" }
     });
     let mut cbor = Vec::new();
     ciborium::into_writer(&config, &mut cbor).unwrap();
@@ -47,6 +47,20 @@ fn a_saved_file_holds_only_what_was_set_and_version_6_opens_from_both() {
             (&outer["outer_momentum"], &outer["dense_below"]),
             (&0.5.into(), &0.into())
         );
+    }
+}
+
+#[test]
+fn version_7_opens_from_both_and_sharding_has_a_default_of_its_own() {
+    let config = CompressedOptimizerConfig::default().with_sharding(true);
+    let bytes = std::fs::read(fixture("optimizer_config_v7.postcard")).unwrap();
+    let loaded = CompressedOptimizerConfig::load(fixture("optimizer_config_v7.json")).unwrap();
+    for copy in [loaded, postcard::from_bytes(&bytes).unwrap()] {
+        assert_eq!(
+            (json(&copy), &json(&copy)["compression"]),
+            (json(&config), &"scaled3".into())
+        );
+        assert_eq!(json(&copy.with_sharding(false))["compression"], "scaled4");
     }
 }
 
@@ -247,7 +261,7 @@ fn a_wrong_key_or_value_is_named() {
             r#""overlap_steps": 2"#,
             ["overlap_steps", "for the method outer"],
         ),
-        (r#""version": 7"#, ["version 7", "unknown"]),
+        (r#""version": 7"#, ["version 8", "unknown"]),
         (r#""clip_norm": -1"#, ["clip_norm", "positive"]),
     ] {
         let loaded = CompressedOptimizerConfig::load_binary(format!("{{ {members} }}").as_bytes());

@@ -41,6 +41,10 @@ impl Stateful for Clipper {
             };
             writer.files.push(File::cbor(NAME, stored));
         }
+        // Under sharding, each owner has its part of that in its share.
+        if layout.policy.is_sharded {
+            return Ok(());
+        }
         arrays::save(DEFERRED, [&self.deferred, &Flat::new()], writer, layout)
     }
 

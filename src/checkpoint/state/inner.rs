@@ -28,11 +28,13 @@ pub(in crate::checkpoint) fn optimizer_of(rank: usize) -> String {
 }
 
 /// The state of `optimizer` as it is now, under the ids that `ids` leads to. No values are copied yet.
+/// `complete` may add to it.
 pub(in crate::checkpoint) fn file(
     name: impl Into<String>,
     optimizer: &ModuleOptimizer,
     parameters: &[Parameter],
     ids: HashMap<u64, u64>,
+    complete: impl FnOnce(&mut OptimizerState) + Send + 'static,
 ) -> File {
     // A clone of an optimizer shares its tensors behind an `Arc`, which `for_another_thread` cannot
     // reach. A GPU's record is safe on any thread, and fetches its bytes at their first use.
@@ -40,22 +42,25 @@ pub(in crate::checkpoint) fn file(
     if is_gpu(&Device::default()) || parameters.iter().any(|one| is_gpu(&one.device)) {
         let record = catch_fault(|| optimizer.to_record());
         return File::new(name, move || {
-            pack(OptimizerState::from_record(record?)?, &ids)
+            pack(OptimizerState::from_record(record?)?, &ids, complete)
         });
     }
     // Burn changes no tensor that has two owners, so the clone keeps today's values.
     let optimizer = optimizer.clone();
-    File::new(name, move || pack(OptimizerState::of(&optimizer)?, &ids))
+    File::new(name, move || {
+        pack(OptimizerState::of(&optimizer)?, &ids, complete)
+    })
 }
 
 /// Refuses now what could not be loaded later.
-fn pack(state: OptimizerState, ids: &HashMap<u64, u64>) -> Result<Bytes, BoxError> {
-    let state = state.renamed(ids);
-    for tensor in state
-        .tensors
-        .iter()
-        .filter(|tensor| tensor.dtype.is_float())
-    {
+fn pack(
+    mut state: OptimizerState,
+    ids: &HashMap<u64, u64>,
+    complete: impl FnOnce(&mut OptimizerState),
+) -> Result<Bytes, BoxError> {
+    for tensor in state.tensors.iter().filter(|tensor| {
+        tensor.dtype.is_float() && tensor.param_id.is_some_and(|id| ids.contains_key(&id))
+    }) {
         let loaded = Device::default().settings().float_dtype.into();
         if tensor.dtype != loaded {
             return Err(
@@ -63,17 +68,24 @@ fn pack(state: OptimizerState, ids: &HashMap<u64, u64>) -> Result<Bytes, BoxErro
             );
         }
     }
-    state.into_bytes()
+    complete(&mut state);
+    state.renamed(ids).into_bytes()
 }
 
-/// `optimizer` with the state in `bytes`. `ids` leads from the saved ids to today's.
-pub(in crate::checkpoint) fn restore(
-    optimizer: &ModuleOptimizer,
+/// `ids` leads from the saved ids to today's.
+pub(in crate::checkpoint) fn read(
     bytes: Vec<u8>,
     ids: &HashMap<u64, u64>,
+) -> Result<OptimizerState, BoxError> {
+    Ok(OptimizerState::read(Bytes::from_bytes_vec(bytes))?.renamed(ids))
+}
+
+/// `optimizer` with the `saved` state.
+pub(in crate::checkpoint) fn restore(
+    optimizer: &ModuleOptimizer,
+    saved: OptimizerState,
     parameters: &[Parameter],
 ) -> Result<ModuleOptimizer, BoxError> {
-    let saved = OptimizerState::read(Bytes::from_bytes_vec(bytes))?.renamed(ids);
     check_shapes(&saved, optimizer, parameters)?;
     let (mut expected, names) = (saved.contents(), saved.miniature());
     // Burn panics on a tensor whose rank or type is not what the optimizer has under that name.

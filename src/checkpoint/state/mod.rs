@@ -7,6 +7,7 @@ mod features;
 pub(super) mod inner;
 pub(super) mod method;
 mod reducer;
+pub(super) mod share;
 mod stateful;
 pub(super) mod weights;
 

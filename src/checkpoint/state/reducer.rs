@@ -60,6 +60,7 @@ impl Stateful for Reducer {
             },
             exchanges: layout.policy.exchanges,
             chosen: layout.policy.chosen,
+            shares: layout.policy.shares.clone(),
             residuals,
             mask,
             clipper: self.clipper().load(reader, layout)?,

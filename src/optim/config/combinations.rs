@@ -28,11 +28,12 @@ enum Rule {
 impl Usage<'_> {
     /// Each row has the key that an error names, whether that is in use, and its rule.
     #[rustfmt::skip]
-    fn table(&self) -> [(&'static str, bool, Rule); 17] {
+    fn table(&self) -> [(&'static str, bool, Rule); 23] {
         use Rule::{NoOverlapIf, OnlyFor, RefusedIf};
         let (own, usual) = (self.settings, Settings::default());
         let (is_auto, calls_backward) = (self.compression.is_auto(), self.backward.is_some());
         let has_auto_group = own.groups.iter().any(|group| group.compression.is_auto());
+        let has_low_rank = self.compression.is_low_rank() || own.groups.iter().any(|group| group.compression.is_low_rank());
         [
             ("local_steps", own.local_steps != usual.local_steps, OnlyFor(&[Updates, Outer])),
             ("outer_momentum", own.outer_momentum() != 0.0, OnlyFor(&[Updates, Outer])),
@@ -45,6 +46,12 @@ impl Usage<'_> {
             ("compression", is_auto, RefusedIf(own.two_level, "auto's forecast is for one level; name a codec, or turn `two_level` off")),
             ("compression", is_auto, OnlyFor(&[Gradients])),
             ("groups", true, RefusedIf(has_auto_group, "auto picks one codec for all parameters outside the groups")),
+            ("sharding", own.sharding, OnlyFor(&[Gradients])),
+            ("sharding", own.sharding, RefusedIf(own.delay, "it has no delayed step; call `backward` to hide the way to the owners")),
+            ("sharding", own.sharding, RefusedIf(own.local_momentum != 0.0, "put the momentum into the inner optimizer, and not into `local_momentum`")),
+            ("sharding", own.sharding, RefusedIf(own.keep_zeros, "it has no mask; its default codec keeps zeros in the exact weights without `keep_zeros`")),
+            ("sharding", own.sharding, RefusedIf(is_auto, "auto's forecast is for whole sums; name a codec")),
+            ("sharding", own.sharding, RefusedIf(has_low_rank, "low rank gives every rank the whole sum; name another codec")),
             ("delayed_agreement", own.delayed_agreement, RefusedIf(!own.delay, "it needs `delay` too")),
             ("dense_warmup", own.method == OneBitAdam, RefusedIf(own.dense_warmup == 0, "1-bit Adam learns its variance there; try a sixth of the run")),
             ("call", calls_backward, OnlyFor(&[Gradients])),

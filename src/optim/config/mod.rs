@@ -13,8 +13,8 @@ use crate::{CompressedOptimizer, Compression, Method, Result, StateRule, ValueFo
 
 /// Settings for a [`CompressedOptimizer`]. They must be the same on every rank.
 ///
-/// Only the [`Compression`] and the [`Method`] need choosing. The default is 4-bit gradients, which
-/// cost little or no accuracy in our runs. Sizes count values, not bytes.
+/// Only the [`Compression`] and the [`Method`] need choosing. The default is [scaled](Compression::scaled)
+/// 4-bit gradients, which cost under 1% of the loss in our runs. Sizes count values, not bytes.
 ///
 /// It is a Burn `Config`. Each key in its JSON is the name of a `with_` method, or `groups`, and
 /// may be left out. Names load in any letter case. A saved file has only the keys that you have set.
@@ -477,6 +477,51 @@ impl CompressedOptimizerConfig {
     #[must_use]
     pub fn with_save_frozen(mut self, save_frozen: bool) -> Self {
         self.0.set("save_frozen").save_frozen = save_frozen;
+        self
+    }
+
+    /// Whether each rank keeps the exact weights and the inner optimizer's state for its own share only.
+    /// Off by default. It halves the traffic, and saves memory and the optimizer's time.
+    ///
+    /// An owner steps its share on the sum of the gradients, and sends back as signs how far the replicas are
+    /// from it. The gradients go as `scaled3` unless you name a compression. The replicas are bit-identical
+    /// on any mix of devices, but only near the exact weights, so [`flush`](CompressedOptimizer::flush) before you
+    /// evaluate or export. A flush sends the model uncompressed.
+    ///
+    /// A tensor is cut among the ranks if the inner optimizer steps each of its values alone, as Adam does.
+    /// Under Muon, LAMB, Adafactor or Burn's limit on a tensor's norm, it has one owner.
+    ///
+    /// It is for [`Method::Gradients`] and one model. It refuses `reduce`, a delay, local momentum, `keep_zeros`, low
+    /// rank, `auto`, and a `TrainStep::optimize` of your own. A step that fails on the way back leaves the
+    /// weights and the inner optimizer as they were, but its residuals have moved on.
+    ///
+    /// Checkpoints load with and without sharding, on any number of ranks. So a load on one worker gives a
+    /// plain model and optimizer:
+    ///
+    /// ```
+    /// use burn::{nn::LinearConfig, optim::{AdamConfig, GradientsParams}, prelude::*};
+    /// use burn_compress::{CompressedOptimizerConfig, run_threads};
+    ///
+    /// let (config, folder) = (CompressedOptimizerConfig::default().with_sharding(true), tempfile::tempdir()?);
+    /// let build = || LinearConfig::new(512, 64).init(&Device::flex().autodiff());
+    /// run_threads(4, |worker| {
+    ///     let mut optim = config.init(AdamConfig::new().init(), &worker)?;
+    ///     let model = optim.broadcast(build())?;
+    ///     let loss = model.forward(Tensor::<2>::ones([8, 512], &model.devices()[0])).square().mean();
+    ///     let grads = GradientsParams::from_grads(loss.backward(), &model);
+    ///     let model = optim.step(0.01, model, grads)?;
+    ///     Ok(optim.save_checkpoint(&folder, &model, &())?)
+    /// })?;
+    /// let (model, adam) = run_threads(1, |worker| {
+    ///     let mut optim = config.init(AdamConfig::new().init(), &worker)?;
+    ///     let (model, _) = optim.load_checkpoint::<_, ()>(&folder, build())?;
+    ///     Ok((model, optim.inner().clone()))
+    /// })?.remove(0);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[must_use]
+    pub fn with_sharding(mut self, sharding: bool) -> Self {
+        self.0.set("sharding").sharding = sharding;
         self
     }
 

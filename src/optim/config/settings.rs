@@ -18,11 +18,12 @@ use crate::method::gradients::Gradients;
 use crate::method::local::Nesterov;
 use crate::method::one_bit_adam::OneBitAdam;
 use crate::method::outer::{FragmentSchedule, Outer};
+use crate::method::sharded::Sharded;
 use crate::method::updates::Updates;
 use crate::reduce::Sizes;
 use crate::{Compression, Error, Method, Result, StateRule, ValueFormat, Worker};
 
-pub(super) const VERSION: u32 = 6;
+pub(super) const VERSION: u32 = 7;
 const MAX_BLOCK_SIZE: usize = 1 << 16;
 const MAX_BUCKET_SIZE: usize = 1 << 28;
 
@@ -70,6 +71,8 @@ pub(in crate::optim) struct Settings {
     pub state: BTreeMap<String, StateRule>,
     /// The keys that the user has set. The other settings follow the method and the release.
     pub(super) keys: BTreeSet<String>,
+    // Version 6 ends here.
+    pub sharding: bool,
 }
 
 impl Default for Settings {
@@ -106,6 +109,7 @@ impl Default for Settings {
             save_frozen: true,
             state: BTreeMap::new(),
             keys: BTreeSet::new(),
+            sharding: false,
         }
     }
 }
@@ -150,6 +154,14 @@ impl Settings {
         plain
     }
 
+    /// With signs on the way back, three bits cost as little as four do both ways.
+    pub fn compression(&self) -> Compression {
+        match self.sharding && !self.keys.contains("compression") {
+            true => Compression::scaled(3).expect("it has three bits"),
+            false => self.compression,
+        }
+    }
+
     /// The outer method compresses small tensors too, or they would take much of its traffic.
     pub(super) fn dense_below(&self) -> usize {
         match self.method {
@@ -170,6 +182,7 @@ impl Settings {
     /// With the defaults that follow from the method.
     pub(super) fn filled_in(&self) -> Self {
         Self {
+            compression: self.compression(),
             outer_momentum: self.outer_momentum(),
             dense_below: self.dense_below(),
             ..self.clone()
@@ -183,6 +196,7 @@ impl Settings {
             rate: self.outer_rate,
         };
         match self.method {
+            Method::Gradients if self.sharding && ranks > 1 => Box::new(Sharded::default()),
             Method::Gradients if self.delay => {
                 Box::new(Auto::new(Delayed::new(self.delayed_agreement), true))
             }
@@ -229,7 +243,7 @@ impl Settings {
 
     pub fn policy(&self, hosts: &Hosts, worker: &Worker) -> Policy {
         Policy {
-            compression: self.compression,
+            compression: self.compression(),
             groups: self.groups.clone(),
             dense_warmup: self.dense_warmup,
             density_warmup: self.density_warmup,
@@ -249,6 +263,8 @@ impl Settings {
             rank: worker.rank(),
             ranks: worker.size(),
             hosts: (self.two_level && hosts.rails() > 1).then(|| hosts.clone().into()),
+            is_sharded: self.sharding && worker.size() > 1,
+            shares: None,
             chosen: None,
             exchanges: 0,
         }

@@ -12,7 +12,7 @@ use super::Settings;
 use crate::layout::plain_name;
 
 /// How many fields each version has, its own number included.
-const FIELD_COUNTS: [usize; 6] = [21, 22, 23, 24, 29, 31];
+const FIELD_COUNTS: [usize; 7] = [21, 22, 23, 24, 29, 31, 32];
 
 pub(super) struct AnyVersion(pub Settings);
 

@@ -90,6 +90,7 @@ fn residuals(plans: &[SumPlan]) -> Vec<Values> {
 
 fn schedule(overlaps: bool) -> Schedule {
     Schedule {
+        halves: Default::default(),
         active: vec![true; SHAPES.len()],
         has_gpu: false,
         overlaps,

@@ -329,6 +329,15 @@ impl Job {
             earlier.as_object_mut().unwrap().remove("local_momentum");
             job.earlier_settings = Some(earlier);
         }
+        let has_low_rank = format!("{job:?}").contains("lowrank");
+        for settings in job.earlier_settings.iter_mut().chain([&mut job.settings]) {
+            let fits = ["delay", "local_momentum", "keep_zeros"]
+                .iter()
+                .all(|&key| settings[key].is_null());
+            if fits && settings["method"] == "gradients" && !has_low_rank {
+                dice.set(settings, 2, "sharding", json!([true]));
+            }
+        }
         job
     }
 
@@ -447,8 +456,10 @@ impl Job {
             // These clip by an estimate of the norm.
             false => !self.has("clip_norm") && (self.has("local_momentum") || is_plain_adam),
         };
-        // Local steps, a delayed gradient and a velocity go with a lost rank.
-        let holds_gradients = self.steps_alone() || self.has("delay") || self.has("local_momentum");
+        // Local steps, a delayed gradient, a velocity and a share of the optimizer go with a lost rank.
+        let has_share = self.has("sharding") && matches!(self.inner, Inner::Momentum | Inner::Adam);
+        let holds_gradients =
+            self.steps_alone() || self.has("delay") || self.has("local_momentum") || has_share;
         // An edit drops a delayed gradient, which the reference knows of only under one set of settings,
         // and only if that is not in a velocity too.
         let drops_unknown = self.acts.contains(&Act::Shift)

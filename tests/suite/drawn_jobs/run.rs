@@ -237,7 +237,8 @@ pub fn run(job: &Job, cluster: &Cluster, folder: Option<&Path>, end: usize) -> O
     for (history, residuals, stats) in ranks {
         for (act, weights) in history {
             let differs = *agreed.entry(act).or_insert_with(|| weights.clone()) != weights;
-            let may_differ = (job.steps_alone() || job.drifts) && job.acts[act] != Act::Flush;
+            let may_differ = (job.steps_alone() || job.drifts && !job.has("sharding"))
+                && job.acts[act] != Act::Flush;
             assert!(
                 may_differ || !differs,
                 "the replicas differ after act {act}"

@@ -6,7 +6,7 @@ use burn::optim::{AdamConfig, GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn_compress::{BoxError, CompressedOptimizer, CompressedOptimizerConfig, Method, Worker};
 
-pub const MODES: u8 = 12;
+pub const MODES: u8 = 13;
 
 /// Distinct values from -1 to 1.
 pub fn ramp<const D: usize>(dims: [usize; D], phase: usize) -> Tensor<D> {
@@ -39,6 +39,7 @@ pub fn optimizer(mode: u8, worker: &Worker) -> Result<CompressedOptimizer, BoxEr
         "sparse:0.1",
         "scaled3",
         "scaled4",
+        "scaled2",
     ][mode as usize];
     let config = CompressedOptimizerConfig::new(codec.parse()?)
         .with_dense_below(8)
@@ -57,6 +58,7 @@ pub fn optimizer(mode: u8, worker: &Worker) -> Result<CompressedOptimizer, BoxEr
         // With larger blocks, so small a matrix would go at 4 bits.
         7 | 8 => (config.with_block_size(4), adam),
         9 => (config.with_method(Method::Outer).with_local_steps(2), adam),
+        12 => (config.with_sharding(true), adam),
         _ => (config, adam),
     };
     Ok(config.init(inner, worker)?)

@@ -1,0 +1,240 @@
+//! Each owner steps the exact weights of its share, and sends back how far the replicas are from them.
+//!
+//! What a codec drops on the way back stays in that gap, so it needs no residual. Every rank adds the
+//! same decoded values to the same weights, which keeps the replicas equal on any device.
+
+use std::ops::Range;
+
+use super::pieces::Assembly;
+use super::{Algorithm, Context, Replica, Standing, State, Stepped};
+use crate::collective::{Contribution, Reducer, Summation, plans_for_gpu};
+use crate::comm::{Call, Description};
+use crate::compat::OptimizerState;
+use crate::model::edits::Edit;
+use crate::model::{Flat, Parameter, are_present, parameters};
+use crate::reduce::Slot;
+use crate::{BoxError, Error, Result, Worker};
+
+#[derive(Default)]
+pub(crate) struct Sharded {
+    /// The model that the shares are of.
+    parameters: Vec<Parameter>,
+    model: Description,
+    /// This rank's stripe of each parameter that it has stepped.
+    exact: Flat,
+    /// Whether the replicas lack some of the exact weights.
+    has_gaps: bool,
+    /// Whether the inner optimizer is known to have state for this rank's share alone.
+    is_fitted: bool,
+}
+
+impl Sharded {
+    fn stripes(&self, reducer: &Reducer) -> Vec<Range<usize>> {
+        let policy = reducer.policy();
+        Vec::from_iter(
+            policy
+                .slots(&self.parameters)
+                .iter()
+                .map(|slot| slot.own_stripe(policy.rank)),
+        )
+    }
+
+    /// Shares the model out for the inner optimizer, and cuts any state of that to this rank's share.
+    fn fit(&mut self, replica: &mut dyn Replica, context: &mut Context) -> Result<()> {
+        let (parameters, model) = (context.parameters, parameters::describe(context.parameters));
+        if model != self.model && !self.parameters.is_empty() {
+            let reason = format!(
+                "it is not the one that the shares are of, as {}; `flush` the old one, and make a new optimizer",
+                model.difference(&self.model)
+            );
+            return Err(Error::setting("model", reason));
+        }
+        if self.is_fitted {
+            return Ok(());
+        }
+        if !replica.steps_plainly()? {
+            let reason = "owners step only their shares, so a `TrainStep::optimize` of your own would never run";
+            return Err(Error::setting("sharding", reason));
+        }
+        let policy = context.reducer.policy();
+        let planned = if self.parameters.is_empty() {
+            parameters
+        } else {
+            &self.parameters
+        };
+        let shares = policy.shares_of(planned, replica.inner());
+        if shares != policy.shares && self.has_gaps {
+            let reason =
+                "the new one needs other shares; `flush` with the old one before you replace it";
+            return Err(Error::setting("inner optimizer", reason));
+        }
+        if shares != policy.shares {
+            (self.exact, self.parameters, self.model) =
+                (vec![None; parameters.len()], planned.to_vec(), model);
+            context.reducer.set_shares(shares);
+        }
+        let (inner, stripes) = (replica.inner(), self.stripes(context.reducer));
+        let mut fit = || -> Result<(), BoxError> {
+            let mut assembly = Assembly::new(parameters, &stripes);
+            assembly.add(OptimizerState::of(inner)?)?;
+            if assembly.has_changed {
+                *inner = inner
+                    .clone()
+                    .from_bytes(assembly.finish()?.state.into_bytes()?)?;
+            }
+            Ok(())
+        };
+        fit().map_err(|error| Error::setting("inner optimizer", error.to_string()))?;
+        self.is_fitted = true;
+        Ok(())
+    }
+
+    /// Steps the owned weights on their `means`, and returns them with every owner's gaps.
+    fn step_and_gather(
+        &self,
+        replica: &mut dyn Replica,
+        (means, slots): (Flat, &[Slot]),
+        way_back: Summation,
+        context: &mut Context,
+    ) -> Result<(Flat, Flat)> {
+        let (worker, mut exact) = (context.worker, self.exact.clone());
+        let mut gaps = worker.abort_on_error(replica.read(&are_present(&means)))?;
+        for (index, (mean, gap)) in means.into_iter().zip(&mut gaps).enumerate() {
+            let shared = gap
+                .take()
+                .and_then(|whole| slots[index].own_part_of(whole, worker.rank()));
+            if let Some((mean, shared)) = mean.zip(shared) {
+                let weights = exact[index].take().unwrap_or_else(|| shared.clone());
+                let stepped = exact[index].insert(replica.step_piece(index, [weights, mean]));
+                *gap = Some(stepped.clone() - shared);
+            }
+        }
+        Ok((
+            exact,
+            context
+                .reducer
+                .gather(way_back, gaps, context.parameters, worker)?,
+        ))
+    }
+}
+
+impl Algorithm for Sharded {
+    fn mean(&mut self, _: Result<Contribution>, _: &mut Context) -> Result<Stepped> {
+        Err(Error::setting(
+            "call",
+            "under sharding no rank has the whole mean; use `step`, and clip with `with_clip_norm`",
+        ))
+    }
+
+    fn step(
+        &mut self,
+        replica: &mut dyn Replica,
+        own: Result<Contribution>,
+        context: &mut Context,
+    ) -> Result<Stepped> {
+        let own = own.and_then(|own| self.fit(replica, context).map(|()| own));
+        let Some(summation) = context.agree(Call::Step, own)? else {
+            return Ok(Stepped::Skipped);
+        };
+        let way_back = context.reducer.way_back(&summation, context.parameters);
+        let slots = context.reducer.policy().slots(context.parameters);
+        let means = context.sum(summation)?;
+        replica.keep_inner();
+        let gathered = self.step_and_gather(replica, (means, &slots), way_back, context);
+        let mut moves;
+        (self.exact, moves) = gathered.inspect_err(|_| context.reducer.take_exchange_back())?;
+        self.has_gaps = true;
+
+        context.check.note(context.parameters, &moves);
+        let weights = context
+            .worker
+            .abort_on_error(replica.read(&are_present(&moves)))?;
+        for (moved, weights) in moves.iter_mut().zip(weights) {
+            *moved = moved
+                .take()
+                .zip(weights)
+                .map(|(gap, weights)| gap + weights);
+        }
+        replica.write(moves).map(|()| Stepped::Taken(None))
+    }
+
+    fn standing(&self) -> Standing {
+        Standing {
+            has_moments: self.has_gaps,
+            ..Standing::default()
+        }
+    }
+
+    fn note_edits(&mut self, edits: Vec<Edit>, reducer: &mut Reducer, _: &Worker) -> Result<()> {
+        let stripes = self.stripes(reducer);
+        for edit in edits.iter().filter(|edit| edit.has_changed) {
+            if let Some(exact) = self.exact.get_mut(edit.index) {
+                *exact = exact
+                    .take()
+                    .map(|exact| edit.apply_to(exact, stripes[edit.index].start));
+            }
+        }
+        Ok(())
+    }
+
+    fn note_lent_inner(&mut self) {
+        self.is_fitted = false;
+    }
+
+    fn converge(&mut self, replica: &mut dyn Replica, context: &mut Context) -> Result<()> {
+        let (parameters, worker) = (context.parameters, context.worker);
+        if !self.has_gaps || self.model != parameters::describe(parameters) {
+            return Ok(());
+        }
+        let own = (
+            are_present(&self.exact),
+            plans_for_gpu(&parameters[0].device, worker),
+        );
+        let all = worker.all_gather(Call::Flush, Ok(own))?;
+        let is_active = |index| {
+            all.iter()
+                .any(|(has_exact, _)| has_exact.get(index) == Some(&true))
+        };
+        let active = Vec::from_iter((0..parameters.len()).map(is_active));
+
+        let slots = context.reducer.policy().slots(parameters);
+        let shared = worker
+            .abort_on_error(replica.read(&active))?
+            .into_iter()
+            .zip(slots);
+        let stripe = |(exact, (whole, slot)): (&Option<_>, (Option<_>, Slot))| {
+            exact.clone().or(slot.own_part_of(whole?, worker.rank()))
+        };
+        let stripes = self.exact.iter().zip(shared).map(stripe).collect();
+        let way_back =
+            context
+                .reducer
+                .exact_way_back(parameters, active, all.iter().any(|rank| rank.1));
+        replica.write(
+            context
+                .reducer
+                .gather(way_back, stripes, parameters, worker)?,
+        )?;
+        self.has_gaps = false;
+        Ok(())
+    }
+
+    fn save(&self, parameters: &[Parameter]) -> State {
+        let exact = (self.model == parameters::describe(parameters)).then(|| self.exact.clone());
+        State {
+            exact: exact.unwrap_or_default(),
+            ..State::default()
+        }
+    }
+
+    fn load(&mut self, mut state: State, parameters: &[Parameter]) {
+        state.exact.resize(parameters.len(), None);
+        *self = Self {
+            parameters: parameters.to_vec(),
+            model: parameters::describe(parameters),
+            exact: state.exact,
+            has_gaps: true,
+            is_fitted: false,
+        };
+    }
+}
