@@ -7,7 +7,7 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use burn::optim::AdamConfig;
-use burn::tensor::Device;
+use burn::tensor::{Device, Tensor};
 use burn_compress::{
     BoxError, Checkpoints, CompressedOptimizerConfig, Compression, Worker, run_mpi,
 };
@@ -16,18 +16,24 @@ use training::models::{Mlp, Model, Transformer};
 
 #[derive(Parser)]
 struct Args {
-    /// `local` for no exchange, or a compression, which may end in `_overlap`, `_two_level`, `_delayed`
-    /// or `_all_delayed`.
-    #[arg(default_values = ["local", "none", "bf16", "4bit", "1bit", "topk", "none_delayed", "1bit_delayed"])]
+    /// `local` for no exchange, or a compression, which may end in `_overlap`, `_two_level`, `_sharded`,
+    /// `_delayed` or `_all_delayed`.
+    #[arg(default_values = ["local", "none", "bf16", "default", "1bit", "topk", "none_delayed", "1bit_delayed"])]
     cases: Vec<String>,
     #[arg(long, default_value = "mlp")]
     model: ModelName,
+    /// The transformer's layers.
+    #[arg(long, default_value_t = 6)]
+    layers: usize,
     /// The turns of each case.
     #[arg(long, default_value = "4")]
     rounds: NonZeroUsize,
     /// Time a broadcast, saves and loads under Adam, in place of the steps.
     #[arg(long)]
     checkpoint: bool,
+    /// Give the ranks' peak memory in the first case under Adam, in place of any times.
+    #[arg(long, conflicts_with = "checkpoint")]
+    memory: bool,
     /// Cargo passes this.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
@@ -81,11 +87,66 @@ fn time_checkpoint<M: Model>(
     Ok(())
 }
 
+/// Prints the highest peak of any rank so far, in MB.
+fn report_peak(name: &str, worker: &Worker) -> Result<(), BoxError> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+    let kibibytes: f32 = line
+        .and_then(|line| line.trim().strip_suffix(" kB"))
+        .ok_or("no peak")?
+        .parse()?;
+    let all = worker.gather(Tensor::<1>::from_floats([kibibytes], &Device::flex()))?;
+    if worker.rank() == 0 {
+        println!(
+            "mb peak_{name} {:.0}",
+            all.max().into_scalar::<f32>() * 1.024e-3
+        );
+    }
+    Ok(())
+}
+
+fn weigh<M: Model>(
+    case: &str,
+    build: impl FnOnce(&Device) -> M,
+    worker: Worker,
+) -> Result<(), BoxError> {
+    const STEPS: usize = 5;
+    let (device, folder) = (Device::flex().autodiff(), tempfile::tempdir()?);
+    let (mut model, mut adam) = (build(&device), AdamConfig::new().init());
+    let gradients = |model: &M| {
+        let (inputs, labels) = M::batch(&device);
+        model.gradients(inputs, labels)
+    };
+    if case == "local" {
+        for _ in 0..STEPS {
+            let gradients = gradients(&model);
+            model = adam.step(1e-4, model, gradients);
+        }
+        return report_peak("steps", &worker);
+    }
+    let mut optimizer = training::config_of(case)?.init(adam, &worker)?;
+    model = optimizer.broadcast(model)?;
+    for _ in 0..STEPS {
+        let gradients = gradients(&model);
+        model = optimizer.step(1e-4, model, gradients)?;
+    }
+    report_peak("steps", &worker)?;
+    Checkpoints::new(folder.path().join("parts")).save(&mut optimizer, &model, &())?;
+    report_peak("save_in_parts", &worker)?;
+    optimizer.save_checkpoint(&folder, &model, &())?;
+    report_peak("save", &worker)?;
+    optimizer.flush(1e-4, model)?;
+    report_peak("flush", &worker)
+}
+
 fn time<M: Model>(
     args: &Args,
     build: impl FnOnce(&Device) -> M,
     worker: Worker,
 ) -> Result<(), BoxError> {
+    if args.memory {
+        return weigh(&args.cases[0], build, worker);
+    }
     if args.checkpoint {
         return time_checkpoint(build, worker);
     }
@@ -107,7 +168,11 @@ fn main() -> Result<(), BoxError> {
     Ok(run_mpi(Duration::from_secs(120), |worker| {
         match args.model {
             ModelName::Mlp => time(&args, |device| Mlp::new(1, device), worker),
-            ModelName::Transformer => time(&args, Transformer::new, worker),
+            ModelName::Transformer => time(
+                &args,
+                |device| Transformer::new(args.layers, device),
+                worker,
+            ),
         }
     })?)
 }

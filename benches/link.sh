@@ -12,13 +12,15 @@ usage() {
 usage: $0 RATE [DELAY_MS] [OPTION...] [CASE...]
 
 RATE is such as 100mbit, 1gbit or unlimited, and DELAY_MS is the delay one way.
-A case is local, or a compression, which may end in _overlap, _delayed or _all_delayed. PyTorch's are
+A case is local, or a compression, which may end in _overlap, _sharded, _delayed or _all_delayed. PyTorch's are
 torch_local, torch_dense, torch_fp16, torch_powersgd1 and torch_powersgd4. They need Python 3.11 and
 some gigabytes in a scratch folder, which PEERS_DIR can name.
 
   --model mlp|transformer
+  --layers N      The transformer's layers, for our own cases.
   --rounds N      The turns of each case.
   --checkpoint    Time a broadcast, saves and loads in place of the steps.
+  --memory        Give the peak memory of one case under Adam.
 
 With a delay, RANKS sets another number of ranks than 2 for our own cases, and STOCK_TCP=1 keeps the
 kernel's TCP settings.

@@ -35,6 +35,25 @@ struct Case<M> {
     times: [Vec<Duration>; 3],
 }
 
+/// `case` is a compression, which may end in a mode.
+pub fn config_of(case: &str) -> Result<CompressedOptimizerConfig, BoxError> {
+    let (codec, mode) = case.split_once('_').unwrap_or((case, ""));
+    let config = CompressedOptimizerConfig::new(codec.parse()?);
+    Ok(match mode {
+        "" | "overlap" => config,
+        "two_level" => config.with_two_level(true),
+        "sharded" => config.with_sharding(true),
+        "delayed" => config.with_delay(true),
+        "all_delayed" => config.with_delay(true).with_delayed_agreement(true),
+        _ => {
+            return Err(format!(
+                "`{mode}` is not `overlap`, `two_level`, `sharded`, `delayed` or `all_delayed`"
+            )
+            .into());
+        }
+    })
+}
+
 impl<M: Model> Case<M> {
     fn new(name: &str, model: M, worker: &Worker) -> Result<Self, BoxError> {
         let momentum = MomentumConfig::new().with_momentum(0.9).with_dampening(0.0);
@@ -42,21 +61,7 @@ impl<M: Model> Case<M> {
         let optimizer = if name == "local" {
             Optimizer::Local(sgd)
         } else {
-            let (codec, mode) = name.split_once('_').unwrap_or((name, ""));
-            let config = CompressedOptimizerConfig::new(codec.parse()?);
-            let config = match mode {
-                "" | "overlap" => config,
-                "two_level" => config.with_two_level(true),
-                "delayed" => config.with_delay(true),
-                "all_delayed" => config.with_delay(true).with_delayed_agreement(true),
-                _ => {
-                    return Err(format!(
-                        "`{mode}` is not `overlap`, `two_level`, `delayed` or `all_delayed`"
-                    )
-                    .into());
-                }
-            };
-            Optimizer::Compressed(Box::new(config.init(sgd, worker)?))
+            Optimizer::Compressed(Box::new(config_of(name)?.init(sgd, worker)?))
         };
         Ok(Self {
             name: name.into(),
@@ -91,7 +96,13 @@ impl<M: Model> Case<M> {
                         worker.barrier()?;
                     }
                     let (called, before) = (Instant::now(), codec_time(optimizer));
-                    let means = optimizer.reduce(&model, gradients)?;
+                    // A sharded step has no `reduce` of its own.
+                    let (model, means) = match self.name.ends_with("_sharded") {
+                        true => (optimizer.step(RATE, model, gradients)?, None),
+                        false => optimizer
+                            .reduce(&model, gradients)
+                            .map(|means| (model, means))?,
+                    };
                     if is_aligned {
                         calls.push(called.elapsed());
                         codecs.push(codec_time(optimizer) - before);
@@ -108,7 +119,10 @@ impl<M: Model> Case<M> {
             }
         }
         if let Optimizer::Compressed(optimizer) = &mut self.optimizer {
-            model = optimizer.flush(RATE, model)?;
+            // A sharded flush would add the whole model to the bytes of a few steps.
+            if !self.name.ends_with("_sharded") {
+                model = optimizer.flush(RATE, model)?;
+            }
             assert_eq!(
                 optimizer.stats().skipped_steps,
                 0,

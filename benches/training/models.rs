@@ -78,7 +78,7 @@ impl Model for Mlp {
     }
 }
 
-/// It has 22 million parameters in 100 tensors.
+/// With 6 layers it has 22 million parameters in 100 tensors, and with 11 it has 38 million.
 #[derive(Module, Debug)]
 pub struct Transformer {
     tokens: Embedding,
@@ -91,13 +91,12 @@ impl Transformer {
     const VOCABULARY: usize = 3072;
     const WIDTH: usize = 512;
     const HEADS: usize = 8;
-    const LAYERS: usize = 6;
     const WINDOWS: usize = 4;
     const CONTEXT: usize = 64;
 
-    pub fn new(device: &Device) -> Self {
+    pub fn new(layers: usize, device: &Device) -> Self {
         let blocks =
-            TransformerEncoderConfig::new(Self::WIDTH, 4 * Self::WIDTH, Self::HEADS, Self::LAYERS)
+            TransformerEncoderConfig::new(Self::WIDTH, 4 * Self::WIDTH, Self::HEADS, layers)
                 .with_activation(ActivationConfig::Relu)
                 .with_dropout(0.0)
                 .with_norm_first(true);

@@ -1,10 +1,10 @@
 //! A folder of files that gets its name only once it is whole.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::fs;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use super::file::at;
+use super::file::{File, at};
 use super::manifest::{self, Fingerprint, Manifest};
 use crate::Result;
 
@@ -16,20 +16,21 @@ pub(super) struct Draft {
 
 impl Draft {
     /// Writes a file through to the disk, and lists it in the manifest.
-    pub fn write(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
-        let path = self.folder.join(name);
-        let write = |mut file: File| file.write_all(bytes).and_then(|()| file.sync_all());
-        File::create(&path).and_then(write).map_err(at(&path))?;
+    pub fn write(&mut self, file: File) -> Result<()> {
+        let (name, path) = (file.name.clone(), self.folder.join(&file.name));
+        file.write_to(&path).map_err(at(&path))?;
+        let finish = |file: fs::File| file.sync_all().and_then(|()| Fingerprint::read(file));
+        let opened = fs::File::options().read(true).write(true).open(&path);
         self.manifest
             .files
-            .insert(name.into(), Fingerprint::of(bytes));
+            .insert(name, opened.and_then(finish).map_err(at(&path))?);
         Ok(())
     }
 
     /// Writes the manifest, and only then moves the folder to `path`.
     pub fn seal(&mut self, path: &Path) -> Result<()> {
         let manifest = self.manifest.to_bytes().map_err(at(&self.folder))?;
-        self.write(manifest::NAME, &manifest)?;
+        self.write(File::new(manifest::NAME, || Ok(manifest)))?;
         sync_names(&self.folder).map_err(at(&self.folder))?;
         fs::rename(&self.folder, path).map_err(at(path))?;
         let parent = path.parent().expect("it is in a folder");
@@ -49,7 +50,7 @@ pub(super) fn sync_names(folder: &Path) -> io::Result<()> {
     if !cfg!(unix) {
         return Ok(());
     }
-    match File::open(folder)?.sync_all() {
+    match fs::File::open(folder)?.sync_all() {
         Err(error)
             if matches!(
                 error.kind(),

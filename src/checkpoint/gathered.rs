@@ -1,7 +1,6 @@
 //! A checkpoint that only rank 0 writes and reads. One rename commits the state of every rank.
 
 use std::path::Path;
-use std::thread;
 
 use burn::module::Module;
 use serde::Serialize;
@@ -13,7 +12,6 @@ use super::mark::Mark;
 use super::pack::Packer;
 use super::reader::{Location, StateReader};
 use super::state::weights;
-use super::writer::Writer;
 use super::{Job, shards};
 use crate::comm::{Call, Receiver};
 use crate::{Error, Result, Worker};
@@ -40,42 +38,48 @@ pub(crate) fn save(
     let packer = packer.under_ids(ids[0].iter().copied());
     let differs = |index| checksums[worker.rank()].get(index) != checksums[0].get(index);
 
-    let saved = thread::scope(|scope| {
-        let begin = || {
-            shards::refuse_other_run(root, job.run)?;
-            let draft = folder::begin(
-                root,
-                packer.manifest(progress, root)?,
-                job.reducer.membership().id,
-            )?;
-            let writer = Writer::start(draft, root, scope)?;
-            for file in packer.shared()? {
-                writer.write(file.name.clone(), file.encode(root)?);
-            }
-            Ok(writer)
-        };
-        // The other ranks copy their files meanwhile.
-        let (mut writer, mut own) = (None, Vec::<File>::new());
-        let names = (worker.rank() == 0)
-            .then(begin)
-            .transpose()
-            .and_then(|begun| {
-                (writer, own) = (begun, packer.own(worker.rank(), differs)?);
-                Ok(Vec::from_iter(own.iter().map(|file| file.name.clone())))
-            });
-        let (names, mut own) = (worker.all_gather(Call::Save, names)?, own.into_iter());
-        for (rank, names) in names.into_iter().enumerate() {
-            for name in names {
-                let encode = || Ok(own.next().expect("it has named it").encode(root)?.to_vec());
-                let bytes = worker.transfer(Call::Save, rank, Receiver::Only(0), encode)?;
-                if let Some((writer, bytes)) = writer.as_ref().zip(bytes) {
-                    writer.write(name, Box::new(bytes));
-                }
+    let begin = || {
+        shards::refuse_other_run(root, job.run)?;
+        let mut draft = folder::begin(
+            root,
+            packer.manifest(progress, root)?,
+            job.reducer.membership().id,
+        )?;
+        // One file follows another, so that their copies never add up in memory.
+        packer
+            .shared()?
+            .into_iter()
+            .try_for_each(|file| draft.write(file))?;
+        packer
+            .own(0, differs)?
+            .into_iter()
+            .try_for_each(|file| draft.write(file))?;
+        Ok(draft)
+    };
+    // The other ranks copy their files meanwhile.
+    let (mut draft, mut own) = (None, Vec::<File>::new());
+    let begun = match worker.rank() {
+        0 => begin().map(|begun| draft = Some(Ok(begun))),
+        rank => packer.own(rank, differs).map(|files| own = files),
+    };
+    let names = begun.map(|()| Vec::from_iter(own.iter().map(|file| file.name.clone())));
+    let (names, mut own) = (worker.all_gather(Call::Save, names)?, own.into_iter());
+    for (rank, names) in names.into_iter().enumerate() {
+        for name in names {
+            let encode = || own.next().expect("it has named it").encode(root);
+            let bytes = worker.transfer(Call::Save, rank, Receiver::Only(0), encode)?;
+            // A failure shows only at the end, so that no rank waits to hear of each write.
+            if let Some((Ok(open), bytes)) = draft.as_mut().zip(bytes)
+                && let Err(error) = open.write(File::new(name, || Ok(bytes)))
+            {
+                draft = Some(Err(error));
             }
         }
-        let commit = |writer: Writer| folder::commit(writer.finish()?, root);
-        worker.all_ok(Call::Save, writer.map_or(Ok(()), commit))
-    });
+    }
+    let saved = worker.all_ok(
+        Call::Save,
+        draft.map_or(Ok(()), |draft| folder::commit(draft?, root)),
+    );
     let mark = Mark {
         run: job.run,
         steps: job.reducer.counts().steps,

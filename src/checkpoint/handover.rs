@@ -7,7 +7,7 @@ use burn::module::Module;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::file::{Content, File};
+use super::file::File;
 use super::manifest::Fingerprint;
 use super::pack::Packer;
 use super::reader::{Location, StateReader};
@@ -70,7 +70,7 @@ impl Handover {
         progress: &P,
     ) -> Result<Snapshot<M, P>> {
         let (worker, home) = (&job.worker, Path::new(HOME));
-        let mut contents = BTreeMap::<_, Content>::new();
+        let mut contents = BTreeMap::<_, Vec<u8>>::new();
         let mut pack = || {
             let (packer, mut files) = (Packer::new(job, model)?, Vec::<File>::new());
             if self.furthest_ranks[0] == worker.rank() {
@@ -99,7 +99,7 @@ impl Handover {
             home: home.into(),
             files: manifests.iter().enumerate().flat_map(list).collect(),
             parts: self.furthest_ranks.clone(),
-            read: Box::new(|file| Ok(contents[&file.path].to_vec())),
+            read: Box::new(|file| Ok(contents[&file.path].clone())),
             worker,
         };
         unpack(reader, job, policy, model, self.is_behind(worker))

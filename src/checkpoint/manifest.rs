@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{BufReader, Seek};
+use std::io::{BufRead, BufReader, Seek};
 use std::path::Path;
 
 use serde::de::IgnoredAny;
@@ -55,6 +55,24 @@ pub(super) struct Fingerprint {
 }
 
 impl Fingerprint {
+    pub fn read(file: File) -> std::io::Result<Self> {
+        let (mut file, mut hasher, mut bytes) = (
+            BufReader::with_capacity(1 << 20, file),
+            crc32fast::Hasher::new(),
+            0,
+        );
+        while let piece @ [_, ..] = file.fill_buf()? {
+            let len = piece.len();
+            hasher.update(piece);
+            file.consume(len);
+            bytes += len as u64;
+        }
+        Ok(Self {
+            bytes,
+            crc32: hasher.finalize(),
+        })
+    }
+
     pub fn of(bytes: &[u8]) -> Self {
         Self {
             bytes: bytes.len() as u64,

@@ -22,7 +22,6 @@ pub(crate) mod shards;
 mod state;
 mod switch;
 mod unpack;
-mod writer;
 
 pub(crate) use gathered::save;
 pub(crate) use handover::Handover;

@@ -153,6 +153,10 @@ impl Codec for Bands {
         Precision::F32.max() / HEADROOM
     }
 
+    fn for_residuals(&self) -> Option<Box<dyn Codec>> {
+        (self.0.bits > 1).then(|| Box::new(Self(BandFormat { bits: 8, ..self.0 })) as _)
+    }
+
     fn encode(&self, input: Input, bands: &Columns, _: Turn) -> Encoded {
         encode_with(input, |operands| {
             flat::encode_bands(operands, bands, self.0)

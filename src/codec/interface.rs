@@ -32,6 +32,11 @@ pub(crate) trait Codec: Send {
         false
     }
 
+    /// A finer codec with the same blocks and a level at zero, in which this one's residual can be kept.
+    fn for_residuals(&self) -> Option<Box<dyn Codec>> {
+        None
+    }
+
     /// May write over the values, but not over the old residual, which a failed step still needs.
     /// The same input must give the same bytes, since a commit may encode again.
     fn encode(&self, input: Input, columns: &Columns, turn: Turn) -> Encoded;

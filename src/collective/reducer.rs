@@ -356,16 +356,16 @@ impl Reducer {
         )
     }
 
-    /// Collective. Gives every rank all owners' `stripes`.
+    /// Collective. Gives every rank all owners' `stripes`. It calls `when_safe` once all have arrived.
     pub fn gather(
         &mut self,
         mut way_back: Summation,
         stripes: Flat,
-        parameters: &[Parameter],
-        worker: &Worker,
+        (parameters, worker): (&[Parameter], &Worker),
+        when_safe: &mut dyn FnMut(),
     ) -> Result<Flat> {
         way_back.set_late_values(Ok((stripes, Flat::new())), parameters, &self.policy);
-        let sum = way_back.run(worker)?;
+        let sum = way_back.exchange_then(worker, when_safe)?;
         self.work += sum.work;
         sum.results.map_err(|skip| match skip {
             Skip::NonFinite { path, .. } => Error::parameter(

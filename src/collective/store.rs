@@ -107,7 +107,7 @@ impl ResidualStore {
     /// The L2 norm of all residuals together.
     pub fn norm(&self, worker: &Worker) -> Result<f64> {
         let plan = self.idle(worker)?;
-        let unsent = plan.iter().flat_map(SumPlan::unsent).cloned().map(Some);
+        let unsent = plan.iter().flat_map(SumPlan::unsent).map(Some);
         total_norm(&unsent.collect::<Flat>())
     }
 }

@@ -318,12 +318,14 @@ impl Summation {
     }
 
     fn run_with_codecs(mut self, worker: &Worker) -> Result<Sum> {
-        let has_unsent = lock(&self.residuals)
-            .iter()
-            .flat_map(SumPlan::unsent)
-            .next()
-            .is_some();
-        if worker.size() > 1 || self.weighting.momentum > 0.0 || has_unsent {
+        let has_unsent = || {
+            lock(&self.residuals)
+                .iter()
+                .flat_map(SumPlan::unsent)
+                .next()
+                .is_some()
+        };
+        if worker.size() > 1 || self.weighting.momentum > 0.0 || has_unsent() {
             return self.encode_and_exchange(worker);
         }
         // A lone worker's values are the sum, once any restored residual has been delivered.
@@ -347,7 +349,16 @@ impl Summation {
     }
 
     /// Like [`run`](Self::run), and even a lone worker encodes.
-    pub fn encode_and_exchange(mut self, worker: &Worker) -> Result<Sum> {
+    pub fn encode_and_exchange(self, worker: &Worker) -> Result<Sum> {
+        self.exchange_then(worker, &mut || {})
+    }
+
+    /// The same. It calls `when_safe` once nothing can fail, and before the results take any memory.
+    pub(super) fn exchange_then(
+        mut self,
+        worker: &Worker,
+        when_safe: &mut dyn FnMut(),
+    ) -> Result<Sum> {
         let late = self.late_check.take();
         let note = late
             .as_ref()
@@ -356,7 +367,7 @@ impl Summation {
             (late.first_non_finite, late.parameters)
         });
         let mut bulk = worker.bulk();
-        let exchanged = self.exchange(note.as_deref(), &parameters, &mut bulk, worker);
+        let exchanged = self.exchange(note.as_deref(), &parameters, (&mut bulk, worker), when_safe);
         // This rank's own error says more than the copy that has come back in its note.
         let (results, mut work) = own.and(exchanged)?;
 
@@ -375,8 +386,8 @@ impl Summation {
         &mut self,
         note: Option<&[u8]>,
         parameters: &[Parameter],
-        bulk: &mut Bulk,
-        worker: &Worker,
+        (bulk, worker): (&mut Bulk, &Worker),
+        when_safe: &mut dyn FnMut(),
     ) -> Result<(Result<Flat, Skip>, Work)> {
         let (mut values, mut work) = (std::mem::take(&mut self.values), Work::default());
         let mut residuals = lock(&self.residuals);
@@ -418,6 +429,7 @@ impl Summation {
             work += factoring.abandon();
             return Ok((Err(skip), work));
         }
+        when_safe();
         let (mut results, reduced) = reduction.commit(plan);
         work += reduced;
         work += factoring.commit(plan, &mut results);

@@ -1,6 +1,7 @@
 //! Reads and edits the record of an optimizer, whose layout Burn keeps to itself.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 
 use burn::optim::{ModuleOptimizer, OptimizerRecord};
 use burn::tensor::{Bytes, DType, TensorData};
@@ -19,15 +20,23 @@ pub(crate) struct OptimizerState {
 
 impl OptimizerState {
     pub fn of(optimizer: &ModuleOptimizer) -> Result<Self, BoxError> {
-        Self::from_record(catch_fault(|| optimizer.to_record())?)
+        Self::from_record(catch_fault(|| optimizer.to_record())?, None)
     }
 
-    pub fn from_record(record: OptimizerRecord) -> Result<Self, BoxError> {
-        Self::read(catch_fault(|| record.into_bytes())??)
+    /// Burn shows a record only as a file. In one at `scratch`, its values take no memory until they are read.
+    pub fn from_record(record: OptimizerRecord, scratch: Option<&Path>) -> Result<Self, BoxError> {
+        let Some(scratch) = scratch else {
+            return Self::read(catch_fault(|| record.into_bytes())??);
+        };
+        catch_fault(|| record.save(scratch))??;
+        Self::from_reader(Reader::from_file(scratch)?)
     }
 
     pub fn read(bytes: Bytes) -> Result<Self, BoxError> {
-        let reader = Reader::from_bytes(bytes)?;
+        Self::from_reader(Reader::from_bytes(bytes)?)
+    }
+
+    fn from_reader(reader: Reader) -> Result<Self, BoxError> {
         let (scalars, paths) = (reader.scalars().clone(), reader.metadata().clone());
         Ok(Self {
             tensors: reader.into_tensors()?,
@@ -115,6 +124,10 @@ impl OptimizerState {
     }
 
     pub fn into_bytes(self) -> Result<Bytes, BoxError> {
+        Ok(self.into_writer().into_bytes()?)
+    }
+
+    pub fn into_writer(self) -> Writer {
         let mut writer = Writer::new(self.tensors);
         for (name, value) in &self.scalars {
             writer = writer.with_scalar(name, *value);
@@ -122,7 +135,7 @@ impl OptimizerState {
         for (id, path) in &self.paths {
             writer = writer.with_metadata(id, path);
         }
-        Ok(writer.into_bytes()?)
+        writer
     }
 }
 

@@ -18,7 +18,7 @@ use super::{Columns, Precision};
 pub(crate) struct BandFormat {
     /// Values in a row.
     pub width: usize,
-    /// From 1 to 4.
+    /// From 1 to 4, or 8 for a residual that stays on its rank.
     pub bits: usize,
     pub precision: Precision,
 }
@@ -55,6 +55,12 @@ impl BandFormat {
     /// The largest code of several bits.
     pub const fn top(bits: usize) -> f32 {
         ((1 << (bits - 1)) - 1) as f32
+    }
+
+    /// The code that a column's largest value is meant to get. Its factor is rounded by up to a sixteenth,
+    /// which must not take it past the top one.
+    pub const fn reach(bits: usize) -> f32 {
+        if bits == 8 { 119.0 } else { Self::top(bits) }
     }
 
     /// What a value is multiplied by before it is rounded. With only three levels, the nearest one would

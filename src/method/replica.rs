@@ -5,7 +5,7 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::tensor::{DType, Tensor};
 
-use crate::compat::step_alone;
+use crate::compat::{FloatSnapshot, apply_running_updates, step_alone};
 use crate::model::{Flat, Parameter, are_present, parameters, probe, ties};
 use crate::ops::{flat, scan};
 use crate::{Result, Worker};
@@ -192,6 +192,7 @@ impl<M: Module> Replica for LiveReplica<'_, M> {
             )
         };
         let checksums = |model: M| {
+            apply_running_updates(&model);
             scan::checksums(&parameters::read(
                 &model,
                 self.parameters,
@@ -200,13 +201,15 @@ impl<M: Module> Replica for LiveReplica<'_, M> {
         };
         let sgd = &mut SgdConfig::new().init();
         let plain = checksums(sgd.step(1.0, self.model().clone(), gradients()?))?;
-        Ok(plain
-            == checksums(optimize(
-                self.model().clone(),
-                sgd,
-                1.0.into(),
-                gradients()?,
-            ))?)
+        let before = FloatSnapshot::of(self.model());
+        let own = checksums(optimize(
+            self.model().clone(),
+            sgd,
+            1.0.into(),
+            gradients()?,
+        ));
+        before.put_back(self.model());
+        Ok(plain == own?)
     }
 
     fn keep_copy(&mut self) {

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::pieces::Assembly;
 use super::{Algorithm, Context, Replica, Standing, State, Stepped};
-use crate::collective::{Contribution, Reducer, Summation, plans_for_gpu};
+use crate::collective::{Contribution, Reducer, plans_for_gpu};
 use crate::comm::{Call, Description};
 use crate::compat::OptimizerState;
 use crate::model::edits::Edit;
@@ -89,32 +89,26 @@ impl Sharded {
         Ok(())
     }
 
-    /// Steps the owned weights on their `means`, and returns them with every owner's gaps.
-    fn step_and_gather(
-        &self,
+    /// Steps the owned weights on their `means`, and returns how far the replicas are from them.
+    fn step_owned(
+        &mut self,
         replica: &mut dyn Replica,
-        (means, slots): (Flat, &[Slot]),
-        way_back: Summation,
-        context: &mut Context,
-    ) -> Result<(Flat, Flat)> {
-        let (worker, mut exact) = (context.worker, self.exact.clone());
+        means: Flat,
+        slots: &[Slot],
+        worker: &Worker,
+    ) -> Result<Flat> {
         let mut gaps = worker.abort_on_error(replica.read(&are_present(&means)))?;
         for (index, (mean, gap)) in means.into_iter().zip(&mut gaps).enumerate() {
             let shared = gap
                 .take()
                 .and_then(|whole| slots[index].own_part_of(whole, worker.rank()));
             if let Some((mean, shared)) = mean.zip(shared) {
-                let weights = exact[index].take().unwrap_or_else(|| shared.clone());
-                let stepped = exact[index].insert(replica.step_piece(index, [weights, mean]));
+                let weights = self.exact[index].take().unwrap_or_else(|| shared.clone());
+                let stepped = self.exact[index].insert(replica.step_piece(index, [weights, mean]));
                 *gap = Some(stepped.clone() - shared);
             }
         }
-        Ok((
-            exact,
-            context
-                .reducer
-                .gather(way_back, gaps, context.parameters, worker)?,
-        ))
+        Ok(gaps)
     }
 }
 
@@ -139,10 +133,18 @@ impl Algorithm for Sharded {
         let way_back = context.reducer.way_back(&summation, context.parameters);
         let slots = context.reducer.policy().slots(context.parameters);
         let means = context.sum(summation)?;
-        replica.keep_inner();
-        let gathered = self.step_and_gather(replica, (means, &slots), way_back, context);
-        let mut moves;
-        (self.exact, moves) = gathered.inspect_err(|_| context.reducer.take_exchange_back())?;
+        let (parameters, worker) = (context.parameters, context.worker);
+        let mut before = Some((replica.inner().clone(), self.exact.clone()));
+        let gathered = (self.step_owned(replica, means, &slots, worker)).and_then(|gaps| {
+            context
+                .reducer
+                .gather(way_back, gaps, (parameters, worker), &mut || before = None)
+        });
+        if let Some(before) = before {
+            (*replica.inner(), self.exact) = before;
+            context.reducer.take_exchange_back();
+        }
+        let mut moves = gathered?;
         self.has_gaps = true;
 
         context.check.note(context.parameters, &moves);
@@ -210,11 +212,12 @@ impl Algorithm for Sharded {
             context
                 .reducer
                 .exact_way_back(parameters, active, all.iter().any(|rank| rank.1));
-        replica.write(
-            context
-                .reducer
-                .gather(way_back, stripes, parameters, worker)?,
-        )?;
+        replica.write(context.reducer.gather(
+            way_back,
+            stripes,
+            (parameters, worker),
+            &mut || {},
+        )?)?;
         self.has_gaps = false;
         Ok(())
     }

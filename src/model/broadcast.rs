@@ -8,7 +8,7 @@ use burn::tensor::{DType, Tensor, TensorData};
 use serde::{Deserialize, Serialize};
 
 use super::outline::Outline;
-use super::tensors::{Form, Replacer, for_each};
+use super::tensors::{AnyTensor, Form, Replacer, for_each};
 use super::upload_into;
 use crate::comm::{Call, Receiver};
 use crate::compat::apply_running_updates;
@@ -19,7 +19,8 @@ use crate::{Error, Result, Worker};
 struct Header {
     dtype: DType,
     shape: Vec<usize>,
-    bytes: usize,
+    /// `None` if all ranks have it already.
+    bytes: Option<usize>,
 }
 
 /// Lets rank 0 build its model and draw its weights while the other ranks wait.
@@ -46,7 +47,7 @@ pub(crate) fn build_in_turn<M: Module>(build: impl FnOnce() -> M, worker: &Worke
 /// the positions in `kept` stay as they are.
 pub(crate) fn run<M: Module>(model: &M, kept: &[usize], worker: &Worker) -> Result<M> {
     let tensors = fetch(model, worker)?.into_iter().enumerate();
-    let tensors = tensors.map(|(position, data)| (!kept.contains(&position)).then_some(data));
+    let tensors = tensors.map(|(position, data)| data.filter(|_| !kept.contains(&position)));
     upload_into(
         model,
         &mut Replacer::new(tensors.collect(), Form::Live),
@@ -55,30 +56,48 @@ pub(crate) fn run<M: Module>(model: &M, kept: &[usize], worker: &Worker) -> Resu
     )
 }
 
-/// Rank 0's tensors in the model's order, or none for a lone worker.
-fn fetch(model: &impl Module, worker: &Worker) -> Result<Vec<TensorData>> {
+/// The checksum of each frozen tensor. A base that all ranks have loaded need not travel.
+fn fixed_checksums(model: &impl Module, worker: &Worker) -> Vec<Option<u32>> {
+    for_each(model, |_, tensor| {
+        let data = (worker.size() > 1 && tensor.is_fixed()).then(|| tensor.read(Form::Live));
+        Some(crc32fast::hash(data?.ok()?.as_bytes()))
+    })
+}
+
+/// Those of rank 0's tensors that any rank lacks, in the model's order.
+fn fetch(model: &impl Module, worker: &Worker) -> Result<Vec<Option<TensorData>>> {
     let outline = Outline::of(model);
     if outline.is_drawn() {
         apply_running_updates(model);
     }
     // This exchange also holds rank 0 back until every rank is done seeding and building.
-    let outlines = worker.all_gather(Call::Broadcast, Ok(outline))?;
+    let own = (outline, fixed_checksums(model, worker));
+    let (outlines, checksums): (Vec<_>, Vec<_>) = worker
+        .all_gather(Call::Broadcast, Ok(own))?
+        .into_iter()
+        .unzip();
     Outline::check_alike(&outlines)?;
 
     // Reading fixes the order in which the weights are drawn, so a lone worker reads them too.
-    let read = (worker.rank() == 0).then(|| for_each(model, |_, tensor| tensor.read(Form::Live)));
-    let mut own = Vec::new();
-    let headers = read.into_iter().flatten().map(|data| {
-        let data = own.push_mut(data?);
-        let (dtype, shape) = (data.dtype(), data.shape().to_vec());
+    let (mut bytes, mut positions) = (Vec::new(), 0..);
+    let read = |_, tensor: &dyn AnyTensor| {
+        let (data, position) = (
+            tensor.read(Form::Live)?,
+            positions.next().unwrap_or_default(),
+        );
+        let has_it = |rank: &Vec<Option<u32>>| matches!(rank.get(position), Some(&Some(own)) if Some(own) == checksums[0][position]);
+        let sent =
+            Some(data.as_bytes()).filter(|_| worker.size() > 1 && !checksums.iter().all(has_it));
+        bytes.extend_from_slice(sent.unwrap_or_default());
         Ok(Header {
-            dtype,
-            shape,
-            bytes: data.as_bytes().len(),
+            dtype: data.dtype(),
+            shape: data.shape().to_vec(),
+            bytes: sent.map(<[u8]>::len),
         })
-    });
+    };
+    let headers = (worker.rank() == 0).then(|| for_each(model, read));
     let headers: Vec<Header> = worker
-        .all_gather(Call::Broadcast, headers.collect())?
+        .all_gather(Call::Broadcast, headers.into_iter().flatten().collect())?
         .swap_remove(0);
     let tensors = headers
         .iter()
@@ -88,25 +107,27 @@ fn fetch(model: &impl Module, worker: &Worker) -> Result<Vec<TensorData>> {
     if worker.size() == 1 {
         return Ok(Vec::new());
     }
-    let join = move || {
-        Ok(own
-            .iter()
-            .map(TensorData::as_bytes)
-            .collect::<Vec<_>>()
-            .concat())
-    };
-    let bytes = worker.transfer(Call::Broadcast, 0, Receiver::All, join)?;
+    let bytes = worker.transfer(Call::Broadcast, 0, Receiver::All, || Ok(bytes))?;
     // Rank 0 reads its own bytes too. Equal weights in another memory layout could sum differently.
     worker.abort_on_error(split(&bytes.unwrap_or_default(), headers))
 }
 
-fn split(mut bytes: &[u8], headers: Vec<Header>) -> Result<Vec<TensorData>> {
-    let lens = headers.iter().map(|header| header.bytes);
+fn split(mut bytes: &[u8], headers: Vec<Header>) -> Result<Vec<Option<TensorData>>> {
+    let lens = headers.iter().filter_map(|header| header.bytes);
     Error::check_len(0, bytes, lens.fold(0, usize::saturating_add))?;
     let tensor = |header: Header| {
-        let bytes = bytes.split_off(..header.bytes).unwrap_or_default().to_vec();
-        TensorData::try_from_bytes_vec(bytes, header.shape, header.dtype)
-            .map_err(|error| Error::bytes_from(0, error))
+        let bytes = bytes
+            .split_off(..header.bytes?)
+            .unwrap_or_default()
+            .to_vec();
+        Some(
+            TensorData::try_from_bytes_vec(bytes, header.shape, header.dtype)
+                .map_err(|error| Error::bytes_from(0, error)),
+        )
     };
-    headers.into_iter().map(tensor).collect()
+    headers
+        .into_iter()
+        .map(tensor)
+        .map(Option::transpose)
+        .collect()
 }

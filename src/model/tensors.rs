@@ -25,6 +25,8 @@ pub(crate) trait AnyTensor {
     fn is_float(&self) -> bool;
     /// Whether the tensor takes gradients. The call draws a lazy float tensor.
     fn is_trained(&self) -> bool;
+    /// Whether it takes no gradients, and reading it draws no weights. A frozen layer's integers are lazy, but not random.
+    fn is_fixed(&self) -> bool;
     fn read(&self, form: Form) -> Result<TensorData>;
     /// `saved`, in the stored form, as this float tensor would hold it: flat, and at that precision.
     fn as_live(&self, saved: TensorData, precision: Precision) -> Result<Tensor<1>>;
@@ -46,6 +48,10 @@ where
 
     fn is_trained(&self) -> bool {
         self.1 == Kind::Float && Parameter::is_require_grad(&**self.0)
+    }
+
+    fn is_fixed(&self) -> bool {
+        !self.is_float() || self.0.is_initialized() && !self.is_trained()
     }
 
     fn read(&self, form: Form) -> Result<TensorData> {

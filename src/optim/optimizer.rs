@@ -88,7 +88,7 @@ impl CompressedOptimizer {
     /// Replaces every rank's parameters and running statistics with rank 0's.
     ///
     /// Call it before the first forward pass. The other ranks' lazy weights are then never drawn,
-    /// so the device's seed alone decides where training starts.
+    /// so the device's seed alone decides where training starts. A frozen tensor that all ranks have is not sent.
     ///
     /// # Errors
     ///

@@ -5,7 +5,15 @@ use burn::tensor::{Device, Tensor};
 use super::joined::{join, split};
 use super::stripes::Stripes;
 use super::{Residual, Slot};
+use crate::codec::{Codec, Input, Payload, Turn};
 use crate::layout::{Columns, Precision};
+
+/// A residual in fewer bits.
+struct Packed {
+    codec: Box<dyn Codec>,
+    payload: Payload,
+    turn: Turn,
+}
 
 pub(super) struct Bucket {
     /// The indices of its slots. Only a lone member can have several parts.
@@ -16,8 +24,9 @@ pub(super) struct Bucket {
     /// Stripes go to their owners, and then their sums to everyone.
     pub to_owners: Stripes,
     pub to_all: Stripes,
-    /// The members' sender residuals, joined.
-    pub residual: Option<Tensor<1>>,
+    /// The members' sender residuals, joined, unless they are `packed`.
+    pub floats: Option<Tensor<1>>,
+    packed: Option<Packed>,
     pub velocity: Option<Tensor<1>>,
 }
 
@@ -47,7 +56,8 @@ impl Bucket {
         };
         let (senders, velocities) = members.iter().map(take).unzip();
         Self {
-            residual: join(senders, &lens, device),
+            floats: join(senders, &lens, device),
+            packed: None,
             velocity: join(velocities, &lens, device),
             precision: slots[0].spec.precision,
             members,
@@ -55,6 +65,48 @@ impl Bucket {
             columns,
             to_owners,
             to_all,
+        }
+    }
+
+    pub fn residual(&self) -> Option<Tensor<1>> {
+        let unpack =
+            |Packed {
+                 codec,
+                 payload,
+                 turn,
+             }: &Packed| codec.decode(payload.clone(), &self.columns, None, *turn);
+        self.floats
+            .clone()
+            .or_else(|| self.packed.as_ref().map(unpack))
+    }
+
+    /// Returns the old one, if that was in floats.
+    pub fn replace_residual(&mut self, new: Option<Tensor<1>>) -> Option<Tensor<1>> {
+        self.packed = None;
+        std::mem::replace(&mut self.floats, new)
+    }
+
+    /// Rounds the residual to 8 bits, if its codec allows that. What that drops is lost.
+    pub fn pack_residual(&mut self, turn: Turn) {
+        if let Some(codec) = self.to_owners.codec.for_residuals()
+            && let Some(values) = self.floats.take()
+        {
+            let payload = codec
+                .encode(
+                    Input {
+                        values,
+                        scale: 1.0,
+                        residual: None,
+                    },
+                    &self.columns,
+                    turn,
+                )
+                .payload;
+            self.packed = Some(Packed {
+                codec,
+                payload,
+                turn,
+            });
         }
     }
 
@@ -73,7 +125,7 @@ impl Bucket {
 
     /// Gives each member's slot its share of the bucket's residual and velocity.
     pub fn share_out(&self, residuals: &mut [Residual]) {
-        let senders = split(self.residual.clone(), &self.lens);
+        let senders = split(self.residual(), &self.lens);
         let shares = senders.zip(split(self.velocity.clone(), &self.lens));
         for (&index, share) in self.members.iter().zip(shares) {
             (residuals[index].sender, residuals[index].velocity) = share;

@@ -21,7 +21,7 @@ impl ReduceScatter {
         let encode = |&index: &usize| {
             let ((values, weighting), bucket) =
                 (self.take_values(plan, index), &plan.buckets[index]);
-            let residual = bucket.residual.clone().filter(|_| !is_leader);
+            let residual = (!is_leader).then(|| bucket.residual()).flatten();
             let (input, velocity) = weighting.apply(values, &bucket.velocity, &residual);
             self.states[index].velocity = velocity;
             exact(bucket.precision)

@@ -186,14 +186,15 @@ impl SumPlan {
     }
 
     /// What the model has yet to receive from this rank, in no order.
-    pub fn unsent(&self) -> impl Iterator<Item = &Tensor<1>> {
-        let senders = self.buckets.iter().flat_map(|bucket| &bucket.residual);
+    pub fn unsent(&self) -> impl Iterator<Item = Tensor<1>> {
         let owners = self.batches.iter().flat_map(|batch| &batch.residual);
+        let senders = self.buckets.iter().filter_map(Bucket::residual);
         self.parked
             .iter()
             .flat_map(Residual::unsent)
+            .cloned()
             .chain(senders)
-            .chain(owners)
+            .chain(owners.cloned())
     }
 
     /// Lays the residuals out for `schedule`. Those that lie right already are not copied.

@@ -8,7 +8,7 @@ use std::time::Instant;
 use burn::tensor::{Tensor, TensorData};
 use bytes::Bytes;
 
-use super::{SumPlan, Weighting, Work};
+use super::{Halves, SumPlan, Weighting, Work};
 use crate::codec::{Encoded, Payload};
 use crate::ops::flat;
 use crate::{Error, Result};
@@ -120,12 +120,13 @@ impl ReduceScatter {
         let (input, keeps_residual) = match self.states[index].host_sum.take() {
             Some(sum) => (
                 self.weighting_of(plan, index)
-                    .input(sum, 1.0, &bucket.residual),
+                    .input(sum, 1.0, &bucket.residual()),
                 true,
             ),
             None => {
                 let (values, weighting) = self.take_values(plan, index);
-                let (input, velocity) = weighting.apply(values, &bucket.velocity, &bucket.residual);
+                let (input, velocity) =
+                    weighting.apply(values, &bucket.velocity, &bucket.residual());
                 self.states[index].velocity = velocity;
                 (input, self.states[index].velocity.is_none())
             }
@@ -194,9 +195,13 @@ impl ReduceScatter {
             }
             velocity => {
                 bucket.velocity = velocity.or(bucket.velocity.take());
-                std::mem::replace(&mut bucket.residual, state.residual)
+                bucket.replace_residual(state.residual)
             }
         };
+        // Sharding is for memory, which is worth two more passes.
+        if plan.schedule.halves == Halves::Scatter {
+            bucket.pack_residual(turn);
+        }
         self.work.encode_time += start.elapsed();
         spare
     }

@@ -63,7 +63,8 @@ impl Reduction {
         weighting: Weighting,
     ) -> Self {
         plan.arrange(schedule);
-        let mut owned = vec![Residual::default(); tensors.len()];
+        let mut owned =
+            vec![Residual::default(); tensors.len() * usize::from(plan.halves() != Halves::Both)];
         if plan.halves() == Halves::Gather {
             for ((owned, stripe), slot) in owned.iter_mut().zip(&mut tensors).zip(plan.slots()) {
                 owned.owner = split(stripe.take(), &slot.part_lens(plan.rank)).collect();

@@ -44,7 +44,7 @@ impl Weighting {
         velocity: Tensor<1>,
         turn: Turn,
     ) -> Option<Tensor<1>> {
-        let input = match bucket.residual.take() {
+        let input = match bucket.floats.take() {
             Some(values) => Input {
                 values,
                 scale: 1.0 - self.decay,
@@ -52,7 +52,7 @@ impl Weighting {
             },
             None => self.input(velocity.clone(), 1.0, &None),
         };
-        bucket.residual = bucket
+        bucket.floats = bucket
             .to_owners
             .codec
             .encode(input, &bucket.columns, turn)

@@ -15,6 +15,7 @@ on_every_backend!(
     every_kind_of_parameter_arrives,
     only_rank_0_draws_its_weights,
     a_pending_statistic_does_not_undo_it,
+    a_frozen_base_travels_only_if_a_rank_lacks_it,
     large_models_take_several_messages
 );
 
@@ -130,4 +131,32 @@ fn large_models_take_several_messages(device: &Device) {
         Ok(())
     })
     .unwrap();
+}
+
+fn a_frozen_base_travels_only_if_a_rank_lacks_it(device: &Device) {
+    let broadcast = |odd_rank: usize| {
+        let results = run_threads(3, |worker| {
+            let plain = crate::integer_reference::Plain::random(
+                [256, 64],
+                1 + u64::from(worker.rank() == odd_rank),
+            );
+            let device = device.clone().autodiff();
+            let frozen = burn_compress::QuantizedLinear::from(plain.linear(&device)).into_frozen();
+            let model = (
+                plain.linear(&device).no_grad(),
+                frozen,
+                LinearConfig::new(64, 2).init(&device),
+            );
+            let mut optim = sgd(&small_config("none"), &worker);
+            let (base, frozen, head) = optim.broadcast(model)?;
+            let input = Tensor::<2>::ones([1, 256], &device);
+            let output = head.forward(base.forward(input.clone()) + frozen.forward(input));
+            Ok((values::<f32, 2>(output), optim.stats().bytes_sent))
+        });
+        let results = results.unwrap();
+        assert!(results.iter().all(|other| other.0 == results[0].0));
+        results[0].1
+    };
+    let (alike, odd) = (broadcast(3), broadcast(2));
+    assert!(alike < 3000 && odd > 5 * 256 * 64, "{alike}, {odd}");
 }

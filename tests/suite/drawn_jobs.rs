@@ -53,10 +53,17 @@ fn check(job: &Job) -> Vec<&'static str> {
         assert_close(&outcome.weights, &one_device::train(job), TOLERANCE);
         checks.push("one device's weights");
     } else if job.loses_nothing() {
+        // Under sharding, a residual is rounded to 8 bits.
+        let is_rounded = job.has("sharding") || job.earlier().has("sharding");
+        let tolerance = if is_rounded {
+            10.0 * TOLERANCE
+        } else {
+            TOLERANCE
+        };
         assert_close(
             &outcome.with_residuals(job),
             &one_device::train(job),
-            TOLERANCE,
+            tolerance,
         );
         checks.push("nothing lost");
     }

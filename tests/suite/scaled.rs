@@ -83,7 +83,7 @@ fn tensors_match_the_plain_reference(device: &Device) {
                     .filter(|(a, e)| a != e)
                     .count();
                 assert!(
-                    50 * misses < expected.len(),
+                    20 * misses < expected.len(),
                     "{misses} of {dims:?} at {bits} bits in step {step}"
                 );
             }

@@ -261,7 +261,7 @@ fn a_wrong_key_or_value_is_named() {
             r#""overlap_steps": 2"#,
             ["overlap_steps", "for the method outer"],
         ),
-        (r#""version": 7"#, ["version 8", "unknown"]),
+        (r#""version": 8"#, ["version 8", "unknown"]),
         (r#""clip_norm": -1"#, ["clip_norm", "positive"]),
     ] {
         let loaded = CompressedOptimizerConfig::load_binary(format!("{{ {members} }}").as_bytes());

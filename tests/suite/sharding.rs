@@ -14,7 +14,8 @@ use crate::support::{MatrixBag, assert_alike, assert_close, small_config};
 
 on_every_backend!(
     any_optimizer_gives_the_weights_of_one_device,
-    the_replicas_follow_the_exact_weights
+    the_replicas_follow_the_exact_weights,
+    a_residual_of_8_bits_loses_under_a_percent_of_itself
 );
 
 /// The first is cut among the ranks, and the last goes uncompressed.
@@ -97,6 +98,38 @@ fn the_replicas_follow_the_exact_weights(device: &Device) {
     assert!(exact < replica && replica < 0.3, "{exact}, {replica}");
 }
 
+fn a_residual_of_8_bits_loses_under_a_percent_of_itself(device: &Device) {
+    let results = run_threads(2, |worker| {
+        let mut optim = crate::support::sgd(&sharded("scaled3"), &worker);
+        let mut model = MatrixBag::new(&SHAPES[..3], device);
+        let gradient = model.random_values::<f32>(0, 0);
+        for step in 0..6 {
+            let own = |one: &Option<Vec<f32>>| {
+                Some(Vec::from_iter(
+                    one.as_ref()?.iter().map(|one| one * f32::from(step == 0)),
+                ))
+            };
+            let gradients = model.gradients(&Vec::from_iter(gradient.iter().map(own)));
+            model = optim.step(1.0, model, gradients)?;
+        }
+        let moves = optim
+            .flush(1.0, model)?
+            .weights()
+            .concat()
+            .into_iter()
+            .map(|weight| 1.0 - weight);
+        Ok(crate::block_reference::distance(
+            &Vec::from_iter(moves),
+            &Vec::from_iter(gradient.into_iter().flatten().flatten()),
+        ))
+    });
+    // The first residual is about a quarter of the gradient.
+    assert!(
+        (1e-4..2.5e-3).contains(&results.as_ref().unwrap()[0]),
+        "{results:?}"
+    );
+}
+
 #[cfg(feature = "flex")]
 mod on_a_cpu {
     use std::path::Path;
@@ -106,6 +139,7 @@ mod on_a_cpu {
     use tempfile::TempDir;
 
     use super::*;
+    use crate::block_reference::assert_within;
     use crate::support::{assert_mentions, fixture};
 
     fn fresh() -> MatrixBag {
@@ -178,7 +212,7 @@ mod on_a_cpu {
         assert_close(&lone.unwrap()[0], &expected, 2e-5);
     }
 
-    /// The fixture is from the save below.
+    /// The fixture is from the save below, with residuals in floats.
     #[test]
     fn a_save_holds_the_exact_weights_and_version_1_opens() {
         let (config, folder) = (sharded("scaled3"), TempDir::new().unwrap());
@@ -190,19 +224,26 @@ mod on_a_cpu {
             Ok([model.weights(), train(&mut optim, model, 2..4).weights()])
         });
         let [exact, later] = &unbroken.unwrap()[0];
-        for folder in [folder.path(), &fixture("shares_v1")] {
-            for (ranks, is_sharded) in [(1, true), (2, false), (2, true), (3, true)] {
-                run_threads(ranks, |worker| {
-                    let (mut optim, model) =
-                        resume(&config.clone().with_sharding(is_sharded), folder, &worker);
-                    let model = optim.flush(RATE, model)?;
-                    assert!(model.weights() == *exact);
-                    assert!(ranks < 3 || train(&mut optim, model, 2..4).weights() == *later);
-                    Ok(())
-                })
-                .unwrap();
-            }
+        let load = |folder: &Path, (ranks, is_sharded)| {
+            let results = run_threads(ranks, |worker| {
+                let (mut optim, model) =
+                    resume(&config.clone().with_sharding(is_sharded), folder, &worker);
+                let model = optim.flush(RATE, model)?;
+                Ok([model.weights(), train(&mut optim, model, 2..4).weights()])
+            });
+            results.unwrap().remove(0)
+        };
+        assert!(load(folder.path(), (3, true))[1] == *later);
+        let [stored, stored_later] = load(&fixture("shares_v1"), (3, true));
+        for ranks in [(1, true), (2, false), (2, true)] {
+            assert!(load(folder.path(), ranks)[0] == *exact);
+            assert!(load(&fixture("shares_v1"), ranks)[0] == stored);
         }
+        let moves = |weights: &[Vec<f32>]| {
+            Vec::from_iter(weights.concat().iter().map(|weight| weight - 1.0))
+        };
+        assert_within(&moves(&stored), &moves(exact), 0.05);
+        assert_within(&moves(&stored_later), &moves(later), 0.1);
     }
 
     #[test]

@@ -68,8 +68,7 @@ pub(super) fn claim(checkpoint: &Path, name: &str, manifest: Manifest) -> Result
 pub(super) fn write(mut draft: Draft, files: Vec<File>) -> Result<()> {
     let path = draft.folder.with_extension("");
     for file in files {
-        let (name, content) = (file.name.clone(), file.encode(&path)?);
-        draft.write(&name, &content)?;
+        draft.write(file)?;
     }
     draft.seal(&path)?;
     // The checkpoint's own name must last too.

@@ -41,14 +41,23 @@ pub(in crate::checkpoint) fn file(
     // Loaded state lies on the default device until its parameter is stepped.
     if is_gpu(&Device::default()) || parameters.iter().any(|one| is_gpu(&one.device)) {
         let record = catch_fault(|| optimizer.to_record());
-        return File::new(name, move || {
-            pack(OptimizerState::from_record(record?)?, &ids, complete)
+        return File::tensors(name, move |scratch| {
+            pack(
+                OptimizerState::from_record(record?, scratch)?,
+                &ids,
+                complete,
+            )
         });
     }
     // Burn changes no tensor that has two owners, so the clone keeps today's values.
     let optimizer = optimizer.clone();
-    File::new(name, move || {
-        pack(OptimizerState::of(&optimizer)?, &ids, complete)
+    File::tensors(name, move |scratch| {
+        let record = catch_fault(move || optimizer.to_record())?;
+        pack(
+            OptimizerState::from_record(record, scratch)?,
+            &ids,
+            complete,
+        )
     })
 }
 
@@ -57,7 +66,7 @@ fn pack(
     mut state: OptimizerState,
     ids: &HashMap<u64, u64>,
     complete: impl FnOnce(&mut OptimizerState),
-) -> Result<Bytes, BoxError> {
+) -> Result<burn_pack::Writer, BoxError> {
     for tensor in state.tensors.iter().filter(|tensor| {
         tensor.dtype.is_float() && tensor.param_id.is_some_and(|id| ids.contains_key(&id))
     }) {
@@ -69,7 +78,7 @@ fn pack(
         }
     }
     complete(&mut state);
-    state.renamed(ids).into_bytes()
+    Ok(state.renamed(ids).into_writer())
 }
 
 /// `ids` leads from the saved ids to today's.

@@ -49,7 +49,7 @@ pub(in crate::checkpoint) fn file(
     });
     let tensors = tensors.into_iter().flatten().collect::<Result<Vec<_>>>()?;
     let is_needed = !tensors.is_empty();
-    Ok(is_needed.then(|| File::new(name, || Ok(burn_pack::Writer::new(tensors).into_bytes()?))))
+    Ok(is_needed.then(|| File::tensors(name, |_| Ok(burn_pack::Writer::new(tensors)))))
 }
 
 /// Saved tensors that are known to fit a model.

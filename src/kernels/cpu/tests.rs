@@ -133,6 +133,7 @@ fn every_instruction_set_gives_the_same_bands() {
         (5, 2),
         (300, 3),
         (17, 4),
+        (40, 8),
     ] {
         let format = |precision| BandFormat {
             width,

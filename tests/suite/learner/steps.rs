@@ -144,3 +144,18 @@ fn a_run_of_plain_burn_goes_on_with_two_ranks() {
     })
     .unwrap();
 }
+
+#[test]
+fn sharding_refuses_a_hook_that_it_would_skip() {
+    let folder = TempDir::new().unwrap();
+    run_threads(2, |worker| {
+        let optim = super::counter::optimizer(&small_config("none").with_sharding(true), &worker);
+        let training = training(folder.path(), loader(2).build(seeds(8)));
+        let refused = CompressedLearner::new(Counter::new(8), optim, 1.0)
+            .launch(training)
+            .err();
+        assert_mentions(refused.unwrap(), &["sharding", "TrainStep::optimize"]);
+        Ok(())
+    })
+    .unwrap();
+}

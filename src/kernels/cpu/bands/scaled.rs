@@ -46,9 +46,12 @@ pub(super) fn encode<S: Simd, T: Real>(
         }
     }
 
-    let (top, lean) = (BandFormat::top(bits), T::of(BandFormat::lean(bits).into()));
+    let (reach, lean) = (
+        BandFormat::reach(bits),
+        T::of(BandFormat::lean(bits).into()),
+    );
     for ((factor, own), code) in factors.iter_mut().zip(&mut *inverses).zip(record.factors) {
-        *code = code_of_factor(factor.as_() / top);
+        *code = code_of_factor(factor.as_() / reach);
         *factor = factor_of(*code);
         *own = inverse(*factor) * lean;
     }

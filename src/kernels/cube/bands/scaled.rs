@@ -81,7 +81,9 @@ pub(super) fn encode_scaled<F: Float, N: Size>(
         #[unroll]
         for lane in 0..QUAD {
             let own = quad * QUAD + lane;
-            let code = code_of_factor(f32::cast_from(factors[own] / top));
+            let code = code_of_factor(f32::cast_from(
+                factors[own] / F::new(comptime!(BandFormat::reach(bits))),
+            ));
             factors[own] = factor_of::<F>(code);
             inverses[own] = inverse::<F>(factors[own]) * F::new(comptime!(BandFormat::lean(bits)));
             words[own] = 0;

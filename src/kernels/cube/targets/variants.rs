@@ -101,7 +101,7 @@ impl<F: FnMut(&str)> Calls<'_, F> {
 
     fn bands(&mut self, extra: usize) {
         let (width, precision) = (512 + extra, self.precision);
-        for bits in 1..=4 {
+        for bits in [1, 2, 3, 4, 8] {
             let format = BandFormat {
                 width,
                 bits,
