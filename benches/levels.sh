@@ -14,7 +14,7 @@ row() {
     local before losses=''
     before=$(crossed)
     for seed in 1 2 3; do
-        mpirun --host "host1:$1,host2:$1" --bind-to none -x RAYON_NUM_THREADS=1 "${mnist[@]}" --mpi \
+        mpirun --host "host1:$1,host2:$1" --bind-to none -x RAYON_NUM_THREADS=1 "${mnist[@]}" --mpi --compression signs \
             --batch-size $((64 / $1)) --seed $seed --json "$CLUSTER/results.json" "${@:2}" >&2
         losses+=$(awk -F '[:,]' '/"held_out_loss"/ { printf "%.4f, ", $2 }' "$CLUSTER/results.json")
     done

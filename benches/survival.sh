@@ -19,7 +19,7 @@ log=$CLUSTER/log json=$CLUSTER/results.json
 trap 'cat "$log" >&2' EXIT
 : >"$log"
 POLL=1 GRACE=20 "$here/../scripts/keep-running.sh" host1,host2,host3,host4 "${options[@]}" -- \
-    "$@" --mpi --survive --checkpoint "$DISK/run" --timeout 15 --json "$json" >"$log" 2>&1 &
+    "$@" --compression signs --mpi --survive --checkpoint "$DISK/run" --timeout 15 --json "$json" >"$log" 2>&1 &
 job=$!
 
 until grep -aq '^epoch 2/' "$log"; do

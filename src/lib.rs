@@ -150,6 +150,7 @@ pub use train::{CompressedLearner, DistributedLoader, DistributedLoaderBuilder};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/loops.md")]
 #[doc = include_str!("../docs/outer.md")]
+#[doc = include_str!("../docs/sharding.md")]
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/linear.md")]
 #[doc = include_str!("../docs/models.md")]

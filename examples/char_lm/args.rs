@@ -18,7 +18,7 @@ const RISE: f64 = 0.1;
 /// 1-bit Adam is dense for one step in this many.
 const DENSE_DIVISOR: u64 = 6;
 /// The codecs that take the settings of dense training under every method.
-const UNTUNED: [&str; 3] = ["signs", "lowrank", "sparse"];
+const UNTUNED: [&str; 4] = ["scaled", "signs", "lowrank", "sparse"];
 
 /// Trains a small transformer to predict the next character, on workers that compress what they exchange.
 ///

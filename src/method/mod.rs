@@ -30,7 +30,7 @@ use crate::{Error, Result};
 ///
 /// It parses from, and prints as, `gradients`, `updates`, `onebit-adam` or `outer`.
 ///
-/// Under Adam, gradients are safe at 4 bits and as [signs](crate::Compression::signs).
+/// Under Adam, gradients are safe at 4 or 3 [scaled](crate::Compression::scaled) bits and as [signs](crate::Compression::signs).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]

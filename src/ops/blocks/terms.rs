@@ -5,7 +5,7 @@
 
 use burn::tensor::{DType, Int, Tensor};
 
-use crate::layout::{Blocks, Precision};
+use crate::layout::{BlockCodes, Blocks, Precision};
 use crate::ops::flat::{Operands, cast, narrow_to_bf16, norms_of};
 
 /// A band of weights has about this many values, so that working on it takes little memory.
@@ -18,7 +18,13 @@ const LARGEST_WEIGHT: f32 = 2048.0;
 
 /// An input that has a channel's largest weight gets at least this share of the usual factor. A mean
 /// over all channels would drown an input that only a few of them read.
-const PEAK_SHARE: f32 = 0.5;
+fn peak_share(codes: BlockCodes) -> f32 {
+    match codes {
+        BlockCodes::Int8 => 0.5,
+        // Four bits have less room for a real model's huge inputs: a half costs SmolLM2 4% more in perplexity.
+        BlockCodes::Int4 => 0.125,
+    }
+}
 
 /// A channel with more than this many times the smallest one's norm is scaled down for the spreads, so
 /// that large channels do not decide for small ones.
@@ -36,7 +42,7 @@ pub(super) fn bands(matrix: &Tensor<2>) -> impl Iterator<Item = Tensor<2>> {
     })
 }
 
-pub(super) fn terms_of(matrix: &Tensor<2>) -> Tensor<1, Int> {
+pub(super) fn terms_of(matrix: &Tensor<2>, codes: BlockCodes) -> Tensor<1, Int> {
     let ([len, channels], device) = (matrix.dims(), matrix.device());
     let zeros = || Tensor::<2>::zeros([1, len], (&device, DType::F32));
 
@@ -77,8 +83,8 @@ pub(super) fn terms_of(matrix: &Tensor<2>) -> Tensor<1, Int> {
     let densities = counts.clone() / channels as f32;
     let spreads = (roots / counts.clamp_min(1.0)).square() * densities.sqrt();
     let usual = spreads.clone().mean_dim(1).expand([1, len]);
-    let floors =
-        (usual.clone() * peaks.clamp_max(1.0) * PEAK_SHARE).max_pair(largest / LARGEST_WEIGHT);
+    let floors = (usual.clone() * peaks.clamp_max(1.0) * peak_share(codes))
+        .max_pair(largest / LARGEST_WEIGHT);
     let factors = spreads.max_pair(floors.min_pair(usual));
 
     let signs: Vec<_> = (0..len).map(sign_of).collect();

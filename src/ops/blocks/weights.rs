@@ -36,7 +36,7 @@ impl BlockWeights {
     pub fn encode(matrix: Tensor<2>, codes: BlockCodes) -> Result<Self> {
         let [len, channels] = matrix.dims();
         Self::check([len, channels], &matrix.device())?;
-        let (format, terms) = (Blocks { codes, len }, terms_of(&matrix));
+        let (format, terms) = (Blocks { codes, len }, terms_of(&matrix, codes));
         let encode = |band: Tensor<2>| {
             let terms = terms.clone().into_dispatch();
             let (codes, scales) = Dispatch::encode_blocks(band.into_dispatch(), terms, format);
