@@ -81,7 +81,7 @@ pub(crate) struct Sum {
     /// The factor on this rank's values.
     pub(super) share: f64,
     pub(super) flags: StepFlags,
-    pub(super) clipping: Terms,
+    pub(super) clipping: Box<Terms>,
     /// The parameters whose results are weights, and not updates.
     pub(super) replaced: Vec<usize>,
 }
@@ -343,7 +343,7 @@ impl Summation {
             work,
             share: self.weighting.scale,
             flags: self.flags,
-            clipping: self.clipping.clone(),
+            clipping: self.clipping.clone().into(),
             replaced: Vec::new(),
         }
     }

@@ -174,6 +174,8 @@ impl<'a> Assembly<'a> {
             tensor.shape.num_elements(),
         );
         let is_ours = ARRAYS.iter().any(|array| tensor.name.ends_with(array));
+        // An optimizer that came with state has all of it until its first step.
+        let held = if len == parameter.len() { 0..len } else { held };
         let is_whole = [held.len(), wanted.len()] == [parameter.len(); 2];
         // An optimizer that has stepped this very share does not say which stripe it has.
         let is_in_shape = held.len() == parameter.len() && tensor.shape == self.shape_of(index);

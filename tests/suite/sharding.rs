@@ -249,9 +249,17 @@ mod on_a_cpu {
     #[test]
     fn an_optimizer_that_comes_with_state_is_cut_to_the_share() {
         let (expected, ..) = one_device(adam(), fresh(), 0..6);
+        let folder = TempDir::new().unwrap();
         run_threads(3, |worker| {
             let (_, inner, model) = one_device(adam(), fresh(), 0..2);
             let mut optim = sharded("none").init(inner, &worker)?;
+            optim.save_checkpoint(folder.path(), &model, &())?;
+            let (mut resumed, saved) = resume(&sharded("none"), folder.path(), &worker);
+            assert_close(
+                &train(&mut resumed, saved, 2..6).weights().concat(),
+                &expected,
+                2e-5,
+            );
             let model = train(&mut optim, model, 2..4);
             *optim.inner_mut() = adam().load_record(optim.inner().to_record());
             let model = train(&mut optim, model, 4..6);
@@ -291,7 +299,8 @@ mod on_a_cpu {
                 model = optim.step(RATE, model, gradients)?;
             }
             let weights = optim.flush(RATE, model)?.weights().remove(0);
-            let is_pruned = |index: usize| index / 16 % 3 == 0 && index % 2 == 0;
+            let is_pruned =
+                |index: usize| (index / 16).is_multiple_of(3) && index.is_multiple_of(2);
             assert_eq!(
                 (0..weights.len()).find(|&index| (weights[index] == 0.0) != is_pruned(index)),
                 None
