@@ -377,6 +377,10 @@ impl CompressedOptimizer {
         &self.worker
     }
 
+    pub(crate) fn is_sharded(&self) -> bool {
+        self.reducer.policy().is_sharded
+    }
+
     /// How many steps the next exchange is for.
     pub(crate) fn local_steps(&self) -> usize {
         self.algorithm.local_steps(self.reducer.policy()) as usize

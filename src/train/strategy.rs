@@ -90,8 +90,15 @@ impl Rank {
         learner: &Learner<M>,
         parts: &TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {
+        let own = match self.optim.is_sharded() && parts.checkpointer.is_some() {
+            true => Err(Error::setting(
+                "sharding",
+                "Burn's checkpointers would save only rank 0's share of the optimizer; use `with_checkpoints` in their place",
+            )),
+            false => Ok(()),
+        };
         // A rank on which Burn's load has failed says so here.
-        if let Err(error) = self.optim.worker().all_ok(Call::Learner, Ok(())) {
+        if let Err(error) = self.optim.worker().all_ok(Call::Learner, own) {
             return Err(StepError::new(error, model.into_model()));
         }
         let Some(epochs) = parts

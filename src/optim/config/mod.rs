@@ -492,7 +492,8 @@ impl CompressedOptimizerConfig {
     /// Under Muon, LAMB, Adafactor or Burn's limit on a tensor's norm, it has one owner.
     ///
     /// It is for [`Method::Gradients`] and one model. It refuses `reduce`, a delay, local momentum, `keep_zeros`, low
-    /// rank, `auto`, and a `TrainStep::optimize` of your own. A step that fails on the way back leaves the
+    /// rank, `auto`, a `TrainStep::optimize` of your own, and Burn's checkpointers.
+    /// A step that fails on the way back leaves the
     /// weights and the inner optimizer as they were, but its residuals have moved on.
     ///
     /// Checkpoints load with and without sharding, on any number of ranks. So a load on one worker gives a

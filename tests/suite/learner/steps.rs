@@ -146,16 +146,20 @@ fn a_run_of_plain_burn_goes_on_with_two_ranks() {
 }
 
 #[test]
-fn sharding_refuses_a_hook_that_it_would_skip() {
+fn sharding_refuses_a_hook_that_it_would_skip_and_a_save_of_one_share() {
     let folder = TempDir::new().unwrap();
-    run_threads(2, |worker| {
-        let optim = super::counter::optimizer(&small_config("none").with_sharding(true), &worker);
-        let training = training(folder.path(), loader(2).build(seeds(8)));
-        let refused = CompressedLearner::new(Counter::new(8), optim, 1.0)
-            .launch(training)
-            .err();
-        assert_mentions(refused.unwrap(), &["sharding", "TrainStep::optimize"]);
-        Ok(())
-    })
-    .unwrap();
+    for (saves, cause) in [(false, "TrainStep::optimize"), (true, "with_checkpoints")] {
+        run_threads(2, |worker| {
+            let optim =
+                super::counter::optimizer(&small_config("none").with_sharding(true), &worker);
+            let mut training = training(folder.path(), loader(2).build(seeds(8)));
+            if saves {
+                training = training.with_default_checkpointers();
+            }
+            let refused = CompressedLearner::new(Counter::new(8), optim, 1.0).launch(training);
+            assert_mentions(refused.err().unwrap(), &["sharding", cause]);
+            Ok(())
+        })
+        .unwrap();
+    }
 }
