@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains the rows of the results in docs/choosing.md, and prints that table. It takes about three
+# Trains the rows of the results in docs/choosing.md, and prints that table. It takes about four
 # hours of one core. A run that RESULTS already has is not made again.
 set -euo pipefail
 shopt -s inherit_errexit
@@ -28,14 +28,19 @@ train() {
     awk -F '[:,]' '/"held_out_loss"/ { loss = $2 } /"compression_ratio"/ { ratio = $2 } END { print loss, ratio }' "$json"
 }
 
-# row TASK WORKERS COMPRESSION [LOCAL_STEPS]
+# row TASK WORKERS COMPRESSION [sharded|LOCAL_STEPS]
 row() {
-    local flags=(--compression "$3" ${4:+--method outer --local-steps "$4"}) runs=''
-    for seed in 2 3 4; do
-        runs+="$(train "$1" "$2" $seed "${flags[@]}") "
-        runs+="$(train "$1" 4 $seed --compression none)"$'\n'
+    local flags=(--compression "$3") mode='' seeds=(2 3 4) runs=''
+    case ${4-} in
+    sharded) flags+=(--sharded) mode=', sharded' ;;
+    ?*) flags+=(--method outer --local-steps "$4") mode=", outer with $4 steps" ;;
+    esac
+    [[ $1 != Pictures ]] || seeds+=(5 6)
+    for seed in "${seeds[@]}"; do
+        runs+="$(train "$1" "$2" "$seed" "${flags[@]}") "
+        runs+="$(train "$1" 4 "$seed" --compression none)"$'\n'
     done
-    awk -v start="| $1 | \`$3\`${4:+, outer with $4 steps} | $2 |" 'NF {
+    awk -v start="| $1 | \`$3\`$mode | $2 |" 'NF {
         losses = losses (NR > 1 ? ", " : "") sprintf("%.3f", $1); loss += $1; ratio = $2; dense += $3
     } END {
         excess = loss == dense ? "" : sprintf("%.1f%% ", 100 * (loss / dense - 1))
@@ -43,9 +48,22 @@ row() {
     }' <<<"$runs"
 }
 
-echo '| Task | Compression | Workers | Ratio | Loss for seeds 2, 3 and 4 | Over dense |'
+echo '| Task | Compression | Workers | Ratio | Loss for each seed from 2 | Over dense |'
 echo '|---|---|---|---|---|---|'
-row Characters 4 none
+# The default and sharding, which are checked on 16 workers too.
+usual() {
+    row "$1" 4 none
+    row "$1" 4 default
+    row "$1" 4 default sharded
+    row "$1" 4 signs sharded
+    [[ $1 != Words ]] || return 0
+    row "$1" 16 default
+    row "$1" 16 default sharded
+    row "$1" 4 scaled3
+    row "$1" 4 scaled2
+}
+
+usual Characters
 row Characters 4 signs
 row Characters 16 signs
 row Characters 4 lowrank:4
@@ -54,7 +72,7 @@ row "Characters, long" 4 none
 row "Characters, long" 4 signs 11
 row "Characters, long" 4 signs 50
 for task in Words Pictures; do
-    row $task 4 none
+    usual $task
     [[ $task == Words ]] || row $task 4 4bit
     row $task 4 signs
     row $task 16 signs
