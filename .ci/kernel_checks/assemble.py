@@ -23,13 +23,29 @@ CACHE = Path(sys.prefix) / "reports"
 
 # Their `vector` variants must move 128 bits at a time.
 WIDE_LOADS = {
-    *("encode", "summarize_tiles", "decode", "scan_part", "encode_row", "encode_signs", "encode_scaled"),
+    *(
+        "encode",
+        "summarize_tiles",
+        "decode",
+        "scan_part",
+        "encode_row",
+        "encode_signs",
+        "encode_scaled",
+    ),
     *("times_right", "times_left", "add_products"),
     *("choose_short", "add_input", "count_chunks", "tally_chunks", "list_chosen"),
     *("multiply_few_rows", "multiply_tiles", "multiply_strips", "multiply_blocks"),
 }
 WIDE_STORES = {
-    *("encode", "decode", "encode_signs", "encode_scaled", "decode_bands", "times_right", "add_products"),
+    *(
+        "encode",
+        "decode",
+        "encode_signs",
+        "encode_scaled",
+        "decode_bands",
+        "times_right",
+        "add_products",
+    ),
     *("choose_short", "add_input", "multiply_blocks"),
 }
 # ptxas may spill a few words by choice, so that more cubes run at once. CubeCL cannot forbid it.
