@@ -25,6 +25,8 @@ struct Args {
     /// The transformer's layers.
     #[arg(long, default_value_t = 6)]
     layers: usize,
+    #[arg(long, default_value = "sgd")]
+    optimizer: training::Inner,
     /// The turns of each case.
     #[arg(long, default_value = "4")]
     rounds: NonZeroUsize,
@@ -152,7 +154,7 @@ fn time<M: Model>(
     }
     training::measure(
         &args.cases,
-        args.rounds.get(),
+        (args.optimizer, args.rounds.get()),
         build,
         worker,
         &Device::flex(),

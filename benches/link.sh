@@ -17,13 +17,13 @@ torch_local, torch_dense, torch_fp16, torch_powersgd1 and torch_powersgd4. They 
 some gigabytes in a scratch folder, which PEERS_DIR can name.
 
   --model mlp|transformer
-  --layers N      The transformer's layers, for our own cases.
+  --layers N      The transformer's layers.
+  --optimizer sgd|adam
   --rounds N      The turns of each case.
   --checkpoint    Time a broadcast, saves and loads in place of the steps.
   --memory        Give the peak memory of one case under Adam.
 
-With a delay, RANKS sets another number of ranks than 2 for our own cases, and STOCK_TCP=1 keeps the
-kernel's TCP settings.
+With a delay, RANKS sets another number of ranks than 2, and STOCK_TCP=1 keeps the kernel's TCP settings.
 END
     exit 2
 }
@@ -36,7 +36,7 @@ if [[ ${1-} =~ ^[0-9]+(\.[0-9]+)?$ ]]; then
     shift
     need python3
 fi
-[[ $ranks == 2 || ($ranks =~ ^[3-9]$ && -n $delay && " $*" != *" torch_"*) ]] || usage
+[[ $ranks == 2 || ($ranks =~ ^[3-9]$ && -n $delay) ]] || usage
 need cargo mpirun unshare ip tc
 
 program=$(program_of link mpi)

@@ -20,7 +20,7 @@ fn main() {
         let measure = |worker| {
             training::measure(
                 &cases,
-                ROUNDS,
+                (training::Inner::Sgd, ROUNDS),
                 |device| Mlp::new(divisor, device),
                 worker,
                 device,

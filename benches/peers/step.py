@@ -1,6 +1,6 @@
 """Time a whole training step beside PyTorch DDP with each of its compressing hooks.
 
-`link.sh` runs it. Our two ranks take turns with PyTorch's, on the same link, model, batch size and
+`link.sh` runs it. Our ranks take turns with PyTorch's, on the same link, model, batch size and
 optimizer.
 """
 
@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -21,11 +22,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 # As in `training/`.
 WIDTHS, BATCH_SIZE = [784, 2048, 2048, 10], 64
-VOCABULARY, WIDTH, HEADS, LAYERS, WINDOWS, CONTEXT = 3072, 512, 8, 6, 4, 64
+VOCABULARY, WIDTH, HEADS, WINDOWS, CONTEXT = 3072, 512, 8, 4, 64
+RATE = 0.0001
 WARM_UP_STEPS = 2
 TIMED_STEPS = 6
 
-RANKS = 2
+INTERFACES = os.environ["INTERFACES"].split()
+RANKS = len(INTERFACES)
 PREFIX = "torch_"
 # bf16 sends as much as fp16, and batched PowerSGD fails an assertion of its own.
 THEIR_CASES = ["local", "dense", "fp16", "powersgd1", "powersgd4"]
@@ -38,7 +41,7 @@ def mlp() -> nn.Module:
     return nn.Sequential(*layers[:-1])
 
 
-def transformer() -> nn.Module:
+def transformer(layers: int) -> nn.Module:
     mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
 
     def block() -> nn.Module:
@@ -50,7 +53,7 @@ def transformer() -> nn.Module:
 
     return nn.Sequential(
         nn.Embedding(VOCABULARY, WIDTH),
-        *(block() for _ in range(LAYERS)),
+        *(block() for _ in range(layers)),
         nn.LayerNorm(WIDTH),
         nn.Linear(WIDTH, VOCABULARY, bias=False),
         nn.Flatten(0, 1),
@@ -69,7 +72,7 @@ def wrapped(model: nn.Module, case: str) -> nn.Module:
         return model
     is_low_rank = case.startswith("powersgd")
     # With more than one bucket, PowerSGD does not finish on Gloo.
-    bucket_mb = 100 if is_low_rank else None
+    bucket_mb = 1000 if is_low_rank else None
     model = DistributedDataParallel(model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True)
     if is_low_rank:
         rank = int(case.removeprefix("powersgd"))
@@ -78,6 +81,12 @@ def wrapped(model: nn.Module, case: str) -> nn.Module:
     elif case == "fp16":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     return model
+
+
+def optimizer_of(model: nn.Module, name: str) -> torch.optim.Optimizer:
+    if name == "adam":
+        return torch.optim.Adam(model.parameters(), lr=RATE, fused=True)
+    return torch.optim.SGD(model.parameters(), lr=RATE, momentum=0.9, fused=True)
 
 
 def pytorch_turn(model: nn.Module, optimizer: torch.optim.Optimizer, name: str) -> float:
@@ -98,7 +107,8 @@ def pytorch_turn(model: nn.Module, optimizer: torch.optim.Optimizer, name: str) 
 
 def our_turn(args: argparse.Namespace) -> dict[str, float]:
     cases = [case for case in args.cases if not case.startswith(PREFIX)]
-    command = [*args.ours.splitlines(), "--rounds", "1", "--model", args.model, *cases]
+    flags = [f"--{name}={vars(args)[name]}" for name in ("model", "layers", "optimizer")]
+    command = [*args.ours.splitlines(), "--rounds=1", *flags, *cases]
     output = subprocess.check_output(command, text=True) if cases else ""
     return {name: float(figure) for _, name, figure in map(str.split, output.splitlines())}
 
@@ -129,18 +139,15 @@ def report(figures: Turns) -> None:
 def run_rank(rank: int, folder: str, args: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(rank)
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["INTERFACES"].split()[rank]
+    os.environ["GLOO_SOCKET_IFNAME"] = INTERFACES[rank]
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    build = mlp if args.model == "mlp" else transformer
+    build = mlp if args.model == "mlp" else partial(transformer, args.layers)
     cases = [case for case in args.cases if case.startswith(PREFIX)]
     models = {case: wrapped(build(), case.removeprefix(PREFIX)) for case in cases}
-    optimizers = {
-        case: torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=True)
-        for case, model in models.items()
-    }
+    optimizers = {case: optimizer_of(model, args.optimizer) for case, model in models.items()}
     figures: Turns = defaultdict(list)
     for _ in range(args.rounds):
-        # The other rank sleeps in the next barrier meanwhile.
+        # The other ranks sleep in the next barrier meanwhile.
         if rank == 0:
             for name, figure in our_turn(args).items():
                 figures[name].append(figure)
@@ -155,6 +162,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ours", required=True, help="the command for our ranks, a word to a line")
     parser.add_argument("--model", choices=["mlp", "transformer"], default="mlp")
+    parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--optimizer", choices=["sgd", "adam"], default="sgd")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("cases", nargs="+")
     args = parser.parse_intermixed_args()

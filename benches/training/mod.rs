@@ -7,19 +7,36 @@ pub mod models;
 use std::time::{Duration, Instant};
 
 use burn::optim::momentum::MomentumConfig;
-use burn::optim::{ModuleOptimizer, SgdConfig};
+use burn::optim::{AdamConfig, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burn_compress::{BoxError, CompressedOptimizer, CompressedOptimizerConfig, Worker};
 
 use self::models::Model;
 
-const RATE: f64 = 0.01;
+const RATE: f64 = 0.0001;
 
 /// They fill the pipeline of a delayed case, and use up the burst that an idle link has saved.
 const WARM_UP_STEPS: usize = 2;
 const TIMED_STEPS: usize = 6;
 /// In these, the ranks meet before `reduce`, so that its time has no wait for the slower rank.
 const ALIGNED_STEPS: usize = 3;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Inner {
+    /// With momentum.
+    Sgd,
+    Adam,
+}
+
+impl Inner {
+    fn init(self) -> ModuleOptimizer {
+        let momentum = MomentumConfig::new().with_momentum(0.9).with_dampening(0.0);
+        match self {
+            Self::Sgd => SgdConfig::new().with_momentum(Some(momentum)).init(),
+            Self::Adam => AdamConfig::new().init(),
+        }
+    }
+}
 
 enum Optimizer {
     Local(ModuleOptimizer),
@@ -55,13 +72,11 @@ pub fn config_of(case: &str) -> Result<CompressedOptimizerConfig, BoxError> {
 }
 
 impl<M: Model> Case<M> {
-    fn new(name: &str, model: M, worker: &Worker) -> Result<Self, BoxError> {
-        let momentum = MomentumConfig::new().with_momentum(0.9).with_dampening(0.0);
-        let sgd = SgdConfig::new().with_momentum(Some(momentum)).init();
+    fn new(name: &str, model: M, inner: Inner, worker: &Worker) -> Result<Self, BoxError> {
         let optimizer = if name == "local" {
-            Optimizer::Local(sgd)
+            Optimizer::Local(inner.init())
         } else {
-            Optimizer::Compressed(Box::new(config_of(name)?.init(sgd, worker)?))
+            Optimizer::Compressed(Box::new(config_of(name)?.init(inner.init(), worker)?))
         };
         Ok(Self {
             name: name.into(),
@@ -160,7 +175,7 @@ fn median_ms(mut times: Vec<Duration>) -> f64 {
 /// A case is `local` for no exchange, or a compression, which may end in a mode such as `_delayed`.
 pub fn measure<M: Model>(
     cases: &[String],
-    rounds: usize,
+    (inner, rounds): (Inner, usize),
     build: impl FnOnce(&Device) -> M,
     worker: Worker,
     device: &Device,
@@ -172,7 +187,7 @@ pub fn measure<M: Model>(
     let model = courier.broadcast(build(&device))?;
     let cases = cases
         .iter()
-        .map(|name| Case::new(name, model.clone(), &worker));
+        .map(|name| Case::new(name, model.clone(), inner, &worker));
     let mut cases = cases.collect::<Result<Vec<_>, _>>()?;
     drop(model);
     for _ in 0..rounds {

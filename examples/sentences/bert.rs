@@ -50,6 +50,7 @@ pub struct Bert {
     norm: LayerNorm,
     encoder: TransformerEncoder,
     pub vocabulary: usize,
+    pub width: usize,
     /// The most tokens in a sentence.
     pub context: usize,
 }
@@ -86,25 +87,32 @@ impl Bert {
                 .with_epsilon(config.layer_norm_eps)
                 .init(device),
             encoder: encoder
+                .with_dropout(0.0)
                 .with_layer_norm_eps(config.layer_norm_eps)
                 .init(device)
                 .into(),
             vocabulary: config.vocab_size,
+            width,
             context: config.max_position_embeddings,
         };
         pretrained::load(model, folder, &LAYOUT, plan)
     }
 
-    /// The mean of the tokens' states, at a length of one.
-    pub fn embed(&self, ids: &[u32], device: &Device) -> Tensor<1> {
-        let positions = Tensor::arange(0..ids.len() as i64, device).unsqueeze();
-        let x = self.word_embeddings.forward(ids_on(ids, device))
+    /// The mean of each sentence's states. The sentences must be equally long.
+    pub fn mean_states(&self, ids: Tensor<2, Int>) -> Tensor<2> {
+        let (device, [_, tokens]) = (&ids.device(), ids.dims());
+        let positions = Tensor::arange(0..tokens as i64, device).unsqueeze();
+        let x = self.word_embeddings.forward(ids)
             + self.position_embeddings.forward(positions)
             + self.token_type_embeddings.forward(ids_on(&[0], device));
-        let states = self
-            .encoder
-            .forward(TransformerEncoderInput::new(self.norm.forward(x)));
-        let mean: Tensor<1> = states.mean_dim(1).flatten(0, 2);
-        mean.clone() / mean.square().sum().sqrt()
+        let input = TransformerEncoderInput::new(self.norm.forward(x));
+        self.encoder.forward(input).mean_dim(1).flatten(1, 2)
+    }
+
+    /// That mean for one sentence, at a length of one.
+    pub fn embed(&self, ids: &[u32], device: &Device) -> Tensor<1> {
+        let mean: Tensor<1> = self.mean_states(ids_on(ids, device)).flatten(0, 1);
+        let norm = mean.clone().square().sum().sqrt();
+        mean / norm
     }
 }
