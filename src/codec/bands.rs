@@ -153,8 +153,8 @@ impl Codec for Bands {
         Precision::F32.max() / HEADROOM
     }
 
-    fn for_residuals(&self) -> Option<Box<dyn Codec>> {
-        (self.0.bits > 1).then(|| Box::new(Self(BandFormat { bits: 8, ..self.0 })) as _)
+    fn band_format(&self) -> Option<BandFormat> {
+        Some(self.0)
     }
 
     fn encode(&self, input: Input, bands: &Columns, _: Turn) -> Encoded {

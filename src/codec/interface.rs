@@ -6,7 +6,7 @@ use burn::tensor::{DType, Int, Tensor};
 use bytemuck::Pod;
 
 use super::Payload;
-use crate::layout::Columns;
+use crate::layout::{BandFormat, Columns};
 use crate::ops::flat::{self, Operands};
 
 /// A way to send flat tensors of one precision.
@@ -32,8 +32,8 @@ pub(crate) trait Codec: Send {
         false
     }
 
-    /// A finer codec with the same blocks and a level at zero, in which this one's residual can be kept.
-    fn for_residuals(&self) -> Option<Box<dyn Codec>> {
+    /// The format of a codec that sends bands of rows. Its residual can be kept in the same rows, with more bits.
+    fn band_format(&self) -> Option<BandFormat> {
         None
     }
 

@@ -1,6 +1,7 @@
 //! Which codec each parameter gets, in each exchange.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::Arc;
 
 use burn::module::ParamGroup;
@@ -128,6 +129,15 @@ impl Policy {
                 false => Compression::signs(),
             }
         })
+    }
+
+    /// The values of each parameter that this rank steps.
+    pub fn own_stripes(&self, parameters: &[Parameter]) -> Vec<Range<usize>> {
+        let stripe = |slot: &Slot| match self.is_sharded {
+            true => slot.own_stripe(self.rank),
+            false => 0..slot.len(),
+        };
+        self.slots(parameters).iter().map(stripe).collect()
     }
 
     /// Who is to own what under sharding.

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use burn::tensor::Device;
 
-use super::{Policy, Residuals};
+use super::{PackedResiduals, Policy, Residuals};
 use crate::comm::{Description, lock};
 use crate::model::{Flat, Parameter, parameters};
 use crate::ops::scan::total_norm;
@@ -93,6 +93,32 @@ impl ResidualStore {
             }
         }
         Ok(saved)
+    }
+
+    /// Like [`download`](Self::download) with no mask, but residuals in 8 bits stay so.
+    pub fn download_as_stored(
+        &self,
+        policy: &Policy,
+        worker: &Worker,
+    ) -> Result<(Residuals, PackedResiduals)> {
+        let (mut floats, mut packed) = (
+            Residuals::new(policy, policy.exchanges),
+            PackedResiduals::default(),
+        );
+        if let Some((plan, BoundModel { paths, .. })) =
+            self.idle(worker)?.as_ref().zip(self.model.as_ref())
+        {
+            for (index, residual) in plan.other_residuals().into_iter().enumerate() {
+                floats.add(&paths[index], &plan.slots()[index], residual)?;
+            }
+            for (members, records) in plan.packed() {
+                packed.add(
+                    members.iter().map(|&index| paths[index].clone()).collect(),
+                    records,
+                )?;
+            }
+        }
+        Ok((floats, packed))
     }
 
     /// For each parameter, the low-rank factor that its next sum starts from.

@@ -3,12 +3,10 @@
 //! What a codec drops on the way back stays in that gap, so it needs no residual. Every rank adds the
 //! same decoded values to the same weights, which keeps the replicas equal on any device.
 
-use std::ops::Range;
-
 use super::pieces::Assembly;
 use super::{Algorithm, Context, Replica, Standing, State, Stepped};
 use crate::collective::{Contribution, Reducer, plans_for_gpu};
-use crate::comm::{Call, Description};
+use crate::comm::Call;
 use crate::compat::OptimizerState;
 use crate::model::edits::Edit;
 use crate::model::{Flat, Parameter, are_present, parameters};
@@ -19,7 +17,6 @@ use crate::{BoxError, Error, Result, Worker};
 pub(crate) struct Sharded {
     /// The model that the shares are of.
     parameters: Vec<Parameter>,
-    model: Description,
     /// This rank's stripe of each parameter that it has stepped.
     exact: Flat,
     /// Whether the replicas lack some of the exact weights.
@@ -29,23 +26,18 @@ pub(crate) struct Sharded {
 }
 
 impl Sharded {
-    fn stripes(&self, reducer: &Reducer) -> Vec<Range<usize>> {
-        let policy = reducer.policy();
-        Vec::from_iter(
-            policy
-                .slots(&self.parameters)
-                .iter()
-                .map(|slot| slot.own_stripe(policy.rank)),
-        )
+    fn is_of(&self, parameters: &[Parameter]) -> bool {
+        parameters::describe(&self.parameters) == parameters::describe(parameters)
     }
 
     /// Shares the model out for the inner optimizer, and cuts any state of that to this rank's share.
     fn fit(&mut self, replica: &mut dyn Replica, context: &mut Context) -> Result<()> {
-        let (parameters, model) = (context.parameters, parameters::describe(context.parameters));
-        if model != self.model && !self.parameters.is_empty() {
+        let parameters = context.parameters;
+        if !self.parameters.is_empty() && !self.is_of(parameters) {
             let reason = format!(
                 "it is not the one that the shares are of, as {}; `flush` the old one, and make a new optimizer",
-                model.difference(&self.model)
+                parameters::describe(parameters)
+                    .difference(&parameters::describe(&self.parameters))
             );
             return Err(Error::setting("model", reason));
         }
@@ -69,11 +61,13 @@ impl Sharded {
             return Err(Error::setting("inner optimizer", reason));
         }
         if shares != policy.shares {
-            (self.exact, self.parameters, self.model) =
-                (vec![None; parameters.len()], planned.to_vec(), model);
+            (self.exact, self.parameters) = (vec![None; parameters.len()], planned.to_vec());
             context.reducer.set_shares(shares);
         }
-        let (inner, stripes) = (replica.inner(), self.stripes(context.reducer));
+        let (inner, stripes) = (
+            replica.inner(),
+            context.reducer.policy().own_stripes(&self.parameters),
+        );
         let mut fit = || -> Result<(), BoxError> {
             let mut assembly = Assembly::new(parameters, &stripes);
             assembly.add(OptimizerState::of(inner)?)?;
@@ -131,18 +125,17 @@ impl Algorithm for Sharded {
             return Ok(Stepped::Skipped);
         };
         let way_back = context.reducer.way_back(&summation, context.parameters);
-        let slots = context.reducer.policy().slots(context.parameters);
-        let means = context.sum(summation)?;
         let (parameters, worker) = (context.parameters, context.worker);
-        let mut before = Some((replica.inner().clone(), self.exact.clone()));
-        let gathered = (self.step_owned(replica, means, &slots, worker)).and_then(|gaps| {
-            context
-                .reducer
-                .gather(way_back, gaps, (parameters, worker), &mut || before = None)
+        let slots = context.reducer.policy().slots(parameters);
+        let own = (replica.inner().clone(), self.exact.clone());
+        let mut before = Some((own, context.reducer.before_first_half()));
+        let gathered = context.sum(summation).and_then(|means| {
+            let gaps = self.step_owned(replica, means, &slots, worker)?;
+            (context.reducer).gather(way_back, gaps, (parameters, worker), &mut || before = None)
         });
-        if let Some(before) = before {
-            (*replica.inner(), self.exact) = before;
-            context.reducer.take_exchange_back();
+        if let Some((own, first_half)) = before {
+            (*replica.inner(), self.exact) = own;
+            context.reducer.take_first_half_back(first_half);
         }
         let mut moves = gathered?;
         self.has_gaps = true;
@@ -168,7 +161,7 @@ impl Algorithm for Sharded {
     }
 
     fn note_edits(&mut self, edits: Vec<Edit>, reducer: &mut Reducer, _: &Worker) -> Result<()> {
-        let stripes = self.stripes(reducer);
+        let stripes = reducer.policy().own_stripes(&self.parameters);
         for edit in edits.iter().filter(|edit| edit.has_changed) {
             if let Some(exact) = self.exact.get_mut(edit.index) {
                 *exact = exact
@@ -185,7 +178,7 @@ impl Algorithm for Sharded {
 
     fn converge(&mut self, replica: &mut dyn Replica, context: &mut Context) -> Result<()> {
         let (parameters, worker) = (context.parameters, context.worker);
-        if !self.has_gaps || self.model != parameters::describe(parameters) {
+        if !self.has_gaps || !self.is_of(parameters) {
             return Ok(());
         }
         let own = (
@@ -223,7 +216,7 @@ impl Algorithm for Sharded {
     }
 
     fn save(&self, parameters: &[Parameter]) -> State {
-        let exact = (self.model == parameters::describe(parameters)).then(|| self.exact.clone());
+        let exact = self.is_of(parameters).then(|| self.exact.clone());
         State {
             exact: exact.unwrap_or_default(),
             ..State::default()
@@ -234,7 +227,6 @@ impl Algorithm for Sharded {
         state.exact.resize(parameters.len(), None);
         *self = Self {
             parameters: parameters.to_vec(),
-            model: parameters::describe(parameters),
             exact: state.exact,
             has_gaps: true,
             is_fitted: false,

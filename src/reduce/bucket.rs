@@ -3,17 +3,10 @@
 use burn::tensor::{Device, Tensor};
 
 use super::joined::{join, split};
+use super::stored::{Packed, Stored};
 use super::stripes::Stripes;
 use super::{Residual, Slot};
-use crate::codec::{Codec, Input, Payload, Turn};
 use crate::layout::{Columns, Precision};
-
-/// A residual in fewer bits.
-struct Packed {
-    codec: Box<dyn Codec>,
-    payload: Payload,
-    turn: Turn,
-}
 
 pub(super) struct Bucket {
     /// The indices of its slots. Only a lone member can have several parts.
@@ -24,9 +17,8 @@ pub(super) struct Bucket {
     /// Stripes go to their owners, and then their sums to everyone.
     pub to_owners: Stripes,
     pub to_all: Stripes,
-    /// The members' sender residuals, joined, unless they are `packed`.
-    pub floats: Option<Tensor<1>>,
-    packed: Option<Packed>,
+    /// The members' sender residuals, joined.
+    pub stored: Option<Stored>,
     pub velocity: Option<Tensor<1>>,
 }
 
@@ -56,8 +48,7 @@ impl Bucket {
         };
         let (senders, velocities) = members.iter().map(take).unzip();
         Self {
-            floats: join(senders, &lens, device),
-            packed: None,
+            stored: join(senders, &lens, device).map(Stored::Floats),
             velocity: join(velocities, &lens, device),
             precision: slots[0].spec.precision,
             members,
@@ -69,44 +60,21 @@ impl Bucket {
     }
 
     pub fn residual(&self) -> Option<Tensor<1>> {
-        let unpack =
-            |Packed {
-                 codec,
-                 payload,
-                 turn,
-             }: &Packed| codec.decode(payload.clone(), &self.columns, None, *turn);
-        self.floats
-            .clone()
-            .or_else(|| self.packed.as_ref().map(unpack))
+        self.stored.clone().map(Stored::into_floats)
     }
 
-    /// Returns the old one, if that was in floats.
-    pub fn replace_residual(&mut self, new: Option<Tensor<1>>) -> Option<Tensor<1>> {
-        self.packed = None;
-        std::mem::replace(&mut self.floats, new)
+    /// A new residual in 8 bits, if the codec allows that.
+    pub fn pack(&self, residual: Tensor<1>) -> Stored {
+        match self.to_owners.codec.band_format() {
+            Some(format) => Stored::Packed(Packed::new(residual, &self.lens, format)),
+            None => Stored::Floats(residual),
+        }
     }
 
-    /// Rounds the residual to 8 bits, if its codec allows that. What that drops is lost.
-    pub fn pack_residual(&mut self, turn: Turn) {
-        if let Some(codec) = self.to_owners.codec.for_residuals()
-            && let Some(values) = self.floats.take()
-        {
-            let payload = codec
-                .encode(
-                    Input {
-                        values,
-                        scale: 1.0,
-                        residual: None,
-                    },
-                    &self.columns,
-                    turn,
-                )
-                .payload;
-            self.packed = Some(Packed {
-                codec,
-                payload,
-                turn,
-            });
+    pub fn packed(&self) -> Option<&Packed> {
+        match &self.stored {
+            Some(Stored::Packed(packed)) => Some(packed),
+            _ => None,
         }
     }
 

@@ -12,6 +12,7 @@ mod plan;
 mod reduce_scatter;
 mod reduction;
 mod slot;
+mod stored;
 mod stripes;
 #[cfg(all(test, feature = "flex"))]
 mod tests;
@@ -23,5 +24,6 @@ pub(crate) use plan::{Halves, Schedule, SumPlan};
 pub(crate) use reduce_scatter::ReduceScatter;
 pub(crate) use reduction::Reduction;
 pub(crate) use slot::{Cut, Residual, Seat, Sizes, Slot, TensorSpec};
+pub(crate) use stored::Packed;
 pub(crate) use weighting::Weighting;
 pub(crate) use work::Work;

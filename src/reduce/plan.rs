@@ -6,6 +6,7 @@ use burn::tensor::{Device, Tensor};
 
 use super::batch::Batch;
 use super::bucket::{Bucket, group};
+use super::stored::{Packed, Stored};
 use super::{Residual, Slot};
 use crate::codec::Turn;
 
@@ -48,6 +49,9 @@ pub(super) struct Wave {
     pub new_buckets: Vec<usize>,
 }
 
+/// The residuals of the buckets and of the batches.
+type Superseded = (Vec<Option<Stored>>, Vec<Option<Tensor<1>>>);
+
 pub(crate) struct SumPlan {
     /// Those of the tensors, and then a slot for the right factor of each low-rank matrix.
     slots: Vec<Slot>,
@@ -64,6 +68,7 @@ pub(crate) struct SumPlan {
     pub(super) waves: Vec<Wave>,
     /// For each slot, the residuals that no bucket or batch holds.
     pub(super) parked: Vec<Residual>,
+    superseded: Superseded,
 }
 
 impl SumPlan {
@@ -96,6 +101,7 @@ impl SumPlan {
             batches: Vec::new(),
             waves: Vec::new(),
             parked: residuals,
+            superseded: Superseded::default(),
         }
     }
 
@@ -133,11 +139,52 @@ impl SumPlan {
         self.slots[0].ranks
     }
 
+    /// For a commit that a later exchange may yet undo.
+    pub(super) fn keep_until_settled(&mut self) {
+        self.superseded = (
+            self.buckets.iter().map(|one| one.stored.clone()).collect(),
+            self.batches
+                .iter()
+                .map(|one| one.residual.clone())
+                .collect(),
+        );
+    }
+
+    pub fn settle(&mut self) {
+        self.superseded = Superseded::default();
+    }
+
+    /// Undoes a commit that is not settled, if there is one.
+    pub fn take_back(&mut self) {
+        let (senders, owners) = std::mem::take(&mut self.superseded);
+        for (bucket, old) in self.buckets.iter_mut().zip(senders) {
+            bucket.stored = old;
+        }
+        for (batch, old) in self.batches.iter_mut().zip(owners) {
+            batch.residual = old;
+        }
+    }
+
+    /// The residuals in 8 bits, each with the slots that it is of.
+    pub fn packed(&self) -> impl Iterator<Item = (&[usize], &Packed)> {
+        (self.buckets.iter()).filter_map(|bucket| Some((&bucket.members[..], bucket.packed()?)))
+    }
+
     /// One per slot.
     pub fn residuals(&self) -> Vec<Residual> {
+        self.residuals_of(|_| true)
+    }
+
+    /// One per slot, without those that are [`packed`](Self::packed).
+    pub fn other_residuals(&self) -> Vec<Residual> {
+        self.residuals_of(|bucket| bucket.packed().is_none())
+    }
+
+    fn residuals_of(&self, is_wanted: fn(&&Bucket) -> bool) -> Vec<Residual> {
         let mut residuals = self.parked.clone();
         self.buckets
             .iter()
+            .filter(is_wanted)
             .for_each(|bucket| bucket.share_out(&mut residuals));
         self.batches
             .iter()

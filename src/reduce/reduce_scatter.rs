@@ -8,6 +8,7 @@ use std::time::Instant;
 use burn::tensor::{Tensor, TensorData};
 use bytes::Bytes;
 
+use super::stored::Stored;
 use super::{Halves, SumPlan, Weighting, Work};
 use crate::codec::{Encoded, Payload};
 use crate::ops::flat;
@@ -22,7 +23,7 @@ pub(super) struct BucketState {
     parts_cut: usize,
     /// The payload, until the last stripes have been cut from it.
     payload: Option<TensorData>,
-    residual: Option<Tensor<1>>,
+    residual: Option<Stored>,
     /// On one level a velocity takes the new residual's memory, so the commit encodes again.
     pub velocity: Option<Tensor<1>>,
 }
@@ -136,7 +137,12 @@ impl ReduceScatter {
                 .to_owners
                 .codec
                 .encode(input, &bucket.columns, plan.turn());
-        self.states[index].residual = residual.filter(|_| keeps_residual);
+        // Sharding is for memory, which is worth two more passes while the values are in the cache.
+        let store = |residual| match plan.halves() {
+            Halves::Scatter => bucket.pack(residual),
+            _ => Stored::Floats(residual),
+        };
+        self.states[index].residual = residual.filter(|_| keeps_residual).map(store);
         payload
     }
 
@@ -195,13 +201,12 @@ impl ReduceScatter {
             }
             velocity => {
                 bucket.velocity = velocity.or(bucket.velocity.take());
-                bucket.replace_residual(state.residual)
+                match std::mem::replace(&mut bucket.stored, state.residual) {
+                    Some(Stored::Floats(old)) => Some(old),
+                    _ => None,
+                }
             }
         };
-        // Sharding is for memory, which is worth two more passes.
-        if plan.schedule.halves == Halves::Scatter {
-            bucket.pack_residual(turn);
-        }
         self.work.encode_time += start.elapsed();
         spare
     }

@@ -8,7 +8,8 @@
 //! With only the first half, the stripes go to [`keep_sums`](Reduction::keep_sums), and that is all. With
 //! only the second, the message for all comes from [`own_stripes`](Reduction::own_stripes).
 //!
-//! No residual changes before the [commit](Reduction::commit), nor may the plan.
+//! No residual changes before the [commit](Reduction::commit), nor may the plan. A first half can be taken back
+//! until its plan is [settled](SumPlan::settle).
 
 use burn::tensor::Tensor;
 use bytes::Bytes;
@@ -178,6 +179,9 @@ impl Reduction {
     /// Moves the residuals on, and gives the weighted sum over all ranks of each active tensor. Each
     /// result is written over an old residual.
     pub fn commit(mut self, plan: &mut SumPlan) -> (Vec<Option<Tensor<1>>>, Work) {
+        if plan.halves() == Halves::Scatter {
+            plan.keep_until_settled();
+        }
         for batch in 0..plan.batches.len() {
             self.commit_batch(plan, batch);
         }

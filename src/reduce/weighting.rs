@@ -1,6 +1,7 @@
 use burn::tensor::Tensor;
 
 use super::bucket::Bucket;
+use super::stored::Stored;
 use crate::codec::{Input, Turn};
 
 /// What each rank does to its tensors before it encodes them.
@@ -44,7 +45,7 @@ impl Weighting {
         velocity: Tensor<1>,
         turn: Turn,
     ) -> Option<Tensor<1>> {
-        let input = match bucket.floats.take() {
+        let input = match bucket.stored.take().map(Stored::into_floats) {
             Some(values) => Input {
                 values,
                 scale: 1.0 - self.decay,
@@ -52,11 +53,12 @@ impl Weighting {
             },
             None => self.input(velocity.clone(), 1.0, &None),
         };
-        bucket.floats = bucket
+        bucket.stored = bucket
             .to_owners
             .codec
             .encode(input, &bucket.columns, turn)
-            .residual;
+            .residual
+            .map(Stored::Floats);
         bucket.velocity.replace(velocity)
     }
 

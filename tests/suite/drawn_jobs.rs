@@ -53,8 +53,7 @@ fn check(job: &Job) -> Vec<&'static str> {
         assert_close(&outcome.weights, &one_device::train(job), TOLERANCE);
         checks.push("one device's weights");
     } else if job.loses_nothing() {
-        // Under sharding, a residual is rounded to 8 bits.
-        let is_rounded = job.has("sharding") || job.earlier().has("sharding");
+        let is_rounded = job.packs_residuals() || job.earlier().packs_residuals();
         let tolerance = if is_rounded {
             10.0 * TOLERANCE
         } else {

@@ -205,9 +205,7 @@ fn a_failed_exchange_changes_nothing_and_the_step_can_be_repeated(device: &Devic
     let mut modes = every_mode();
     modes.retain(|mode| setting(mode, "delay") == false);
     modes.retain(|mode| setting(mode, "method") != "updates" && setting(mode, "method") != "outer");
-    // A sharded step's residuals have moved on by the time of its way back, so it goes without any.
-    modes.retain(|mode| setting(mode, "sharding") == false);
-    modes.push(small_config("none").with_sharding(true));
+    modes.extend(["signs", "4bit"].map(|codec| small_config(codec).with_sharding(true)));
     // Each codec's kernels take long to compile.
     modes.retain(|mode| is_exact(device) || setting(mode, "compression") == "1bit");
     for config in modes {

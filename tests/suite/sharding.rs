@@ -99,11 +99,19 @@ fn the_replicas_follow_the_exact_weights(device: &Device) {
 }
 
 fn a_residual_of_8_bits_loses_under_a_percent_of_itself(device: &Device) {
+    // The first residual is about a quarter of the gradient at 3 bits, and half of it with signs.
+    for (codec, steps, most) in [("scaled3", 6, 2.5e-3), ("signs", 40, 1e-2)] {
+        let lost = lost_of_one_gradient(codec, steps, device);
+        assert!((1e-4..most).contains(&lost), "{codec}: {lost}");
+    }
+}
+
+fn lost_of_one_gradient(codec: &str, steps: usize, device: &Device) -> f64 {
     let results = run_threads(2, |worker| {
-        let mut optim = crate::support::sgd(&sharded("scaled3"), &worker);
+        let mut optim = crate::support::sgd(&sharded(codec), &worker);
         let mut model = MatrixBag::new(&SHAPES[..3], device);
         let gradient = model.random_values::<f32>(0, 0);
-        for step in 0..6 {
+        for step in 0..steps {
             let own = |one: &Option<Vec<f32>>| {
                 Some(Vec::from_iter(
                     one.as_ref()?.iter().map(|one| one * f32::from(step == 0)),
@@ -123,11 +131,7 @@ fn a_residual_of_8_bits_loses_under_a_percent_of_itself(device: &Device) {
             &Vec::from_iter(gradient.into_iter().flatten().flatten()),
         ))
     });
-    // The first residual is about a quarter of the gradient.
-    assert!(
-        (1e-4..2.5e-3).contains(&results.as_ref().unwrap()[0]),
-        "{results:?}"
-    );
+    results.unwrap()[0]
 }
 
 #[cfg(feature = "flex")]
@@ -212,9 +216,15 @@ mod on_a_cpu {
         assert_close(&lone.unwrap()[0], &expected, 2e-5);
     }
 
-    /// The fixture is from the save below, with residuals in floats.
     #[test]
     fn a_save_holds_the_exact_weights_and_version_1_opens() {
+        // The first has its residuals in floats, and the second in 8 bits.
+        ["shares_v1", "packed_v1"]
+            .into_iter()
+            .for_each(is_like_a_new_save);
+    }
+
+    fn is_like_a_new_save(name: &str) {
         let (config, folder) = (sharded("scaled3"), TempDir::new().unwrap());
         let unbroken = run_threads(3, |worker| {
             let mut optim = config.init(adam(), &worker)?;
@@ -234,10 +244,10 @@ mod on_a_cpu {
             results.unwrap().remove(0)
         };
         assert!(load(folder.path(), (3, true))[1] == *later);
-        let [stored, stored_later] = load(&fixture("shares_v1"), (3, true));
+        let [stored, stored_later] = load(&fixture(name), (3, true));
         for ranks in [(1, true), (2, false), (2, true)] {
             assert!(load(folder.path(), ranks)[0] == *exact);
-            assert!(load(&fixture("shares_v1"), ranks)[0] == stored);
+            assert!(load(&fixture(name), ranks)[0] == stored);
         }
         let moves = |weights: &[Vec<f32>]| {
             Vec::from_iter(weights.concat().iter().map(|weight| weight - 1.0))

@@ -105,11 +105,11 @@ fn every_codec_learns_with_identical_replicas(device: &Device) {
     }
 }
 
-/// The MLP 784-512-5120-10 under the default settings, with 256 times fewer values. A GPU sends
+/// The MLP 784-512-5120-10 with 256 times fewer values, at 4 bits, which send a constant exactly. A GPU sends
 /// all in one wave, in which the dense biases lie between two parts of the middle layer.
 fn a_layer_of_several_parts_moves_though_other_codecs_lie_between_them(device: &Device) {
     let shapes = [[49, 32], [1, 2], [32, 320], [1, 20], [20, 10], [1, 1]];
-    let config = CompressedOptimizerConfig::default()
+    let config = CompressedOptimizerConfig::new("4bit".parse().unwrap())
         .with_bucket_size((1 << 20) / 256)
         .with_dense_below(1024 / 256)
         .with_block_size(32);
@@ -124,7 +124,7 @@ fn a_layer_of_several_parts_moves_though_other_codecs_lie_between_them(device: &
         Ok(model.weights().concat())
     });
     let weights = weights.unwrap().concat();
-    assert_close(&weights, &vec![-2.0; weights.len()], 0.1);
+    assert_close(&weights, &vec![-2.0; weights.len()], 1e-3);
 }
 
 fn a_run_repeats_exactly(device: &Device) {

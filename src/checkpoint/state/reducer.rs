@@ -5,12 +5,11 @@ use super::factors::{self, Factors};
 use super::{Layout, StateWriter, Stateful, arrays, method};
 use crate::checkpoint::file::{File, at, from_cbor};
 use crate::checkpoint::reader::StateReader;
-use crate::collective::{Counts, Reducer, ReducerState};
+use crate::collective::{Counts, PackedResiduals, Reducer, ReducerState};
 use crate::comm::Call;
 use crate::method::delayed::DELAYED;
-use crate::model::Flat;
 use crate::reduce::Residual;
-use crate::{Residuals, Result};
+use crate::{BoxError, Residuals, Result};
 
 const MASK: &str = "live.cbor";
 
@@ -18,15 +17,22 @@ fn residuals_of(rank: usize) -> String {
     format!("residuals-{rank}.cbor")
 }
 
+fn packed_of(rank: usize) -> String {
+    format!("packed-{rank}.cbor")
+}
+
 impl Stateful for Reducer {
     type Loaded = ReducerState;
 
     fn save(&self, writer: &mut StateWriter, layout: &Layout) -> Result<()> {
         if let Some(rank) = writer.rank {
-            let residuals = self
+            let (floats, packed) = self
                 .store()
-                .download(&Flat::new(), self.policy(), layout.worker)?;
-            writer.files.push(File::cbor(residuals_of(rank), residuals));
+                .download_as_stored(self.policy(), layout.worker)?;
+            writer.files.push(File::cbor(residuals_of(rank), floats));
+            if !packed.is_empty() {
+                writer.files.push(File::cbor(packed_of(rank), packed));
+            }
             return Ok(());
         }
         let stored = Factors::download(self.store().factors(layout.worker)?, &layout.parameters)?;
@@ -35,7 +41,7 @@ impl Stateful for Reducer {
             .extend(stored.map(|stored| File::cbor(factors::NAME, stored)));
         self.clipper().save(writer, layout)?;
         let mask = self.mask().map(|mask| mask.get()).unwrap_or_default();
-        arrays::save(MASK, [&mask, &Flat::new()], writer, layout)
+        arrays::save(MASK, [&mask, &Vec::new()], writer, layout)
     }
 
     fn load(&self, reader: &StateReader, layout: &Layout) -> Result<ReducerState> {
@@ -97,6 +103,13 @@ fn load_residuals(reader: &StateReader, layout: &Layout) -> Result<Vec<Residual>
             |rank| (rank == 0 && !has_place).then(|| name.into()),
             &mut absorb,
         )?;
+    }
+    for turn in reader.inheritances() {
+        let absorb = |bytes: Vec<u8>| {
+            let saved = from_cbor::<PackedResiduals>(&bytes)?.unpack(parameters, slots, policy)?;
+            Ok::<_, BoxError>(own.absorb(saved, parameters, slots)?)
+        };
+        reader.fetch_any(|rank| turn[rank].map(packed_of), absorb)?;
     }
     let uploaded = own
         .upload(parameters, slots, policy)

@@ -69,13 +69,8 @@ pub(in crate::checkpoint) fn file(
     ))
 }
 
-/// The values of each parameter that this rank steps.
 fn stripes(layout: &Layout) -> Vec<Range<usize>> {
-    let stripe = |slot: &crate::reduce::Slot| match layout.policy.is_sharded {
-        true => slot.own_stripe(layout.policy.rank),
-        false => 0..slot.len(),
-    };
-    layout.slots.iter().map(stripe).collect()
+    layout.policy.own_stripes(&layout.parameters)
 }
 
 /// What a rank takes over beside its optimizer.

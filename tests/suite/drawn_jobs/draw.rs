@@ -376,6 +376,15 @@ impl Job {
         !self.settings[key].is_null()
     }
 
+    /// Under sharding, signs and the scaled codecs round their residuals to 8 bits.
+    pub fn packs_residuals(&self) -> bool {
+        let settings = format!("{} {:?} {:?}", self.settings, self.groups, self.acts);
+        self.has("sharding")
+            && ["signs", "scaled"]
+                .iter()
+                .any(|name| settings.contains(name))
+    }
+
     pub fn loss(&self) -> Option<Loss> {
         match self.upset {
             Upset::LostRank(loss) => Some(loss),

@@ -1,5 +1,7 @@
 //! Drives all sums of one optimizer on one rank: it proposes, starts, finishes and counts them.
 
+mod way_back;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -327,58 +329,6 @@ impl Reducer {
             }
             Err(skip) => self.skip(skip, worker).map(|()| None),
         }
-    }
-}
-
-/// The second half of a sharded step.
-impl Reducer {
-    pub fn set_shares(&mut self, shares: Option<Arc<Shares>>) {
-        self.policy.shares = shares;
-    }
-
-    /// The way back of a sum that has been agreed on, before that sum moves any warm-up on.
-    pub fn way_back(&self, sum: &Summation, parameters: &[Parameter]) -> Summation {
-        sum.way_back(self.policy.slots_back(parameters, false), &self.way_back)
-    }
-
-    /// A way back with no codec, for the parameters that are `active`.
-    pub fn exact_way_back(
-        &self,
-        parameters: &[Parameter],
-        active: Vec<bool>,
-        has_gpu: bool,
-    ) -> Summation {
-        let mut sum = self.summation(Call::Flush, parameters);
-        (sum.schedule.active, sum.schedule.has_gpu) = (active, has_gpu);
-        sum.way_back(
-            self.policy.slots_back(parameters, true),
-            &SharedPlan::default(),
-        )
-    }
-
-    /// Collective. Gives every rank all owners' `stripes`. It calls `when_safe` once all have arrived.
-    pub fn gather(
-        &mut self,
-        mut way_back: Summation,
-        stripes: Flat,
-        (parameters, worker): (&[Parameter], &Worker),
-        when_safe: &mut dyn FnMut(),
-    ) -> Result<Flat> {
-        way_back.set_late_values(Ok((stripes, Flat::new())), parameters, &self.policy);
-        let sum = way_back.exchange_then(worker, when_safe)?;
-        self.work += sum.work;
-        sum.results.map_err(|skip| match skip {
-            Skip::NonFinite { path, .. } => Error::parameter(
-                &path,
-                "has overflowed in the inner optimizer's step; lower the learning rate",
-            ),
-            Skip::NoSamples => unreachable!("only an agreement counts samples"),
-        })
-    }
-
-    /// For a step whose way back has failed.
-    pub fn take_exchange_back(&mut self) {
-        self.policy.exchanges = self.policy.exchanges.saturating_sub(1);
     }
 }
 
