@@ -2,7 +2,8 @@
 
 use fearless_simd::{Level, dispatch};
 
-use super::strip::{TILE_WIDTH, factor_of};
+use super::scales::factor_of;
+use super::tile::TILE_WIDTH;
 use crate::kernels::cpu::bf16::value_of;
 use crate::kernels::cpu::tasks::{self, decoding_groups};
 use crate::kernels::cpu::vector::Real;

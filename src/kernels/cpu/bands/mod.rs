@@ -1,18 +1,14 @@
 //! Encodes and decodes [`BandFormat`].
-//!
-//! An encoder takes two passes over a *strip* of a band's tiles, and the second finds it in the cache.
-//! Both follow the rows, as the memory does. The loops over a row have no branches and no carried
-//! state, so the compiler vectorises them.
 
 mod decode;
 mod scaled;
+mod scales;
 mod signs;
-mod strip;
+mod tile;
 
 use fearless_simd::{Level, dispatch};
 
 pub(crate) use self::decode::decode;
-use self::strip::Strip;
 use super::range::Input;
 use super::tasks::{self, encoding_groups};
 use super::vector::Real;
@@ -32,14 +28,15 @@ pub(crate) fn encode<T: Real>(
     tasks::run(bands.values(), groups, |(len, addend, values, records)| {
         let records = records.chunks_exact_mut(words(len));
         let group = values.chunks_exact_mut(len).zip(addend.chunks_exact(len));
+        let buffer = &mut Vec::new();
         for ((band, addend), record) in group.zip(records) {
-            let input = Input { addend, ..input };
-            for strip in Strip::all(format, len) {
-                match format.bits {
-                    1 => dispatch!(level, simd => signs::encode(simd, &strip, band, input, record)),
-                    _ => {
-                        dispatch!(level, simd => scaled::encode(simd, &strip, band, input, record))
-                    }
+            let (inputs, outputs) = ((band, Input { addend, ..input }), (record, &mut *buffer));
+            match format.bits {
+                1 => {
+                    dispatch!(level, simd => tile::for_each(format, inputs, outputs, #[inline(always)] |tile| signs::encode(simd, tile)))
+                }
+                _ => {
+                    dispatch!(level, simd => tile::for_each(format, inputs, outputs, #[inline(always)] |tile| scaled::encode(simd, tile)))
                 }
             }
         }
