@@ -153,6 +153,14 @@ impl Codec for Bands {
         Precision::F32.max() / HEADROOM
     }
 
+    fn unshrinking_gain(&self) -> f64 {
+        // Signs keep normal values at their size with about 1.5 times the best fit.
+        match self.0.bits {
+            1 => 1.5 / f64::from(BandFormat::GAIN),
+            _ => 1.0,
+        }
+    }
+
     fn band_format(&self) -> Option<BandFormat> {
         Some(self.0)
     }

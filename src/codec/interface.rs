@@ -32,6 +32,11 @@ pub(crate) trait Codec: Send {
         false
     }
 
+    /// What to multiply values by so that they arrive at about their full size.
+    fn unshrinking_gain(&self) -> f64 {
+        1.0
+    }
+
     /// The format of a codec that sends bands of rows. Its residual can be kept in the same rows, with more bits.
     fn band_format(&self) -> Option<BandFormat> {
         None

@@ -8,7 +8,7 @@ use burn::tensor::Tensor;
 use bytes::Bytes;
 
 use super::stripes::Stripes;
-use super::{SumPlan, Weighting, Work};
+use super::{Halves, SumPlan, Weighting, Work};
 use crate::codec::{Encoded, Payload};
 use crate::{Error, Result};
 
@@ -34,8 +34,13 @@ impl AllGather {
     pub fn encode(&mut self, plan: &SumPlan, index: usize, values: Tensor<1>) -> Encoded {
         let (start, batch) = (Instant::now(), &plan.batches[index]);
         let codec = &plan.buckets[batch.parts[0].bucket].to_all.codec;
+        // Without a first half these are changes of weights, and what the replicas lack of them comes late.
+        let gain = match plan.halves() {
+            Halves::Gather => codec.unshrinking_gain(),
+            _ => 1.0,
+        };
         let encoded = codec.encode(
-            self.weighting.input(values, 1.0, &batch.residual),
+            self.weighting.input(values, gain, &batch.residual),
             &batch.columns,
             plan.turn(),
         );
