@@ -3,18 +3,19 @@
 # hours of one core. A run that RESULTS already has is not made again.
 set -euo pipefail
 shopt -s inherit_errexit
-if [[ $# -ne 3 ]]; then
-    echo "usage: $0 TEXT FASHION_MNIST_FOLDER RESULTS" >&2
+if [[ $# -ne 5 ]]; then
+    echo "usage: $0 TEXT FASHION_MNIST_FOLDER MINILM_FOLDER WORDNET_NOUNS RESULTS" >&2
     exit 2
 fi
-mkdir -p "$3"
-text=$(realpath -e "$1") pictures=$(realpath -e "$2") results=$(realpath -e "$3")
+mkdir -p "$5"
+text=$(realpath -e "$1") pictures=$(realpath -e "$2") encoder=$(realpath -e "$3") nouns=$(realpath -e "$4")
+results=$(realpath -e "$5")
 cd "$(dirname "$0")/.."
 
 # train TASK WORKERS SEED FLAG...: prints the loss and the ratio. All workers together have the same
 # batch, however many they are.
 train() {
-    local task=$1 workers=$2 seed=$3 json
+    local task=$1 workers=$2 seed=$3 json program=(run --release --example)
     json="$results/$*.json"
     shift 3
     case $task in
@@ -22,9 +23,13 @@ train() {
     "Characters, long") set -- char_lm --text "$text" --batch-size $((32 / workers)) --steps 3000 --lr 0.006 "$@" ;;
     Words) set -- char_lm --text "$text" --batch-size $((16 / workers)) --words 2000 --steps 400 "$@" ;;
     Pictures) set -- mnist --data "$pictures" --batch-size $((128 / workers)) --model conv --epochs 2 --lr 0.005 "$@" ;;
+    Nouns)
+        set -- fine_tune --model "$encoder" --nouns "$nouns" "$@"
+        program=(bench --features tokenizers --bench)
+        ;;
     esac
     [[ -f $json ]] ||
-        cargo run --quiet --release --example "$1" -- "${@:2}" --workers "$workers" --seed "$seed" --json "$json" >&2
+        cargo --quiet "${program[@]}" "$1" -- "${@:2}" --workers "$workers" --seed "$seed" --json "$json" >&2
     awk -F '[:,]' '/"held_out_loss"/ { loss = $2 } /"compression_ratio"/ { ratio = $2 } END { print loss, ratio }' "$json"
 }
 
@@ -59,6 +64,7 @@ usual() {
     [[ $1 != Words ]] || return 0
     row "$1" 16 default
     row "$1" 16 default sharded
+    [[ $1 != Nouns ]] || return 0
     row "$1" 4 scaled3
     row "$1" 4 scaled2
 }
@@ -70,6 +76,7 @@ row Characters 4 lowrank:4
 row Characters 16 signs 11
 row "Characters, long" 4 none
 row "Characters, long" 4 signs 11
+row "Characters, long" 4 signs 36
 row "Characters, long" 4 signs 50
 for task in Words Pictures; do
     usual $task
@@ -79,3 +86,5 @@ for task in Words Pictures; do
     row $task 4 signs 11
     row $task 16 signs 11
 done
+usual Nouns
+row Nouns 4 signs

@@ -48,7 +48,7 @@ struct Args {
     #[arg(long, default_value_t = 1)]
     seed: u64,
     /// The peak rate.
-    #[arg(long, default_value_t = 5e-4)]
+    #[arg(long, default_value_t = 6e-4)]
     lr: f64,
     /// Where the result goes.
     #[arg(long)]

@@ -13,6 +13,8 @@ const LIGHT_BAND: usize = 1 << 17;
 /// few, so that many tensors share a bucket.
 const FOLDED_WIDTHS: [usize; 3] = [BandFormat::TILE_WIDTH, 64, 16];
 const NARROWEST: usize = 4;
+/// A matrix with fewer columns is thin.
+const THIN_WIDTH: usize = 32;
 /// A matrix is folded too if it would take this many times the bytes of that, since it is too thin for its scales.
 const MOST_OVERHEAD: f64 = 1.5;
 
@@ -37,6 +39,16 @@ impl Compression {
     /// which 4 bits are no larger, such as a vector, goes at 4 bits.
     pub fn signs() -> Self {
         Self::new(&SignsFamily, 0.0)
+    }
+
+    /// For a sharded optimizer's gradients. Signs cost most loss on a thin matrix, such as a classifier's head,
+    /// and save least there, since its scales take as much as its codes.
+    pub(crate) fn finer_if_thin(self, precision: Precision, subject: Subject) -> Self {
+        let fitted = self.fitted(precision, subject);
+        match fitted.compression == Self::signs() && fitted.width < THIN_WIDTH {
+            true => Self::new(&ScaledFamily, 3.0),
+            false => self,
+        }
     }
 }
 

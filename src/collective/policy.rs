@@ -118,7 +118,24 @@ impl Policy {
 
     /// The parameters' places in the next exchange.
     pub fn slots(&self, parameters: &[Parameter]) -> Vec<Slot> {
-        self.slots_under(parameters, |parameter| self.compression_of(parameter))
+        self.slots_under(parameters, |parameter| {
+            let (compression, shape, block) = (
+                self.compression_of(parameter),
+                &parameter.shape,
+                self.sizes.block,
+            );
+            match self.is_sharded {
+                true => compression.finer_if_thin(
+                    parameter.precision(),
+                    Subject {
+                        shape,
+                        block,
+                        stage: Stage::PLAIN,
+                    },
+                ),
+                false => compression,
+            }
+        })
     }
 
     /// Under sharding, their places on the way back. That comes after the optimizer, where signs cost next to nothing.

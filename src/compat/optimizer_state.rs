@@ -26,10 +26,25 @@ impl OptimizerState {
     /// Burn shows a record only as a file. In one at `scratch`, its values take no memory until they are read.
     pub fn from_record(record: OptimizerRecord, scratch: Option<&Path>) -> Result<Self, BoxError> {
         let Some(scratch) = scratch else {
-            return Self::read(catch_fault(|| record.into_bytes())??);
+            return Self::read(catch_fault(|| record.into_bytes())??)?.in_small_blocks();
         };
         catch_fault(|| record.save(scratch))??;
         Self::from_reader(Reader::from_file(scratch)?)
+    }
+
+    /// Tensors of their own reuse a heap's free memory. One block for all would add to the peak for as long as it lives.
+    fn in_small_blocks(mut self) -> Result<Self, BoxError> {
+        for tensor in &mut self.tensors {
+            let bytes = Bytes::from_bytes_vec(tensor.to_bytes()?.to_vec());
+            *tensor = burn_pack::Tensor::new(
+                tensor.name.clone(),
+                tensor.dtype,
+                tensor.shape.clone(),
+                tensor.param_id,
+                bytes,
+            );
+        }
+        Ok(self)
     }
 
     pub fn read(bytes: Bytes) -> Result<Self, BoxError> {

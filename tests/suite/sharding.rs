@@ -109,7 +109,7 @@ fn a_residual_of_8_bits_loses_under_a_percent_of_itself(device: &Device) {
 fn lost_of_one_gradient(codec: &str, steps: usize, device: &Device) -> f64 {
     let results = run_threads(2, |worker| {
         let mut optim = crate::support::sgd(&sharded(codec), &worker);
-        let mut model = MatrixBag::new(&SHAPES[..3], device);
+        let mut model = MatrixBag::new(&[[200, 40], [130, 33]], device);
         let gradient = model.random_values::<f32>(0, 0);
         for step in 0..steps {
             let own = |one: &Option<Vec<f32>>| {
@@ -181,6 +181,24 @@ mod on_a_cpu {
             let whole = 2 * 4 * (2176 * 256 + 512 * 509);
             assert!(sizes.iter().all(|&size| size < whole * 3 / 10), "{sizes:?}");
             assert!(ratios.iter().all(|&own| own > ratio), "{ratios:?}");
+        }
+    }
+
+    #[test]
+    fn a_thin_matrix_goes_to_its_owner_at_3_bits_in_place_of_signs() {
+        let after_a_step = |codec, shape| {
+            let results = run_threads(2, |worker| {
+                let mut optim = sharded(codec).init(SgdConfig::new().init(), &worker)?;
+                let model = train(&mut optim, MatrixBag::new(&[shape], &Device::flex()), 0..1);
+                Ok(optim.flush(RATE, model)?.weights())
+            });
+            results.unwrap().remove(0)
+        };
+        for (shape, is_thin) in [([256, 31], true), ([256, 32], false)] {
+            assert_eq!(
+                after_a_step("signs", shape) == after_a_step("scaled3", shape),
+                is_thin
+            );
         }
     }
 
