@@ -17,8 +17,8 @@ use crate::compat::for_another_thread;
 use crate::layout::Precision;
 use crate::model::{Flat, Parameter};
 use crate::reduce::{
-    Factoring, Halves, Reduction, Residual, Schedule, Sizes, Slot, SumPlan, TensorSpec, Weighting,
-    Work,
+    Factoring, Halves, Reduction, Residual, Schedule, Sizes, Slot, SumPlan, Taker, TensorSpec,
+    Weighting, Work,
 };
 use crate::{Compression, Result, Worker};
 
@@ -350,15 +350,11 @@ impl Summation {
 
     /// Like [`run`](Self::run), and even a lone worker encodes.
     pub fn encode_and_exchange(self, worker: &Worker) -> Result<Sum> {
-        self.exchange_then(worker, &mut || {})
+        self.exchange_then(worker, &mut |_| {})
     }
 
-    /// The same. It calls `when_safe` once nothing can fail, and before the results take any memory.
-    pub(super) fn exchange_then(
-        mut self,
-        worker: &Worker,
-        when_safe: &mut dyn FnMut(),
-    ) -> Result<Sum> {
+    /// The same. Once nothing can fail, `take` gets [turns](Reduction::commit_in_turns) at the results.
+    pub(super) fn exchange_then(mut self, worker: &Worker, take: &mut Taker) -> Result<Sum> {
         let late = self.late_check.take();
         let note = late
             .as_ref()
@@ -367,7 +363,7 @@ impl Summation {
             (late.first_non_finite, late.parameters)
         });
         let mut bulk = worker.bulk();
-        let exchanged = self.exchange(note.as_deref(), &parameters, (&mut bulk, worker), when_safe);
+        let exchanged = self.exchange(note.as_deref(), &parameters, (&mut bulk, worker), take);
         // This rank's own error says more than the copy that has come back in its note.
         let (results, mut work) = own.and(exchanged)?;
 
@@ -387,7 +383,7 @@ impl Summation {
         note: Option<&[u8]>,
         parameters: &[Parameter],
         (bulk, worker): (&mut Bulk, &Worker),
-        when_safe: &mut dyn FnMut(),
+        take: &mut Taker,
     ) -> Result<(Result<Flat, Skip>, Work)> {
         let (mut values, mut work) = (std::mem::take(&mut self.values), Work::default());
         let mut residuals = lock(&self.residuals);
@@ -429,8 +425,7 @@ impl Summation {
             work += factoring.abandon();
             return Ok((Err(skip), work));
         }
-        when_safe();
-        let (mut results, reduced) = reduction.commit(plan);
+        let (mut results, reduced) = reduction.commit_in_turns(plan, take);
         work += reduced;
         work += factoring.commit(plan, &mut results);
         if let Some(mask) = &self.mask {

@@ -3,6 +3,8 @@
 //! What a codec drops on the way back stays in that gap, so it needs no residual. Every rank adds the
 //! same decoded values to the same weights, which keeps the replicas equal on any device.
 
+use burn::tensor::Tensor;
+
 use super::pieces::Assembly;
 use super::{Algorithm, Context, Replica, Standing, State, Stepped};
 use crate::collective::{Contribution, Reducer, plans_for_gpu};
@@ -106,6 +108,16 @@ impl Sharded {
     }
 }
 
+fn add_to_weights(replica: &mut dyn Replica, moves: &mut Flat, worker: &Worker) -> Result<()> {
+    if moves.iter().all(Option::is_none) {
+        return Ok(());
+    }
+    let weights = worker.abort_on_error(replica.read(&are_present(moves)))?;
+    let add =
+        |(moved, weights): (&mut Option<Tensor<1>>, Option<_>)| Some(moved.take()? + weights?);
+    replica.write(moves.iter_mut().zip(weights).map(add).collect())
+}
+
 impl Algorithm for Sharded {
     fn mean(&mut self, _: Result<Contribution>, _: &mut Context) -> Result<Stepped> {
         Err(Error::setting(
@@ -129,28 +141,30 @@ impl Algorithm for Sharded {
         let slots = context.reducer.policy().slots(parameters);
         let own = (replica.inner().clone(), self.exact.clone());
         let mut before = Some((own, context.reducer.before_first_half()));
+        let mut moved = Ok(());
         let gathered = context.sum(summation).and_then(|means| {
             let gaps = self.step_owned(replica, means, &slots, worker)?;
-            (context.reducer).gather(way_back, gaps, (parameters, worker), &mut || before = None)
+            // All moves at once would take as much memory as the model.
+            let mut take = |moves: &mut Flat| {
+                before = None;
+                context.check.note(parameters, moves);
+                if moved.is_ok() {
+                    moved = add_to_weights(replica, moves, worker);
+                }
+            };
+            let mut rest =
+                (context.reducer).gather(way_back, gaps, (parameters, worker), &mut take)?;
+            take(&mut rest);
+            Ok(())
         });
-        if let Some((own, first_half)) = before {
-            (*replica.inner(), self.exact) = own;
-            context.reducer.take_first_half_back(first_half);
+        match before {
+            Some((own, first_half)) => {
+                (*replica.inner(), self.exact) = own;
+                context.reducer.take_first_half_back(first_half);
+            }
+            None => self.has_gaps = true,
         }
-        let mut moves = gathered?;
-        self.has_gaps = true;
-
-        context.check.note(context.parameters, &moves);
-        let weights = context
-            .worker
-            .abort_on_error(replica.read(&are_present(&moves)))?;
-        for (moved, weights) in moves.iter_mut().zip(weights) {
-            *moved = moved
-                .take()
-                .zip(weights)
-                .map(|(gap, weights)| gap + weights);
-        }
-        replica.write(moves).map(|()| Stepped::Taken(None))
+        gathered.and(moved).map(|()| Stepped::Taken(None))
     }
 
     fn standing(&self) -> Standing {
@@ -209,7 +223,7 @@ impl Algorithm for Sharded {
             way_back,
             stripes,
             (parameters, worker),
-            &mut || {},
+            &mut |_| {},
         )?)?;
         self.has_gaps = false;
         Ok(())

@@ -22,7 +22,7 @@ mod work;
 pub(crate) use factoring::Factoring;
 pub(crate) use plan::{Halves, Schedule, SumPlan};
 pub(crate) use reduce_scatter::ReduceScatter;
-pub(crate) use reduction::Reduction;
+pub(crate) use reduction::{Reduction, Taker};
 pub(crate) use slot::{Cut, Residual, Seat, Sizes, Slot, TensorSpec};
 pub(crate) use stored::Packed;
 pub(crate) use weighting::Weighting;

@@ -24,6 +24,12 @@ use crate::{Error, Result};
 /// Above this share of the gradients' memory, an owner sums again at the commit to save some.
 const WAITING_MEMORY: f64 = 0.22;
 
+/// A turn may cost its taker a walk over the model.
+const MOST_TURNS: usize = 16;
+
+/// Gets the results so far, one for each slot.
+pub(crate) type Taker<'a> = dyn FnMut(&mut Vec<Option<Tensor<1>>>) + 'a;
+
 /// Whether an owner keeps every rank's stripes until the commit, in place of its new residual.
 pub(super) fn is_summed_again(ranks: usize, stripe_bytes: usize, residual_bytes: usize) -> bool {
     let waiting_bytes = residual_bytes + ranks * stripe_bytes;
@@ -178,7 +184,16 @@ impl Reduction {
 
     /// Moves the residuals on, and gives the weighted sum over all ranks of each active tensor. Each
     /// result is written over an old residual.
-    pub fn commit(mut self, plan: &mut SumPlan) -> (Vec<Option<Tensor<1>>>, Work) {
+    pub fn commit(self, plan: &mut SumPlan) -> (Vec<Option<Tensor<1>>>, Work) {
+        self.commit_in_turns(plan, &mut |_| {})
+    }
+
+    /// The same, but `take` may take results before all exist. Its first turn comes before any takes memory.
+    pub fn commit_in_turns(
+        mut self,
+        plan: &mut SumPlan,
+        take: &mut Taker,
+    ) -> (Vec<Option<Tensor<1>>>, Work) {
         if plan.halves() == Halves::Scatter {
             plan.keep_until_settled();
         }
@@ -187,7 +202,11 @@ impl Reduction {
         }
         self.spare = None;
         let mut results = vec![None; self.scatter.tensors.len()];
+        take(&mut results);
         for bucket in 0..plan.buckets.len() {
+            if (bucket + 1).is_multiple_of(plan.buckets.len().div_ceil(MOST_TURNS)) {
+                take(&mut results);
+            }
             let spare = self.scatter.commit(plan, bucket);
             if plan.halves() != Halves::Scatter {
                 self.gather.decode(plan, bucket, spare, &mut results);

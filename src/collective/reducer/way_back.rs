@@ -7,7 +7,7 @@ use crate::collective::store::SharedPlan;
 use crate::collective::{Clipper, Shares, Skip, Summation};
 use crate::comm::{Call, lock};
 use crate::model::{Flat, Parameter};
-use crate::reduce::SumPlan;
+use crate::reduce::{SumPlan, Taker};
 use crate::{Error, Result, Worker};
 
 /// What a step's first half changes beside the residuals.
@@ -41,19 +41,19 @@ impl Reducer {
         )
     }
 
-    /// Collective. Gives every rank all owners' `stripes`. Once all have arrived, it calls `when_safe`, and the
-    /// first half can no longer be taken back.
+    /// Collective. Gives every rank all owners' `stripes`, but for those that `take` has taken in its turns.
+    /// Those begin once all have arrived, and the first half can then no longer be taken back.
     pub fn gather(
         &mut self,
         mut way_back: Summation,
         stripes: Flat,
         (parameters, worker): (&[Parameter], &Worker),
-        when_safe: &mut dyn FnMut(),
+        take: &mut Taker,
     ) -> Result<Flat> {
         way_back.set_late_values(Ok((stripes, Flat::new())), parameters, &self.policy);
-        let sum = way_back.exchange_then(worker, &mut || {
+        let sum = way_back.exchange_then(worker, &mut |results| {
             lock(&self.store.plan).iter_mut().for_each(SumPlan::settle);
-            when_safe();
+            take(results);
         })?;
         self.work += sum.work;
         sum.results.map_err(|skip| match skip {
