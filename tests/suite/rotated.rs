@@ -22,6 +22,7 @@ on_every_backend!(
     outliers_and_a_shared_part_cost_little,
     no_precision_lets_a_large_channel_swamp_a_small_one,
     a_channel_with_inputs_of_its_own_is_not_drowned,
+    float_inputs_mend_block_diagonal_weights_beside_huge_inputs,
     a_tiny_input_with_huge_weights_costs_little,
     a_row_is_its_own_at_any_size,
     a_channel_is_its_own_at_any_size,
@@ -165,6 +166,29 @@ fn a_channel_with_inputs_of_its_own_is_not_drowned(device: &Device) {
             assert_within(&first(output), &first(exact(&plain, &input)), limit);
         }
     }
+}
+
+/// No weight shows that half of the inputs are huge, so this is the manual's remedy.
+fn float_inputs_mend_block_diagonal_weights_beside_huge_inputs(device: &Device) {
+    let (len, channels) = (64, 32);
+    let (mut plain, mut input) = (unbiased([len, channels]), random::<f32>(16 * len, 3));
+    for (index, weight) in plain.weight.iter_mut().enumerate() {
+        *weight *= f32::from(index / channels % 2 == index % 2);
+    }
+    input
+        .iter_mut()
+        .skip(1)
+        .step_by(2)
+        .for_each(|value| *value *= 1e3);
+    let small = |output: Vec<f32>| Vec::from_iter(output.into_iter().step_by(2));
+    let layer = plain
+        .layer(LinearPrecision::Int8Weights, device)
+        .into_frozen();
+    assert_within(
+        &small(forward(&layer, &input, len)),
+        &small(exact(&plain, &input)),
+        0.01,
+    );
 }
 
 fn a_tiny_input_with_huge_weights_costs_little(device: &Device) {
