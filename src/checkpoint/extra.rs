@@ -56,7 +56,9 @@ impl StateWriter<'_> {
             .push(weights::file(MODEL, model, |_, _| true, &ids)?.unwrap_or_else(empty));
         if let Some(optimizer) = optimizer {
             self.files
-                .push(inner::file(OPTIMIZER, optimizer, &parameters, ids, |_| {}));
+                .push(inner::file(OPTIMIZER, optimizer, &parameters, ids, |_| {
+                    Ok(())
+                }));
         }
         Ok(())
     }

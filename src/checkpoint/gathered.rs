@@ -84,7 +84,9 @@ pub(crate) fn save(
         run: job.run,
         steps: job.reducer.counts().steps,
     };
-    saved.inspect(|()| mark.leave(root, folder::newest_in(root) == Some(mark)))
+    saved?;
+    mark.leave(root, folder::newest_in(root) == Some(mark));
+    worker.all_ok(Call::Save, shards::supersede(root, mark.run, mark.steps))
 }
 
 /// The number of the newest checkpoint that this rank sees. Only rank 0 must be able to look.

@@ -48,7 +48,7 @@ pub(crate) fn load<M: Module, P: DeserializeOwned>(
     let gathered = gathered::open(root, &newest, worker)?;
     let read = |reader: StateReader| unpack(reader, job, job.reducer.policy(), model, false);
 
-    let floor = gathered.as_ref().map_or(0, |source| source.manifest.steps);
+    let floor = gathered.as_ref().map(|source| source.manifest.steps);
     let mut faults = Vec::new();
     let mut snapshot = None;
     let (surveys, mut verdicts) = (
@@ -63,7 +63,10 @@ pub(crate) fn load<M: Module, P: DeserializeOwned>(
         .chain(surveys.iter().map(Survey::mark))
         .max_by_key(|mark| mark.steps);
     mark::refuse_missing(&marks, newest, root)?;
-    for survey in surveys.iter().take_while(|survey| survey.steps() >= floor) {
+    for survey in surveys
+        .iter()
+        .filter(|survey| floor.is_none_or(|steps| survey.is_later_than(steps)))
+    {
         match survey.load(root, worker, &mut verdicts, read) {
             Ok(None) => continue,
             Ok(found) => snapshot = found,

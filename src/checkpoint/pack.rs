@@ -171,7 +171,7 @@ impl<'a, M: Module> Packer<'a, M> {
                 job.inner,
                 &layout.parameters,
                 self.ids.clone(),
-                |_| {},
+                |_| Ok(()),
             ));
         }
         if let Some(rank) = rank {

@@ -11,6 +11,7 @@ pub(crate) mod pieces;
 mod replica;
 mod round;
 pub(crate) mod sharded;
+pub(crate) mod share_label;
 pub(crate) mod updates;
 
 use std::fmt;

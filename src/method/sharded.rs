@@ -6,6 +6,7 @@
 use burn::tensor::Tensor;
 
 use super::pieces::Assembly;
+use super::share_label::ShareLabel;
 use super::{Algorithm, Context, Replica, Standing, State, Stepped};
 use crate::collective::{Contribution, Reducer, plans_for_gpu};
 use crate::comm::Call;
@@ -37,7 +38,7 @@ impl Sharded {
         let parameters = context.parameters;
         if !self.parameters.is_empty() && !self.is_of(parameters) {
             let reason = format!(
-                "it is not the one that the shares are of, as {}; `flush` the old one, and make a new optimizer",
+                "it is not the one that the shares are of, as {}; `flush` the old one, and make a new optimizer around a new inner one",
                 parameters::describe(parameters)
                     .difference(&parameters::describe(&self.parameters))
             );
@@ -72,11 +73,19 @@ impl Sharded {
         );
         let mut fit = || -> Result<(), BoxError> {
             let mut assembly = Assembly::new(parameters, &stripes);
-            assembly.add(OptimizerState::of(inner)?)?;
+            let (state, label) = (
+                OptimizerState::of(inner)?,
+                ShareLabel::new(parameters, &stripes),
+            );
+            let has_label = label.check(&state)?;
+            assembly.add(state)?;
             if assembly.has_changed {
                 *inner = inner
                     .clone()
                     .from_bytes(assembly.finish()?.state.into_bytes()?)?;
+            }
+            if !has_label {
+                label.put_on(inner, &parameters[0]);
             }
             Ok(())
         };

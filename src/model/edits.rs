@@ -24,11 +24,26 @@ pub(crate) struct Edit {
 const LARGE: f64 = 1.0 / 16.0;
 
 impl Edit {
-    /// Puts what has changed into `stripe`, which has the weights from `start` on.
-    pub fn apply_to(&self, stripe: Tensor<1>, start: usize) -> Tensor<1> {
-        let [before, after] = [&self.before, &self.after]
-            .map(|whole| whole.clone().narrow(0, start, stripe.dims()[0]));
-        stripe.mask_where(after.clone().not_equal(before), after)
+    /// Makes this edit to `exact`, which has the weights from `start` on that the edited ones were near.
+    ///
+    /// Loaded weights are at least as far from the old ones as `exact` was, and replace it. A far smaller edit,
+    /// such as a rescaling in every step, moves `exact` along, or the gap between the two would be lost each time.
+    pub fn apply_to(&self, exact: Tensor<1>, start: usize) -> Tensor<1> {
+        let len = exact.dims()[0];
+        let [before, after] =
+            [&self.before, &self.after].map(|whole| whole.clone().narrow(0, start, len));
+        let (change, gap) = (
+            after.clone() - before.clone(),
+            exact.clone() - before.clone(),
+        );
+        let (is_same, is_zero) = (after.clone().equal(before), after.clone().equal_scalar(0.0));
+        let is_left_out = is_same.clone().bool_or(is_zero.clone());
+        let size = |values: Tensor<1>| values.mask_fill(is_left_out.clone(), 0.0).abs().sum();
+        let is_slight = (size(change) * 2.0).lower(size(gap.clone())).expand([len]);
+        let moved = after.clone() + gap;
+        after
+            .mask_where(is_slight.bool_and(is_zero.bool_not()), moved)
+            .mask_where(is_same, exact)
     }
 
     /// Takes out of an update that is still to come what was meant for the old weights. Those are all

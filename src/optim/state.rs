@@ -190,6 +190,7 @@ impl CompressedOptimizer {
             let mut arrays = snapshot.state.arrays.iter().map(|(_, array)| array);
             snapshot.reducer.residuals[index].unsent().next().is_some()
                 || self.reducer.policy().is_sharded && parameters[index].is_trained
+                || matches!(snapshot.state.exact.get(index), Some(Some(_)))
                 || arrays.any(|array| matches!(array.get(index), Some(Some(_))))
         };
         self.features.edits.loaded = (0..parameters.len()).map(has_state).collect();

@@ -353,3 +353,28 @@ fn a_loop_of_plain_burn_goes_on_with_two_ranks_from_its_own_files() {
     })
     .unwrap();
 }
+
+#[test]
+#[cfg(feature = "flex")]
+fn the_later_of_two_saves_at_one_step_is_loaded() {
+    use burn_compress::Checkpoints;
+    for kinds in 0..8 {
+        let folder = tempfile::tempdir().unwrap();
+        burn_compress::run_threads(2, |worker| {
+            let mut optim = crate::support::adam(&Default::default(), &worker);
+            let mut model = crate::support::MatrixBag::new(&[[4, 4]], &Device::flex());
+            let mut parts = Checkpoints::new(folder.path());
+            for save in 0..3 {
+                match kinds >> save & 1 {
+                    0 => optim.save_checkpoint(folder.path(), &model, &save)?,
+                    _ => parts.save(&mut optim, &model, &save)?,
+                }
+                let loaded;
+                (model, loaded) = optim.load_checkpoint(folder.path(), model)?;
+                assert_eq!(loaded, Some(save), "{kinds:03b}");
+            }
+            Ok(())
+        })
+        .unwrap();
+    }
+}

@@ -15,6 +15,7 @@ use crate::support::{MatrixBag, assert_alike, assert_close, small_config};
 on_every_backend!(
     any_optimizer_gives_the_weights_of_one_device,
     the_replicas_follow_the_exact_weights,
+    a_slight_edit_in_every_step_keeps_the_gap_and_a_load_ends_it,
     a_residual_of_8_bits_loses_under_a_percent_of_itself
 );
 
@@ -96,6 +97,49 @@ fn the_replicas_follow_the_exact_weights(device: &Device) {
         .each_ref()
         .map(|weights| crate::block_reference::distance(&moves(weights), &moves(&dense)));
     assert!(exact < replica && replica < 0.3, "{exact}, {replica}");
+}
+
+fn edit(model: &mut MatrixBag, index: usize, change: impl FnOnce(Tensor<2>) -> Tensor<2>) {
+    model.tensors[index] = model.tensors[index].clone().map(|old| {
+        let is_trained = old.is_require_grad();
+        change(old).detach().set_require_grad(is_trained)
+    });
+}
+
+fn a_slight_edit_in_every_step_keeps_the_gap_and_a_load_ends_it(device: &Device) {
+    let (fresh, steps) = (|| MatrixBag::new(&[[64, 48]], device), 0..20);
+    let mean_gap = |change: fn(Tensor<2>) -> Tensor<2>| {
+        let (mut inner, mut plain) = (adam(), fresh());
+        for step in steps.clone() {
+            (_, inner, plain) = one_device(inner, plain, step..step + 1);
+            edit(&mut plain, 0, change);
+        }
+        let expected = plain.weights().concat();
+        run_threads(2, |worker| {
+            let (mut optim, mut model) = (sharded("8bit").init(adam(), &worker)?, fresh());
+            for step in steps.clone() {
+                model = train(&mut optim, model, step..step + 1);
+                edit(&mut model, 0, change);
+            }
+            let model = optim.flush(RATE, model)?;
+            let (best, weights) = (model.tensors[0].val(), model.weights().concat());
+            let gaps = weights
+                .iter()
+                .zip(&expected)
+                .map(|(own, plain)| (own - plain).abs());
+            let mean_gap = gaps.sum::<f32>() / weights.len() as f32;
+
+            let mut model = train(&mut optim, model, 20..21);
+            edit(&mut model, 0, |_| best);
+            assert!(optim.flush(RATE, model)?.weights().concat() == weights);
+            Ok(mean_gap)
+        })
+        .unwrap()[0]
+    };
+    let unedited = mean_gap(|old| old);
+    for edited in [mean_gap(|old| old * 0.9999), mean_gap(|old| old + 1e-4)] {
+        assert!(edited < 1.1 * unedited, "{edited} against {unedited}");
+    }
 }
 
 fn a_residual_of_8_bits_loses_under_a_percent_of_itself(device: &Device) {
@@ -307,6 +351,65 @@ mod on_a_cpu {
             Ok(())
         })
         .unwrap();
+    }
+
+    #[test]
+    fn weights_that_are_loaded_into_a_frozen_tensor_after_a_resume_stay() {
+        let (config, folder) = (sharded("none"), TempDir::new().unwrap());
+        run_threads(2, |worker| {
+            let mut optim = config.init(adam(), &worker)?;
+            let model = train(&mut optim, fresh(), 0..2);
+            optim.save_checkpoint(folder.path(), &model, &())?;
+            let mut optim = config.init(adam(), &worker)?;
+            let (mut model, _) = optim.load_checkpoint::<_, ()>(folder.path(), fresh().valid())?;
+            (0..SHAPES.len()).for_each(|index| edit(&mut model, index, |old| old * 0.0 + 5.0));
+            let weights = optim.flush(RATE, model)?.weights().concat();
+            assert!(weights.iter().all(|&weight| weight == 5.0));
+            Ok(())
+        })
+        .unwrap();
+    }
+
+    #[test]
+    fn the_share_of_another_rank_or_model_is_refused() {
+        let (config, shapes) = (sharded("none"), [[512, 64], [512, 64], [64, 64]]);
+        let bag = || MatrixBag::new(&shapes, &Device::flex());
+        for inner in [adam(), LambConfig::new().init()] {
+            let shares = run_threads(2, |worker| {
+                let mut optim = config.init(inner.clone(), &worker)?;
+                let model = train(&mut optim, bag(), 0..2);
+                let mut model = optim.flush(RATE, model)?;
+                let share = optim.inner().into_bytes()?;
+                let own = || inner.clone().from_bytes(share.clone()).unwrap();
+                let again = train(&mut config.init(own(), &worker)?, model.clone(), 2..3);
+                assert!(again.weights() == train(&mut optim, model.clone(), 2..3).weights());
+
+                model.tensors.remove(0);
+                let gradients = model.random_gradients(0, 2);
+                let error = config
+                    .init(own(), &worker)?
+                    .step(RATE, model, gradients)
+                    .unwrap_err();
+                assert_mentions(error, &["only the share", "save_checkpoint"]);
+                Ok(share)
+            });
+            let (first, folder) = (&shares.unwrap()[0], TempDir::new().unwrap());
+            run_threads(2, |worker| {
+                let mut optim = config.init(inner.clone().from_bytes(first.clone())?, &worker)?;
+                let model = bag();
+                let gradients = model.random_gradients(0, 2);
+                let (error, model) = optim.step(RATE, model, gradients).unwrap_err().into_parts();
+                assert_mentions(error, &["only the share"]);
+                assert_mentions(
+                    optim
+                        .save_checkpoint(folder.path(), &model, &())
+                        .unwrap_err(),
+                    &["only the share"],
+                );
+                Ok(())
+            })
+            .unwrap();
+        }
     }
 
     #[test]

@@ -16,6 +16,8 @@ pub(super) const SHARED: &str = "shared";
 pub(super) const RANK: &str = "rank-";
 /// An empty file, which says that all ranks have reported their parts safe.
 pub(super) const MARK: &str = "whole";
+/// An empty file, which says that a save through rank 0 has followed at the same step.
+pub(super) const SUPERSEDED: &str = "superseded";
 pub(super) const PARTIAL: &str = ".partial";
 const TRASH: &str = "burn-compress-deleted";
 
@@ -51,6 +53,16 @@ pub(in crate::checkpoint) fn refuse_other_run(root: &Path, run: u64) -> Result<(
         Some(key) => Err(folder::of_another_run(&key.folder_in(root))),
         None => Ok(()),
     }
+}
+
+/// After a save through rank 0. The names cannot tell which of two saves at one step came later.
+pub(in crate::checkpoint) fn supersede(root: &Path, run: u64, steps: u64) -> Result<()> {
+    let is_tied = |key: &Key| (key.run, key.steps) == (run, steps);
+    for key in keys_in(root).into_iter().filter(is_tied) {
+        let path = key.folder_in(root).join(SUPERSEDED);
+        fs::write(&path, "").map_err(at(&path))?;
+    }
+    Ok(())
 }
 
 /// Begins the part `name` of a checkpoint. `None` if another rank on this disk has been first.

@@ -9,6 +9,6 @@ mod save;
 mod survey;
 
 pub(crate) use disk::Verdicts;
-pub(super) use disk::refuse_other_run;
+pub(super) use disk::{refuse_other_run, supersede};
 pub(crate) use save::{Save, Written, rescue};
 pub(super) use survey::{Survey, look};

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::disk::{self, MARK, RANK, SHARED, Verdicts};
+use super::disk::{self, MARK, RANK, SHARED, SUPERSEDED, Verdicts};
 use super::key::Key;
 use crate::checkpoint::folder;
 use crate::checkpoint::manifest::Manifest;
@@ -19,6 +19,7 @@ use crate::{Error, Result, Worker};
 pub(in crate::checkpoint) struct Sighting {
     key: Key,
     is_marked: bool,
+    is_superseded: bool,
     has_shared: bool,
     parts: Vec<usize>,
     /// Whether some part has been begun and not finished.
@@ -32,6 +33,7 @@ pub(in crate::checkpoint) fn look(root: &Path) -> Vec<Sighting> {
         Sighting {
             key,
             is_marked: names.iter().any(|name| name == MARK),
+            is_superseded: names.iter().any(|name| name == SUPERSEDED),
             is_cut_short: names.iter().any(|name| name.ends_with(disk::PARTIAL)),
             has_shared: names.iter().any(|name| name == SHARED),
             parts: names
@@ -48,6 +50,7 @@ pub(in crate::checkpoint) fn look(root: &Path) -> Vec<Sighting> {
 pub(in crate::checkpoint) struct Survey {
     key: Key,
     is_marked: bool,
+    is_superseded: bool,
     /// Whether it may be loaded without the parts of some ranks.
     is_excused: bool,
     is_cut_short: bool,
@@ -64,12 +67,14 @@ impl Survey {
                 let survey = surveys.entry(sighting.key).or_insert(Self {
                     key: sighting.key,
                     is_marked: false,
+                    is_superseded: false,
                     is_excused: sighting.key.number == Key::RESCUE,
                     is_cut_short: false,
                     shared: Vec::new(),
                     parts: BTreeMap::new(),
                 });
                 survey.is_marked |= sighting.is_marked;
+                survey.is_superseded |= sighting.is_superseded;
                 survey.is_cut_short |= sighting.is_cut_short;
                 survey.shared.extend(sighting.has_shared.then_some(rank));
                 for part in sighting.parts {
@@ -87,8 +92,9 @@ impl Survey {
         surveys
     }
 
-    pub fn steps(&self) -> u64 {
-        self.key.steps
+    /// Whether it was saved after one that rank 0 has written at so many `steps`.
+    pub fn is_later_than(&self, steps: u64) -> bool {
+        self.key.steps > steps || self.key.steps == steps && !self.is_superseded
     }
 
     pub fn mark(&self) -> Mark {

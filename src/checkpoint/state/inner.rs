@@ -28,13 +28,13 @@ pub(in crate::checkpoint) fn optimizer_of(rank: usize) -> String {
 }
 
 /// The state of `optimizer` as it is now, under the ids that `ids` leads to. No values are copied yet.
-/// `complete` may add to it.
+/// `complete` may add to it, or refuse it.
 pub(in crate::checkpoint) fn file(
     name: impl Into<String>,
     optimizer: &ModuleOptimizer,
     parameters: &[Parameter],
     ids: HashMap<u64, u64>,
-    complete: impl FnOnce(&mut OptimizerState) + Send + 'static,
+    complete: impl FnOnce(&mut OptimizerState) -> Result<(), BoxError> + Send + 'static,
 ) -> File {
     // A clone of an optimizer shares its tensors behind an `Arc`, which `for_another_thread` cannot
     // reach. A GPU's record is safe on any thread, and fetches its bytes at their first use.
@@ -65,7 +65,7 @@ pub(in crate::checkpoint) fn file(
 fn pack(
     mut state: OptimizerState,
     ids: &HashMap<u64, u64>,
-    complete: impl FnOnce(&mut OptimizerState),
+    complete: impl FnOnce(&mut OptimizerState) -> Result<(), BoxError>,
 ) -> Result<burn_pack::Writer, BoxError> {
     for tensor in state.tensors.iter().filter(|tensor| {
         tensor.dtype.is_float() && tensor.param_id.is_some_and(|id| ids.contains_key(&id))
@@ -77,7 +77,7 @@ fn pack(
             );
         }
     }
-    complete(&mut state);
+    complete(&mut state)?;
     Ok(state.renamed(ids).into_writer())
 }
 

@@ -12,8 +12,10 @@ use crate::checkpoint::Job;
 use crate::checkpoint::file::{File, at};
 use crate::checkpoint::reader::StateReader;
 use crate::comm::Call;
+use crate::compat::OptimizerState;
 use crate::compat::device::download;
 use crate::method::pieces::{self, Assembled, Assembly, Patchwork};
+use crate::method::share_label::ShareLabel;
 use crate::model::{Flat, Parameter, parameters};
 use crate::ops::flat;
 use crate::{BoxError, Result};
@@ -59,7 +61,10 @@ pub(in crate::checkpoint) fn file(
             ));
         }
     }
-    let complete = |state: &mut _| pieces::describe(state, owned);
+    let label = ShareLabel::new(&layout.parameters, &stripes(layout));
+    let complete = move |state: &mut OptimizerState| {
+        label.check(state).map(|_| pieces::describe(state, owned))
+    };
     Ok(inner::file(
         share_of(rank),
         job.inner,

@@ -493,8 +493,6 @@ impl CompressedOptimizerConfig {
     ///
     /// It is for [`Method::Gradients`] and one model. It refuses `reduce`, a delay, local momentum, `keep_zeros`, low
     /// rank, `auto`, a `TrainStep::optimize` of your own, and Burn's checkpointers.
-    /// A step that fails on the way back leaves the
-    /// weights and the inner optimizer as they were, but its residuals have moved on.
     ///
     /// Checkpoints load with and without sharding, on any number of ranks. So a load on one worker gives a
     /// plain model and optimizer:
