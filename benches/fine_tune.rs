@@ -74,8 +74,7 @@ fn read_nouns(args: &Args) -> Result<Vec<Noun>> {
         let class = head.split(' ').nth(1).context("a line has no class")?;
         let mut ids = tokens::encode(&tokenizer, gloss, usize::MAX)?;
         if ids.len() >= TOKENS {
-            // The last token marks the end.
-            ids.drain(TOKENS - 1..ids.len() - 1);
+            bert::cut_to(&mut ids, TOKENS);
             nouns.push(Noun {
                 ids,
                 class: class.parse()?,
@@ -101,7 +100,9 @@ impl Classifier {
         let ids = Vec::from_iter(indices.iter().flat_map(|&index| nouns[index].ids.clone()));
         let classes = Vec::from_iter(indices.iter().map(|&index| nouns[index].class));
         let ids = Tensor::from_data(TensorData::new(ids, [indices.len(), TOKENS]), device);
-        let logits = self.head.forward(self.encoder.mean_states(ids));
+        let logits = self
+            .head
+            .forward(self.encoder.states(ids, None).mean_dim(1).flatten(1, 2));
         let loss = CrossEntropyLossConfig::new().init(device);
         loss.forward(logits, Tensor::from_data(classes.as_slice(), device))
     }

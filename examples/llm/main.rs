@@ -21,7 +21,7 @@ use clap::Parser;
 use serde::Serialize;
 
 use self::backend::Backend;
-use self::models::{Model, Precision};
+use self::models::{Model, Precision, Weights};
 
 /// The tokens that are scored together.
 const WINDOW: usize = 512;
@@ -34,6 +34,15 @@ struct Args {
     model: PathBuf,
     #[arg(long, value_enum, default_value = "int8")]
     precision: Precision,
+    /// Save the frozen model in this new file, which ends in .bpk.
+    #[arg(long, value_name = "FILE", conflicts_with = "errors")]
+    save: Option<PathBuf>,
+    /// Start from a file of --save, in place of the folder's weights.
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["precision", "save", "errors"])]
+    frozen: Option<PathBuf>,
+    /// Write the likeliest tokens, even if generation_config.json asks for sampling or penalties.
+    #[arg(long)]
+    greedy: bool,
     /// The text to go on with.
     #[arg(long, default_value = "The history of the bicycle begins")]
     prompt: String,
@@ -58,7 +67,8 @@ struct Args {
 
 #[derive(Serialize)]
 struct Report {
-    precision: Precision,
+    /// `None` for a frozen file.
+    precision: Option<Precision>,
     perplexity: Option<f64>,
     weight_bytes: usize,
     prompt_tokens: usize,
@@ -86,7 +96,20 @@ fn run(args: &Args) -> Result<()> {
     } else {
         args.precision
     };
-    let model = Model::load(&args.model, stored, &device)?;
+    if let Some(file) = &args.save {
+        ensure!(stored != Precision::F32, "--save is for int8 and int4");
+        ensure!(
+            file.extension() == Some("bpk".as_ref()),
+            "the file of --save must end in .bpk"
+        );
+        ensure!(!file.exists(), "{} exists already", file.display());
+    }
+    let weights = args
+        .frozen
+        .as_deref()
+        .map_or(Weights::Folder(stored), Weights::Frozen);
+    let model = Model::load(&args.model, weights, &device)?;
+    args.save.iter().try_for_each(|file| model.save(file))?;
     let encode = |text: &str| tokens::encode(&tokenizer, text, model.vocabulary);
     let prompt = encode(&args.prompt)?;
     if args.errors {
@@ -101,6 +124,12 @@ fn run(args: &Args) -> Result<()> {
         return Ok(());
     }
 
+    let unsupported = &model.generation.unsupported;
+    ensure!(
+        args.greedy || unsupported.is_empty(),
+        "generation_config.json has {}, and this program writes only the likeliest tokens; pass --greedy for those",
+        unsupported.join(", ")
+    );
     let (mut stream, mut unwritten) = (
         tokenizer.decode_stream(prompt.clone(), Default::default()),
         args.prompt.clone(),
@@ -109,13 +138,13 @@ fn run(args: &Args) -> Result<()> {
         unwritten.extend(stream.step(&[token]).map_err(|error| anyhow!(error))?);
         write!(stdout(), "{}", std::mem::take(&mut unwritten))?;
         stdout().flush()?;
-        Ok(args.no_stop || !model.stop_tokens.contains(&token))
+        Ok(args.no_stop || !model.generation.stop_tokens.contains(&token))
     })?;
     writeln!(stdout(), "\n")?;
 
     let score = |text: String| text::perplexity(&model, &encode(&text)?, WINDOW.min(model.context));
     let report = Report {
-        precision: args.precision,
+        precision: args.frozen.is_none().then_some(args.precision),
         perplexity: scored.map(score).transpose()?,
         weight_bytes: model.weight_bytes(),
         prompt_tokens: prompt.len(),

@@ -1,8 +1,10 @@
 //! Reads a model's folder as Hugging Face lays it out.
 
+mod files;
+
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use burn::module::{ModuleVisitor, Param};
@@ -12,6 +14,7 @@ use burn::store::{ModuleAdapter, PyTorchToBurnAdapter};
 use burn::tensor::DType;
 use burn_compress::twins::Plan;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
 /// Editors on Windows start a text with this.
 const BYTE_ORDER_MARK: char = '\u{feff}';
@@ -35,10 +38,54 @@ pub fn read_text(file: &Path) -> Result<String> {
         .replace("\r\n", "\n"))
 }
 
-pub fn read_config<T: DeserializeOwned>(folder: &Path) -> Result<T> {
-    let file = folder.join("config.json");
-    serde_json::from_str(&read_text(&file)?)
-        .with_context(|| format!("cannot use {}", file.display()))
+/// A JSON file that the folder may lack.
+pub fn read_optional<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<Option<T>> {
+    let file = folder.join(name);
+    let parse = || {
+        serde_json::from_str(&read_text(&file)?)
+            .with_context(|| format!("cannot use {}", file.display()))
+    };
+    file.exists().then(parse).transpose()
+}
+
+/// Fails if `file` has turned any of those `keys` on.
+pub fn refuse_settings(settings: &Map<String, Value>, file: &str, keys: &[&str]) -> Result<()> {
+    let is_on = |(key, value): &(&String, &Value)| {
+        keys.contains(&key.as_str()) && !value.is_null() && **value != false
+    };
+    match settings.iter().find(is_on) {
+        Some((key, value)) => bail!("{key} in {file} is {value}, which is not supported"),
+        None => Ok(()),
+    }
+}
+
+/// The config of a model of one of those `types`.
+pub fn read_config<T: DeserializeOwned>(folder: &Path, types: &[&str]) -> Result<T> {
+    const FILE: &str = "config.json";
+    let settings: Map<String, Value> = read_optional(folder, FILE)?
+        .with_context(|| format!("{} has no {FILE}", folder.display()))?;
+    let found = settings.get("model_type").unwrap_or(&Value::Null);
+    ensure!(
+        types.iter().any(|known| found == known),
+        "model_type in {FILE} is {found}, and not one of {types:?}"
+    );
+    refuse_settings(
+        &settings,
+        FILE,
+        &[
+            "quantization_config",
+            "auto_map",
+            "is_decoder",
+            "add_cross_attention",
+        ],
+    )?;
+    ensure!(
+        !folder.join("adapter_config.json").exists(),
+        "{} has an adapter_config.json, which would be left out; merge it, or give the folder of its base",
+        folder.display()
+    );
+    serde_json::from_value(settings.into())
+        .with_context(|| format!("cannot use {}", folder.join(FILE).display()))
 }
 
 /// How the files name and lay out a model's tensors.
@@ -47,13 +94,21 @@ pub struct Layout {
     pub renames: &'static [(&'static str, &'static str)],
     /// Whether linear layers have a row for each output, as PyTorch's do.
     pub is_transposed: bool,
+    /// The name of the table of tokens, if that is the output layer too.
+    pub tied: Option<&'static str>,
 }
 
-/// Loads every safetensors file of `folder`. Each integer layer freezes as soon as it is read.
+/// Loads the weights in `folder`. Each integer layer freezes as soon as it is read.
 pub fn load<M: Module>(mut model: M, folder: &Path, layout: &Layout, plan: &Plan) -> Result<M> {
     plan.freeze_on_load(&mut model)?;
     let mut missing: Option<BTreeSet<String>> = None;
-    for file in weight_files(folder)? {
+    let (files, mut renames) = (files::weight_files(folder)?, layout.renames.to_vec());
+    if let Some(table) = layout.tied
+        && files::has_only_the_head(&files, table)?
+    {
+        renames.push((r"^lm_head\.weight", table));
+    }
+    for file in files {
         let (store, to_f32) = (
             SafetensorsStore::from_file(&file),
             FloatCastAdapter::to(DType::F32),
@@ -62,7 +117,7 @@ pub fn load<M: Module>(mut model: M, folder: &Path, layout: &Layout, plan: &Plan
             true => store.with_from_adapter(PyTorchToBurnAdapter.chain(to_f32)),
             false => store.with_from_adapter(to_f32),
         };
-        for (pattern, replacement) in layout.renames {
+        for (pattern, replacement) in &renames {
             store = store.with_key_remapping(pattern, *replacement);
         }
         let result = model.load_from(&mut store.allow_partial(true));
@@ -85,25 +140,6 @@ pub fn load<M: Module>(mut model: M, folder: &Path, layout: &Layout, plan: &Plan
         )),
         None => Ok(model),
     }
-}
-
-fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        let (entry, is_weights) = (entry?, |name: &str| {
-            name.starts_with("model") && name.ends_with(".safetensors")
-        });
-        if is_weights(&entry.file_name().to_string_lossy()) {
-            files.push(entry.path());
-        }
-    }
-    ensure!(
-        !files.is_empty(),
-        "{} has no model.safetensors",
-        folder.display()
-    );
-    files.sort();
-    Ok(files)
 }
 
 /// The bytes of all tensors, as a file would hold them.

@@ -25,11 +25,11 @@ const LAYOUT: Layout = Layout {
         (r"output\.LayerNorm", "norm_2"),
     ],
     is_transposed: true,
+    tied: None,
 };
 
 #[derive(Deserialize)]
 struct Config {
-    model_type: String,
     hidden_act: String,
     position_embedding_type: Option<String>,
     vocab_size: usize,
@@ -57,15 +57,20 @@ pub struct Bert {
 
 impl Bert {
     pub fn load(folder: &Path, plan: &Plan, device: &Device) -> Result<Self> {
-        let config: Config = read_config(folder)?;
+        pretrained::load(Self::new(folder, device)?, folder, &LAYOUT, plan)
+    }
+
+    /// The folder's model, with no weights yet.
+    pub fn new(folder: &Path, device: &Device) -> Result<Self> {
+        let config: Config = read_config(folder, &["bert"])?;
         let positions = config
             .position_embedding_type
             .as_deref()
             .unwrap_or("absolute");
-        let kind = [&config.model_type, &config.hidden_act, positions];
+        let kind = [&config.hidden_act, positions];
         ensure!(
-            kind == ["bert", "gelu", "absolute"],
-            "the model is {kind:?}, and not a BERT with gelu and absolute positions"
+            kind == ["gelu", "absolute"],
+            "hidden_act and position_embedding_type are {kind:?}, and not gelu and absolute"
         );
         let (width, heads) = (config.hidden_size, config.num_attention_heads.get());
         ensure!(
@@ -79,7 +84,7 @@ impl Bert {
             heads,
             config.num_hidden_layers,
         );
-        let model = Self {
+        Ok(Self {
             word_embeddings: table(config.vocab_size),
             position_embeddings: table(config.max_position_embeddings),
             token_type_embeddings: table(config.type_vocab_size),
@@ -94,25 +99,29 @@ impl Bert {
             vocabulary: config.vocab_size,
             width,
             context: config.max_position_embeddings,
-        };
-        pretrained::load(model, folder, &LAYOUT, plan)
+        })
     }
 
-    /// The mean of each sentence's states. The sentences must be equally long.
-    pub fn mean_states(&self, ids: Tensor<2, Int>) -> Tensor<2> {
+    /// Maps `[sentences, tokens]` to a state for each token.
+    pub fn states(&self, ids: Tensor<2, Int>, padding: Option<Tensor<2, Bool>>) -> Tensor<3> {
         let (device, [_, tokens]) = (&ids.device(), ids.dims());
         let positions = Tensor::arange(0..tokens as i64, device).unsqueeze();
         let x = self.word_embeddings.forward(ids)
             + self.position_embeddings.forward(positions)
             + self.token_type_embeddings.forward(ids_on(&[0], device));
         let input = TransformerEncoderInput::new(self.norm.forward(x));
-        self.encoder.forward(input).mean_dim(1).flatten(1, 2)
+        self.encoder.forward(
+            padding
+                .into_iter()
+                .fold(input, TransformerEncoderInput::mask_pad),
+        )
     }
+}
 
-    /// That mean for one sentence, at a length of one.
-    pub fn embed(&self, ids: &[u32], device: &Device) -> Tensor<1> {
-        let mean: Tensor<1> = self.mean_states(ids_on(ids, device)).flatten(0, 1);
-        let norm = mean.clone().square().sum().sqrt();
-        mean / norm
-    }
+/// Keeps the last token, which marks the end. Returns whether the sentence was too long.
+pub fn cut_to(ids: &mut Vec<u32>, most: usize) -> bool {
+    let len = ids.len();
+    (len > most)
+        .then(|| ids.drain(most.saturating_sub(1)..len - 1))
+        .is_some()
 }

@@ -5,6 +5,7 @@
 #[path = "../common/backend.rs"]
 mod backend;
 mod bert;
+mod pooling;
 #[path = "../pretrained/mod.rs"]
 mod pretrained;
 #[path = "../pretrained/tokens.rs"]
@@ -21,6 +22,7 @@ use clap::Parser;
 
 use self::backend::Backend;
 use self::bert::Bert;
+use self::pooling::{Limits, Pooling};
 
 const SENTENCES: &str = "How do I mend a flat tyre?
 The soup needs another pinch of salt.
@@ -57,6 +59,7 @@ fn run(args: &Args) -> Result<()> {
         .filter(|line| !line.is_empty())
         .collect();
     ensure!(sentences.len() > 1, "it takes at least two sentences");
+    let (pooling, limits) = (Pooling::read(&args.model)?, Limits::read(&args.model)?);
     let (tokenizer, mut floats) = (tokens::read(&args.model)?, None);
 
     for (name, precision) in [
@@ -67,10 +70,20 @@ fn run(args: &Args) -> Result<()> {
         let model = Bert::load(&args.model, &Plan::new(precision), &device)?;
         let mut all_ids = Vec::new();
         for (number, sentence) in (1..).zip(&sentences) {
-            let (ids, most) = (
+            let sentence = if limits.do_lower_case {
+                &sentence.to_lowercase()
+            } else {
+                *sentence
+            };
+            let (mut ids, most) = (
                 tokens::encode(&tokenizer, sentence, model.vocabulary)?,
                 model.context,
             );
+            if bert::cut_to(&mut ids, limits.max_seq_length.unwrap_or(usize::MAX))
+                && precision.is_none()
+            {
+                println!("Sentence {number} is cut to the folder's max_seq_length.");
+            }
             let len = ids.len();
             ensure!(
                 (1..=most).contains(&len),
@@ -79,7 +92,9 @@ fn run(args: &Args) -> Result<()> {
             all_ids.push(ids);
         }
         let start = Instant::now();
-        let embeddings = all_ids.iter().map(|ids| model.embed(ids, &device));
+        let embeddings = all_ids
+            .iter()
+            .map(|ids| pooling.embed(model.states(pretrained::ids_on(ids, &device), None)));
         let embeddings: Tensor<2> = Tensor::stack(embeddings.collect(), 0);
         device.sync()?;
         let speed = sentences.len() as f64 / start.elapsed().as_secs_f64();

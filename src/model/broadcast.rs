@@ -44,9 +44,14 @@ pub(crate) fn build_in_turn<M: Module>(build: impl FnOnce() -> M, worker: &Worke
 }
 
 /// A copy of `model` with the weights of rank 0, once every rank's device holds them. The tensors at
-/// the positions in `kept` stay as they are.
-pub(crate) fn run<M: Module>(model: &M, kept: &[usize], worker: &Worker) -> Result<M> {
-    let tensors = fetch(model, worker)?.into_iter().enumerate();
+/// the positions in `kept` stay as they are. An error in `check` goes to every rank.
+pub(crate) fn run<M: Module>(
+    model: &M,
+    kept: &[usize],
+    check: Result<()>,
+    worker: &Worker,
+) -> Result<M> {
+    let tensors = fetch(model, check, worker)?.into_iter().enumerate();
     let tensors = tensors.map(|(position, data)| data.filter(|_| !kept.contains(&position)));
     upload_into(
         model,
@@ -65,7 +70,11 @@ fn fixed_checksums(model: &impl Module, worker: &Worker) -> Vec<Option<u32>> {
 }
 
 /// Those of rank 0's tensors that any rank lacks, in the model's order.
-fn fetch(model: &impl Module, worker: &Worker) -> Result<Vec<Option<TensorData>>> {
+fn fetch(
+    model: &impl Module,
+    check: Result<()>,
+    worker: &Worker,
+) -> Result<Vec<Option<TensorData>>> {
     let outline = Outline::of(model);
     if outline.is_drawn() {
         apply_running_updates(model);
@@ -73,7 +82,7 @@ fn fetch(model: &impl Module, worker: &Worker) -> Result<Vec<Option<TensorData>>
     // This exchange also holds rank 0 back until every rank is done seeding and building.
     let own = (outline, fixed_checksums(model, worker));
     let (outlines, checksums): (Vec<_>, Vec<_>) = worker
-        .all_gather(Call::Broadcast, Ok(own))?
+        .all_gather(Call::Broadcast, check.map(|()| own))?
         .into_iter()
         .unzip();
     Outline::check_alike(&outlines)?;

@@ -1,6 +1,7 @@
 use burn::module::{
     Content, Devices, Module, ModuleDisplayDefault, ModuleMapper, ModuleVisitor, Param, ParamId,
 };
+use burn::nn::Linear;
 use burn::tensor::{DType, Device, Int, Shape, Tensor, TensorData};
 
 use super::loading::map_checked;
@@ -9,6 +10,7 @@ use super::stored::{Floats, are_rotated};
 use super::weights::Weights;
 use super::{LinearPrecision, or_panic};
 use crate::Result;
+use crate::ops::flat::cast;
 
 const NAME: &str = "FrozenLinear";
 const CONTAINER: &str = "Struct:FrozenLinear";
@@ -102,6 +104,26 @@ impl FrozenLinear {
         self.bias_id.is_some()
     }
 
+    /// `change` has a column for each output, and no autodiff.
+    pub(crate) fn plus(self, change: Tensor<2>) -> Result<Self> {
+        let weights = self
+            .weights
+            .plus(cast(change, DType::F32), self.precision)?;
+        Ok(Self { weights, ..self })
+    }
+
+    /// The rounded weights as floats, with no autodiff. A table has a row for each output.
+    pub(crate) fn to_floats(&self, is_table: bool, dtype: DType) -> Linear {
+        let matrix = cast(self.weights.matrix(), dtype);
+        let matrix = if is_table { matrix.transpose() } else { matrix };
+        let dims = matrix.dims();
+        Linear {
+            // Flattening copies a transposed view into rows.
+            weight: Param::from_tensor(matrix.flatten::<1>(0, 1).reshape(dims)),
+            bias: (self.bias_id).map(|_| Param::from_tensor(cast(self.weights.bias(), dtype))),
+        }
+    }
+
     pub(crate) fn with_codes_name(self, codes_name: &'static str) -> Self {
         Self { codes_name, ..self }
     }
@@ -190,6 +212,13 @@ impl FrozenLinear {
 
     fn bias(&self) -> Option<Param<Tensor<1>>> {
         Some(Param::initialized(self.bias_id?, self.weights.bias()))
+    }
+}
+
+/// The rounded weights in f32. Call `train` on the result to train it.
+impl From<FrozenLinear> for Linear {
+    fn from(layer: FrozenLinear) -> Self {
+        layer.to_floats(false, DType::F32)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor};
 use burn::nn::{Embedding, Linear};
 use burn::tensor::module::linear;
-use burn::tensor::{Device, Int, Tensor};
+use burn::tensor::{DType, Device, Int, Tensor};
 
 use super::backward::Backward;
 use super::weights::Weights;
@@ -140,6 +140,32 @@ impl Rounded {
         }
         let exact = self.table().forward(ids);
         rows + (exact.clone() - exact.detach())
+    }
+
+    /// `change` has the shape of the floats, and no autodiff.
+    pub fn plus(self, change: Tensor<2>) -> Self {
+        self.changed(|Linear { weight, bias }| {
+            let (is_trained, device) = (weight.is_require_grad(), weight.lazy_device());
+            let add = |old: Tensor<2>| {
+                let dtype = Some(old.dtype())
+                    .filter(DType::is_float)
+                    .unwrap_or(change.dtype());
+                let sum = cast(
+                    cast(old.without_autodiff().dequantize(), change.dtype()) + change,
+                    dtype,
+                );
+                match device.gradient_checkpointing_strategy() {
+                    Some(strategy) => sum
+                        .autodiff()
+                        .with_gradient_checkpointing_strategy(strategy),
+                    None => sum,
+                }
+            };
+            Linear {
+                weight: weight.map(add).set_require_grad(is_trained),
+                bias,
+            }
+        })
     }
 
     pub fn table(&self) -> Embedding {

@@ -12,6 +12,7 @@ use crate::collective::{Reducer, Share};
 use crate::features::Features;
 use crate::method::{Algorithm, Stepper};
 use crate::model::{Parameter, broadcast, parameters};
+use crate::twins::waiting;
 use crate::{Compression, Forecast, Method, Result, Skip, Stats, StepError, Worker};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
@@ -93,7 +94,7 @@ impl CompressedOptimizer {
     /// # Errors
     ///
     /// If the ranks' models differ, or a rank is lost. Also if the weights hold local steps, which a
-    /// [`flush`](Self::flush) must exchange first.
+    /// [`flush`](Self::flush) must exchange first, or still wait for a load under `freeze_on_load`.
     pub fn broadcast<M: Module>(&mut self, model: M) -> Result<M, StepError<M>> {
         let (worker, kept) = (self.worker.clone(), self.features.buffers.own(&model));
         let begin = |model| {
@@ -102,7 +103,13 @@ impl CompressedOptimizer {
                 .abort_on_error(self.after_broadcast(&model))
                 .map(|()| model)
         };
-        let begun = broadcast::run(&model, &kept, &worker).and_then(begin);
+        let begun = match waiting::before_broadcast(&model) {
+            Ok(changed) => {
+                broadcast::run(changed.as_ref().unwrap_or(&model), &kept, Ok(()), &worker)
+            }
+            Err(error) => broadcast::run(&model, &kept, Err(error), &worker),
+        };
+        let begun = begun.and_then(begin);
         begun.map_err(|error| StepError::new(error, model))
     }
 

@@ -10,6 +10,7 @@ use super::mending::Occasion;
 use crate::checkpoint::{self, Job, LoadOptions, Snapshot};
 use crate::comm::Call;
 use crate::model::{Parameter, parameters};
+use crate::twins::waiting;
 use crate::{CompressedOptimizer, Error, Extras, Residuals, Result, StepError};
 
 impl CompressedOptimizer {
@@ -162,7 +163,8 @@ impl CompressedOptimizer {
                 extras: &extras.0,
                 ..self.job(&[])
             };
-            checkpoint::load(&job, folder, &model, options)
+            let changed = waiting::before_resume(&model);
+            checkpoint::load(&job, folder, changed.as_ref().unwrap_or(&model), options)
         });
         match loaded {
             Ok(Some(snapshot)) => {

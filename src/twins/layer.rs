@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use burn::module::{Devices, LoraAdapter, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::module::linear;
 use burn::tensor::{DType, Device, Int, Tensor};
 
+use super::adapter;
 use super::meter::Meters;
 use crate::compat::{find_layers, register_layer, replacement_layer};
 use crate::nn::modules::{map_field, visit_field};
@@ -45,6 +45,8 @@ pub(super) enum Mode {
     Rounded,
     /// The layer rounds, and freezes once a load has given it all its tensors.
     Awaited,
+    /// The layer rounds. The load did not have it, and a broadcast has since drawn its weights.
+    PassedOver,
     /// The layer multiplies floats, and notes how far off the rounded result would be.
     Measured(Arc<Meters>),
 }
@@ -149,6 +151,21 @@ impl Layer {
         }
     }
 
+    /// The shape of the float weights. A table has a row for each output.
+    pub fn stored_dims(&self) -> [usize; 2] {
+        let [inputs, outputs] = self.dims();
+        if self.is_table {
+            [outputs, inputs]
+        } else {
+            [inputs, outputs]
+        }
+    }
+
+    /// The device of the weights, with the model's autodiff mode.
+    pub fn training_device(&self) -> Device {
+        self.identity().1.with_autodiff_context_from(&self.context)
+    }
+
     pub fn has_bias(&self) -> bool {
         match &self.form {
             Form::Floats(weights, _) => weights.floats().bias.is_some(),
@@ -176,16 +193,19 @@ impl Layer {
             return self.multiply(input);
         };
         let output = self.multiply(input.clone());
-        let narrow = linear(cast(input, adapter.a.dtype()), adapter.a.val(), None);
-        let added = linear(narrow * adapter.scale, adapter.b.val(), None);
-        cast(added, output.dtype()) + output
+        cast(
+            adapter::multiply(adapter, input, self.is_table),
+            output.dtype(),
+        ) + output
     }
 
     #[track_caller]
     fn multiply<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         match &self.form {
             Form::Frozen(weights, _) => weights.forward(input),
-            Form::Floats(weights, Mode::Rounded | Mode::Awaited) => weights.forward(input),
+            Form::Floats(weights, Mode::Rounded | Mode::Awaited | Mode::PassedOver) => {
+                weights.forward(input)
+            }
             Form::Floats(weights, Mode::Exact) => weights.forward_exactly(input),
             Form::Floats(weights, Mode::Measured(meters)) => {
                 let rounded = weights.forward(input.clone());
@@ -198,6 +218,15 @@ impl Layer {
 
     #[track_caller]
     pub fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
+        let rows = self.own_rows(ids.clone());
+        match &self.adapter {
+            Some(adapter) => cast(adapter::look_up(adapter, ids), rows.dtype()) + rows,
+            None => rows,
+        }
+    }
+
+    #[track_caller]
+    fn own_rows(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         match &self.form {
             Form::Frozen(weights, float_type) => {
                 let dtype = float_type
@@ -205,7 +234,9 @@ impl Layer {
                     .map_or(default_type(&ids.device()), |zero| zero.dtype());
                 cast(weights.look_up(ids), dtype)
             }
-            Form::Floats(weights, Mode::Rounded | Mode::Awaited) => weights.look_up(ids),
+            Form::Floats(weights, Mode::Rounded | Mode::Awaited | Mode::PassedOver) => {
+                weights.look_up(ids)
+            }
             Form::Floats(weights, Mode::Exact) => weights.table().forward(ids),
             Form::Floats(weights, Mode::Measured(meters)) => {
                 let rounded = weights.look_up(ids.clone());
@@ -245,7 +276,21 @@ impl Module for Layer {
     }
 
     fn materialize(self) -> Self {
-        to_each_part!(self, part => part.materialize())
+        let mut layer = to_each_part!(self, part => part.materialize());
+        if let Some(delta) = layer.adapter.take().map(|adapter| adapter.valid().delta()) {
+            layer.form = match layer.form {
+                Form::Floats(weights, mode) => Form::Floats(weights.plus(delta), mode),
+                Form::Frozen(weights, float_type) => {
+                    let delta = if layer.is_table {
+                        delta.transpose()
+                    } else {
+                        delta
+                    };
+                    Form::Frozen(or_panic("materialize", weights.plus(delta)), float_type)
+                }
+            };
+        }
+        layer
     }
 
     fn num_params(&self) -> usize {
@@ -288,7 +333,9 @@ impl Module for Layer {
         };
         if let Some(adapter) = self.adapter {
             mapper.enter_module(WEIGHT[0], WEIGHT[1]);
-            self.adapter = Some(map_field(mapper, ADAPTER, adapter));
+            mapper.enter_module(ADAPTER[0], ADAPTER[1]);
+            self.adapter = Some(adapter::map(adapter, mapper));
+            mapper.exit_module(ADAPTER[0], ADAPTER[1]);
             mapper.exit_module(WEIGHT[0], WEIGHT[1]);
         }
         self

@@ -1,14 +1,17 @@
-use burn::module::{Lora, LoraAdapter, Module, Param};
+use burn::module::{Lora, Module, Param, ParamGroup, ParamId};
 use burn::tensor::{DType, Distribution, Tensor};
 
-use super::layer::{Layer, field_path, layers_of};
+use super::layer::{Form, Layer, Layers, Mode, field_path, layers_of};
+use super::tensors::{Change, Place, changed, floats_of};
+use super::{adapter, waiting};
 use crate::compat::with_layers;
 use crate::{Error, Result};
 
 /// Burn's `apply_lora` for frozen models, in which it finds no float matrix to adapt.
 ///
-/// Each twin `Linear` in the group of `lora` gets an adapter, and nothing else in the model trains.
-/// The adapters have the paths that Burn gives them, and stay beside the weights under `materialize`.
+/// Each twin `Linear` in the group of `lora` gets an adapter, and nothing else in the model trains. So does a twin
+/// `Embedding` that the group names, though not under a group of all parameters. The adapters have the paths that
+/// Burn gives them, and `materialize` merges them into the weights, frozen or not.
 ///
 /// ```
 /// use burn::module::Lora;
@@ -20,24 +23,40 @@ use crate::{Error, Result};
 /// Plan::default().freeze(&mut model)?;
 /// add_lora(&mut model, &Lora::new(4, 8.0))?;
 /// assert_eq!(model.num_params(), 2 * (64 * 32 + 64 * 4 + 4 * 32));
+/// assert_eq!(model.materialize().num_params(), 2 * 64 * 32);
 /// # Ok::<(), burn_compress::Error>(())
 /// ```
 ///
 /// # Errors
 ///
-/// If the rank is zero, if the group has no such layer, or if one has an adapter already. `model`
-/// then stays as it was.
+/// If the rank is zero, if the group has no such layer, or if one has an adapter already. Also if a loaded model has a
+/// matrix that the load has not filled, which is for [`add_lora_with`]. `model` then stays as it was.
 pub fn add_lora(model: &mut impl Module, lora: &Lora) -> Result<()> {
+    add_lora_with(model, lora, ParamGroup::from_ids(Vec::new()))
+}
+
+/// Like [`add_lora`], but the parameters in `trained`, such as a new head, train in full and get no adapter.
+///
+/// # Errors
+///
+/// Also if `trained` has the weights of a frozen layer.
+pub fn add_lora_with(model: &mut impl Module, lora: &Lora, trained: ParamGroup) -> Result<()> {
     if lora.rank == 0 {
         return Err(Error::setting("rank", "it must be at least 1"));
     }
-    let mut layers = layers_of(model)?;
+    if !lora.alpha.is_normal() {
+        return Err(Error::setting("alpha", "it must be finite, and not zero"));
+    }
+    let (mut layers, group) = (layers_of(model)?, &lora.param_group);
+    let takes_all = group.matches(&ParamId::new(), Some("\0"));
     layers.retain(|(path, layer)| {
-        let path = field_path(path, "weight");
-        !layer.is_table && lora.param_group.matches(&layer.identity().0, Some(&path))
+        let (id, path) = (layer.identity().0, field_path(path, "weight"));
+        !(layer.is_table && takes_all)
+            && group.matches(&id, Some(&path))
+            && !trained.matches(&id, Some(&path))
     });
     if layers.is_empty() {
-        let reason = format!("{:?} matches no twin `Linear`", lora.param_group);
+        let reason = format!("{group:?} matches no twin `Linear` or `Embedding`");
         return Err(Error::setting("param_group", reason));
     }
     if let Some((path, _)) = layers.iter().find(|(_, layer)| layer.adapter.is_some()) {
@@ -46,24 +65,86 @@ pub fn add_lora(model: &mut impl Module, lora: &Lora) -> Result<()> {
             "has an adapter already",
         ));
     }
+    check_trained(model, &trained)?;
 
-    let adapt = |(path, layer): (String, Layer)| {
-        let [inputs, outputs] = layer.dims();
-        let device = layer
-            .identity()
-            .1
-            .with_autodiff_context_from(&layer.context);
+    let normal = Distribution::Normal(0.0, lora.init_std.unwrap_or(1.0 / lora.rank as f64));
+    for (_, layer) in &mut layers {
+        let ([rows, columns], device) = (layer.stored_dims(), layer.training_device());
         let options = (&device, lora.dtype.map_or(DType::F32, DType::from));
-        let normal = Distribution::Normal(0.0, lora.init_std.unwrap_or(1.0 / lora.rank as f64));
-        let mut layer = layer.no_grad();
-        layer.adapter = Some(LoraAdapter {
-            a: Param::from_tensor(Tensor::random([inputs, lora.rank], normal, options)),
-            b: Param::from_tensor(Tensor::zeros([lora.rank, outputs], options)),
-            scale: lora.alpha / lora.rank as f64,
-        });
-        (path, layer)
-    };
-    let layers = layers.into_iter().map(adapt).collect();
-    *model = with_layers(&model.clone().no_grad(), layers);
+        let a = Tensor::random([rows, lora.rank], normal, options);
+        let b = Tensor::zeros([lora.rank, columns], options);
+        layer.adapter = Some(adapter::new(a, b, lora.alpha / lora.rank as f64));
+    }
+    *model = with_adapters(model, layers, &trained)?;
     Ok(())
+}
+
+/// Refuses to freeze what has only random weights, and to train what has no floats.
+pub(super) fn check_trained(model: &impl Module, trained: &ParamGroup) -> Result<()> {
+    let (layers, mut new) = (layers_of(model)?, Vec::new());
+    for (path, layer) in &layers {
+        let (id, path) = (layer.identity().0, field_path(path, "weight"));
+        if matches!(layer.form, Form::Frozen(..)) && trained.matches(&id, Some(&path)) {
+            let reason = "is frozen, and cannot train in full; give it `None` in the plan";
+            return Err(Error::parameter(&path, reason));
+        }
+        new.extend(waiting::is_new(layer).then_some((id, path)));
+    }
+    let matrices = floats_of(model)
+        .into_iter()
+        .filter(|one| one.is_lazy && one.shape.len() > 1);
+    new.extend(matrices.map(|one| (one.id, one.place.path())));
+    match new
+        .iter()
+        .find(|(id, path)| !trained.matches(id, Some(path)))
+    {
+        Some((_, path)) if waiting::is_loaded(&layers) => Err(Error::parameter(
+            path,
+            "has not been loaded, and would be frozen at random weights; load it, or train it with `add_lora_with`",
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// `model` with those `adapted` layers, in which only their adapters and the `trained` parameters train.
+pub(super) fn with_adapters<M: Module>(
+    model: &M,
+    adapted: Layers,
+    trained: &ParamGroup,
+) -> Result<M> {
+    struct OnlyTrain<'a>(&'a ParamGroup, Vec<ParamId>);
+    impl Change for OnlyTrain<'_> {
+        fn change<const D: usize>(
+            &mut self,
+            place: &Place,
+            param: Param<Tensor<D>>,
+        ) -> Param<Tensor<D>> {
+            if self.1.contains(&param.id) {
+                return param.set_require_grad(true);
+            }
+            // Running statistics of a trained module must stay without a gradient.
+            match self.0.matches(&param.id, Some(&place.path())) {
+                true => param,
+                false => param.set_require_grad(false),
+            }
+        }
+    }
+    let factors = adapted.iter().flat_map(|(_, layer)| &layer.adapter);
+    let ids = factors
+        .flat_map(|adapter| [adapter.a.id, adapter.b.id])
+        .collect();
+    let mut layers = layers_of(model)?;
+    layers.retain_mut(|(path, layer): &mut (String, Layer)| {
+        let is_trained = trained.matches(&layer.identity().0, Some(&field_path(path, "weight")));
+        // No later load may freeze it.
+        if let Form::Floats(_, mode @ (Mode::Awaited | Mode::PassedOver)) = &mut layer.form {
+            *mode = Mode::Rounded;
+        }
+        is_trained
+    });
+    layers.extend(adapted);
+    Ok(changed(
+        with_layers(model, layers),
+        &mut OnlyTrain(trained, ids),
+    ))
 }

@@ -32,6 +32,7 @@ macro_rules! twin_of {
     };
 }
 
+mod adapter;
 mod attention;
 mod cross_attention;
 mod decoder;
@@ -47,8 +48,12 @@ mod lora;
 mod lstm;
 mod meter;
 mod past;
+mod peft;
 mod plan;
 mod rnn;
+mod tensors;
+mod thaw;
+pub(crate) mod waiting;
 
 pub use attention::{MhaCache, MhaInput, MultiHeadAttention};
 pub use cross_attention::{CrossAttention, CrossAttentionCache};
@@ -66,10 +71,12 @@ pub use files::load_frozen;
 pub use gates::GateController;
 pub use gru::{BiGru, Gru};
 pub use leaves::{Embedding, Linear};
-pub use lora::add_lora;
+pub use lora::{add_lora, add_lora_with};
 pub use lstm::{BiLstm, Lstm};
+pub use peft::Peft;
 pub use plan::Plan;
 pub use rnn::{BiRnn, Rnn};
+pub use thaw::thaw;
 
 trait Twinned<Twins> {
     fn twinned(self) -> Twins;

@@ -1,6 +1,10 @@
+use std::collections::HashSet;
+
 use burn::module::{Module, ParamGroup};
 
 use super::layer::{Form, Layer, Layers, Mode, field_path, layers_of};
+use super::tensors::floats_of;
+use super::waiting;
 use crate::compat::with_layers;
 use crate::nn::Rounded;
 use crate::{BackwardPrecision, Error, LinearPrecision, Result};
@@ -27,7 +31,8 @@ use crate::{BackwardPrecision, Error, LinearPrecision, Result};
 /// # Errors
 ///
 /// Each call leaves the model as it was, and gives an error, if the model has no twin layer, if a
-/// rule matches none, or if a layer cannot have its precision. A frozen layer can only keep its own.
+/// rule matches none, or if a layer cannot have its precision. A frozen layer can only keep its own, until
+/// a [`thaw`](super::thaw). A linear layer that is no twin can only have `None`, so it needs a rule that says so.
 #[derive(Clone, Debug)]
 pub struct Plan {
     default: Option<LinearPrecision>,
@@ -78,8 +83,17 @@ impl Plan {
     }
 
     /// Sets the precisions, and drops the float weights of the integer layers.
+    ///
+    /// It is also an error if such a layer has no weights yet while others have, as a new head has none after a load.
     pub fn freeze(&self, model: &mut impl Module) -> Result<()> {
-        let layers = self.layers(model, |_, weights| Form::frozen(&weights))?;
+        let is_loaded = waiting::is_loaded(&layers_of(model)?);
+        let layers = self.layers(model, |path, weights| {
+            if is_loaded && !weights.floats().weight.is_initialized() {
+                let reason = "has not been loaded, and would be frozen at random weights; load it, or give it `None`";
+                return Err(Error::parameter(path, reason));
+            }
+            Form::frozen(&weights)
+        })?;
         *model = with_layers(model, layers);
         Ok(())
     }
@@ -109,7 +123,7 @@ impl Plan {
         mut integers: impl FnMut(&str, Rounded) -> Result<Form>,
     ) -> Result<Layers> {
         let mut layers = layers_of(model)?;
-        let precisions = self.precisions(&layers)?;
+        let precisions = self.precisions(model, &layers)?;
         for ((path, layer), precision) in layers.iter_mut().zip(precisions) {
             layer.form = match (layer.form.clone(), precision) {
                 (Form::Floats(weights, _), None) => Form::Floats(weights, Mode::Exact),
@@ -124,16 +138,27 @@ impl Plan {
         Ok(layers)
     }
 
-    fn precisions(&self, layers: &Layers) -> Result<Vec<Option<LinearPrecision>>> {
-        let paths: Vec<_> = layers
-            .iter()
-            .map(|(path, _)| field_path(path, "weight"))
-            .collect();
-        let mut precisions = vec![self.default; layers.len()];
+    fn precisions(
+        &self,
+        model: &impl Module,
+        layers: &Layers,
+    ) -> Result<Vec<Option<LinearPrecision>>> {
+        let (mut ids, mut paths): (Vec<_>, Vec<_>) = (layers.iter())
+            .map(|(path, layer)| (layer.identity().0, field_path(path, "weight")))
+            .unzip();
+        // The linear layers that are no twins come after the twins.
+        let twins = HashSet::<String>::from_iter(paths.clone());
+        for other in floats_of(model) {
+            if other.place.is_linear_weight() && !twins.contains(&other.place.path()) {
+                ids.push(other.id);
+                paths.push(other.place.path());
+            }
+        }
+        let mut precisions = vec![self.default; paths.len()];
         for (index, (group, precision)) in self.rules.iter().enumerate() {
             let mut is_used = false;
-            for (((_, layer), path), chosen) in layers.iter().zip(&paths).zip(&mut precisions) {
-                if group.matches(&layer.identity().0, Some(path)) {
+            for ((id, path), chosen) in ids.iter().zip(&paths).zip(&mut precisions) {
+                if group.matches(id, Some(path)) {
                     (*chosen, is_used) = (*precision, true);
                 }
             }
@@ -145,11 +170,21 @@ impl Plan {
                 return Err(Error::setting("plan", reason));
             }
         }
+        let others = paths.iter().zip(&precisions).skip(layers.len());
+        let unreached =
+            Vec::from_iter(others.filter_map(|(path, precision)| precision.and(Some(path))));
+        if !unreached.is_empty() {
+            let reason = format!(
+                "it cannot reach {unreached:?}, which are no twins; use `twins::Linear` for them, or leave them as \
+                 they are with a rule of `None`"
+            );
+            return Err(Error::setting("plan", reason));
+        }
         for (((_, layer), path), &precision) in layers.iter().zip(&paths).zip(&precisions) {
             if matches!(layer.form, Form::Frozen(..)) && layer.precision() != precision {
                 return Err(Error::parameter(
                     path,
-                    "is frozen, so its precision cannot change",
+                    "is frozen, so its precision cannot change before a `thaw`",
                 ));
             }
             precision.map_or(Ok(()), |precision| check(path, layer, precision))?;

@@ -52,6 +52,7 @@ mod learner;
 mod linear;
 mod linear_state;
 mod linear_training;
+mod lora;
 mod low_rank;
 mod matrix;
 mod methods;

@@ -1,4 +1,4 @@
-//! Whole models of twins: precisions by path, files, the error report, and LoRA.
+//! Whole models of twins: precisions by path, files, and the error report.
 
 #![cfg(feature = "flex")]
 
@@ -6,7 +6,6 @@ use std::path::Path;
 
 use burn::module::{Lora, Param, ParamGroup};
 use burn::nn::{EmbeddingConfig, LayerNorm, LayerNormConfig, LinearConfig};
-use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn::store::{
     BurnToPyTorchAdapter, FloatCastAdapter, ModuleAdapter, ModuleSnapshot, PyTorchToBurnAdapter,
@@ -14,22 +13,21 @@ use burn::store::{
 };
 use burn::tensor::DType;
 use burn_compress::LinearPrecision::{self, Int4Blocks, Int8, Int8Blocks, Int8Weights, Int16};
-use burn_compress::run_threads;
 use burn_compress::twins::{Embedding, Linear, Plan, add_lora, load_frozen};
 
 use crate::block_reference::{assert_within, distance, tensors_of};
-use crate::support::{adam, assert_mentions, fixture, random, small_config, tensor, values};
+use crate::support::{assert_mentions, fixture, random, tensor, values};
 
 #[derive(Module, Debug)]
-struct Model {
-    table: Embedding,
-    layers: Vec<Linear>,
+pub struct Model {
+    pub table: Embedding,
+    pub layers: Vec<Linear>,
     norm: LayerNorm,
 }
 
 impl Model {
     /// Its weights are not drawn.
-    fn new(device: &Device) -> Self {
+    pub fn new(device: &Device) -> Self {
         Self {
             table: EmbeddingConfig::new(9, 12).init(device).into(),
             layers: (0..5)
@@ -40,7 +38,7 @@ impl Model {
     }
 
     /// The same every time.
-    fn filled(device: &Device) -> Self {
+    pub fn filled(device: &Device) -> Self {
         struct Fill(u64);
         impl burn::module::ModuleMapper for Fill {
             fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
@@ -56,7 +54,7 @@ impl Model {
         Self::new(device).map(&mut Fill(0))
     }
 
-    fn forward(&self) -> Tensor<3> {
+    pub fn forward(&self) -> Tensor<3> {
         let x = self
             .table
             .forward(Tensor::from_ints([[8, 0, 3]], &self.norm.gamma.device()));
@@ -66,11 +64,11 @@ impl Model {
         self.table.logits(x)
     }
 
-    fn output(&self) -> Vec<f32> {
+    pub fn output(&self) -> Vec<f32> {
         values(self.forward())
     }
 
-    fn precisions(&self) -> Vec<Option<LinearPrecision>> {
+    pub fn precisions(&self) -> Vec<Option<LinearPrecision>> {
         self.layers
             .iter()
             .map(Linear::precision)
@@ -79,7 +77,7 @@ impl Model {
     }
 }
 
-const MIXED: [Option<LinearPrecision>; 6] = [
+pub const MIXED: [Option<LinearPrecision>; 6] = [
     Some(Int8),
     Some(Int16),
     Some(Int8Weights),
@@ -88,13 +86,13 @@ const MIXED: [Option<LinearPrecision>; 6] = [
     Some(Int4Blocks),
 ];
 
-fn mixed() -> Plan {
+pub fn mixed() -> Plan {
     let layer = |index| ParamGroup::from_path(format!("layers.{index}.weight"));
     let plan = Plan::new(Int4Blocks).with(ParamGroup::from_predicate("layers"), Int8Blocks);
     (0..4).fold(plan, |plan, index| plan.with(layer(index), MIXED[index]))
 }
 
-fn frozen(mut model: Model) -> Model {
+pub fn frozen(mut model: Model) -> Model {
     mixed().freeze(&mut model).unwrap();
     model
 }
@@ -158,9 +156,9 @@ fn a_plan_that_cannot_hold_names_the_cause_and_changes_nothing() {
         (
             add_lora(
                 &mut model,
-                &Lora::new(1, 1.0).set_param_group(ParamGroup::from_predicate("table")),
+                &Lora::new(1, 1.0).set_param_group(ParamGroup::from_predicate("head")),
             ),
-            ["table", "no twin", "Linear"],
+            ["head", "no twin", "Linear"],
         ),
     ];
     for (result, words) in refusals {
@@ -306,70 +304,11 @@ fn the_report_has_each_layers_own_error_and_the_worst_first() {
     assert!((errors[0].error / distance(&rounded, &run(&model)) - 1.0).abs() < 1e-3);
 }
 
-#[test]
-fn adapters_train_over_a_frozen_model_on_two_ranks() {
-    let (lora, folder) = (Lora::new(2, 2.0), tempfile::tempdir().unwrap());
-    let is_adapter = |tensor: &(String, Vec<u8>)| tensor.0.contains(".weight.lora.");
-    let trained = run_threads(2, |worker| {
-        let mut model = frozen(Model::filled(&Device::flex().autodiff()));
-        let base = tensors_of(model.clone());
-        add_lora(&mut model, &lora)?;
-        let mut optim = adam(&small_config("4bit"), &worker);
-        let (mut model, mut losses) = (optim.broadcast(model)?, Vec::new());
-        for _ in 0..12 {
-            let loss = (model.forward() - worker.rank() as f32 / 10.0)
-                .square()
-                .mean();
-            losses.push(loss.clone().into_scalar::<f32>());
-            let grads = GradientsParams::from_grads(loss.backward(), &model);
-            assert_eq!(grads.len(), 2 * 5);
-            model = optim.step(0.05, model, grads)?;
-        }
-        assert!(losses[11] < 0.6 * losses[0], "{losses:?}");
-        let kept = tensors_of(model.clone())
-            .into_iter()
-            .filter(|tensor| !is_adapter(tensor));
-        assert_eq!(kept.collect::<Vec<_>>(), base);
-        Ok(model.valid())
-    })
-    .unwrap();
-    assert_eq!(trained[0].output(), trained[1].output());
-
-    let (mut loaded, file) = (Model::new(&Device::flex()), folder.path().join("model.bpk"));
-    trained[0].clone().save_file(&file).unwrap();
-    add_lora(&mut loaded, &lora).unwrap();
-    load_frozen(&mut loaded, &file).unwrap();
-    assert_eq!(loaded.output(), trained[0].output());
-    assert_mentions(
-        add_lora(&mut loaded, &lora).unwrap_err(),
-        &["layers.0.weight", "already"],
-    );
-}
-
-struct Shift;
+pub struct Shift;
 impl burn::module::ModuleMapper for Shift {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         param.map(|values| values + 0.3)
     }
-}
-
-#[test]
-fn an_adapter_is_burns() {
-    let (device, lora) = (Device::flex(), Lora::new(2, 6.0));
-    let new_layer = || LinearConfig::new(12, 5).init(&device);
-    let float = new_layer().apply_lora(lora.clone());
-    let (float, mut twin) = (float.map(&mut Shift), Linear::from(new_layer()));
-    Plan::new(None).apply(&mut twin).unwrap();
-    add_lora(&mut twin, &lora).unwrap();
-    let (twin, x) = (
-        twin.load_record(float.clone().into_record()),
-        tensor(&random::<f32>(12, 1), [12], &device),
-    );
-    assert_within(
-        &values(twin.forward(x.clone())),
-        &values(float.forward(x)),
-        1e-5,
-    );
 }
 
 /// In a process of its own, so that the heap holds nothing else.
@@ -410,34 +349,6 @@ fn a_load_needs_the_frozen_model_and_one_layer_more() {
         assert!(peak - after < 5 * float_layer, "{peak} above {after}");
     });
     cast.succeed(&[], "load");
-}
-
-#[test]
-fn adapters_and_frozen_rows_follow_the_models_checkpointing() {
-    let mut model = frozen(Model::filled(
-        &Device::flex().autodiff().gradient_checkpointing(),
-    ));
-    add_lora(&mut model, &Lora::new(2, 2.0)).unwrap();
-    let grads = GradientsParams::from_grads(model.forward().sum().backward(), &model);
-    assert_eq!(grads.len(), 2 * 5);
-}
-
-#[test]
-fn a_new_column_major_layer_takes_its_file_and_an_adapter() {
-    let (device, folder) = (Device::flex(), tempfile::tempdir().unwrap());
-    let config = LinearConfig::new(12, 5).with_layout(burn::nn::LinearLayout::Col);
-    let [mut saved, mut loaded] = [(); 2].map(|()| Linear::from(config.init(&device)));
-    Plan::default().freeze(&mut saved).unwrap();
-    for layer in [&mut saved, &mut loaded] {
-        add_lora(layer, &Lora::new(2, 2.0)).unwrap();
-    }
-    saved
-        .clone()
-        .save_file(folder.path().join("layer.bpk"))
-        .unwrap();
-    load_frozen(&mut loaded, folder.path().join("layer.bpk")).unwrap();
-    let output = |layer: Linear| layer.forward(Tensor::<1>::ones([12], &device)).into_data();
-    assert_eq!(output(loaded), output(saved));
 }
 
 #[test]

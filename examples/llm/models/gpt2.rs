@@ -23,6 +23,7 @@ pub const LAYOUT: Layout = Layout {
         (r"(ln_.)\.bias", "${1}.beta"),
     ],
     is_transposed: false,
+    tied: Some("wte.weight"),
 };
 
 /// Unlike Llama's, its output layer stands 4 bits well.

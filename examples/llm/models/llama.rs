@@ -14,7 +14,7 @@ use serde::Deserialize;
 use super::attention::{Cache, into_heads};
 use super::pretrained::Layout;
 
-pub const LAYOUT: Layout = Layout {
+const LAYOUT: Layout = Layout {
     renames: &[
         (r"^model\.|self_attn\.", ""),
         (r"mlp\.gate_proj", "gate.linear_inner"),
@@ -22,6 +22,7 @@ pub const LAYOUT: Layout = Layout {
         (r"mlp\.", ""),
     ],
     is_transposed: true,
+    tied: None,
 };
 
 #[derive(Deserialize)]
@@ -36,8 +37,10 @@ pub struct LlamaConfig {
     hidden_act: String,
     rms_norm_eps: f64,
     rope_theta: Option<f32>,
+    partial_rotary_factor: Option<f32>,
     /// `transformers` 5 writes this, with `rope_theta` inside it.
     rope_parameters: Option<RopeConfig>,
+    /// The older name. It takes the place of the newer one whole.
     rope_scaling: Option<RopeConfig>,
     #[serde(default)]
     attention_bias: bool,
@@ -50,6 +53,7 @@ pub struct LlamaConfig {
 #[derive(Deserialize)]
 struct RopeConfig {
     rope_theta: Option<f32>,
+    partial_rotary_factor: Option<f32>,
     #[serde(flatten)]
     scaling: RopeScaling,
 }
@@ -68,6 +72,17 @@ enum RopeScaling {
 }
 
 impl LlamaConfig {
+    pub fn layout(&self) -> Layout {
+        Layout {
+            tied: self.tie_word_embeddings.then_some("embed_tokens.weight"),
+            ..LAYOUT
+        }
+    }
+
+    fn rope(&self) -> Option<&RopeConfig> {
+        self.rope_scaling.as_ref().or(self.rope_parameters.as_ref())
+    }
+
     /// What loses most for the bytes that it saves stays at 8 bits.
     pub fn int4_plan(&self) -> Plan {
         let last = format!("layers.{}.", self.num_hidden_layers.saturating_sub(1));
@@ -91,6 +106,11 @@ impl LlamaConfig {
             "{heads} heads of width {head_width} cannot share {shared_heads} heads of keys"
         );
         ensure!(self.rms_norm_eps > 0.0, "rms_norm_eps must be above zero");
+        let turned = self.rope().and_then(|rope| rope.partial_rotary_factor);
+        ensure!(
+            turned.or(self.partial_rotary_factor).unwrap_or(1.0) == 1.0,
+            "only a partial_rotary_factor of 1 is supported"
+        );
         let linear = |inputs, outputs, bias| {
             LinearConfig::new(inputs, outputs)
                 .with_bias(bias)
@@ -125,7 +145,7 @@ impl LlamaConfig {
     }
 
     fn frequencies(&self, head_width: usize) -> Vec<f32> {
-        let rope = self.rope_parameters.as_ref().or(self.rope_scaling.as_ref());
+        let rope = self.rope();
         let theta = rope
             .and_then(|rope| rope.rope_theta)
             .or(self.rope_theta)

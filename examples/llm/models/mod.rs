@@ -1,6 +1,7 @@
 //! Language models, as Hugging Face's `transformers` computes them.
 
 mod attention;
+mod generation;
 mod gpt2;
 mod llama;
 
@@ -9,14 +10,15 @@ use std::path::Path;
 use anyhow::Result;
 use burn::prelude::*;
 use burn_compress::LinearPrecision::Int8Rotated;
-use burn_compress::twins::{LayerError, Plan};
+use burn_compress::twins::{LayerError, Plan, load_frozen};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 pub use self::attention::Cache;
+use self::generation::Generation;
 use self::gpt2::{Gpt2, Gpt2Config};
 use self::llama::{Llama, LlamaConfig};
-use super::pretrained::{self, ids_on, read_config};
+use super::pretrained::{self, Layout, ids_on, read_config};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -41,7 +43,6 @@ struct Config {
     #[serde(flatten)]
     family: Family,
     vocab_size: usize,
-    eos_token_id: Option<Ids>,
 }
 
 #[derive(Deserialize)]
@@ -51,14 +52,29 @@ enum Family {
     Gpt2(Gpt2Config),
 }
 
-#[derive(Deserialize)]
-#[serde(
-    untagged,
-    expecting = "a token id must be a whole number, or a list of them"
-)]
-enum Ids {
-    One(u32),
-    Several(Vec<u32>),
+/// Where a model's weights come from.
+#[derive(Clone, Copy)]
+pub enum Weights<'a> {
+    Folder(Precision),
+    /// A file of [`Model::save`].
+    Frozen(&'a Path),
+}
+
+impl Weights<'_> {
+    fn fill<M: Module>(
+        self,
+        mut model: M,
+        folder: &Path,
+        layout: &Layout,
+        int4_plan: &Plan,
+    ) -> Result<M> {
+        match self {
+            Self::Folder(precision) => {
+                pretrained::load(model, folder, layout, &precision.plan(int4_plan))
+            }
+            Self::Frozen(file) => Ok(load_frozen(&mut model, file).map(|()| model)?),
+        }
+    }
 }
 
 #[derive(Module, Debug)]
@@ -75,42 +91,37 @@ pub struct Model {
     pub vocabulary: usize,
     /// The most tokens in a sequence.
     pub context: usize,
-    pub stop_tokens: Vec<u32>,
+    pub generation: Generation,
 }
 
 impl Model {
-    pub fn load(folder: &Path, precision: Precision, device: &Device) -> Result<Self> {
-        let config: Config = read_config(folder)?;
+    pub fn load(folder: &Path, weights: Weights, device: &Device) -> Result<Self> {
+        let config: Config = read_config(folder, &["llama", "gpt2"])?;
+        let generation = Generation::read(folder)?;
         let vocabulary = config.vocab_size;
         let int4_plan = match &config.family {
             Family::Llama(config) => config.int4_plan(),
             Family::Gpt2(_) => gpt2::int4_plan(),
         };
-        let plan = &precision.plan(&int4_plan);
         let (network, context) = match config.family {
             Family::Llama(config) => {
-                let model = pretrained::load(
+                let model = weights.fill(
                     config.init(vocabulary, device)?,
                     folder,
-                    &llama::LAYOUT,
-                    plan,
+                    &config.layout(),
+                    &int4_plan,
                 )?;
                 (Network::Llama(model), config.max_position_embeddings)
             }
             Family::Gpt2(config) => {
-                let model = pretrained::load(
+                let model = weights.fill(
                     config.init(vocabulary, device)?,
                     folder,
                     &gpt2::LAYOUT,
-                    plan,
+                    &int4_plan,
                 )?;
                 (Network::Gpt2(model), config.n_positions)
             }
-        };
-        let stop_tokens = match config.eos_token_id {
-            Some(Ids::One(id)) => vec![id],
-            Some(Ids::Several(ids)) => ids,
-            None => Vec::new(),
         };
         Ok(Self {
             network,
@@ -118,8 +129,15 @@ impl Model {
             device: device.clone(),
             vocabulary,
             context,
-            stop_tokens,
+            generation,
         })
+    }
+
+    pub fn save(&self, file: &Path) -> Result<()> {
+        Ok(match self.network.clone() {
+            Network::Llama(model) => model.save_file(file),
+            Network::Gpt2(model) => model.save_file(file),
+        }?)
     }
 
     pub fn weight_bytes(&self) -> usize {

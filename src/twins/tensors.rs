@@ -1,0 +1,95 @@
+//! A model's float tensors by path, with what kind of module holds each.
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::tensor::Tensor;
+
+/// Where a tensor is in its model.
+#[derive(Clone, Default)]
+pub(super) struct Place {
+    /// The names, each with the type of the module that has it.
+    steps: Vec<(String, String)>,
+}
+
+impl Place {
+    pub fn path(&self) -> String {
+        Vec::from_iter(self.steps.iter().map(|(name, _)| name.as_str())).join(".")
+    }
+
+    pub fn is_linear_weight(&self) -> bool {
+        matches!(self.steps.last(), Some((name, holder)) if name == "weight" && holder == "Struct:Linear")
+    }
+
+    pub fn is_in_adapter(&self) -> bool {
+        self.steps
+            .iter()
+            .any(|(_, holder)| holder == "Reparameterization")
+    }
+}
+
+/// A closure cannot be generic over the rank.
+pub(super) trait Change {
+    fn change<const D: usize>(
+        &mut self,
+        place: &Place,
+        param: Param<Tensor<D>>,
+    ) -> Param<Tensor<D>>;
+}
+
+pub(super) struct Found {
+    pub place: Place,
+    pub id: ParamId,
+    pub shape: Vec<usize>,
+    pub is_lazy: bool,
+    /// Returns the flat values. It draws them if they are lazy.
+    pub read: Box<dyn Fn() -> Tensor<1>>,
+    pub is_trained: bool,
+}
+
+struct Walker<T>(Place, T);
+
+impl ModuleVisitor for Walker<Vec<Found>> {
+    fn enter_module(&mut self, name: &str, holder: &str) {
+        self.0.steps.push((name.into(), holder.into()));
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.0.steps.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let (param, shape) = (param.clone(), param.lazy_shape());
+        self.1.push(Found {
+            place: self.0.clone(),
+            id: param.id,
+            shape: shape.to_vec(),
+            is_lazy: !param.is_initialized(),
+            is_trained: param.is_initialized() && param.is_require_grad(),
+            read: Box::new(move || param.val().reshape([shape.num_elements()])),
+        });
+    }
+}
+
+impl<C: Change> ModuleMapper for Walker<&mut C> {
+    fn enter_module(&mut self, name: &str, holder: &str) {
+        self.0.steps.push((name.into(), holder.into()));
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.0.steps.pop();
+    }
+
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        self.1.change(&self.0, param)
+    }
+}
+
+/// Lazy tensors stay undrawn.
+pub(super) fn floats_of(model: &impl Module) -> Vec<Found> {
+    let mut walker = Walker(Place::default(), Vec::new());
+    model.visit(&mut walker);
+    walker.1
+}
+
+pub(super) fn changed<M: Module>(model: M, change: &mut impl Change) -> M {
+    model.map(&mut Walker(Place::default(), change))
+}

@@ -1,0 +1,482 @@
+//! Adapters from start to end: adding, training, merging and storing them, beside a new head.
+
+#![cfg(feature = "flex")]
+
+use burn::module::{Lora, Param, ParamGroup};
+use burn::nn::{self, EmbeddingConfig, LinearConfig};
+use burn::optim::GradientsParams;
+use burn::prelude::*;
+use burn::store::{BurnpackStore, ModuleSnapshot};
+use burn::tensor::FloatDType;
+use burn_compress::LinearPrecision::{self, Int8Rotated};
+use burn_compress::twins::{
+    Embedding, Linear, Peft, Plan, add_lora, add_lora_with, load_frozen, thaw,
+};
+use burn_compress::{QuantizedLinear, run_threads};
+
+use crate::block_reference::{assert_within, distance, tensors_of};
+use crate::plans::{MIXED, Model, Shift, frozen, mixed};
+use crate::support::{adam, assert_mentions, fixture, random, small_config, tensor, values};
+
+#[test]
+fn adapters_train_over_a_frozen_model_on_two_ranks() {
+    let (lora, folder) = (Lora::new(2, 2.0), tempfile::tempdir().unwrap());
+    let is_adapter = |tensor: &(String, Vec<u8>)| tensor.0.contains(".weight.lora.");
+    let trained = run_threads(2, |worker| {
+        let mut model = frozen(Model::filled(&Device::flex().autodiff()));
+        let base = tensors_of(model.clone());
+        add_lora(&mut model, &lora)?;
+        let mut optim = adam(&small_config("4bit"), &worker);
+        let (mut model, mut losses) = (optim.broadcast(model)?, Vec::new());
+        for _ in 0..12 {
+            let loss = (model.forward() - worker.rank() as f32 / 10.0)
+                .square()
+                .mean();
+            losses.push(loss.clone().into_scalar::<f32>());
+            let grads = GradientsParams::from_grads(loss.backward(), &model);
+            assert_eq!(grads.len(), 2 * 5);
+            model = optim.step(0.05, model, grads)?;
+        }
+        assert!(losses[11] < 0.6 * losses[0], "{losses:?}");
+        let kept = tensors_of(model.clone())
+            .into_iter()
+            .filter(|tensor| !is_adapter(tensor));
+        assert_eq!(kept.collect::<Vec<_>>(), base);
+        Ok(model.valid())
+    })
+    .unwrap();
+    assert_eq!(trained[0].output(), trained[1].output());
+
+    let (mut loaded, file) = (Model::new(&Device::flex()), folder.path().join("model.bpk"));
+    trained[0].clone().save_file(&file).unwrap();
+    add_lora(&mut loaded, &lora).unwrap();
+    load_frozen(&mut loaded, &file).unwrap();
+    assert_eq!(loaded.output(), trained[0].output());
+    assert_mentions(
+        add_lora(&mut loaded, &lora).unwrap_err(),
+        &["layers.0.weight", "already"],
+    );
+}
+
+#[test]
+fn an_adapter_is_burns() {
+    let (device, lora) = (Device::flex(), Lora::new(2, 6.0));
+    let new_layer = || LinearConfig::new(12, 5).init(&device);
+    let float = new_layer().apply_lora(lora.clone());
+    let (float, mut twin) = (float.map(&mut Shift), Linear::from(new_layer()));
+    Plan::new(None).apply(&mut twin).unwrap();
+    add_lora(&mut twin, &lora).unwrap();
+    let (twin, x) = (
+        twin.load_record(float.clone().into_record()),
+        tensor(&random::<f32>(12, 1), [12], &device),
+    );
+    assert_within(
+        &values(twin.forward(x.clone())),
+        &values(float.forward(x)),
+        1e-5,
+    );
+}
+
+#[test]
+fn adapters_and_frozen_rows_follow_the_models_checkpointing() {
+    let mut model = frozen(Model::filled(
+        &Device::flex().autodiff().gradient_checkpointing(),
+    ));
+    add_lora(&mut model, &Lora::new(2, 2.0)).unwrap();
+    let grads = GradientsParams::from_grads(model.forward().sum().backward(), &model);
+    assert_eq!(grads.len(), 2 * 5);
+}
+
+#[test]
+fn a_new_column_major_layer_takes_its_file_and_an_adapter() {
+    let (device, folder) = (Device::flex(), tempfile::tempdir().unwrap());
+    let config = LinearConfig::new(12, 5).with_layout(burn::nn::LinearLayout::Col);
+    let [mut saved, mut loaded] = [(); 2].map(|()| Linear::from(config.init(&device)));
+    Plan::default().freeze(&mut saved).unwrap();
+    for layer in [&mut saved, &mut loaded] {
+        add_lora(layer, &Lora::new(2, 2.0)).unwrap();
+    }
+    saved
+        .clone()
+        .save_file(folder.path().join("layer.bpk"))
+        .unwrap();
+    load_frozen(&mut loaded, folder.path().join("layer.bpk")).unwrap();
+    let output = |layer: Linear| layer.forward(Tensor::<1>::ones([12], &device)).into_data();
+    assert_eq!(output(loaded), output(saved));
+}
+
+/// Gives the adapters' factors random values of about that size.
+struct Tune(f32, Vec<String>);
+impl burn::module::ModuleMapper for Tune {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        self.1.push(name.into());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.1.pop();
+    }
+
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let (path, shape) = (self.1.join("."), param.lazy_shape());
+        if !path.contains(".lora.") {
+            return param;
+        }
+        let drawn = random::<f32>(
+            shape.num_elements(),
+            crc32fast::hash(path.as_bytes()).into(),
+        );
+        param.map(|old| tensor(&drawn, shape.dims(), &old.device()) * self.0)
+    }
+}
+
+fn with_table(alpha: f64) -> Lora {
+    Lora::new(2, alpha).set_param_group(ParamGroup::from_any_predicates(vec!["table", "layers"]))
+}
+
+fn tuned(mut model: Model, alpha: f64) -> Model {
+    add_lora(&mut model, &with_table(alpha)).unwrap();
+    model.map(&mut Tune(0.5, Vec::new()))
+}
+
+fn exact() -> Model {
+    let mut model = Model::filled(&Device::flex());
+    Plan::new(None).apply(&mut model).unwrap();
+    model
+}
+
+#[test]
+fn a_table_that_the_group_names_gets_the_adapter_of_burns() {
+    let (device, lora) = (
+        Device::flex(),
+        Lora::new(2, 6.0).set_param_group(ParamGroup::from_path("weight")),
+    );
+    let float = EmbeddingConfig::new(9, 12).init(&device);
+    let mut twin = Embedding::from(float.clone());
+    Plan::new(None).apply(&mut twin).unwrap();
+    assert_mentions(
+        add_lora(&mut twin, &Lora::new(2, 6.0)).unwrap_err(),
+        &["no twin"],
+    );
+    add_lora(&mut twin, &lora).unwrap();
+    let float = float.apply_lora(lora).map(&mut Shift);
+    let twin = twin.load_record(float.clone().into_record());
+    let (ids, x) = (
+        Tensor::from_ints([[8, 0, 3]], &device),
+        tensor(&random::<f32>(24, 1), [2, 12], &device),
+    );
+    assert_within(
+        &values(twin.forward(ids.clone())),
+        &values(float.forward(ids)),
+        1e-5,
+    );
+    assert_within(
+        &values(twin.logits(x.clone())),
+        &values(x.matmul(float.weight.val().transpose())),
+        1e-5,
+    );
+}
+
+#[test]
+fn adapters_merge_into_floats_and_into_frozen_layers() {
+    let (device, folder) = (Device::flex(), tempfile::tempdir().unwrap());
+    let file = folder.path().join("merged.bpk");
+    let model = tuned(exact(), 2.0);
+    assert!(distance(&exact().output(), &model.output()) > 0.2);
+    model.clone().materialize().save_file(&file).unwrap();
+    assert_within(&exact().load_file(&file).output(), &model.output(), 1e-5);
+
+    let (mut base, mut served) = (Model::filled(&device), Model::new(&device));
+    Plan::default().freeze(&mut base).unwrap();
+    let model = tuned(base, 2.0);
+    model.clone().materialize().save_file(&file).unwrap();
+    load_frozen(&mut served, &file).unwrap();
+    assert_eq!(served.precisions(), [Some(Int8Rotated); 6]);
+    assert_within(&served.output(), &model.output(), 0.05);
+    assert_eq!(
+        tuned(frozen(Model::filled(&device)), 2.0)
+            .materialize()
+            .precisions(),
+        MIXED
+    );
+}
+
+#[test]
+fn a_change_of_under_half_a_step_survives_a_merge_on_average() {
+    use LinearPrecision::{Int4Blocks, Int8, Int8Blocks};
+    let weights_of = |mut layer: Vec<Linear>| {
+        thaw(&mut layer, FloatDType::F32).unwrap();
+        values::<f32, 2>(layer.materialize()[0].weight().unwrap().val())
+    };
+    for (precision, alpha) in [
+        (Int8Rotated, 2e-3),
+        (Int8, 2e-3),
+        (Int8Blocks, 2e-3),
+        (Int4Blocks, 3e-2),
+    ] {
+        let weight = Param::from_tensor(tensor(
+            &random::<f32>(256 * 256, 1),
+            [256, 256],
+            &Device::flex(),
+        ));
+        let mut layer = vec![Linear::from(nn::Linear { weight, bias: None })];
+        Plan::new(precision).freeze(&mut layer).unwrap();
+        let base = weights_of(layer.clone());
+        add_lora(&mut layer, &Lora::new(2, alpha)).unwrap();
+        let layer = layer.map(&mut Tune(2.0, Vec::new()));
+        let (wanted, merged) = (weights_of(layer.clone()), weights_of(layer.materialize()));
+        let along = |weights: &[f32]| -> f32 {
+            (0..base.len())
+                .map(|at| (weights[at] - base[at]) * (wanted[at] - base[at]))
+                .sum()
+        };
+        let arrived = along(&merged) / along(&wanted);
+        assert!((0.85..1.15).contains(&arrived), "{precision:?}: {arrived}");
+    }
+}
+
+#[test]
+fn a_frozen_model_thaws_to_its_rounded_weights_and_trains() {
+    let (device, folder) = (Device::flex().autodiff(), tempfile::tempdir().unwrap());
+    let mut model = frozen(Model::filled(&device));
+    let expected = model.output();
+    thaw(&mut model, FloatDType::F32).unwrap();
+    assert_eq!(model.precisions(), [None; 6]);
+    assert_within(&model.output(), &expected, 0.05);
+    assert_eq!(
+        GradientsParams::from_grads(model.forward().sum().backward(), &model).len(),
+        13
+    );
+    model
+        .clone()
+        .save_file(folder.path().join("floats.bpk"))
+        .unwrap();
+    assert_eq!(
+        exact().load_file(folder.path().join("floats.bpk")).output(),
+        model.valid().output()
+    );
+
+    let float = LinearConfig::new(40, 7).init(&Device::flex());
+    let thawed = nn::Linear::from(QuantizedLinear::from(float.clone()).into_frozen());
+    assert_within(
+        &values(thawed.weight.val()),
+        &values(float.weight.val()),
+        0.02,
+    );
+    assert_eq!(
+        thawed.bias.unwrap().to_data(),
+        float.bias.unwrap().to_data()
+    );
+}
+
+#[test]
+fn a_record_brings_its_alpha() {
+    let saved = tuned(exact(), 2.0);
+    assert_eq!(
+        tuned(exact(), 4.0)
+            .load_record(saved.clone().into_record())
+            .output(),
+        saved.output()
+    );
+
+    let (mut stored, expected) = (
+        Model::new(&Device::flex()),
+        tuned(frozen(Model::filled(&Device::flex())), 2.0),
+    );
+    add_lora(&mut stored, &with_table(32.0)).unwrap();
+    load_frozen(&mut stored, fixture("adapters_v1.bpk")).unwrap();
+    assert_within(&stored.output(), &expected.output(), 0.1);
+}
+
+#[derive(Module, Debug)]
+struct Headed {
+    base: Model,
+    head: Linear,
+}
+
+impl Headed {
+    /// The file has no head.
+    fn loaded(device: &Device, prepare: impl FnOnce(&mut Self)) -> Self {
+        let new = |base| Self {
+            base,
+            head: LinearConfig::new(9, 3).init(device).into(),
+        };
+        let mut store = BurnpackStore::from_bytes(None).with_regex("^base");
+        new(Model::filled(device)).save_into(&mut store).unwrap();
+        let mut model = new(Model::new(device));
+        prepare(&mut model);
+        let file = BurnpackStore::from_bytes(Some(store.get_bytes().unwrap()));
+        model.load_from(&mut file.allow_partial(true)).unwrap();
+        model
+    }
+
+    fn awaiting(device: &Device) -> Self {
+        Self::loaded(device, |model| {
+            Plan::default().freeze_on_load(model).unwrap()
+        })
+    }
+
+    fn logits(&self) -> Tensor<3> {
+        self.head.forward(self.base.forward())
+    }
+}
+
+#[test]
+fn a_new_head_trains_and_is_never_frozen_at_random_weights() {
+    let (device, lora, head) = (
+        Device::flex().autodiff(),
+        Lora::new(2, 2.0),
+        ParamGroup::from_predicate("head"),
+    );
+    let words = ["head.weight", "random weights"];
+    assert_mentions(
+        Plan::default()
+            .freeze(&mut Headed::loaded(&device, |_| {}))
+            .unwrap_err(),
+        &words,
+    );
+    assert_mentions(
+        add_lora(&mut Headed::awaiting(&device), &lora).unwrap_err(),
+        &words,
+    );
+    let mut plain_head = (
+        frozen(Model::filled(&device)),
+        LinearConfig::new(9, 3).init(&device),
+    );
+    assert_mentions(
+        add_lora(&mut plain_head, &lora).unwrap_err(),
+        &["1.weight", "add_lora_with"],
+    );
+    let of_base = ParamGroup::from_predicate("layers.0");
+    assert_mentions(
+        add_lora_with(&mut Headed::awaiting(&device), &lora, of_base).unwrap_err(),
+        &["layers.0", "frozen"],
+    );
+
+    for is_broadcast_first in [false, true] {
+        let folder = tempfile::tempdir().unwrap();
+        let outputs = run_threads(2, |worker| {
+            let (mut optim, mut model) = (
+                adam(&small_config("4bit"), &worker),
+                Headed::awaiting(&device),
+            );
+            if is_broadcast_first {
+                model = optim.broadcast(model)?;
+                assert_mentions(add_lora(&mut model, &lora).unwrap_err(), &words);
+            }
+            add_lora_with(&mut model, &lora, head.clone())?;
+            let model = optim.broadcast(model)?;
+            let grads = GradientsParams::from_grads(model.logits().sum().backward(), &model);
+            assert_eq!(grads.len(), 2 * 5 + 2);
+            let model = optim.step(0.1, model, grads)?;
+            optim.save_checkpoint(&folder, &model, &())?;
+
+            let mut resumed = Headed::awaiting(&device);
+            add_lora_with(&mut resumed, &lora, head.clone())?;
+            let (resumed, _) =
+                adam(&small_config("4bit"), &worker).load_checkpoint::<_, ()>(&folder, resumed)?;
+            assert!(resumed.head.weight().unwrap().is_require_grad());
+            Ok([model, resumed].map(|model| values::<f32, 3>(model.logits())))
+        });
+        let outputs = outputs.unwrap().concat();
+        assert!(outputs.iter().all(|output| *output == outputs[0]));
+    }
+}
+
+#[test]
+fn neither_a_broadcast_nor_a_resume_passes_for_the_load() {
+    let (device, folder) = (Device::flex().autodiff(), tempfile::tempdir().unwrap());
+    run_threads(2, |worker| {
+        let (mut optim, mut early) = (adam(&small_config("4bit"), &worker), Model::new(&device));
+        mixed().freeze_on_load(&mut early)?;
+        assert_mentions(
+            optim.broadcast(early).unwrap_err(),
+            &["freeze_on_load", "before the broadcast"],
+        );
+        let model = optim.broadcast(Headed::awaiting(&device))?;
+        optim.save_checkpoint(&folder, &model, &())?;
+        let (resumed, _) = optim.load_checkpoint::<_, ()>(&folder, Headed::awaiting(&device))?;
+        assert!(model.head.weight().is_some() && resumed.head.weight().is_some());
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_plan_names_the_linear_layers_that_it_cannot_reach() {
+    let mut model = (
+        Model::filled(&Device::flex()),
+        [(); 2].map(|()| LinearConfig::new(9, 3).init(&Device::flex())),
+    );
+    assert_mentions(
+        Plan::default().freeze(&mut model).unwrap_err(),
+        &["1.0.weight", "1.1.weight", "`None`"],
+    );
+    assert!(model.0.table.weight().is_some());
+    Plan::default()
+        .with(ParamGroup::from_regex("^1").unwrap(), None)
+        .freeze(&mut model)
+        .unwrap();
+    assert!(model.0.table.weight().is_none());
+}
+
+#[test]
+fn a_peft_folder_holds_the_adapters_and_the_head_and_is_checked() {
+    let (device, folder, peft) = (
+        Device::flex(),
+        tempfile::tempdir().unwrap(),
+        Peft::new(str::to_owned),
+    );
+    let adapted = |lora: Lora| {
+        let mut model = Headed::awaiting(&device);
+        add_lora_with(&mut model, &lora, ParamGroup::from_predicate("head")).unwrap();
+        model
+    };
+    assert_mentions(
+        peft.save(&Headed::awaiting(&device), &folder).unwrap_err(),
+        &["no adapter"],
+    );
+    let saved = adapted(with_table(2.0)).map(&mut Tune(0.5, Vec::new()));
+    assert_mentions(
+        Peft::new(|_| "one".into())
+            .save(&saved, &folder)
+            .unwrap_err(),
+        &["two tensors"],
+    );
+    peft.save(&saved.valid(), &folder).unwrap();
+    for mut model in [
+        Headed::awaiting(&device),
+        adapted(with_table(2.0)),
+        Headed::awaiting(&device.clone().autodiff()),
+    ] {
+        peft.load(&mut model, &folder).unwrap();
+        assert_eq!(
+            values::<f32, 3>(model.valid().logits()),
+            values::<f32, 3>(saved.logits())
+        );
+        let model = model.valid().train();
+        assert_eq!(
+            GradientsParams::from_grads(model.logits().sum().backward(), &model).len(),
+            2 * 6 + 2
+        );
+    }
+
+    let refusal = |mut model: Headed| peft.load(&mut model, &folder).unwrap_err();
+    assert_mentions(refusal(adapted(with_table(4.0))), &["alpha 2", "alpha 4"]);
+    assert_mentions(refusal(adapted(Lora::new(3, 3.0))), &["rank 2", "rank 3"]);
+    assert_mentions(
+        peft.load(&mut exact(), &folder).unwrap_err(),
+        &["no twin layer", "base.layers.0"],
+    );
+    let file = folder.path().join("adapter_config.json");
+    let config = std::fs::read_to_string(&file).unwrap();
+    for (old, new, cause) in [
+        ("{", r#"{"use_dora": true,"#, "use_dora"),
+        ("{", r#"{"init_lora_weights": "pissa","#, "pissa"),
+        ("{", r#"{"alpha_pattern": {"head": 4},"#, "alpha_pattern"),
+        ("LORA", "IA3", "IA3"),
+        (r#""r": 2"#, r#""r": 3"#, "has shape [2, 9]"),
+    ] {
+        std::fs::write(&file, config.replace(old, new)).unwrap();
+        assert_mentions(refusal(Headed::awaiting(&device)), &[cause]);
+    }
+}
