@@ -60,7 +60,7 @@ fn draw_losses(docs: &Path) -> Result<()> {
         .margin_right(40)
         .x_label_area_size(48)
         .y_label_area_size(64)
-        .build_cartesian_2d((0.05..150.0).log_scale(), 0.0..22.0)?;
+        .build_cartesian_2d((0.05..150.0).log_scale(), -2.0..22.0)?;
     chart
         .configure_mesh()
         .label_style(("sans-serif", 16))

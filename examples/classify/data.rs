@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
+use unicode_normalization::UnicodeNormalization;
 
 use super::pretrained::read_text;
 
@@ -133,6 +134,11 @@ impl Source {
     }
 }
 
+/// Two spellings with one key are more likely a slip than two labels.
+fn key_of(label: &str) -> String {
+    String::from_iter(label.trim().trim_end_matches('.').nfkc()).to_lowercase()
+}
+
 fn number_labels(rows: Vec<Row>) -> Result<Labelled> {
     let mut labels = BTreeMap::new();
     for (line, [text, label]) in &rows {
@@ -141,15 +147,15 @@ fn number_labels(rows: Vec<Row>) -> Result<Labelled> {
             !text.trim().is_empty() && !label.is_empty(),
             "line {line} has no text or no label"
         );
-        let first = *labels.entry(label.to_lowercase()).or_insert(label);
+        let first = *labels.entry(key_of(label)).or_insert(label);
         ensure!(
             first == label,
-            "line {line} has the label `{label}`, and an earlier one has `{first}`"
+            "line {line} has the label `{label}`, and an earlier one has `{first}`; spell them alike"
         );
     }
     ensure!(labels.len() > 1, "it takes texts of at least two labels");
     let keys = Vec::from_iter(labels.keys().cloned());
-    let number = |label: &str| keys.partition_point(|key| *key < label.trim().to_lowercase());
+    let number = |label: &str| keys.partition_point(|key| *key < key_of(label));
     Ok(Labelled {
         texts: rows
             .iter()

@@ -415,6 +415,11 @@ fn labelled_texts_load_as_people_save_them_or_name_the_line() {
         assert_eq!(labelled.texts, [("Wet, cold".into(), 1), ("Dry".into(), 0)]);
     }
     for (name, text, cause) in [
+        (
+            "a.csv",
+            "text,label\nDry,\u{e9}\nWet,e\u{301}.\n",
+            "spell them alike",
+        ),
         ("a.csv", "text;label\nDry;0\n", "--delimiter"),
         (
             "a.csv",
