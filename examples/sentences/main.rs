@@ -59,7 +59,11 @@ fn run(args: &Args) -> Result<()> {
         .filter(|line| !line.is_empty())
         .collect();
     ensure!(sentences.len() > 1, "it takes at least two sentences");
-    let (pooling, limits) = (Pooling::read(&args.model)?, Limits::read(&args.model)?);
+    let (context, pooling) = (
+        Bert::new(&args.model, &device)?.context,
+        Pooling::read(&args.model)?,
+    );
+    let limits = Limits::read(&args.model, context)?;
     let (tokenizer, mut floats) = (tokens::read(&args.model)?, None);
 
     for (name, precision) in [
@@ -82,7 +86,7 @@ fn run(args: &Args) -> Result<()> {
             if bert::cut_to(&mut ids, limits.max_seq_length.unwrap_or(usize::MAX))
                 && precision.is_none()
             {
-                println!("Sentence {number} is cut to the folder's max_seq_length.");
+                println!("Sentence {number} is cut to the folder's longest.");
             }
             let len = ids.len();
             ensure!(

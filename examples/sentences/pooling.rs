@@ -29,11 +29,45 @@ pub struct Limits {
     pub max_seq_length: Option<usize>,
     #[serde(default)]
     pub do_lower_case: bool,
+    transformer_task: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct TokenizerLimits {
+    /// With no limit it is 1e30.
+    model_max_length: Option<f64>,
+    truncation_side: Option<String>,
 }
 
 impl Limits {
-    pub fn read(folder: &Path) -> Result<Self> {
-        Ok(read_optional(folder, "sentence_bert_config.json")?.unwrap_or_default())
+    /// A plain `transformers` folder has none. The model takes `context` tokens.
+    pub fn read(folder: &Path, context: usize) -> Result<Self> {
+        let Some(own) = read_optional::<Self>(folder, "sentence_bert_config.json")? else {
+            return Ok(Self::default());
+        };
+        let tokenizer: TokenizerLimits =
+            read_optional(folder, "tokenizer_config.json")?.unwrap_or_default();
+        for (key, value, usual) in [
+            (
+                "transformer_task",
+                &own.transformer_task,
+                "feature-extraction",
+            ),
+            ("truncation_side", &tokenizer.truncation_side, "right"),
+        ] {
+            ensure!(
+                value.as_ref().is_none_or(|value| value == usual),
+                "only the {key} {usual} is supported"
+            );
+        }
+        // Newer releases leave the length to the tokenizer.
+        let most = tokenizer
+            .model_max_length
+            .map_or(context, |most| context.min(most as usize));
+        Ok(Self {
+            max_seq_length: own.max_seq_length.or(Some(most)),
+            ..own
+        })
     }
 }
 

@@ -343,6 +343,40 @@ fn the_pooling_is_the_folders_or_is_refused() {
 }
 
 #[test]
+fn the_longest_sentence_is_the_folders() {
+    let folder = copy_of("bert");
+    let longest = || {
+        pooling::Limits::read(folder.path(), 64)
+            .unwrap()
+            .max_seq_length
+    };
+    assert_eq!(longest(), None);
+    set(&folder, "sentence_bert_config.json", json!({}));
+    for (file, keys, expected) in [
+        (
+            "tokenizer_config.json",
+            json!({ "model_max_length": 1e30 }),
+            64,
+        ),
+        (
+            "tokenizer_config.json",
+            json!({ "model_max_length": 20 }),
+            20,
+        ),
+        (
+            "sentence_bert_config.json",
+            json!({ "max_seq_length": 3 }),
+            3,
+        ),
+    ] {
+        set(&folder, file, keys);
+        assert_eq!(longest(), Some(expected));
+    }
+    let mut ids = vec![101, 5, 6, 7, 102];
+    assert!(bert::cut_to(&mut ids, 3) && ids == [101, 5, 102]);
+}
+
+#[test]
 fn the_adapters_of_peft_give_its_logits_and_save_as_it_wrote_them() {
     let (device, (folder, expected), again) = (
         Device::flex(),
