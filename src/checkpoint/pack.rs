@@ -11,7 +11,7 @@ use super::job::extra_prefix;
 use super::manifest::Manifest;
 use super::state::inner::{self, OPTIMIZER, optimizer_of};
 use super::state::weights::{self, MODEL, model_of};
-use super::state::{Layout, Stateful, share};
+use super::state::{Layout, Stateful, adapters, share};
 use super::{Job, StateWriter};
 use crate::compat::apply_running_updates;
 use crate::model::parameters;
@@ -108,12 +108,14 @@ impl<'a, M: Module> Packer<'a, M> {
     pub fn shared(&self) -> Result<Vec<File>> {
         let optimizer =
             (!self.is_local() && !self.layout.policy.is_sharded).then(|| OPTIMIZER.into());
-        self.files(
+        let mut files = self.files(
             None,
             MODEL.into(),
             |_, path| !self.is_left_out(path),
             optimizer,
-        )
+        )?;
+        files.extend(adapters::file(self.model));
+        Ok(files)
     }
 
     /// This rank's own files, named for `rank`, with the model's tensors at the positions that differ.

@@ -13,7 +13,7 @@ use super::regroup::regroup;
 use super::state::inner::{self, OPTIMIZER, optimizer_of};
 use super::state::share::{self, Arrays};
 use super::state::weights::{MODEL, SavedTensors, model_of};
-use super::state::{BASE, Layout, Stateful};
+use super::state::{BASE, Layout, Stateful, adapters};
 use super::{ExtraReader, Job, Snapshot, manifest, switch};
 use crate::collective::Policy;
 use crate::comm::Call;
@@ -65,6 +65,7 @@ pub(super) fn unpack<M: Module, P: DeserializeOwned>(
 
     let mut features = job.features.load(&reader, &layout)?;
     let (mut tensors, mut steps) = read_model(&reader, &mut features, model, is_switch, &layout)?;
+    adapters::check(&reader, model)?;
     if keeps_own {
         features
             .buffers

@@ -1,5 +1,6 @@
 //! Finds the size of a `Linear` without drawing its weights.
 
+use burn::module::Param;
 use burn::nn::Linear;
 use burn::tensor::Tensor;
 
@@ -7,13 +8,21 @@ use burn::tensor::Tensor;
 /// transposed shape that they have in files, and only their load mapper shows the layout.
 pub(crate) fn weight_dims(Linear { weight, .. }: &Linear) -> [usize; 2] {
     let [rows, columns] = weight.lazy_shape().dims();
-    if !weight.is_initialized() {
-        let probe = Tensor::zeros([1, 2], &weight.lazy_device());
-        if weight.clone().transform_for_load(probe, weight.id).dims() == [2, 1] {
-            return [columns, rows];
-        }
+    match !weight.is_initialized() && is_column_major(weight) {
+        true => [columns, rows],
+        false => [rows, columns],
     }
-    [rows, columns]
+}
+
+/// Whether a tensor is transposed in files.
+pub(crate) fn is_column_major<const D: usize>(param: &Param<Tensor<D>>) -> bool {
+    let probe = || {
+        Tensor::zeros(
+            std::array::from_fn::<_, D, _>(|axis| axis + 1),
+            &param.lazy_device(),
+        )
+    };
+    D == 2 && param.clone().transform_for_load(probe(), param.id).dims()[0] == 2
 }
 
 #[cfg(all(test, feature = "flex"))]

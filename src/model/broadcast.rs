@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::outline::Outline;
 use super::tensors::{AnyTensor, Form, Replacer, for_each};
 use super::upload_into;
-use crate::comm::{Call, Receiver};
+use crate::comm::{Call, Description, Receiver, odd_one_out};
 use crate::compat::apply_running_updates;
 use crate::{Error, Result, Worker};
 
@@ -44,14 +44,14 @@ pub(crate) fn build_in_turn<M: Module>(build: impl FnOnce() -> M, worker: &Worke
 }
 
 /// A copy of `model` with the weights of rank 0, once every rank's device holds them. The tensors at
-/// the positions in `kept` stay as they are. An error in `check` goes to every rank.
+/// the positions in `kept` stay as they are. The model's `settings` must be the same on every rank.
 pub(crate) fn run<M: Module>(
     model: &M,
     kept: &[usize],
-    check: Result<()>,
+    settings: Result<Description>,
     worker: &Worker,
 ) -> Result<M> {
-    let tensors = fetch(model, check, worker)?.into_iter().enumerate();
+    let tensors = fetch(model, settings, worker)?.into_iter().enumerate();
     let tensors = tensors.map(|(position, data)| data.filter(|_| !kept.contains(&position)));
     upload_into(
         model,
@@ -72,7 +72,7 @@ fn fixed_checksums(model: &impl Module, worker: &Worker) -> Vec<Option<u32>> {
 /// Those of rank 0's tensors that any rank lacks, in the model's order.
 fn fetch(
     model: &impl Module,
-    check: Result<()>,
+    settings: Result<Description>,
     worker: &Worker,
 ) -> Result<Vec<Option<TensorData>>> {
     let outline = Outline::of(model);
@@ -81,11 +81,11 @@ fn fetch(
     }
     // This exchange also holds rank 0 back until every rank is done seeding and building.
     let own = (outline, fixed_checksums(model, worker));
-    let (outlines, checksums): (Vec<_>, Vec<_>) = worker
-        .all_gather(Call::Broadcast, check.map(|()| own))?
-        .into_iter()
-        .unzip();
+    let all = worker.all_gather(Call::Broadcast, settings.map(|settings| (own, settings)))?;
+    let (all, settings): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+    let (outlines, checksums): (Vec<_>, Vec<_>) = all.into_iter().unzip();
     Outline::check_alike(&outlines)?;
+    odd_one_out(&settings, |own| own, |odd, usual| odd.difference(usual))?;
 
     // Reading fixes the order in which the weights are drawn, so a lone worker reads them too.
     let (mut bytes, mut positions) = (Vec::new(), 0..);

@@ -120,19 +120,15 @@ impl Weights {
     /// of a matrix like them is noise of just that size, which makes such changes arrive on average.
     pub fn plus(&self, change: Tensor<2>, precision: LinearPrecision) -> Result<Self> {
         let matrix = self.matrix();
-        let size = matrix
-            .clone()
-            .abs()
-            .mean_dim(0)
-            .clamp_min(f32::MIN_POSITIVE);
-        let scrambled = ((matrix.clone() + change.clone()) / size * 1e4).sin();
-        let like = matrix.clone() * (scrambled * 0.25 + 1.0);
+        let sum = matrix.clone() + change.clone();
+        let size = sum.clone().abs().mean_dim(0).clamp_min(f32::MIN_POSITIVE);
+        let like = matrix * ((sum.clone() / size * 1e4).sin() * 0.25 + 1.0);
         let noise = Self::encode(like.clone(), precision)?.matrix() - like;
         // A larger change scatters the weights by itself.
         let size_of = |values: &Tensor<2>| values.clone().abs().mean_dim(0);
         let is_large = size_of(&change).greater(size_of(&noise) * 2.0);
         let noise = noise.mask_fill(is_large.expand(self.dims()), 0.0);
-        Ok(Self::encode(matrix + change + noise, precision)?.with_bias(self.bias()))
+        Ok(Self::encode(sum + noise, precision)?.with_bias(self.bias()))
     }
 
     /// Returns an f32 row for each of the `wanted` channels, or for all.

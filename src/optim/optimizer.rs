@@ -9,10 +9,11 @@ use burn::tensor::Tensor;
 use super::config::Settings;
 use super::signals::Signals;
 use crate::collective::{Reducer, Share};
+use crate::comm::Description;
 use crate::features::Features;
 use crate::method::{Algorithm, Stepper};
 use crate::model::{Parameter, broadcast, parameters};
-use crate::twins::waiting;
+use crate::twins::{adapter_scales, waiting};
 use crate::{Compression, Forecast, Method, Result, Skip, Stats, StepError, Worker};
 
 /// Any Burn optimizer, stepping on the mean of all ranks' compressed gradients.
@@ -103,12 +104,15 @@ impl CompressedOptimizer {
                 .abort_on_error(self.after_broadcast(&model))
                 .map(|()| model)
         };
-        let begun = match waiting::before_broadcast(&model) {
-            Ok(changed) => {
-                broadcast::run(changed.as_ref().unwrap_or(&model), &kept, Ok(()), &worker)
-            }
-            Err(error) => broadcast::run(&model, &kept, Err(error), &worker),
-        };
+        let mut new = Vec::new();
+        let scales = waiting::passed_over(&model).map(|paths| {
+            new = paths;
+            let line = |(path, scale)| format!("adapter of `{path}` with alpha over rank {scale}");
+            Description(adapter_scales(&model).into_iter().map(line).collect())
+        });
+        let ended = waiting::ended(&model);
+        let begun = broadcast::run(ended.as_ref().unwrap_or(&model), &kept, scales, &worker);
+        let begun = begun.map(|model| waiting::marked_random(model, &new));
         let begun = begun.and_then(begin);
         begun.map_err(|error| StepError::new(error, model))
     }

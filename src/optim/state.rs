@@ -163,7 +163,7 @@ impl CompressedOptimizer {
                 extras: &extras.0,
                 ..self.job(&[])
             };
-            let changed = waiting::before_resume(&model);
+            let changed = waiting::ended(&model);
             checkpoint::load(&job, folder, changed.as_ref().unwrap_or(&model), options)
         });
         match loaded {

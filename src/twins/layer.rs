@@ -7,7 +7,7 @@ use burn::tensor::{DType, Device, Int, Tensor};
 
 use super::adapter;
 use super::meter::Meters;
-use crate::compat::{find_layers, register_layer, replacement_layer};
+use crate::compat::{find_layers, is_column_major, register_layer, replacement_layer};
 use crate::nn::modules::{map_field, visit_field};
 use crate::nn::{Rounded, or_panic};
 use crate::ops::flat::cast;
@@ -26,6 +26,10 @@ pub(super) struct Layer {
     /// A device with the model's autodiff mode, which frozen weights lack and an adapter needs.
     pub context: Device,
     pub adapter: Option<LoraAdapter>,
+    /// How files hold the float weights, which frozen weights do not record either.
+    pub is_column_major: bool,
+    /// Whether the weights were drawn for want of a load. Any mapper, such as a loader or an optimizer, ends that.
+    pub is_random: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -45,8 +49,6 @@ pub(super) enum Mode {
     Rounded,
     /// The layer rounds, and freezes once a load has given it all its tensors.
     Awaited,
-    /// The layer rounds. The load did not have it, and a broadcast has since drawn its weights.
-    PassedOver,
     /// The layer multiplies floats, and notes how far off the rounded result would be.
     Measured(Arc<Meters>),
 }
@@ -130,8 +132,17 @@ impl Layer {
         Self {
             context: weights.floats().weight.lazy_device(),
             is_table: weights.is_table(),
+            is_column_major: is_column_major(&weights.floats().weight),
+            is_random: false,
             form: Form::Floats(weights, Mode::Rounded),
             adapter: None,
+        }
+    }
+
+    /// No later load will freeze it.
+    pub fn stop_waiting(&mut self) {
+        if let Form::Floats(_, mode @ Mode::Awaited) = &mut self.form {
+            *mode = Mode::Rounded;
         }
     }
 
@@ -203,9 +214,7 @@ impl Layer {
     fn multiply<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         match &self.form {
             Form::Frozen(weights, _) => weights.forward(input),
-            Form::Floats(weights, Mode::Rounded | Mode::Awaited | Mode::PassedOver) => {
-                weights.forward(input)
-            }
+            Form::Floats(weights, Mode::Rounded | Mode::Awaited) => weights.forward(input),
             Form::Floats(weights, Mode::Exact) => weights.forward_exactly(input),
             Form::Floats(weights, Mode::Measured(meters)) => {
                 let rounded = weights.forward(input.clone());
@@ -234,9 +243,7 @@ impl Layer {
                     .map_or(default_type(&ids.device()), |zero| zero.dtype());
                 cast(weights.look_up(ids), dtype)
             }
-            Form::Floats(weights, Mode::Rounded | Mode::Awaited | Mode::PassedOver) => {
-                weights.look_up(ids)
-            }
+            Form::Floats(weights, Mode::Rounded | Mode::Awaited) => weights.look_up(ids),
             Form::Floats(weights, Mode::Exact) => weights.table().forward(ids),
             Form::Floats(weights, Mode::Measured(meters)) => {
                 let rounded = weights.look_up(ids.clone());
@@ -323,6 +330,7 @@ impl Module for Layer {
         if let Some(replacement) = replacement_layer() {
             return replacement;
         }
+        self.is_random = false;
         self.form = match self.form {
             Form::Floats(weights, Mode::Awaited) => map_awaited(weights, mapper),
             Form::Floats(weights, mode) => Form::Floats(weights.map(mapper), mode),
@@ -348,6 +356,9 @@ fn map_awaited(weights: Rounded, mapper: &mut impl ModuleMapper) -> Form {
         let floats = weights.floats();
         floats.weight.is_initialized() && floats.bias.iter().all(Param::is_initialized)
     };
+    if is_filled(&weights) {
+        return Form::Floats(weights.map(mapper), Mode::Rounded);
+    }
     let before = weights.clone();
     let weights = weights.map(mapper);
     if is_filled(&weights) && !is_filled(&before) {

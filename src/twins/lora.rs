@@ -1,10 +1,12 @@
-use burn::module::{Lora, Module, Param, ParamGroup, ParamId};
+use std::collections::BTreeMap;
+
+use burn::module::{Lora, Module, ParamGroup, ParamId};
 use burn::tensor::{DType, Distribution, Tensor};
 
-use super::layer::{Form, Layer, Layers, Mode, field_path, layers_of};
-use super::tensors::{Change, Place, changed, floats_of};
+use super::layer::{Form, Layer, Layers, field_path, layers_of};
+use super::tensors::floats_of;
 use super::{adapter, waiting};
-use crate::compat::with_layers;
+use crate::compat::{find_layers, with_layers};
 use crate::{Error, Result};
 
 /// Burn's `apply_lora` for frozen models, in which it finds no float matrix to adapt.
@@ -90,10 +92,18 @@ pub(super) fn check_trained(model: &impl Module, trained: &ParamGroup) -> Result
         }
         new.extend(waiting::is_new(layer).then_some((id, path)));
     }
-    let matrices = floats_of(model)
-        .into_iter()
-        .filter(|one| one.is_lazy && one.shape.len() > 1);
+    let lazy = Vec::from_iter(floats_of(model).into_iter().filter(|one| one.is_lazy));
+    let matrices = lazy.iter().filter(|one| one.shape.len() > 1);
     new.extend(matrices.map(|one| (one.id, one.place.path())));
+    // The bias of a new matrix is random too, unlike the values of a norm.
+    let is_new = |bias: &String| {
+        new.iter()
+            .any(|(_, path)| path.strip_suffix("weight") == bias.strip_suffix("bias"))
+    };
+    let biases = lazy.iter().map(|one| (one.id, one.place.path()));
+    new.extend(Vec::from_iter(
+        biases.filter(|(_, path)| path.ends_with("bias") && is_new(path)),
+    ));
     match new
         .iter()
         .find(|(id, path)| !trained.matches(id, Some(path)))
@@ -112,39 +122,26 @@ pub(super) fn with_adapters<M: Module>(
     adapted: Layers,
     trained: &ParamGroup,
 ) -> Result<M> {
-    struct OnlyTrain<'a>(&'a ParamGroup, Vec<ParamId>);
-    impl Change for OnlyTrain<'_> {
-        fn change<const D: usize>(
-            &mut self,
-            place: &Place,
-            param: Param<Tensor<D>>,
-        ) -> Param<Tensor<D>> {
-            if self.1.contains(&param.id) {
-                return param.set_require_grad(true);
-            }
-            // Running statistics of a trained module must stay without a gradient.
-            match self.0.matches(&param.id, Some(&place.path())) {
-                true => param,
-                false => param.set_require_grad(false),
-            }
-        }
-    }
     let factors = adapted.iter().flat_map(|(_, layer)| &layer.adapter);
     let ids = factors
         .flat_map(|adapter| [adapter.a.id, adapter.b.id])
         .collect();
     let mut layers = layers_of(model)?;
-    layers.retain_mut(|(path, layer): &mut (String, Layer)| {
-        let is_trained = trained.matches(&layer.identity().0, Some(&field_path(path, "weight")));
-        // No later load may freeze it.
-        if let Form::Floats(_, mode @ (Mode::Awaited | Mode::PassedOver)) = &mut layer.form {
-            *mode = Mode::Rounded;
-        }
-        is_trained
+    layers.retain(|(path, layer)| {
+        trained.matches(&layer.identity().0, Some(&field_path(path, "weight")))
     });
+    for (_, layer) in &mut layers {
+        layer.stop_waiting();
+    }
     layers.extend(adapted);
-    Ok(changed(
-        with_layers(model, layers),
-        &mut OnlyTrain(trained, ids),
-    ))
+    let model = with_layers(model, layers).no_grad();
+    Ok(model
+        .unfreeze_group(ParamGroup::from_ids(ids))
+        .unfreeze_group(trained.clone()))
+}
+
+/// Each adapter's alpha over its rank, by its layer's path.
+pub(crate) fn adapter_scales(model: &impl Module) -> BTreeMap<String, f32> {
+    let scale = |(path, layer): (String, Layer)| Some((path, layer.adapter?.scale as f32));
+    find_layers(model).into_iter().filter_map(scale).collect()
 }

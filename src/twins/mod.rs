@@ -71,6 +71,7 @@ pub use files::load_frozen;
 pub use gates::GateController;
 pub use gru::{BiGru, Gru};
 pub use leaves::{Embedding, Linear};
+pub(crate) use lora::adapter_scales;
 pub use lora::{add_lora, add_lora_with};
 pub use lstm::{BiLstm, Lstm};
 pub use peft::Peft;

@@ -86,14 +86,22 @@ impl Plan {
     ///
     /// It is also an error if such a layer has no weights yet while others have, as a new head has none after a load.
     pub fn freeze(&self, model: &mut impl Module) -> Result<()> {
-        let is_loaded = waiting::is_loaded(&layers_of(model)?);
-        let layers = self.layers(model, |path, weights| {
-            if is_loaded && !weights.floats().weight.is_initialized() {
+        let before = layers_of(model)?;
+        let is_loaded = waiting::is_loaded(&before);
+        let new = before
+            .into_iter()
+            .filter(|(_, layer)| waiting::is_new(layer));
+        let new = HashSet::<String>::from_iter(new.map(|(path, _)| field_path(&path, "weight")));
+        let mut layers = self.layers(model, |path, weights| {
+            if is_loaded && new.contains(path) {
                 let reason = "has not been loaded, and would be frozen at random weights; load it, or give it `None`";
                 return Err(Error::parameter(path, reason));
             }
             Form::frozen(&weights)
         })?;
+        for (path, layer) in &mut layers {
+            layer.is_random = new.contains(&field_path(path, "weight"));
+        }
         *model = with_layers(model, layers);
         Ok(())
     }

@@ -3,6 +3,8 @@
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
 
+use crate::compat::is_column_major;
+
 /// Where a tensor is in its model.
 #[derive(Clone, Default)]
 pub(super) struct Place {
@@ -57,7 +59,10 @@ impl ModuleVisitor for Walker<Vec<Found>> {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let (param, shape) = (param.clone(), param.lazy_shape());
+        let (param, mut shape) = (param.clone(), param.lazy_shape());
+        if !param.is_initialized() && is_column_major(&param) {
+            shape = [shape[1], shape[0]].into();
+        }
         self.1.push(Found {
             place: self.0.clone(),
             id: param.id,

@@ -1,5 +1,5 @@
 use burn::module::Module;
-use burn::tensor::FloatDType;
+use burn::tensor::{FloatDType, Tensor};
 
 use super::layer::{Form, Mode, layers_of};
 use crate::Result;
@@ -30,7 +30,13 @@ pub fn thaw(model: &mut impl Module, dtype: FloatDType) -> Result<()> {
     let mut layers = layers_of(model)?;
     for (_, layer) in &mut layers {
         if let Form::Frozen(frozen, _) = &layer.form {
-            let floats = frozen.to_floats(layer.is_table, dtype.into());
+            let mut floats = frozen.to_floats(layer.is_table, dtype.into());
+            if layer.is_column_major {
+                floats.weight = floats
+                    .weight
+                    .save_mapper(Tensor::transpose)
+                    .load_mapper(Tensor::transpose);
+            }
             let mut floats = Rounded::new(floats, layer.is_table, frozen.precision());
             if layer.context.is_autodiff() {
                 floats = floats.train();

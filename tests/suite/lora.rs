@@ -480,3 +480,121 @@ fn a_peft_folder_holds_the_adapters_and_the_head_and_is_checked() {
         assert_mentions(refusal(Headed::awaiting(&device)), &[cause]);
     }
 }
+
+#[test]
+fn a_channel_of_zeros_merges() {
+    let (device, mut drawn) = (Device::flex(), random::<f32>(32 * 4, 1));
+    drawn.iter_mut().step_by(4).for_each(|weight| *weight = 0.0);
+    for precision in MIXED.into_iter().chain([Some(Int8Rotated)]) {
+        let weight = Param::from_tensor(tensor(&drawn, [32, 4], &device));
+        let mut layer = vec![Linear::from(nn::Linear { weight, bias: None })];
+        Plan::new(precision).freeze(&mut layer).unwrap();
+        add_lora(&mut layer, &Lora::new(2, 2.0)).unwrap();
+        let (layer, x) = (
+            layer.map(&mut Tune(1.0, Vec::new())),
+            tensor(&random::<f32>(256, 2), [8, 32], &device),
+        );
+        let expected = values(layer[0].forward(x.clone()));
+        assert_within(&values(layer.materialize()[0].forward(x)), &expected, 0.15);
+    }
+}
+
+#[test]
+fn a_resume_and_a_broadcast_refuse_another_alpha() {
+    let folder = tempfile::tempdir().unwrap();
+    run_threads(2, |worker| {
+        let mut optim = adam(&small_config("4bit"), &worker);
+        let error = optim
+            .broadcast(tuned(exact(), [2.0, 8.0][worker.rank()]))
+            .unwrap_err();
+        assert_mentions(error, &["layers.0", "alpha"]);
+        optim.save_checkpoint(&folder, &tuned(exact(), 2.0), &())?;
+        for folder in [folder.path(), &fixture("adapters_v1")] {
+            optim.load_checkpoint::<_, ()>(folder, tuned(exact(), 2.0))?;
+            let error = optim
+                .load_checkpoint::<_, ()>(folder, tuned(exact(), 8.0))
+                .unwrap_err();
+            assert_mentions(error, &["alpha", "is 4", "saved with 1"]);
+        }
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_broadcast_does_not_hide_a_new_head_and_a_step_makes_it_a_trained_one() {
+    let (device, words) = (Device::flex().autodiff(), ["head.weight", "random weights"]);
+    run_threads(2, |worker| {
+        for model in [Headed::awaiting(&device), Headed::loaded(&device, |_| {})] {
+            let mut optim = adam(&small_config("4bit"), &worker);
+            let mut model = optim.broadcast(model)?;
+            assert_mentions(Plan::default().freeze(&mut model).unwrap_err(), &words);
+            let grads = GradientsParams::from_grads(model.logits().sum().backward(), &model);
+            Plan::default().freeze(&mut optim.step(0.1, model, grads)?)?;
+        }
+        let early = Headed::loaded(&device, |model| {
+            Plan::default().freeze_on_load(model).unwrap();
+            add_lora(model, &Lora::new(2, 2.0)).unwrap();
+        });
+        assert_mentions(
+            adam(&small_config("4bit"), &worker)
+                .broadcast(early)
+                .unwrap_err(),
+            &words,
+        );
+        Ok(())
+    })
+    .unwrap();
+
+    let (lora, only_weight) = (Lora::new(2, 2.0), ParamGroup::from_path("head.weight"));
+    assert_mentions(
+        add_lora_with(&mut Headed::awaiting(&device), &lora, only_weight).unwrap_err(),
+        &["head.bias"],
+    );
+    // This is how a model gets ready for Burn's own loaders.
+    add_lora(&mut frozen(Model::new(&device)), &lora).unwrap();
+}
+
+#[test]
+fn column_major_layers_thaw_and_take_a_whole_module() {
+    let (device, folder) = (Device::flex(), tempfile::tempdir().unwrap());
+    let new = |outputs| {
+        LinearConfig::new(12, outputs)
+            .with_layout(nn::LinearLayout::Col)
+            .init(&device)
+    };
+    let x = || tensor(&random::<f32>(12, 1), [12], &device);
+    let mut layer = Linear::from(new(12));
+    Plan::default().freeze(&mut layer).unwrap();
+    let base = layer.clone();
+    thaw(&mut layer, FloatDType::F32).unwrap();
+    assert_within(
+        &values(
+            new(12)
+                .load_record(layer.clone().into_record())
+                .forward(x()),
+        ),
+        &values(layer.forward(x())),
+        1e-6,
+    );
+
+    let (peft, mut saved, mut loaded) = (
+        Peft::new(str::to_owned),
+        (base.clone(), new(3)),
+        (base, new(3)).no_grad(),
+    );
+    add_lora_with(
+        &mut saved,
+        &Lora::new(2, 2.0),
+        ParamGroup::from_regex("^1").unwrap(),
+    )
+    .unwrap();
+    peft.save(&saved, &folder).unwrap();
+    peft.load(&mut loaded, &folder).unwrap();
+    assert_within(
+        &values(loaded.1.forward(x())),
+        &values(saved.1.forward(x())),
+        1e-6,
+    );
+    assert!(loaded.train().1.weight.is_require_grad());
+}

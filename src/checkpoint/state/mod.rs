@@ -1,5 +1,6 @@
 //! The files of each part of a job's state. `docs/formats.md` has their layouts.
 
+pub(super) mod adapters;
 pub(super) mod arrays;
 mod clipper;
 mod factors;
