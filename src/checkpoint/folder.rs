@@ -87,9 +87,18 @@ pub(super) fn refuse_other_run(root: &Path, run: u64) -> Result<()> {
     }
 }
 
+struct Lock(File);
+
+/// Closing is not enough, since a process that another thread is starting has a copy of the file for a moment.
+impl Drop for Lock {
+    fn drop(&mut self) {
+        drop(self.0.unlock());
+    }
+}
+
 /// Keeps other jobs from changing the names in `root`. It is never held while this rank waits for
 /// another, or a rank that the others have gone on without would keep them from saving.
-fn lock(root: &Path) -> Result<File> {
+fn lock(root: &Path) -> Result<Lock> {
     let path = root.join(LOCK);
     let lock = File::create(&path).map_err(at(&path))?;
     // Other errors are from file systems without locks, which must still work.
@@ -99,7 +108,7 @@ fn lock(root: &Path) -> Result<File> {
             "another job is saving into this folder",
         ));
     }
-    Ok(lock)
+    Ok(Lock(lock))
 }
 
 /// Begins a checkpoint in `root`, for the ranks that have that `session`. It removes every other draft, so
@@ -142,4 +151,17 @@ pub(super) fn commit(mut draft: Draft, root: &Path) -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_copy_of_the_file_does_not_keep_the_lock() {
+        let root = tempfile::tempdir().unwrap();
+        let first = super::lock(root.path()).unwrap();
+        let _copy = first.0.try_clone().unwrap();
+        assert!(super::lock(root.path()).is_err());
+        drop(first);
+        super::lock(root.path()).unwrap();
+    }
 }
