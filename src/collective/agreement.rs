@@ -29,6 +29,7 @@ pub(super) struct Offer {
     /// `None` if the ranks count equally.
     pub samples: Option<u64>,
     pub earlier_samples: u64,
+    pub samples_each: Vec<u64>,
     pub needs_no_samples: bool,
     /// One bit per parameter.
     pub has_values: Vec<u8>,
@@ -62,6 +63,22 @@ fn share_among<'a>(own: &Offer, offers: impl Iterator<Item = &'a Offer> + Clone)
         0.0 => 1.0 / offers.count() as f64,
         total => own.weight() / total,
     }
+}
+
+/// For each parameter that has samples of its own, what turns the share of `own` into its share of those.
+fn corrections(own: &Offer, offers: &[Offer]) -> BTreeMap<usize, f64> {
+    let share = share_among(own, offers.iter());
+    let correction = |index: usize| {
+        let weight = |offer: &Offer| {
+            (offer.samples_each.get(index)).map_or(offer.weight(), |&samples| samples as f64)
+        };
+        let factor = weight(own) / offers.iter().map(weight).sum::<f64>() / share;
+        factor.is_finite().then_some((index, factor))
+    };
+    let lens = offers.iter().map(|offer| offer.samples_each.len());
+    (0..lens.max().unwrap_or(0))
+        .filter_map(correction)
+        .collect()
 }
 
 /// The model that all ranks last showed each other.
@@ -164,6 +181,7 @@ impl Proposal {
         let own = &offers[worker.rank()];
         if self.is_mean {
             summation.weighting.scale = share_among(own, offers.iter());
+            summation.corrections = corrections(own, &offers);
             let sketches = offers
                 .iter()
                 .map(|offer| (share_among(offer, offers.iter()), &offer.sketches[..]));

@@ -56,6 +56,8 @@ pub(crate) struct Contribution {
     pub checksum: Option<u64>,
     /// The samples of the local steps before this one, which count in the rank's share too.
     pub earlier_samples: usize,
+    /// Each parameter's own samples, if some have fewer than the share says.
+    pub samples_each: Vec<u64>,
     /// The parameters that those steps have moved, which take part even with no values here.
     pub moved: Vec<bool>,
     /// Whether the values count even if no rank has samples.
@@ -107,6 +109,7 @@ impl Contribution {
         self.values.fill(None);
         self.largest.fill(None);
         self.replacements.clear();
+        self.samples_each.clear();
         self.share = Share::Samples(0);
     }
 }

@@ -42,6 +42,8 @@ pub(crate) struct Summation {
     pub(super) exchange: u64,
     pub(super) clipping: Terms,
     is_in_units: bool,
+    /// Further factors on some of the values, by the parameter's index.
+    pub(super) corrections: BTreeMap<usize, f64>,
     /// The weights of the parameters that the user has replaced on this rank.
     pub(super) replacements: Flat,
     /// The parameters whose result is the mean of those weights, each with this rank's share in it.
@@ -148,6 +150,7 @@ impl Summation {
             exchange: 0,
             clipping: Terms::default(),
             is_in_units: false,
+            corrections: BTreeMap::new(),
             replacements: Flat::new(),
             replaced: BTreeMap::new(),
             slots,
@@ -266,7 +269,8 @@ impl Summation {
     pub fn divide_by_units(&mut self) {
         if !std::mem::replace(&mut self.is_in_units, true) {
             for (index, values) in self.values.iter_mut().enumerate() {
-                let factor = 1.0 / clipper::unit_of(&self.clipping.units, index);
+                let correction = self.corrections.get(&index).unwrap_or(&1.0);
+                let factor = correction / clipper::unit_of(&self.clipping.units, index);
                 *values = values.take().map(|values| clipper::times(values, factor));
             }
         }

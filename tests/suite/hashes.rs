@@ -161,7 +161,9 @@ fn every_codec_of_matrices_gives_the_recorded_bits() {
 #[track_caller]
 fn assert_recorded(actual: &[String]) {
     let recorded = std::fs::read_to_string(fixture("training_hashes.txt")).unwrap();
-    let is_new = |line: &&String| !recorded.lines().any(|known| known == *line);
+    // The last line of each name counts, so a fix adds to the file and rewrites nothing.
+    let last_of = |name: &str| recorded.lines().rfind(|known| &known[16..] == name);
+    let is_new = |line: &&String| last_of(&line[16..]) != Some(line);
     let new: Vec<&str> = actual.iter().filter(is_new).map(String::as_str).collect();
     assert!(new.is_empty(), "not recorded:\n{}", new.join("\n"));
 }

@@ -155,12 +155,7 @@ fn it_matches_plain_vectors_and_a_serial_mean(device: &Device) {
                 }
             }
         }
-        // A flush weighs each rank by its samples for the fragment that has waited longest.
-        let samples: Vec<usize> = fragments[2].moved.iter().map(|moved| moved.1).collect();
         for (fragment, flushed) in fragments.iter_mut().zip(&histories[0][STEPS]) {
-            for (moved, &samples) in fragment.moved.iter_mut().zip(&samples) {
-                moved.1 = samples;
-            }
             fragment.land();
             fragment.send();
             fragment.land();

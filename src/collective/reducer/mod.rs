@@ -166,6 +166,7 @@ impl Reducer {
                 checksum: own.checksum,
                 samples: own.share.samples(),
                 earlier_samples: own.earlier_samples as u64,
+                samples_each: own.samples_each,
                 needs_no_samples: own.needs_no_samples,
                 wants_to_stop: self.stop_wish.load(Ordering::Relaxed),
                 has_sent_early: own.was_sent_early,

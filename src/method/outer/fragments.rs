@@ -17,6 +17,17 @@ impl Receipt {
         self.0.iter().any(|(.., tally)| tally.has_inherited)
     }
 
+    /// The samples of every parameter, unless they all have the `most`. Fragments leave at different
+    /// steps, so a flush finds each with its own.
+    pub fn samples_each(&self, parameters: &[Parameter], most: u64) -> Vec<u64> {
+        let mut all = Vec::new();
+        for (index, _, tally) in self.0.iter().filter(|sent| sent.2.samples != most) {
+            all.resize(parameters.len(), most);
+            all[*index] = tally.samples;
+        }
+        all
+    }
+
     /// The most samples of any parameter, and the mean steps of the trained values.
     pub fn samples_and_steps(&self, parameters: &[Parameter]) -> (u64, u64) {
         let (mut samples, mut values, mut value_steps) = (0, 0, 0);

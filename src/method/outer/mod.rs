@@ -130,6 +130,7 @@ impl Outer {
             let share = Share::Samples(samples as usize);
             let mut own = Contribution::scanned(updates, share)?;
             (own.replacements, own.needs_no_samples) = (replacements, receipt.has_inherited());
+            own.samples_each = receipt.samples_each(parameters, samples);
             if local::screen(&mut own, context).is_some() {
                 // This rank's weights have overflowed.
                 round.revert(replica, std::mem::take(&mut receipt))?;
