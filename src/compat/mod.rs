@@ -14,6 +14,8 @@ mod load_errors;
 #[cfg(feature = "train")]
 mod metric_logger;
 mod optimizer_state;
+#[cfg(feature = "train")]
+mod record_mark;
 mod running_state;
 mod trial_step;
 
@@ -30,5 +32,7 @@ pub(crate) use load_errors::fail_load;
 #[cfg(feature = "train")]
 pub(crate) use metric_logger::PerEpochLogger;
 pub(crate) use optimizer_state::OptimizerState;
+#[cfg(feature = "train")]
+pub(crate) use record_mark::RecordMark;
 pub(crate) use running_state::{FloatSnapshot, apply_running_updates};
 pub(crate) use trial_step::{Trial, step_alone, trial_step, without_state};

@@ -402,7 +402,16 @@ impl CompressedOptimizer {
         self.settings.local_steps > 1
     }
 
-    /// Takes the inner optimizer's state from a run of plain Burn, which had no residuals.
+    /// Whether a resumed run needs more than the model and the inner optimizer.
+    pub(crate) fn has_state_of_its_own(&self, model: &impl Module) -> bool {
+        let policy = self.reducer.policy();
+        let slots = policy.slots(&crate::model::parameters::list(model));
+        self.algorithm.standing().has_moments
+            || policy.local_momentum > 0.0
+            || policy.ranks > 1 && slots.iter().any(|slot| slot.is_lossy())
+    }
+
+    /// Takes the inner optimizer's state from Burn's files, which have no residuals.
     pub(crate) fn start_from(&mut self, record: burn::optim::OptimizerRecord) {
         self.reset_residuals();
         self.inner = self.inner.clone().load_record(record);

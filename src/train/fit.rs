@@ -2,8 +2,10 @@
 
 use burn::train::{InferenceStep, Learner, LearnerModel, TrainStep, TrainingComponents};
 
+use super::agreement::device_of;
 use super::data::Source;
 use super::rank::{Rank, or_return};
+use crate::compat::RecordMark;
 use crate::optim::Store;
 use crate::{Error, Result, StepError};
 
@@ -100,7 +102,11 @@ impl Rank {
         if let Some(checkpointer) = parts.checkpointer.as_mut().filter(|_| is_due) {
             self.schedule.go_to(self.position.steps);
             let scheduler = self.schedule.scheduler.clone();
-            let learner = Learner::new(model.clone(), self.optim.inner().clone(), scheduler);
+            let inner = match self.optim.has_state_of_its_own(model) {
+                true => RecordMark::put_on(self.optim.inner(), &device_of(model)),
+                false => self.optim.inner().clone(),
+            };
+            let learner = Learner::new(model.clone(), inner, scheduler);
             checkpointer.checkpoint(&learner, self.position.epochs, &parts.event_store);
         }
         self.store.save(&mut self.optim, model, &self.position)

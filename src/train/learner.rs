@@ -182,11 +182,22 @@ impl<M: LearnerModel> CompressedLearner<M> {
         self
     }
 
+    /// `SupervisedTraining::checkpoint` may go on from Burn's files of a compressed run. They lack the
+    /// residuals, the method's moments and the count of warm-up steps, which then start from zero.
+    ///
+    /// By default such a resume is refused. [`with_checkpoints`](Self::with_checkpoints) loses nothing.
+    #[must_use]
+    pub fn with_residual_reset(mut self, resets: bool) -> Self {
+        self.rank.resets_residuals = resets;
+        self
+    }
+
     /// Trains on `train` and validates on `valid`. Every rank calls it, and gets the same model.
     ///
     /// `build` gives its two arguments to `SupervisedTraining::new`, and adds the metrics and the rest as
     /// for one device. Any strategy is replaced. With `SupervisedTraining::checkpoint` the run goes on
-    /// from Burn's own files, with empty residuals, unless its own checkpoint is as far.
+    /// from Burn's own files, unless its own checkpoint is as far, or they
+    /// [lack its residuals](Self::with_residual_reset).
     ///
     /// # Errors
     ///
@@ -249,7 +260,7 @@ impl<M: LearnerModel> CompressedLearner<M> {
         // Burn loads any checkpoint of its own into this learner.
         let learner = Learner::new(
             model.clone(),
-            rank.optim.inner().clone(),
+            rank.mark.watch(rank.optim.inner()),
             rank.schedule.scheduler.clone(),
         );
         let (rank, model) = (

@@ -8,6 +8,7 @@ use super::packing::Packings;
 use super::position::Position;
 use super::probe::Fingerprint;
 use super::schedule::Schedule;
+use crate::compat::RecordMark;
 use crate::optim::Store;
 use crate::{BoxError, CompressedOptimizer, Error, Stats};
 
@@ -18,6 +19,9 @@ pub(super) struct Rank {
     pub recovers: bool,
     pub has_own_data: bool,
     pub restarts_epoch: bool,
+    pub resets_residuals: bool,
+    /// It shows whether Burn has loaded a checkpoint of a run that had residuals.
+    pub mark: RecordMark,
     pub packings: Packings,
     pub position: Position,
     /// The optimizer's latest statistics, which the metrics' thread reads.
@@ -53,6 +57,8 @@ impl Rank {
             recovers: false,
             has_own_data: false,
             restarts_epoch: false,
+            resets_residuals: false,
+            mark: RecordMark::default(),
             packings: Packings::default(),
             position: Position::default(),
             stats: Arc::default(),

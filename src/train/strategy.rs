@@ -90,21 +90,26 @@ impl Rank {
         learner: &Learner<M>,
         parts: &TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {
-        let own = match self.optim.is_sharded() && parts.checkpointer.is_some() {
-            true => Err(Error::setting(
+        let epochs = (parts.checkpoint).filter(|&epochs| epochs > self.position.epochs);
+        let own = if self.optim.is_sharded() && parts.checkpointer.is_some() {
+            Err(Error::setting(
                 "sharding",
                 "Burn's checkpointers would save only rank 0's share of the optimizer; use `with_checkpoints` in their place",
-            )),
-            false => Ok(()),
+            ))
+        } else if epochs.is_some() && self.mark.was_loaded() && !self.resets_residuals {
+            Err(Error::setting(
+                "resume",
+                "Burn's files lack the residuals of the run that wrote them; save and resume with \
+                 `with_checkpoints`, or go on without them with `with_residual_reset(true)`",
+            ))
+        } else {
+            Ok(())
         };
         // A rank on which Burn's load has failed says so here.
         if let Err(error) = self.optim.worker().all_ok(Call::Learner, own) {
             return Err(StepError::new(error, model.into_model()));
         }
-        let Some(epochs) = parts
-            .checkpoint
-            .filter(|&epochs| epochs > self.position.epochs)
-        else {
+        let Some(epochs) = epochs else {
             return Ok(model.into_model());
         };
         self.position = Position::after(epochs);

@@ -146,6 +146,56 @@ fn a_run_of_plain_burn_goes_on_with_two_ranks() {
 }
 
 #[test]
+fn burns_files_are_refused_if_they_lack_state_of_the_run() {
+    let outer = small_config("none").with_method(Method::Outer);
+    for (config, is_whole) in [
+        (small_config("1bit"), false),
+        (outer.with_local_steps(2), false),
+        (small_config("none"), true),
+    ] {
+        let folder = TempDir::new().unwrap();
+        let train = |epochs| {
+            let training = training(folder.path(), loader(2).build(seeds(48)));
+            training.num_epochs(epochs).with_default_checkpointers()
+        };
+        // Each launch has its own threads, so Burn has written all its files before the next.
+        let launch = |config: &_, from: Option<usize>, resets: bool, own: bool| {
+            run_threads(2, |worker| {
+                let optim = adam(&super::counter::declared(config), &worker);
+                let mut learner = CompressedLearner::new(Counter::new(48), optim, 0.1);
+                if own {
+                    learner = learner.with_checkpoints(folder.path().join("resume"));
+                }
+                let training = from
+                    .into_iter()
+                    .fold(train(from.unwrap_or(0) + 1), |all, epoch| {
+                        all.checkpoint(epoch)
+                    });
+                Ok(learner
+                    .with_residual_reset(resets)
+                    .launch(training)?
+                    .model
+                    .rates()
+                    .len())
+            })
+        };
+        assert_eq!(launch(&config, None, false, true).unwrap(), [12; 2]);
+        // It is the run that wrote the files that counts, and not the one that reads them.
+        match launch(&small_config("none"), Some(1), false, false) {
+            Ok(steps) => assert!(is_whole && steps == [12; 2]),
+            Err(error) => {
+                assert!(!is_whole);
+                assert_mentions(error, &["with_checkpoints", "with_residual_reset(true)"]);
+            }
+        }
+        assert_eq!(launch(&config, Some(1), true, false).unwrap(), [12; 2]);
+        assert_eq!(launch(&config, Some(1), false, true).unwrap(), [12; 2]);
+        let plain = Learner::new(Counter::new(48), AdamConfig::new().init(), 0.1);
+        assert!(train(3).checkpoint(2).launch(plain).error.is_none());
+    }
+}
+
+#[test]
 fn sharding_refuses_a_hook_that_it_would_skip_and_a_save_of_one_share() {
     let folder = TempDir::new().unwrap();
     for (saves, cause) in [(false, "TrainStep::optimize"), (true, "with_checkpoints")] {

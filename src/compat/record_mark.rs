@@ -1,0 +1,73 @@
+//! Marks an optimizer's record as only part of a run's state, and notices that mark in a load.
+//!
+//! Burn's checkpointers hide their files, so the mark travels as the state of a parameter that no model
+//! has. Plain Burn passes over it. `tests/suite/learner/steps.rs` pins both.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use burn::module::{ParamGroup, ParamId};
+use burn::optim::{DynOptimizer, DynState, ModuleOptimizer, StateSink, StateSource};
+use burn::tensor::kind::BridgeTensor;
+use burn::tensor::{Device, Shape, Tensor};
+
+use super::step_alone;
+
+const ID: u64 = u64::from_be_bytes(*b"partial1");
+
+#[derive(Clone, Default)]
+pub(crate) struct RecordMark {
+    was_loaded: Arc<AtomicBool>,
+}
+
+impl RecordMark {
+    /// A copy of `optimizer` whose record has the mark.
+    pub fn put_on(optimizer: &ModuleOptimizer, device: &Device) -> ModuleOptimizer {
+        let mut marked = Self::default().watch(optimizer);
+        let stand_ins = [(); 2].map(|()| Tensor::zeros([1], &device.clone().without_autodiff()));
+        let name = ("burn-compress", ParamId::from(ID));
+        step_alone(&mut marked, 0.0.into(), name, &Shape::new([1]), stand_ins);
+        marked
+    }
+
+    /// A copy of `optimizer` that takes the mark out of any record that it loads.
+    pub fn watch(&self, optimizer: &ModuleOptimizer) -> ModuleOptimizer {
+        let group = ParamGroup::from_ids(vec![ParamId::from(ID)]);
+        optimizer.clone().with_group(group, self.clone(), None)
+    }
+
+    pub fn was_loaded(&self) -> bool {
+        self.was_loaded.load(Ordering::Relaxed)
+    }
+}
+
+impl DynOptimizer for RecordMark {
+    fn step_dyn(
+        &self,
+        rank: usize,
+        _: f64,
+        weights: BridgeTensor,
+        _: BridgeTensor,
+        _: Option<DynState>,
+    ) -> (BridgeTensor, Option<DynState>) {
+        (weights, Some(DynState::create((), rank)))
+    }
+
+    fn to_device_dyn(&self, state: DynState, _: &Device) -> DynState {
+        state
+    }
+
+    /// Burn itself notes the id of every parameter that has state.
+    fn state_flatten(&self, _: &str, _: &DynState, _: &mut StateSink) {}
+
+    fn state_unflatten(
+        &self,
+        _: usize,
+        _: &str,
+        _: &mut StateSource,
+        _: &Device,
+    ) -> Option<DynState> {
+        self.was_loaded.store(true, Ordering::Relaxed);
+        None
+    }
+}
