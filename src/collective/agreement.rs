@@ -55,6 +55,10 @@ impl Offer {
     fn weight(&self) -> f64 {
         self.samples.unwrap_or(1) as f64 + self.earlier_samples as f64
     }
+
+    fn weight_in(&self, parameter: usize) -> f64 {
+        (self.samples_each.get(parameter)).map_or(self.weight(), |&samples| samples as f64)
+    }
 }
 
 /// The share of `own` among `offers`. If none has samples, they count equally.
@@ -65,14 +69,27 @@ fn share_among<'a>(own: &Offer, offers: impl Iterator<Item = &'a Offer> + Clone)
     }
 }
 
+/// The same for one parameter. If none has samples of that, they count as in the whole step.
+fn share_in<'a>(
+    parameter: usize,
+    own: &Offer,
+    offers: impl Iterator<Item = &'a Offer> + Clone,
+) -> f64 {
+    match offers
+        .clone()
+        .map(|offer| offer.weight_in(parameter))
+        .sum::<f64>()
+    {
+        0.0 => share_among(own, offers),
+        total => own.weight_in(parameter) / total,
+    }
+}
+
 /// For each parameter that has samples of its own, what turns the share of `own` into its share of those.
 fn corrections(own: &Offer, offers: &[Offer]) -> BTreeMap<usize, f64> {
     let share = share_among(own, offers.iter());
     let correction = |index: usize| {
-        let weight = |offer: &Offer| {
-            (offer.samples_each.get(index)).map_or(offer.weight(), |&samples| samples as f64)
-        };
-        let factor = weight(own) / offers.iter().map(weight).sum::<f64>() / share;
+        let factor = share_in(index, own, offers.iter()) / share;
         factor.is_finite().then_some((index, factor))
     };
     let lens = offers.iter().map(|offer| offer.samples_each.len());
@@ -203,7 +220,9 @@ impl Proposal {
             let editors = offers
                 .iter()
                 .filter(|offer| offer.replaced.contains_key(&index));
-            summation.replaced.insert(index, share_among(own, editors));
+            summation
+                .replaced
+                .insert(index, share_in(index, own, editors));
         }
         Ok(Outcome::Agreed(summation))
     }

@@ -169,6 +169,28 @@ fn it_matches_plain_vectors_and_a_serial_mean(device: &Device) {
     }
 }
 
+#[test]
+fn an_edited_fragment_is_flushed_by_its_own_samples_too() {
+    for prunes in [false, true] {
+        let flushed = run_threads(2, |worker| {
+            let mut optim = sgd(&outer("none", 8).with_outer_momentum(0.0), &worker);
+            let mut model = Bag::new(&[3, 2], &Device::default());
+            for step in 0..7 {
+                // The first tensor leaves after four steps. Rank 0 has data until then, and rank 1 after.
+                let samples = [[100, 0], [0, 1]][usize::from(step >= 4)][worker.rank()];
+                let gradients = model.gradients(&[Some(vec![1.0f32; 3]), Some(vec![1.0; 2])]);
+                model = optim.step_weighted(1.0, model, gradients, samples)?;
+            }
+            if prunes {
+                let prune = |old: Tensor<1>| old.slice_fill(0..1, 0.0).detach().require_grad();
+                model.tensors[0] = model.tensors[0].clone().map(prune);
+            }
+            Ok(optim.flush(0.0, model)?.weights()[0][1])
+        });
+        assert_eq!(flushed.unwrap(), [1.0 - 7.0; 2], "{prunes}");
+    }
+}
+
 fn step(optim: &mut CompressedOptimizer, model: Bag, gradient: f32, rate: f64) -> Bag {
     let gradients = model.gradients(&[Some(vec![gradient])]);
     optim.step(rate, model, gradients).unwrap()

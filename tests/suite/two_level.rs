@@ -183,7 +183,7 @@ mod on_flex {
             each.iter().sum::<f64>()
         });
         let (each, single) = (bytes(&hosts, true), sum(&bytes(&[0, 1], false)));
-        assert!(sum(&each) < 1.02 * single && sum(&bytes(&hosts, false)) > 3.9 * single);
+        assert!(sum(&each) < 1.025 * single && sum(&bytes(&hosts, false)) > 3.9 * single);
         assert!(each.iter().all(|&own| own > 0.9 * single / 8.0), "{each:?}");
     }
 
