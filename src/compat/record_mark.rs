@@ -1,7 +1,7 @@
 //! Marks an optimizer's record as only part of a run's state, and notices that mark in a load.
 //!
 //! Burn's checkpointers hide their files, so the mark travels as the state of a parameter that no model
-//! has. Plain Burn passes over it. `tests/suite/learner/steps.rs` pins both.
+//! has. Plain Burn drops it in a load. `tests/suite/learner/steps.rs` pins both.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,6 +14,8 @@ use burn::tensor::{Device, Shape, Tensor};
 use super::step_alone;
 
 const ID: u64 = u64::from_be_bytes(*b"partial1");
+/// SGD keeps an entry with no tensors, but not this scalar in it.
+const FIELD: &str = "partial";
 
 #[derive(Clone, Default)]
 pub(crate) struct RecordMark {
@@ -57,17 +59,19 @@ impl DynOptimizer for RecordMark {
         state
     }
 
-    /// Burn itself notes the id of every parameter that has state.
-    fn state_flatten(&self, _: &str, _: &DynState, _: &mut StateSink) {}
+    fn state_flatten(&self, prefix: &str, _: &DynState, sink: &mut StateSink) {
+        sink.push_scalar(prefix, FIELD, 1usize.into());
+    }
 
     fn state_unflatten(
         &self,
         _: usize,
-        _: &str,
-        _: &mut StateSource,
+        prefix: &str,
+        source: &mut StateSource,
         _: &Device,
     ) -> Option<DynState> {
-        self.was_loaded.store(true, Ordering::Relaxed);
+        let is_marked = source.take_scalar(prefix, FIELD).is_some();
+        self.was_loaded.store(is_marked, Ordering::Relaxed);
         None
     }
 }

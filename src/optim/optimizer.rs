@@ -405,10 +405,15 @@ impl CompressedOptimizer {
     /// Whether a resumed run needs more than the model and the inner optimizer.
     pub(crate) fn has_state_of_its_own(&self, model: &impl Module) -> bool {
         let policy = self.reducer.policy();
-        let slots = policy.slots(&crate::model::parameters::list(model));
+        let parameters = crate::model::parameters::list(model);
+        let mut slots = policy.slots(&parameters).into_iter().zip(&parameters);
+        let has_more = self.settings.method.is_local()
+            || !self.features.buffers.own(model).is_empty()
+            || policy.dense_warmup.max(policy.density_warmup) > 0
+            || slots.any(|(slot, parameter)| slot.is_lossy() && parameter.is_trained);
         self.algorithm.standing().has_moments
             || policy.local_momentum > 0.0
-            || policy.ranks > 1 && slots.iter().any(|slot| slot.is_lossy())
+            || policy.ranks > 1 && has_more
     }
 
     /// Takes the inner optimizer's state from Burn's files, which have no residuals.

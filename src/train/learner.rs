@@ -183,7 +183,7 @@ impl<M: LearnerModel> CompressedLearner<M> {
     }
 
     /// `SupervisedTraining::checkpoint` may go on from Burn's files of a compressed run. They lack the
-    /// residuals, the method's moments and the count of warm-up steps, which then start from zero.
+    /// residuals, the method's moments, the count of warm-up steps, and what differs from rank to rank.
     ///
     /// By default such a resume is refused. [`with_checkpoints`](Self::with_checkpoints) loses nothing.
     #[must_use]

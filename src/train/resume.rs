@@ -140,8 +140,8 @@ impl Rank {
         let (place, saved) = (self.position.done.place, &self.position.done.deal);
         if place == 0 {
             let place = self.position.older_place(deal);
-            if place == Some(0) && self.is_first() {
-                log::warn!("the unfinished epoch of a version 2 checkpoint starts again");
+            if place == Some(0) && !self.restarts_epoch {
+                return Err(self.refusal("a checkpoint of version 2 does not say which are done"));
             }
             return Ok(Some(place.unwrap_or(0)));
         }
@@ -156,14 +156,16 @@ impl Rank {
         match all.into_iter().flatten().next() {
             None => Ok(Some(place)),
             Some(_) if self.restarts_epoch => Ok(Some(0)),
-            Some(why) => Err(Error::setting(
-                "resume",
-                format!(
-                    "the rest of epoch {} would repeat or miss items, since {why}; let that epoch start \
-                     again with `with_epoch_restart(true)`",
-                    self.position.epochs + 1
-                ),
-            )),
+            Some(why) => Err(self.refusal(&why)),
         }
+    }
+
+    fn refusal(&self, why: &str) -> Error {
+        let reason = format!(
+            "the rest of epoch {} would repeat or miss items, since {why}; let that epoch start again \
+             with `with_epoch_restart(true)`",
+            self.position.epochs + 1
+        );
+        Error::setting("resume", reason)
     }
 }

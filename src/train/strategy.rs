@@ -96,11 +96,15 @@ impl Rank {
                 "sharding",
                 "Burn's checkpointers would save only rank 0's share of the optimizer; use `with_checkpoints` in their place",
             ))
-        } else if epochs.is_some() && self.mark.was_loaded() && !self.resets_residuals {
+        } else if epochs.is_some_and(|epochs| epochs < parts.num_epochs)
+            && self.mark.was_loaded()
+            && !self.resets_residuals
+        {
             Err(Error::setting(
                 "resume",
-                "Burn's files lack the residuals of the run that wrote them; save and resume with \
-                 `with_checkpoints`, or go on without them with `with_residual_reset(true)`",
+                "Burn's files lack the residuals of the run that wrote them; resume from the folder of \
+                 `with_checkpoints` and drop `.checkpoint(epoch)`, or do without them with \
+                 `with_residual_reset(true)`",
             ))
         } else {
             Ok(())

@@ -425,12 +425,22 @@ enum Way {
 
 /// Two epochs on 2 ranks. `on_read` gets each item's index. Returns the weights, and if it was stopped.
 fn launch_in_parts(folder: &Path, on_read: fn(usize), way: Way) -> (Vec<f32>, bool) {
+    try_in_parts(folder, on_read, way, false).unwrap()
+}
+
+fn try_in_parts(
+    folder: &Path,
+    on_read: fn(usize),
+    way: Way,
+    restarts: bool,
+) -> burn_compress::Result<(Vec<f32>, bool)> {
     let results = run_threads(2, |worker| {
         let mut optim = sgd(&small_config("none"), &worker);
         optim.stop_on_signals()?;
         let schedule = ExponentialLrSchedulerConfig::new(0.1, 0.9).init().unwrap();
         let learner = CompressedLearner::new(Centre::new(), optim, schedule)
             .with_own_data(way == Way::Slices)
+            .with_epoch_restart(restarts)
             .with_checkpoint_parts(Checkpoints::new(folder.join("resume")));
         let items = Watched(25, on_read);
         let result = if way == Way::Distributed {
@@ -444,7 +454,7 @@ fn launch_in_parts(folder: &Path, on_read: fn(usize), way: Way) -> (Vec<f32>, bo
         };
         Ok((result.model.weights(), result.interrupted.is_some()))
     });
-    results.unwrap().remove(0)
+    Ok(results?.remove(0))
 }
 
 #[test]
@@ -501,10 +511,15 @@ fn the_fixtures_of_versions_2_to_4_open() {
 }
 
 #[test]
-fn an_epoch_of_version_2_over_shared_data_starts_again() {
+fn an_epoch_of_version_2_over_shared_data_starts_again_only_on_request() {
     let folder = TempDir::new().unwrap();
     copy_folder(&fixture("learner_v2"), &folder.path().join("resume"));
-    launch_in_parts(folder.path(), |_| {}, Way::Distributed);
+    let launch = |restarts| try_in_parts(folder.path(), |_| {}, Way::Distributed, restarts);
+    assert_mentions(
+        launch(false).unwrap_err(),
+        &["version 2", "with_epoch_restart"],
+    );
+    launch(true).unwrap();
     let log = std::fs::read_to_string(folder.path().join("train/epoch-1/Loss.log"));
     // A line for each of its 13 batches, and one for the epoch.
     assert_eq!(log.unwrap().lines().count(), 14);

@@ -151,6 +151,8 @@ fn burns_files_are_refused_if_they_lack_state_of_the_run() {
     for (config, is_whole) in [
         (small_config("1bit"), false),
         (outer.with_local_steps(2), false),
+        (small_config("none").with_method(Method::Updates), false),
+        (small_config("1bit").with_dense_warmup(100), false),
         (small_config("none"), true),
     ] {
         let folder = TempDir::new().unwrap();
@@ -190,8 +192,10 @@ fn burns_files_are_refused_if_they_lack_state_of_the_run() {
         }
         assert_eq!(launch(&config, Some(1), true, false).unwrap(), [12; 2]);
         assert_eq!(launch(&config, Some(1), false, true).unwrap(), [12; 2]);
-        let plain = Learner::new(Counter::new(48), AdamConfig::new().init(), 0.1);
+        // Plain Burn reads the marked files, and those that it writes have no mark.
+        let plain = Learner::new(Counter::new(48), burn::optim::SgdConfig::new().init(), 0.1);
         assert!(train(3).checkpoint(2).launch(plain).error.is_none());
+        assert_eq!(launch(&config, Some(3), false, false).unwrap(), [12; 2]);
     }
 }
 
