@@ -11,6 +11,12 @@ pub(super) const TASK_LEN: usize = 1 << 16;
 /// Below this many values, waking other threads costs more than it saves.
 const PARALLEL_LEN: usize = 4 * TASK_LEN;
 
+/// What work of `len` values counts as in a model. Its ops follow each other before the threads sleep, so
+/// less is worth sharing.
+pub(super) fn in_a_model(len: usize) -> usize {
+    len.saturating_mul(18)
+}
+
 /// How many tasks keep the threads evenly busy with work that is worth `len` values.
 pub(super) fn wanted(len: usize) -> usize {
     if len < PARALLEL_LEN || rayon::current_num_threads() == 1 {

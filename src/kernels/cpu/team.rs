@@ -12,6 +12,13 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+/// A helper waits this long for more work. Rayon's threads sleep sooner than a model's next product
+/// comes, and wake later than it ends.
+const PATIENCE: Duration = Duration::from_micros(100);
+/// Then it leaves in any case, since its thread may have taken it up in the middle of another job.
+const LONGEST_STAY: Duration = Duration::from_millis(2);
 
 type Work<'a> = &'a (dyn Fn() + Sync);
 
@@ -19,8 +26,10 @@ type Work<'a> = &'a (dyn Fn() + Sync);
 #[derive(Default)]
 struct Team {
     offer: Mutex<Offer>,
-    /// Jobs that Rayon has yet to start. A late one joins later work, so a busy pool piles up none.
+    /// Jobs that have yet to end. A late one joins later work, so a busy pool piles up none.
     invited: AtomicUsize,
+    /// How many offers there have been.
+    offers: AtomicUsize,
     /// Helpers that hold the work. It rises only under the lock, while there is an offer.
     working: AtomicUsize,
 }
@@ -42,11 +51,12 @@ pub(super) fn share(helpers: usize, work: Work) {
     // SAFETY: a helper takes the reference only from the offer, and counts in `working` while it holds
     // it. This function withdraws the offer and waits for that count to be zero, even after a panic.
     team.offer().work = Some(unsafe { std::mem::transmute::<Work, Work<'static>>(work) });
+    team.offers.fetch_add(1, Ordering::Relaxed);
     let own = catch_unwind(AssertUnwindSafe(|| {
         for _ in team.invited.load(Ordering::Relaxed)..helpers {
             team.invited.fetch_add(1, Ordering::Relaxed);
             let team = team.clone();
-            rayon::spawn(move || team.help());
+            rayon::spawn(move || team.stay());
         }
         work();
     }));
@@ -66,8 +76,22 @@ impl Team {
         self.offer.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn help(&self) {
+    fn stay(&self) {
+        let (start, mut seen) = (Instant::now(), 0);
+        let mut idle_since = start;
+        while idle_since.elapsed() < PATIENCE && idle_since < start + LONGEST_STAY {
+            let offers = self.offers.load(Ordering::Relaxed);
+            if offers != std::mem::replace(&mut seen, offers) {
+                self.help();
+                idle_since = Instant::now();
+            } else if rayon::yield_now() != Some(rayon::Yield::Executed) {
+                std::thread::yield_now();
+            }
+        }
         self.invited.fetch_sub(1, Ordering::Relaxed);
+    }
+
+    fn help(&self) {
         let offer = self.offer();
         let Some(work) = offer.work else { return };
         self.working.fetch_add(1, Ordering::Relaxed);

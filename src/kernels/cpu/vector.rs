@@ -84,10 +84,29 @@ pub(super) fn load_partial<S: Simd, V: SimdBase<S>>(simd: S, elements: &[V::Elem
     vector
 }
 
+/// Vector number `chunk` of `line`, with zeros beyond its end.
+#[inline(always)]
+pub(super) fn chunk_of<S: Simd>(simd: S, line: &[f32], chunk: usize) -> f32x16<S> {
+    let (whole, last) = line.as_chunks();
+    match whole.get(chunk) {
+        Some(values) => f32x16::load_array_ref(simd, values),
+        None => load_partial(simd, last),
+    }
+}
+
 /// Stores the first `elements.len()` lanes.
 #[inline(always)]
 pub(super) fn store_partial<S: Simd, V: SimdBase<S>>(vector: V, elements: &mut [V::Element]) {
     elements.copy_from_slice(&vector.as_slice()[..elements.len()]);
+}
+
+/// Stores as much of `vector` as `line` has room for.
+#[inline(always)]
+pub(super) fn store_chunk<S: Simd>(vector: f32x16<S>, line: &mut [f32]) {
+    match line.first_chunk_mut() {
+        Some(whole) => vector.store_array(whole),
+        None => store_partial(vector, line),
+    }
 }
 
 /// The sum of `values`, or of their magnitudes, each times its weight.

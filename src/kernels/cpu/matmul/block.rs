@@ -3,6 +3,7 @@
 // The output is not zeroed first, which would be one more pass over it.
 #![allow(unsafe_code)]
 
+use std::hint::black_box;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
@@ -79,9 +80,7 @@ impl Cuts {
 pub(crate) fn cost_of(rows: usize, steps: usize) -> usize {
     /// Reading a step from memory takes as long as this many rows.
     const READ: usize = 8;
-    /// A model's products follow each other before the threads sleep, so less work is worth sharing.
-    const AWAKE: usize = 12;
-    ((rows + READ) * AWAKE).saturating_mul(steps)
+    tasks::in_a_model((rows + READ).saturating_mul(steps))
 }
 
 /// Makes the output by calling `work` on each of its blocks.
@@ -103,9 +102,12 @@ pub(crate) fn in_blocks<T: Real>(
     // together.
     let (bands, wanted) = (rows.div_ceil(block_rows), tasks::wanted(cost));
     let cut_bands = wanted.div_ceil(2).min(bands);
-    let cut_channels = channels
-        .div_ceil(wanted.div_ceil(cut_bands))
-        .next_multiple_of(channel_unit);
+    let (units, threads) = (channels.div_ceil(channel_unit), wanted.div_ceil(2));
+    let least = units.div_ceil(wanted.div_ceil(cut_bands));
+    // Fewer and larger cuts can come out even, where three would leave one of two threads idle.
+    let time_of = |&size: &usize| (cut_bands * units.div_ceil(size)).div_ceil(threads) * size;
+    let sizes = least..=(2 * least).min(units).min(least + 16);
+    let cut_channels = channel_unit * sizes.min_by_key(time_of).unwrap_or(least);
 
     let mut result = Vec::with_capacity(rows * channels);
     let output = &mut result.spare_capacity_mut()[..rows * channels];
@@ -160,23 +162,33 @@ impl<T: Real> Block<'_, T> {
         add_products: impl Fn(Lines<Step>, &mut [Sums<S>]),
     ) -> Filled {
         let starts: Vec<S> = (0..self.rows.len()).map(start).collect();
-        self.in_groups(&starts, |block, group, sums| {
+        self.in_groups(level, &starts, |block, group, sums| {
+            // A pass through a model has long pushed these out of the cache.
+            for floats in [weights.scales, weights.bias, weights.parts.unwrap_or(weights.bias)] {
+                for panel in 0..=GROUP {
+                    prefetch(floats.as_ptr().wrapping_add(group.start + panel * LANES));
+                }
+            }
             let panels = group.start / LANES..group.end.div_ceil(LANES);
             add_products(weights.panels().select(panels), sums);
-            let scales = padded(&weights.scales[group.clone()]);
-            let bias = padded(&weights.bias[group.clone()]);
-            let Some(parts) = weights.parts.map(|parts| padded(&parts[group.clone()])) else {
-                return dispatch!(level, _simd => block.write(group, sums, #[inline(always)] |row, panel, sums| {
-                    row_scales.of(row).apply(sums, &scales[panel], &bias[panel])
-                }));
-            };
-            dispatch!(level, _simd => block.write(group, sums, #[inline(always)] |row, panel, sums| {
-                let (offset, mut bias) = (row_scales.offsets[row], bias[panel]);
-                for (bias, part) in bias.iter_mut().zip(parts[panel]) {
-                    *bias = offset * part + *bias;
-                }
-                row_scales.of(row).apply(sums, &scales[panel], &bias)
-            }));
+            dispatch!(level, _simd => {
+                let scales = padded(&weights.scales[group.clone()]);
+                let bias = padded(&weights.bias[group.clone()]);
+                let Some(parts) = weights.parts else {
+                    return block.write(group, sums, #[inline(always)] |row| row_scales.of(row), #[inline(always)] |scale, panel, sums| {
+                        scale.apply(sums, &scales[panel], &bias[panel])
+                    });
+                };
+                let parts = padded(&parts[group.clone()]);
+                block.write(group, sums, #[inline(always)] |row| (row_scales.of(row), row_scales.offsets[row]),
+                #[inline(always)] |(scale, offset), panel, sums| {
+                    let mut bias = bias[panel];
+                    for (bias, part) in bias.iter_mut().zip(parts[panel]) {
+                        *bias = offset * part + *bias;
+                    }
+                    scale.apply(sums, &scales[panel], &bias)
+                })
+            });
         })
     }
 
@@ -188,10 +200,10 @@ impl<T: Real> Block<'_, T> {
         bias: &[T],
         add_products: impl Fn(usize, &mut [Sums<T>]),
     ) -> Filled {
-        self.in_groups(starts, |block, group, totals| {
+        self.in_groups(level, starts, |block, group, totals| {
             add_products(group.start / LANES, totals);
             let bias = padded(&bias[group.clone()]);
-            dispatch!(level, _simd => block.write(group, totals, #[inline(always)] |_, panel, &totals| {
+            dispatch!(level, _simd => block.write(group, totals, |_| (), #[inline(always)] |(), panel, &totals| {
                 let mut output = bias[panel];
                 for (output, total) in output.iter_mut().zip(totals) {
                     *output = total + *output;
@@ -204,6 +216,7 @@ impl<T: Real> Block<'_, T> {
     /// Gives `write_group` each group of channels, with its sums at their starts.
     fn in_groups<S: Copy + Default>(
         mut self,
+        level: Level,
         starts: &[S],
         write_group: impl Fn(&mut Self, Range<usize>, &mut [Sums<S>]),
     ) -> Filled {
@@ -215,40 +228,58 @@ impl<T: Real> Block<'_, T> {
         for first in (self.first_channel..end).step_by(GROUP * LANES) {
             let group = first..end.min(first + GROUP * LANES);
             let sums = &mut sums[..group.len().div_ceil(LANES) * rows];
-            for sums in sums.chunks_mut(rows) {
+            dispatch!(level, _simd => for sums in sums.chunks_mut(rows) {
                 for (sums, &start) in sums.iter_mut().zip(starts) {
-                    *sums = [start; LANES];
+                    // Or the compiler takes many rows at once, with scatters that are ten times as slow.
+                    *black_box(sums) = [start; LANES];
                 }
-            }
+            });
             write_group(&mut self, group, sums);
         }
         Filled(())
     }
 
-    /// `output_of` takes a row, a panel of the group, and their sums.
+    /// `output_of` takes what `of_row` gives for a row, a panel of the group, and their sums.
     #[inline(always)]
-    fn write<S>(
+    fn write<S, R: Copy>(
         &mut self,
         group: Range<usize>,
         sums: &[Sums<S>],
-        output_of: impl Fn(usize, usize, &Sums<S>) -> [T; LANES],
+        of_row: impl Fn(usize) -> R,
+        output_of: impl Fn(R, usize, &Sums<S>) -> [T; LANES],
     ) {
-        let (offset, count) = (group.start - self.first_channel, self.outputs.len());
+        let (offset, outputs) = (group.start - self.first_channel, &mut self.outputs[..]);
+        let count = outputs.len();
+        if group.len() < GROUP * LANES {
+            for (row, output) in outputs.iter_mut().enumerate() {
+                let (whole, last) = output[offset..][..group.len()].as_chunks_mut::<LANES>();
+                let (own, panel) = (of_row(row), whole.len());
+                for (panel, output) in whole.iter_mut().enumerate() {
+                    *output =
+                        output_of(own, panel, &sums[panel * count + row]).map(MaybeUninit::new);
+                }
+                if !last.is_empty() {
+                    last.write_copy_of_slice(
+                        &output_of(own, panel, &sums[panel * count + row])[..last.len()],
+                    );
+                }
+            }
+            return;
+        }
+        // With a constant number of panels, their scales stay in registers.
+        let sums: [_; GROUP] = std::array::from_fn(|panel| &sums[panel * count..][..count]);
         for row in 0..count {
-            if let Some(ahead) = self.outputs.get(row + ROWS_AHEAD) {
+            if let Some(ahead) = outputs.get(row + ROWS_AHEAD) {
                 for panel in 0..GROUP {
                     prefetch(ahead.as_ptr().wrapping_add(offset + panel * LANES));
                 }
             }
-            let output = &mut self.outputs[row];
-            let (whole, last) = output[offset..][..group.len()].as_chunks_mut::<LANES>();
-            for (panel, output) in whole.iter_mut().enumerate() {
-                *output = output_of(row, panel, &sums[panel * count + row]).map(MaybeUninit::new);
-            }
-            if !last.is_empty() {
-                let panel = whole.len();
-                let output = output_of(row, panel, &sums[panel * count + row]);
-                last.write_copy_of_slice(&output[..last.len()]);
+            let (own, output) = (
+                of_row(row),
+                outputs[row][offset..][..GROUP * LANES].as_chunks_mut().0,
+            );
+            for (panel, output) in output.iter_mut().enumerate() {
+                *output = output_of(own, panel, &sums[panel][row]).map(MaybeUninit::new);
             }
         }
     }
@@ -256,6 +287,9 @@ impl<T: Real> Block<'_, T> {
 
 #[inline(always)]
 fn padded<T: Real>(values: &[T]) -> [[T; LANES]; GROUP] {
+    if let Some(whole) = values.as_chunks().0.first_chunk() {
+        return *whole;
+    }
     let mut panels = [[T::of(0.0); LANES]; GROUP];
     panels.as_flattened_mut()[..values.len()].copy_from_slice(values);
     panels

@@ -188,9 +188,15 @@ fn tile<D: Dot, const ROWS: usize, const PANELS: usize>(
         if ROWS > 2 && PANELS > 1 {
             prefetch(coming.wrapping_add(step));
         }
+        // Past its end, each panel asks for the one that takes its place in the next tile.
+        let beyond = if step + AHEAD < len {
+            0
+        } else {
+            (PANELS - 1) * all_panels.stride
+        };
         for panel in 0..PANELS {
             if ROWS <= 2 {
-                prefetch(panels[panel].as_ptr().wrapping_add(step + AHEAD));
+                prefetch(panels[panel].as_ptr().wrapping_add(step + AHEAD + beyond));
             }
             let weights = dot.load(&panels[panel][step]);
             for row in 0..ROWS {

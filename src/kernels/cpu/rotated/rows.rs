@@ -9,8 +9,34 @@ use crate::kernels::cpu::hadamard::{mix_lanes, mix_vectors};
 use crate::kernels::cpu::panels::{self, LANES, Panels, Step, flipped_bits};
 use crate::kernels::cpu::prefetch::prefetch;
 use crate::kernels::cpu::tasks::{self, TASK_LEN};
-use crate::kernels::cpu::vector::load_partial;
+use crate::kernels::cpu::vector::{chunk_of, store_chunk};
 use crate::layout::{WeightTerms, Width};
+
+/// So many rows are rotated before any is rounded, so that none waits for the division by its scale.
+const TOGETHER: usize = 4;
+
+/// What a row is multiplied by, in whole vectors that lie on cache lines.
+struct Terms {
+    len: usize,
+    /// The factors times the rotation's signs, and the direction.
+    chunks: Vec<[Lanes; 2]>,
+}
+
+impl Terms {
+    fn new(level: Level, factors: &[f32], direction: Option<&[f32]>) -> Self {
+        let mut chunks = Vec::with_capacity(factors.len().div_ceil(LANES));
+        // Without a direction the offsets mean nothing, and one kernel is quicker to build than two.
+        let direction = direction.unwrap_or(factors);
+        dispatch!(level, simd => for chunk in 0..factors.len().div_ceil(LANES) {
+            let signed = chunk_of(simd, factors, chunk) * SIGNS[chunk % 16].load(simd);
+            chunks.push([Lanes(signed.to_array()), Lanes(chunk_of(simd, direction, chunk).to_array())]);
+        });
+        Self {
+            len: factors.len(),
+            chunks,
+        }
+    }
+}
 
 /// Rounded lines, as rows of words.
 pub(crate) struct Rows {
@@ -28,7 +54,11 @@ pub(super) fn encode(
     direction: Option<&[f32]>,
 ) -> Rows {
     let (len, row_words) = (factors.len(), rotation_of(factors).row_words());
-    let (count, group) = (values.len() / len, (TASK_LEN / 4).div_ceil(len));
+    let (count, group) = (
+        values.len() / len,
+        (TASK_LEN / 8).div_ceil(len).next_multiple_of(TOGETHER),
+    );
+    let terms = &Terms::new(level, factors, direction);
     let mut rows = Rows {
         words: vec![0; count * row_words],
         scales: vec![0.0; count],
@@ -37,9 +67,13 @@ pub(super) fn encode(
     let floats = (rows.scales.chunks_mut(group)).zip(rows.offsets.chunks_mut(group));
     let outputs = rows.words.chunks_mut(group * row_words).zip(floats);
     let parts = values.chunks(group * len).zip(outputs);
-    tasks::run(values.len(), parts, |(values, (words, floats))| {
-        encode_some(level, values, (factors, direction), words, floats);
-    });
+    tasks::run(
+        tasks::in_a_model(values.len() / 2),
+        parts,
+        |(values, (words, floats))| {
+            encode_some(level, values, terms, words, floats);
+        },
+    );
     rows
 }
 
@@ -47,11 +81,12 @@ pub(super) fn encode(
 pub(super) fn pack(level: Level, values: &[f32], factors: &[f32]) -> (Panels, Vec<f32>) {
     let (len, row_words) = (factors.len(), rotation_of(factors).row_words());
     let (dims, cuts) = ([values.len() / len, row_words], (values.len(), LANES));
+    let terms = &Terms::new(level, factors, None);
     let (packed, scales) = Panels::in_tasks(dims, Width::I8, cuts, |rows, panel| {
         let (mut words, mut scales) = (vec![0; rows.len() * row_words], vec![0.0; rows.len()]);
         let values = &values[rows.start * len..rows.end * len];
         let floats = (&mut scales[..], &mut [0.0; LANES][..]);
-        encode_some(level, values, (factors, None), &mut words, floats);
+        encode_some(level, values, terms, &mut words, floats);
         panels::fill_panel(&words, Width::I8, panel);
         scales
     });
@@ -61,47 +96,59 @@ pub(super) fn pack(level: Level, values: &[f32], factors: &[f32]) -> (Panels, Ve
 fn encode_some(
     level: Level,
     values: &[f32],
-    (factors, direction): (&[f32], Option<&[f32]>),
+    terms: &Terms,
     words: &mut [i32],
     (scales, offsets): (&mut [f32], &mut [f32]),
 ) {
-    let mut rotated = vec![Lanes::default(); factors.len().div_ceil(LANES)];
-    // Without a direction the offsets mean nothing, and one kernel is quicker to build than two.
-    let terms = [factors, direction.unwrap_or(factors)];
-    let rows = values.chunks(factors.len());
-    let outputs = (words.chunks_mut(4 * rotated.len())).zip(scales.iter_mut().zip(offsets));
-    for (row, (words, (scale, offset))) in rows.zip(outputs) {
-        (*scale, *offset) =
-            dispatch!(level, simd => encode_row(simd, row, terms, &mut rotated, words));
-    }
+    let (len, chunks) = (terms.len, terms.chunks.len());
+    // Long rows would leave the cache before they are rounded.
+    let together = (1024 / chunks / 2).clamp(1, TOGETHER).min(scales.len());
+    let mut rotated = vec![Lanes::default(); together * chunks];
+    let codes = bytemuck::cast_slice_mut::<_, [u8; LANES]>(words);
+    dispatch!(level, simd => for first in (0..scales.len()).step_by(together) {
+        let (count, mut factors) = (together.min(scales.len() - first), [0.0; TOGETHER]);
+        for (own, row) in (first..first + count).enumerate() {
+            let largest;
+            (largest, offsets[row]) =
+                rotate_row(simd, &values[row * len..][..len], &terms.chunks, &mut rotated[own * chunks..][..chunks]);
+            (factors[own], scales[row]) = int8_factor_and_scale(largest);
+        }
+        for own in (0..count).filter(|&own| factors[own] != 0.0) {
+            let codes = &mut codes[(first + own) * chunks..][..chunks];
+            for (codes, values) in codes.iter_mut().zip(&rotated[own * chunks..]) {
+                let rounded = (values.load(simd) * factors[own] + WHOLE).to_bits().to_array();
+                for lane in 0..LANES {
+                    codes[lane] = rounded[lane] as u8;
+                }
+            }
+        }
+    });
 }
 
-/// Returns the row's scale and its offset.
+/// Returns the bits of the largest magnitude in the result, and the row's offset.
 #[inline(always)]
-fn encode_row<S: Simd>(
+fn rotate_row<S: Simd>(
     simd: S,
     row: &[f32],
-    [factors, direction]: [&[f32]; 2],
+    terms: &[[Lanes; 2]],
     rotated: &mut [Lanes],
-    words: &mut [i32],
-) -> (f32, f32) {
+) -> (u32, f32) {
     let (mut offsets, mut largest) = ([f32x16::splat(simd, 0.0); 2], u32x16::splat(simd, 0));
     for_each_block!(rotated.len(), |first, COUNT| {
-        let [mut padded_row, mut padded_factors, mut padded_direction] = [None, None, None];
-        let values = block_of::<COUNT>(row, first, &mut padded_row);
-        let factors = block_of::<COUNT>(factors, first, &mut padded_factors);
-        let direction = block_of::<COUNT>(direction, first, &mut padded_direction);
-        let (signs, mut block) = (&SIGNS[first % 16..][..COUNT], [offsets[0]; COUNT]);
+        let mut padded = None;
+        let values = block_of::<COUNT>(row, first, &mut padded);
+        let (terms, mut block) = (&terms[first..][..COUNT], [offsets[0]; COUNT]);
         for chunk in 0..COUNT {
             // The hardware's prefetcher starts afresh on each page.
             prefetch(
                 row.as_ptr()
                     .wrapping_add(row.len() + (first + chunk) * LANES),
             );
-            let values = f32x16::load_array_ref(simd, &values[chunk]);
-            offsets[chunk % 2] += values * f32x16::load_array_ref(simd, &direction[chunk]);
-            let factors = f32x16::load_array_ref(simd, &factors[chunk]) * signs[chunk].load(simd);
-            block[chunk] = mix_lanes(values * factors);
+            let (values, [factors, direction]) =
+                (f32x16::load_array_ref(simd, &values[chunk]), &terms[chunk]);
+            // The two sums take turns, with no index that would keep them in memory.
+            offsets = [offsets[1], offsets[0] + values * direction.load(simd)];
+            block[chunk] = mix_lanes(values * factors.load(simd));
         }
         mix_vectors(&mut block);
         let rotated = &mut rotated[first..][..COUNT];
@@ -111,18 +158,7 @@ fn encode_row<S: Simd>(
             values.store_array(&mut rotated[chunk].0);
         }
     });
-
-    let (factor, scale) = int8_factor_and_scale(largest.reduce_max());
-    if factor != 0.0 {
-        let codes = bytemuck::cast_slice_mut::<_, [u8; LANES]>(words);
-        for (codes, values) in codes.iter_mut().zip(rotated) {
-            let rounded = (values.load(simd) * factor + WHOLE).to_bits().to_array();
-            for lane in 0..LANES {
-                codes[lane] = rounded[lane] as u8;
-            }
-        }
-    }
-    (scale, (offsets[0] + offsets[1]).reduce_sum())
+    (largest.reduce_max(), (offsets[0] + offsets[1]).reduce_sum())
 }
 
 /// The `COUNT` chunks of `line` from `first`. If the last is not whole, they are copied to `padded`.
@@ -181,12 +217,12 @@ fn decode_row<S: Simd>(
         }
         mix_vectors(&mut block);
         for (chunk, values) in (first..).zip(block) {
-            let place = chunk * LANES..row.len().min((chunk + 1) * LANES);
-            let spreads: f32x16<S> = load_partial(simd, &terms.spreads[place.clone()]);
-            let direction: f32x16<S> = load_partial(simd, &terms.direction[place.clone()]);
+            let (spreads, direction) = (
+                chunk_of(simd, terms.spreads, chunk),
+                chunk_of(simd, terms.direction, chunk),
+            );
             let rest = values * SIGNS[chunk % 16].load(simd) * gain_of(COUNT) * spreads * scale;
-            let weights = (rest + direction * part).to_array();
-            row[place.clone()].copy_from_slice(&weights[..place.len()]);
+            store_chunk(rest + direction * part, &mut row[chunk * LANES..]);
         }
     });
 }
