@@ -13,6 +13,7 @@ mod scan;
 mod sketch;
 mod sparse;
 mod top_k;
+mod transformer;
 mod version;
 
 pub(crate) use bands::BandFormat;
@@ -29,6 +30,9 @@ pub(crate) use scan::{SCAN_GROUP, ScanSum, scan_parts};
 pub(crate) use sketch::{SIGN_MIXERS, SKETCH_LEN, sketch_parts};
 pub(crate) use sparse::{Quota, SparseFormat};
 pub use top_k::{TopK, ValueFormat};
+#[cfg(feature = "flex")]
+pub(crate) use transformer::Mask;
+pub(crate) use transformer::{Curve, Scoring};
 pub(crate) use version::Version;
 
 /// What decoding does with the values already in its destination.

@@ -17,6 +17,7 @@ mod sparse;
 mod sparsifier;
 mod stored;
 mod top_k;
+pub(crate) mod transformer;
 
 pub(crate) use blocks::BlockWeights;
 pub(crate) use integer::{PackedWeights, check_range, with_input_gradient, with_linear_gradients};

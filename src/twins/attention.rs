@@ -1,11 +1,12 @@
 use burn::module::Module;
 use burn::nn::attention::{self, MhaOutput};
 use burn::nn::{Dropout, Gelu};
-use burn::tensor::activation::{quiet_softmax, softmax};
 use burn::tensor::{Bool, Tensor};
 
 use super::Linear;
 use super::past::Past;
+use crate::layout::Scoring;
+use crate::ops::transformer::{Attention, Masks};
 
 /// The twin of [`attention::MultiHeadAttention`].
 #[derive(Module, Debug)]
@@ -69,29 +70,6 @@ impl MhaInput {
     }
 }
 
-#[derive(Clone, Debug, Default)]
-pub(super) struct Masks {
-    pub pad: Option<Tensor<2, Bool>>,
-    pub attn: Option<Tensor<3, Bool>>,
-}
-
-impl Masks {
-    /// Returns the masks of the queries from `first` on.
-    pub fn for_queries_from(&self, first: usize) -> Self {
-        let rows = |mask: Tensor<3, Bool>| {
-            match mask.dims()[1] {
-                // A mask of one row serves all queries.
-                1 => mask,
-                queries => mask.narrow(1, first, queries - first),
-            }
-        };
-        Self {
-            pad: self.pad.clone(),
-            attn: self.attn.clone().map(rows),
-        }
-    }
-}
-
 /// The twin of [`attention::MhaCache`].
 #[derive(Clone, Debug)]
 pub struct MhaCache {
@@ -145,14 +123,19 @@ impl MultiHeadAttention {
                 self.grown_keys(key, value, &mut cache.keys)
             }
         };
-        let all = self
-            .scoring()
-            .attend(cache.queries.append(queries), keys, &input.masks);
-        let contexts = self.output.forward(cache.contexts.unseen(all.context));
+        let queries = cache.queries.append(queries);
+        let (contexts, weights) = self.attention().with_weights(queries, keys, &input.masks);
+        let contexts = self.output.forward(cache.contexts.unseen(contexts));
         MhaOutput {
-            weights: all.weights,
+            weights,
             context: cache.contexts.append(contexts),
         }
+    }
+
+    /// The context of [`forward`](Self::forward). It is faster, since it need not hold all the weights.
+    pub fn forward_context(&self, input: MhaInput) -> Tensor<3> {
+        let keys = self.grown_keys(input.key, input.value, &mut Keys::default());
+        self.context(input.query, keys, &input.masks)
     }
 
     /// Self-attention of `new` positions, to themselves and to `past`.
@@ -181,10 +164,9 @@ impl MultiHeadAttention {
     }
 
     fn context(&self, query: Tensor<3>, keys: [Tensor<4>; 2], masks: &Masks) -> Tensor<3> {
-        let attended = self
-            .scoring()
-            .attend(self.project(&self.query, query), keys, masks);
-        self.output.forward(attended.context)
+        let queries = self.project(&self.query, query);
+        self.output
+            .forward(self.attention().context(queries, keys, masks))
     }
 
     fn grown_keys(&self, key: Tensor<3>, value: Tensor<3>, past: &mut Keys) -> [Tensor<4>; 2] {
@@ -205,12 +187,19 @@ impl MultiHeadAttention {
         into_heads(layer.forward(input), self.n_heads)
     }
 
-    fn scoring(&self) -> Scoring<'_> {
-        Scoring {
-            dropout: &self.dropout,
-            min_float: self.min_float,
-            is_quiet: self.quiet_softmax,
-        }
+    fn attention(&self) -> Attention<'_> {
+        attention_of(&self.dropout, self.min_float, self.quiet_softmax)
+    }
+}
+
+pub(super) fn attention_of(dropout: &Dropout, min_float: f64, is_quiet: bool) -> Attention<'_> {
+    Attention {
+        dropout: Some(dropout),
+        scoring: Scoring {
+            min_float: min_float as f32,
+            is_quiet,
+            is_causal: false,
+        },
     }
 }
 
@@ -220,42 +209,4 @@ pub(super) fn into_heads(values: Tensor<3>, heads: usize) -> Tensor<4> {
     values
         .reshape([batch, len, heads, width / heads])
         .swap_dims(1, 2)
-}
-
-pub(super) struct Scoring<'a> {
-    pub dropout: &'a Dropout,
-    pub min_float: f64,
-    pub is_quiet: bool,
-}
-
-impl Scoring<'_> {
-    /// The returned context has its heads joined, and has yet to pass the output layer.
-    #[track_caller]
-    pub fn attend(
-        &self,
-        queries: Tensor<4>,
-        [keys, values]: [Tensor<4>; 2],
-        masks: &Masks,
-    ) -> MhaOutput {
-        let [batch, heads, len, width] = queries.dims();
-        assert!(
-            keys.dims() == values.dims() && keys.dims()[0] == batch,
-            "attention: queries {:?}, keys {:?} and values {:?} do not fit",
-            queries.dims(),
-            keys.dims(),
-            values.dims(),
-        );
-        let mut scores = queries.matmul(keys.transpose()) / (width as f32).sqrt();
-        let pad = masks.pad.clone().map(|mask| mask.unsqueeze_dim(1));
-        for mask in pad.into_iter().chain(masks.attn.clone()) {
-            scores = scores.mask_fill(mask.unsqueeze_dim(1), self.min_float);
-        }
-        let weights = self.dropout.forward(match self.is_quiet {
-            true => quiet_softmax(scores, 3),
-            false => softmax(scores, 3),
-        });
-        let context = weights.clone().matmul(values).swap_dims(1, 2);
-        let context = context.reshape([batch, len, heads * width]);
-        MhaOutput { weights, context }
-    }
 }

@@ -4,7 +4,8 @@ use burn::nn::{Dropout, DropoutConfig, Initializer, LinearConfig};
 use burn::tensor::{Bool, Device, Tensor};
 
 use super::Linear;
-use super::attention::{Keys, Masks, Scoring, into_heads};
+use super::attention::{Keys, attention_of, into_heads};
+use crate::ops::transformer::Masks;
 
 /// The twin of Burn's [`CrossAttention`](burn::nn::attention::CrossAttention).
 ///
@@ -87,29 +88,18 @@ impl CrossAttention {
         mask: Option<Tensor<2, Bool>>,
         cache: &mut CrossAttentionCache,
     ) -> Tensor<3> {
-        let for_every_head = |layer: &Linear| {
-            let shared = into_heads(layer.forward(context.clone()), self.n_heads_kv);
-            let [batch, _, len, width] = shared.dims();
-            let repeated = shared
-                .unsqueeze_dim::<5>(2)
-                .repeat_dim(2, self.n_heads / self.n_heads_kv);
-            repeated.reshape([batch, self.n_heads, len, width])
-        };
+        let project = |layer: &Linear| into_heads(layer.forward(context.clone()), self.n_heads_kv);
         let keys = [
-            cache.0.keys.get_or(|| for_every_head(&self.key)),
-            cache.0.values.get_or(|| for_every_head(&self.value)),
+            cache.0.keys.get_or(|| project(&self.key)),
+            cache.0.values.get_or(|| project(&self.value)),
         ];
-        let scoring = Scoring {
-            dropout: &self.dropout,
-            min_float: self.min_float,
-            is_quiet: self.quiet_softmax,
-        };
+        let attention = attention_of(&self.dropout, self.min_float, self.quiet_softmax);
         let queries = into_heads(self.query.forward(query), self.n_heads);
         let masks = Masks {
             pad: mask,
             attn: None,
         };
         self.output
-            .forward(scoring.attend(queries, keys, &masks).context)
+            .forward(attention.context(queries, keys, &masks))
     }
 }

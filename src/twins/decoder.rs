@@ -2,10 +2,11 @@ use burn::module::Module;
 use burn::nn::{Dropout, LayerNorm, transformer};
 use burn::tensor::{Bool, Tensor};
 
-use super::attention::{Keys, Masks};
+use super::attention::Keys;
 use super::encoder::Residual;
 use super::past::Past;
 use super::{MultiHeadAttention, PositionWiseFeedForward};
+use crate::ops::transformer::Masks;
 
 /// The twin of [`transformer::TransformerDecoder`].
 #[derive(Module, Debug)]

@@ -2,9 +2,10 @@ use burn::module::Module;
 use burn::nn::{Dropout, LayerNorm, transformer};
 use burn::tensor::{Bool, Tensor};
 
-use super::attention::{Keys, Masks};
+use super::attention::Keys;
 use super::past::Past;
 use super::{MultiHeadAttention, PositionWiseFeedForward};
+use crate::ops::transformer::{Masks, in_groups_of_sequences};
 
 /// The twin of [`transformer::TransformerEncoder`].
 #[derive(Module, Debug)]
@@ -90,11 +91,10 @@ impl TransformerEncoderLayerAutoregressiveCache {
 impl TransformerEncoder {
     /// As Burn's.
     pub fn forward(&self, input: TransformerEncoderInput) -> Tensor<3> {
-        let Masks { pad, attn } = input.masks;
-        let layers = self.layers.iter();
-        layers.fold(input.tensor, |x, layer| {
-            layer.forward(x, pad.clone(), attn.clone())
-        })
+        let through_layers = |x, Masks { pad, attn }| {
+            (self.layers.iter()).fold(x, |x, layer| layer.forward(x, pad.clone(), attn.clone()))
+        };
+        in_groups_of_sequences(input.tensor, input.masks, through_layers)
     }
 
     /// Takes the whole sequence so far, and computes only the positions that `cache` lacks.

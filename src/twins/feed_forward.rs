@@ -2,9 +2,10 @@ use burn::module::Module;
 use burn::nn::activation::Activation;
 use burn::nn::{self, Dropout, transformer};
 use burn::tensor::Tensor;
-use burn::tensor::activation::silu;
 
-use super::Linear;
+use super::{Gelu, Linear};
+use crate::layout::Curve;
+use crate::ops::transformer::activate_and_multiply;
 
 /// The twin of [`transformer::PositionWiseFeedForward`].
 #[derive(Module, Debug)]
@@ -24,7 +25,11 @@ twin_of!(transformer::PositionWiseFeedForward => PositionWiseFeedForward:
 impl PositionWiseFeedForward {
     /// As Burn's.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let hidden = self.activation.forward(self.linear_inner.forward(input));
+        let hidden = self.linear_inner.forward(input);
+        let hidden = match &self.activation {
+            Activation::Gelu(gelu) => Gelu::from(gelu.clone()).forward(hidden),
+            other => other.forward(hidden),
+        };
         self.linear_outer.forward(self.dropout.forward(hidden))
     }
 }
@@ -43,6 +48,7 @@ twin_of!(nn::SwiGlu => SwiGlu: linear_inner, linear_outer);
 impl SwiGlu {
     /// As Burn's.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        silu(self.linear_inner.forward(input.clone())) * self.linear_outer.forward(input)
+        let gates = self.linear_inner.forward(input.clone());
+        activate_and_multiply(gates, self.linear_outer.forward(input), Curve::Silu)
     }
 }

@@ -34,6 +34,7 @@ macro_rules! twin_of {
 
 mod adapter;
 mod attention;
+mod causal;
 mod cross_attention;
 mod decoder;
 mod encoder;
@@ -50,12 +51,14 @@ mod meter;
 mod past;
 mod peft;
 mod plan;
+mod pointwise;
 mod rnn;
 mod tensors;
 mod thaw;
 pub(crate) mod waiting;
 
 pub use attention::{MhaCache, MhaInput, MultiHeadAttention};
+pub use causal::{KeyValueCache, RotaryHalves};
 pub use cross_attention::{CrossAttention, CrossAttentionCache};
 pub use decoder::{
     TransformerDecoder, TransformerDecoderAutoregressiveCache, TransformerDecoderInput,
@@ -76,6 +79,7 @@ pub use lora::{add_lora, add_lora_with};
 pub use lstm::{BiLstm, Lstm};
 pub use peft::Peft;
 pub use plan::Plan;
+pub use pointwise::{Gelu, RmsNorm};
 pub use rnn::{BiRnn, Rnn};
 pub use thaw::thaw;
 

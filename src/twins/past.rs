@@ -3,17 +3,29 @@
 use burn::tensor::Tensor;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Past<const D: usize>(Option<Tensor<D>>);
+pub(super) struct Past<const D: usize> {
+    /// It may have room for more positions, which are then written in place.
+    store: Option<Tensor<D>>,
+    len: usize,
+    least_capacity: usize,
+}
 
 impl<const D: usize> Past<D> {
+    pub fn with_capacity(least_capacity: usize) -> Self {
+        Self {
+            least_capacity,
+            ..Self::default()
+        }
+    }
+
     pub fn len(&self) -> usize {
-        self.0.as_ref().map_or(0, |past| past.dims()[D - 2])
+        self.len
     }
 
     /// Returns the positions of a whole `sequence` that are not yet kept.
     #[track_caller]
     pub fn unseen(&self, sequence: Tensor<3>) -> Tensor<3> {
-        let (seen, len) = (self.len(), sequence.dims()[1]);
+        let (seen, len) = (self.len, sequence.dims()[1]);
         if seen == 0 {
             return sequence;
         }
@@ -24,17 +36,50 @@ impl<const D: usize> Past<D> {
         sequence.narrow(1, seen, len - seen)
     }
 
-    /// Appends `new`, and returns all positions so far.
+    /// Appends `new`, and returns all positions so far. While that result lives, the next call must copy them.
+    #[track_caller]
     pub fn append(&mut self, new: Tensor<D>) -> Tensor<D> {
-        let all = match self.0.take() {
-            Some(past) => Tensor::cat(vec![past, new], D - 2),
-            None => new,
+        let (axis, mut dims) = (D - 2, new.dims());
+        let (start, end) = (self.len, self.len + dims[axis]);
+        if let Some(kept) = &self.store {
+            dims[axis] = kept.dims()[axis];
+            assert!(
+                dims == kept.dims(),
+                "the cache is of another batch or model: {:?} cannot follow {:?}",
+                new.dims(),
+                kept.dims()
+            );
+        }
+        let write = |store: Tensor<D>, start: usize, new: Tensor<D>| {
+            let mut place = new.dims().map(|len| 0..len);
+            place[axis] = start..start + place[axis].end;
+            store.slice_assign(place, new)
         };
-        self.0.insert(all).clone()
+        let store = match self.store.take().filter(|_| start > 0) {
+            // A plain forward pass copies nothing.
+            None if end >= self.least_capacity => new,
+            Some(store) if end <= dims[axis] => write(store, start, new),
+            kept => {
+                dims[axis] = end.max(2 * start).max(self.least_capacity);
+                let larger = Tensor::zeros(dims, (&new.device(), new.dtype()));
+                let kept = kept.map(|kept| kept.narrow(axis, 0, start));
+                write(
+                    kept.into_iter()
+                        .fold(larger, |all, kept| write(all, 0, kept)),
+                    start,
+                    new,
+                )
+            }
+        };
+        self.len = end;
+        match self.store.insert(store).clone() {
+            all if all.dims()[axis] == end => all,
+            all => all.narrow(axis, 0, end),
+        }
     }
 
     /// Keeps a tensor that does not grow, such as the keys of a fixed memory.
     pub fn get_or(&mut self, make: impl FnOnce() -> Tensor<D>) -> Tensor<D> {
-        self.0.get_or_insert_with(make).clone()
+        self.store.get_or_insert_with(make).clone()
     }
 }

@@ -98,6 +98,7 @@ mod ties;
 mod top_k;
 mod training;
 mod training_loop;
+mod transformer;
 mod transports;
 mod twins;
 mod two_level;

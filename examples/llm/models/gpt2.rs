@@ -6,9 +6,8 @@ use anyhow::{Result, ensure};
 use burn::module::ParamGroup;
 use burn::nn::{EmbeddingConfig, LayerNorm, LayerNormConfig, LinearConfig};
 use burn::prelude::*;
-use burn::tensor::activation::sigmoid;
 use burn_compress::LinearPrecision::{Int4Blocks, Int8Rotated};
-use burn_compress::twins::{Embedding, Linear, Plan};
+use burn_compress::twins::{Embedding, Gelu, Linear, Plan};
 use serde::Deserialize;
 
 use super::attention::{Cache, into_heads};
@@ -116,22 +115,18 @@ struct Layer {
 }
 
 impl Gpt2 {
-    pub fn states(&self, ids: Tensor<2, Int>, cache: &mut Cache) -> Tensor<2> {
-        let (count, device) = (ids.dims()[1], ids.device());
-        let positions = Tensor::arange(cache.len as i64..(cache.len + count) as i64, &device);
-        let embedded = self.wte.forward(ids) + self.wpe.forward(positions.unsqueeze());
-        let mut x: Tensor<2> = embedded.squeeze_dim(0);
-        let (mask, width) = (cache.mask(count, &device), x.dims()[1]);
-        for (index, layer) in self.h.iter().enumerate() {
+    pub fn states(&self, ids: Tensor<2, Int>, cache: &mut Cache) -> Tensor<3> {
+        let (first, count) = (cache.len() as i64, ids.dims()[1] as i64);
+        let positions = Tensor::arange(first..first + count, &ids.device());
+        let mut x = self.wte.forward(ids) + self.wpe.forward(positions.unsqueeze());
+        let gelu = Gelu::from(burn::nn::Gelu { approximate: true });
+        for (layer, cache) in self.h.iter().zip(cache.layers(self.h.len())) {
             let all = layer.attn_attn.forward(layer.ln_1.forward(x.clone()));
-            let heads = [0, 1, 2].map(|part| {
-                into_heads(
-                    all.clone().narrow(1, part * width, width),
-                    width / self.heads,
-                )
-            });
-            x = layer.attn_proj.forward(cache.attend(index, heads, &mask)) + x;
-            let hidden = gelu(layer.mlp_fc.forward(layer.ln_2.forward(x.clone())));
+            let all = into_heads(all, x.dims()[2] / self.heads);
+            let [queries, keys, values] =
+                [0, 1, 2].map(|part| all.clone().narrow(2, part * self.heads, self.heads));
+            x = layer.attn_proj.forward(cache.attend(queries, keys, values)) + x;
+            let hidden = gelu.forward(layer.mlp_fc.forward(layer.ln_2.forward(x.clone())));
             x = layer.mlp_proj.forward(hidden) + x;
         }
         x
@@ -140,10 +135,4 @@ impl Gpt2 {
     pub fn logits(&self, states: Tensor<2>) -> Tensor<2> {
         self.wte.logits(self.ln_f.forward(states))
     }
-}
-
-/// The approximation by tanh, written with the sigmoid, which is quicker.
-fn gelu(x: Tensor<2>) -> Tensor<2> {
-    let slope = (8.0 / std::f32::consts::PI).sqrt();
-    sigmoid((x.clone().square() * (0.044715 * slope) + slope) * x.clone()) * x
 }

@@ -5,10 +5,10 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Result, bail, ensure};
 use burn::module::ParamGroup;
-use burn::nn::{EmbeddingConfig, LinearConfig, RmsNorm, RmsNormConfig, SwiGluConfig};
+use burn::nn::{EmbeddingConfig, LinearConfig, RmsNormConfig, SwiGluConfig};
 use burn::prelude::*;
 use burn_compress::LinearPrecision::{Int4Blocks, Int8Rotated};
-use burn_compress::twins::{Embedding, Linear, Plan, SwiGlu};
+use burn_compress::twins::{Embedding, Linear, Plan, RmsNorm, RotaryHalves, SwiGlu};
 use serde::Deserialize;
 
 use super::attention::{Cache, into_heads};
@@ -121,6 +121,7 @@ impl LlamaConfig {
             RmsNormConfig::new(width)
                 .with_epsilon(self.rms_norm_eps)
                 .init(device)
+                .into()
         };
         let layer = |_| Layer {
             input_layernorm: norm(),
@@ -191,17 +192,19 @@ struct Layer {
 }
 
 impl Llama {
-    pub fn states(&self, ids: Tensor<2, Int>, cache: &mut Cache) -> Tensor<2> {
-        let (count, device, width) = (ids.dims()[1], ids.device(), 2 * self.frequencies.len());
-        let rotation = Rotation::new(&self.frequencies, cache.len, count, &device);
-        let mask = cache.mask(count, &device);
-        let mut x: Tensor<2> = self.embed_tokens.forward(ids).squeeze_dim(0);
-        for (index, layer) in self.layers.iter().enumerate() {
+    pub fn states(&self, ids: Tensor<2, Int>, cache: &mut Cache) -> Tensor<3> {
+        let (positions, width) = (
+            cache.len()..cache.len() + ids.dims()[1],
+            2 * self.frequencies.len(),
+        );
+        let rotary = RotaryHalves::new(&self.frequencies, positions, &ids.device());
+        let mut x = self.embed_tokens.forward(ids);
+        for (layer, cache) in self.layers.iter().zip(cache.layers(self.layers.len())) {
             let input = layer.input_layernorm.forward(x.clone());
             let [queries, keys, values] = [&layer.q_proj, &layer.k_proj, &layer.v_proj]
                 .map(|projection| into_heads(projection.forward(input.clone()), width));
-            let heads = [rotation.apply(queries), rotation.apply(keys), values];
-            x = layer.o_proj.forward(cache.attend(index, heads, &mask)) + x;
+            let context = cache.attend(rotary.apply(queries), rotary.apply(keys), values);
+            x = layer.o_proj.forward(context) + x;
             let hidden = layer
                 .gate
                 .forward(layer.post_attention_layernorm.forward(x.clone()));
@@ -216,41 +219,5 @@ impl Llama {
             Some(head) => head.forward(states),
             None => self.embed_tokens.logits(states),
         }
-    }
-}
-
-/// Turns value `i` of a head, with the same one of its second half, by the token's position.
-struct Rotation {
-    cosines: Tensor<3>,
-    /// Negative in the first half.
-    sines: Tensor<3>,
-}
-
-impl Rotation {
-    fn new(frequencies: &[f32], first: usize, count: usize, device: &Device) -> Self {
-        let mut angles = Vec::new();
-        for position in first..first + count {
-            for sign in [-1.0, 1.0] {
-                angles.extend(
-                    frequencies
-                        .iter()
-                        .map(|frequency| sign * position as f32 * frequency),
-                );
-            }
-        }
-        let angles = Tensor::from_data(
-            TensorData::new(angles, [count, 1, 2 * frequencies.len()]),
-            device,
-        );
-        Self {
-            cosines: angles.clone().cos(),
-            sines: angles.sin(),
-        }
-    }
-
-    fn apply(&self, heads: Tensor<3>) -> Tensor<3> {
-        let half = heads.dims()[2] / 2;
-        let halves = [half, 0].map(|start| heads.clone().narrow(2, start, half));
-        Tensor::cat(halves.into(), 2) * self.sines.clone() + heads * self.cosines.clone()
     }
 }

@@ -20,6 +20,9 @@ use self::gpt2::{Gpt2, Gpt2Config};
 use self::llama::{Llama, LlamaConfig};
 use super::pretrained::{self, Layout, ids_on, read_config};
 
+/// A prompt goes through the model in pieces of so many tokens, whose states stay in the CPU's cache.
+const PIECE: usize = 192;
+
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
@@ -161,14 +164,20 @@ impl Model {
 
 impl Network {
     fn logits(&self, ids: Tensor<2, Int>, last: usize, cache: &mut Cache) -> Tensor<2> {
-        let len = ids.dims()[1];
-        let logits = match self {
-            Self::Llama(model) => {
-                model.logits(model.states(ids, cache).narrow(0, len - last, last))
-            }
-            Self::Gpt2(model) => model.logits(model.states(ids, cache).narrow(0, len - last, last)),
-        };
-        cache.len += len;
-        logits
+        let (len, mut kept) = (ids.dims()[1], Vec::new());
+        for first in (0..len).step_by(PIECE) {
+            let (end, wanted) = (len.min(first + PIECE), first.max(len - last));
+            let ids = ids.clone().narrow(1, first, end - first);
+            let states = match self {
+                Self::Llama(model) => model.states(ids, cache),
+                Self::Gpt2(model) => model.states(ids, cache),
+            };
+            kept.extend((wanted < end).then(|| states.narrow(1, wanted - first, end - wanted)));
+        }
+        let states = Tensor::cat(kept, 1).squeeze_dim(0);
+        match self {
+            Self::Llama(model) => model.logits(states),
+            Self::Gpt2(model) => model.logits(states),
+        }
     }
 }

@@ -8,6 +8,8 @@ pub(super) mod compression;
 pub(super) mod gradients;
 pub(super) mod integer;
 pub(super) mod rotated;
+#[cfg(feature = "flex")]
+pub(super) mod transformer;
 
 #[cfg(feature = "_cube")]
 use burn::{backend::fusion::custom::TensorSpec, tensor::DType, tensor::Shape};

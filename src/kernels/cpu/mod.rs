@@ -28,6 +28,8 @@ mod team;
 #[cfg(test)]
 mod tests;
 pub(crate) mod top_k;
+#[cfg(feature = "flex")]
+pub(crate) mod transformer;
 mod vector;
 
 pub(crate) use range::Input;

@@ -1,0 +1,46 @@
+//! The twins that have no linear layer. They are only faster than Burn's, for inference on a CPU.
+
+use burn::module::{Module, Param};
+use burn::nn;
+use burn::tensor::Tensor;
+
+use crate::layout::Curve;
+use crate::ops::transformer::{activate, normalise_rms};
+
+/// The twin of [`nn::Gelu`].
+#[derive(Module, Debug)]
+#[allow(missing_docs, reason = "they are Burn's")]
+#[non_exhaustive]
+pub struct Gelu {
+    pub approximate: bool,
+}
+
+twin_of!(nn::Gelu => Gelu: approximate);
+
+impl Gelu {
+    /// As Burn's.
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        match self.approximate {
+            true => activate(input, Curve::TanhGelu),
+            false => activate(input, Curve::Gelu),
+        }
+    }
+}
+
+/// The twin of [`nn::RmsNorm`].
+#[derive(Module, Debug)]
+#[allow(missing_docs, reason = "they are Burn's")]
+#[non_exhaustive]
+pub struct RmsNorm {
+    pub gamma: Param<Tensor<1>>,
+    pub epsilon: f64,
+}
+
+twin_of!(nn::RmsNorm => RmsNorm: gamma, epsilon);
+
+impl RmsNorm {
+    /// As Burn's.
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        normalise_rms(input, &self.gamma, self.epsilon)
+    }
+}
