@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use burn::module::Module;
+use burn::tensor::Tensor;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -27,6 +28,7 @@ pub(crate) struct Handover {
     furthest_ranks: Vec<usize>,
     /// Their count of steps.
     pub steps: u64,
+    exchanges: u64,
 }
 
 impl Handover {
@@ -53,6 +55,7 @@ impl Handover {
         Ok(Self {
             membership,
             steps: furthest.map_or(0, |(_, (steps, ..))| *steps),
+            exchanges: furthest.map_or(0, |(_, (_, exchanges, _))| *exchanges),
             furthest_ranks: furthest_ranks.collect(),
         })
     }
@@ -70,7 +73,7 @@ impl Handover {
         progress: &P,
     ) -> Result<Snapshot<M, P>> {
         let (worker, home) = (&job.worker, Path::new(HOME));
-        let mut contents = BTreeMap::<_, Vec<u8>>::new();
+        let (mut contents, mut unfiled) = (BTreeMap::<_, Vec<u8>>::new(), Vec::new());
         let mut pack = || {
             let (packer, mut files) = (Packer::new(job, model)?, Vec::<File>::new());
             if self.furthest_ranks[0] == worker.rank() {
@@ -78,6 +81,8 @@ impl Handover {
             }
             if self.is_behind(worker) {
                 files.extend(packer.share(worker.rank(), true)?);
+                unfiled =
+                    (job.reducer.store()).as_after(self.exchanges, job.reducer.policy(), worker)?;
             } else {
                 files.extend(packer.own_uncompared(worker.rank())?);
             }
@@ -102,6 +107,15 @@ impl Handover {
             read: Box::new(|file| Ok(contents[&file.path].clone())),
             worker,
         };
-        unpack(reader, job, policy, model, self.is_behind(worker))
+        let mut snapshot = unpack(reader, job, policy, model, self.is_behind(worker))?;
+        for (all, own) in snapshot.reducer.residuals.iter_mut().zip(unfiled) {
+            for (all, own) in [
+                (&mut all.sender, own.sender),
+                (&mut all.velocity, own.velocity),
+            ] {
+                *all = all.take().into_iter().chain(own).reduce(Tensor::add);
+            }
+        }
+        Ok(snapshot)
     }
 }

@@ -13,7 +13,7 @@ use crate::ops::flat::{self, Operands};
 ///
 /// A payload is its columns' bytes back to back, and a column's size follows from its length
 /// alone. So the all-reduce can cut and join payloads without knowing the codec.
-pub(crate) trait Codec: Send {
+pub(crate) trait Codec: Send + Sync {
     fn column_bytes(&self, len: usize) -> usize;
 
     /// The values in a block of a tensor of `len`, if the codec cannot take the usual size.

@@ -196,7 +196,12 @@ fn run(summation: Summation, mut supply: Gradients, worker: &Worker) -> Result<S
     );
     let mut reduction = Reduction::new(plan, summation.schedule.clone(), none, summation.weighting);
     let place = (worker.rank(), worker.size());
-    Relay::new(plan, &mut reduction, &mut worker.bulk(), &hosts, place).run(Some(&mut supply))?;
+    let relayed =
+        Relay::new(plan, &mut reduction, &mut worker.bulk(), &hosts, place).run(Some(&mut supply));
+    if let Err(error) = relayed {
+        reduction.leave_in_doubt(plan, &error, |_| {});
+        return Err(error);
+    }
     // Gradients of parameters that were not active would stay in memory until the step.
     reduction.scatter.tensors.fill(None);
     // Another thread commits the sum.

@@ -121,6 +121,31 @@ impl ResidualStore {
         Ok((floats, packed))
     }
 
+    /// This rank's residuals, with no owner's part, as they are once all ranks count so many `exchanges`.
+    /// It is empty if those are not known.
+    pub fn as_after(
+        &self,
+        exchanges: u64,
+        policy: &Policy,
+        worker: &Worker,
+    ) -> Result<Vec<Residual>> {
+        let plan = self.idle(worker)?;
+        let Some(plan) = plan.as_ref() else {
+            return Ok(Vec::new());
+        };
+        let residuals = match exchanges.checked_sub(policy.exchanges) {
+            Some(0) => plan.residuals(),
+            Some(1) => plan.in_doubt.clone().unwrap_or_default(),
+            _ => Vec::new(),
+        };
+        let whole = |(residual, slot): (Residual, _)| Residual {
+            velocity: residual.velocity.clone(),
+            sender: residual.into_unsent(slot, policy.rank),
+            ..Residual::default()
+        };
+        Ok(residuals.into_iter().zip(plan.slots()).map(whole).collect())
+    }
+
     /// For each parameter, the low-rank factor that its next sum starts from.
     pub fn factors(&self, worker: &Worker) -> Result<Flat> {
         Ok(self

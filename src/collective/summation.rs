@@ -423,7 +423,13 @@ impl Summation {
             factoring.project(first.commit(&mut plan), &mut values);
         }
         let mut reduction = Reduction::new(plan, schedule, values, self.weighting);
-        let firsts: Vec<Option<usize>> = worker.open(&relay(plan, &mut reduction, note)?)?;
+        let firsts: Vec<Option<usize>> = match relay(plan, &mut reduction, note) {
+            Ok(notes) => worker.open(&notes)?,
+            Err(error) => {
+                reduction.leave_in_doubt(plan, &error, |after| factoring.move_residuals_on(after));
+                return Err(error);
+            }
+        };
         if let Some(skip) = worker.abort_on_error(Skip::for_non_finite(&firsts, parameters))? {
             work += reduction.take_work();
             work += factoring.abandon();

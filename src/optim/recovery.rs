@@ -18,7 +18,7 @@ impl CompressedOptimizer {
     /// have a new [`rank`](crate::Worker::rank) and [`size`](crate::Worker::size), so split your data again.
     ///
     /// [Declared state](crate::CompressedOptimizerConfig::with_state) goes back to what it was after that step.
-    /// The residuals of the lost ranks are gone, and so are those of a rank that was a step behind.
+    /// The residuals of the lost ranks are gone, and under sharding those of a rank that was a step behind.
     ///
     /// # Errors
     ///

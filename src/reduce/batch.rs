@@ -16,6 +16,7 @@ pub(super) struct Part {
 }
 
 /// Parts that have the same codecs and rail. Every rank has the same parts in it.
+#[derive(Clone)]
 pub(super) struct Batch {
     pub parts: Vec<Part>,
     /// The values that a rank owns of it, on average.

@@ -8,6 +8,7 @@ use super::stripes::Stripes;
 use super::{Residual, Slot};
 use crate::layout::{Columns, Precision};
 
+#[derive(Clone)]
 pub(super) struct Bucket {
     /// The indices of its slots. Only a lone member can have several parts.
     pub members: Vec<usize>,

@@ -134,6 +134,15 @@ impl Factoring {
         self.work
     }
 
+    /// The part of a commit that needs no result.
+    pub fn move_residuals_on(self, plan: &mut SumPlan) {
+        for matrix in self.matrices {
+            let residual = &mut plan.parked[matrix.slot];
+            residual.sender = Some(matrix.values);
+            residual.velocity = matrix.velocity.or(residual.velocity.take());
+        }
+    }
+
     /// Moves the residuals on, and turns the right factors in `results` into their matrices.
     pub fn commit(mut self, plan: &mut SumPlan, results: &mut Vec<Option<Tensor<1>>>) -> Work {
         let start = Instant::now();

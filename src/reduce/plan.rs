@@ -42,6 +42,7 @@ pub(crate) enum Halves {
 }
 
 /// What travels in one message.
+#[derive(Clone)]
 pub(super) struct Wave {
     pub batches: Range<usize>,
     /// The buckets that no earlier wave has a part of. Encoding uses up a bucket's values, so each
@@ -52,6 +53,7 @@ pub(super) struct Wave {
 /// The residuals of the buckets and of the batches.
 type Superseded = (Vec<Option<Stored>>, Vec<Option<Tensor<1>>>);
 
+#[derive(Clone)]
 pub(crate) struct SumPlan {
     /// Those of the tensors, and then a slot for the right factor of each low-rank matrix.
     slots: Vec<Slot>,
@@ -69,6 +71,8 @@ pub(crate) struct SumPlan {
     /// For each slot, the residuals that no bucket or batch holds.
     pub(super) parked: Vec<Residual>,
     superseded: Superseded,
+    /// After a failed sum that other ranks may have finished, the residuals that go with its result.
+    pub in_doubt: Option<Vec<Residual>>,
 }
 
 impl SumPlan {
@@ -102,6 +106,7 @@ impl SumPlan {
             waves: Vec::new(),
             parked: residuals,
             superseded: Superseded::default(),
+            in_doubt: None,
         }
     }
 
@@ -246,6 +251,7 @@ impl SumPlan {
 
     /// Lays the residuals out for `schedule`. Those that lie right already are not copied.
     pub(super) fn arrange(&mut self, schedule: Schedule) {
+        self.in_doubt = None;
         if self.schedule != schedule {
             self.schedule = schedule;
             self.arrange_buckets();

@@ -224,6 +224,33 @@ impl Reduction {
         (results, self.take_work())
     }
 
+    /// For a sum that has failed here, which others may have finished. `plan` notes the residuals that a
+    /// commit would then give, once `rest` has added any that this sum does not hold.
+    pub fn leave_in_doubt(
+        mut self,
+        plan: &mut SumPlan,
+        error: &Error,
+        rest: impl FnOnce(&mut SumPlan),
+    ) {
+        if !matches!(error, Error::Comm(_)) || plan.halves() != Halves::Both {
+            return;
+        }
+        let mut after = plan.clone();
+        for (index, update) in std::mem::take(&mut self.updates).into_iter().enumerate() {
+            after.batches[index].residual = match update {
+                OwnerUpdate::Ready(residual) => residual,
+                OwnerUpdate::SumAgain(stripes) => {
+                    self.add_and_encode(plan, index, stripes).residual
+                }
+            };
+        }
+        for bucket in 0..after.buckets.len() {
+            self.scatter.commit(&mut after, bucket);
+        }
+        rest(&mut after);
+        plan.in_doubt = Some(after.residuals());
+    }
+
     fn commit_batch(&mut self, plan: &mut SumPlan, index: usize) {
         let lacks_own_sums = self.makes_own_sums_again(plan, index);
         let residual = match std::mem::replace(&mut self.updates[index], OwnerUpdate::Ready(None)) {

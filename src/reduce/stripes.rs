@@ -1,13 +1,15 @@
 //! How a bucket's payload is cut among the ranks, in one of the two stages.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::Slot;
 use crate::codec::Codec;
 use crate::layout::Columns;
 
+#[derive(Clone)]
 pub(super) struct Stripes {
-    pub codec: Box<dyn Codec>,
+    pub codec: Arc<dyn Codec>,
     /// For each part, one stripe per rank.
     pub parts: Vec<Vec<Stripe>>,
     /// The length of the bucket's payload.
@@ -67,7 +69,7 @@ impl Stripes {
             bytes = offset(slot.len());
         }
         Self {
-            codec,
+            codec: codec.into(),
             parts,
             bytes,
         }

@@ -7,12 +7,12 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use burn::prelude::*;
-use burn_compress::{BoxError, Checkpoints, Error, TrainingLoop, Worker, run_threads};
+use burn_compress::{BoxError, Checkpoints, Error, Method, TrainingLoop, Worker, run_threads};
 use tempfile::TempDir;
 
 use crate::cluster::{Cluster, Death};
 use crate::job::{Net, STEPS, bits};
-use crate::support::{Bag, adam, assert_close, sgd, small_config};
+use crate::support::{Bag, MatrixBag, adam, assert_close, sgd, small_config};
 
 fn in_parts(folder: &Path) -> TrainingLoop {
     let checkpoints = Checkpoints::new(folder).with_lost_parts(true);
@@ -95,6 +95,75 @@ fn a_rank_may_die_in_any_exchange_up_to_the_last() {
             quiet.as_ref().unwrap(),
             1e-5,
         );
+    }
+}
+
+/// Steps with no gradient bring out what the residuals hold.
+#[test]
+fn a_rank_that_misses_the_last_step_keeps_its_residuals() {
+    let plain = small_config("4bit");
+    for (case, config) in [
+        plain.clone(),
+        plain.clone().with_delay(true),
+        plain.clone().with_local_momentum(0.5),
+        plain.clone().with_method(Method::Updates),
+        plain.with_two_level(true),
+        small_config("lowrank:2"),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        // Returns the steps that the lost rank took part in, and the weights.
+        let run = |after, unreached| {
+            let cluster = Cluster {
+                deaths: vec![Death {
+                    rank: 0,
+                    after,
+                    unreached,
+                }],
+                ..Cluster::of(&[0, 0, 1, 1])
+            };
+            let mut results = cluster.run(|worker, node| {
+                let (mut optim, mut starts) = (sgd(&config, &worker), Vec::new());
+                let model = MatrixBag::new(&[[12, 20], [20, 9]], &Device::flex());
+                let weights = TrainingLoop::new().run(&mut optim, model, 0, |run| {
+                    starts.push(*run.progress());
+                    for step in *run.progress()..40 {
+                        node.arm_if(step == 1);
+                        let mut values = run.model().random_values::<f32>(node.id, step);
+                        if starts.len() > 1 {
+                            values
+                                .iter_mut()
+                                .flatten()
+                                .for_each(|values| values.fill(0.0));
+                        }
+                        run.step(1.0, run.model().gradients(&values), step + 1)?;
+                    }
+                    run.flush(1.0)?;
+                    Ok(run.model().weights().concat())
+                });
+                (starts.get(1).copied(), weights.ok().flatten())
+            });
+            results.remove(1)
+        };
+        // The rank dies a little later each time, until the others count one more step.
+        let first = run(0, None).0;
+        let (after, whole) = (1..)
+            .map(|after| (after, run(after, None)))
+            .find(|(_, own)| own.0 > first)
+            .unwrap();
+        let missed = (0..=after + 1)
+            .map(|after| run(after, Some(1)))
+            .find(|own| own.0 == whole.0);
+        let gaps = missed
+            .unwrap()
+            .1
+            .unwrap()
+            .into_iter()
+            .zip(whole.1.unwrap())
+            .map(|(a, b)| (a - b).abs());
+        let largest = gaps.fold(0.0, f32::max);
+        assert!(largest < 1e-3, "case {case}: {largest}");
     }
 }
 
