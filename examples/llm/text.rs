@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use burn::prelude::*;
 
-use super::models::{Cache, Model};
+use super::models::Model;
 
 pub struct Speeds {
     pub prompt_tokens_per_s: f64,
@@ -25,7 +25,7 @@ pub fn generate(
         len.saturating_add(count) <= context,
         "a prompt of {len} tokens and --tokens {count} are more than the model's {context}"
     );
-    let mut cache = Cache::new(len + count);
+    let mut cache = model.cache(len + count);
     let mut next = |ids: &[u32]| {
         let start = Instant::now();
         let token = model
@@ -60,7 +60,7 @@ pub fn perplexity(model: &Model, ids: &[u32], window: usize) -> Result<f64> {
     let (mut loss, mut count) = (0.0, 0);
     for ids in ids.chunks(window).filter(|ids| ids.len() > 1) {
         let len = ids.len() - 1;
-        let logits = model.logits(&ids[..len], len, &mut Cache::new(len));
+        let logits = model.logits(&ids[..len], len, &mut model.cache(len));
         let targets = Tensor::<1, Int>::from_data(&ids[1..], &logits.device()).unsqueeze_dim(1);
         let shifted = logits.clone() - logits.max_dim(1);
         let chosen = shifted.clone().gather(1, targets);

@@ -2,12 +2,12 @@
 
 use burn::backend::flex::FlexTensor;
 use burn::backend::{Flex, TensorMetadata};
-use burn::tensor::Shape;
+use burn::tensor::{DType, Shape};
 use fearless_simd::Level;
 
 use super::TransformerOps;
 use super::host::HostBackend;
-use crate::kernels::cpu::transformer::{self, Heads, Operands};
+use crate::kernels::cpu::transformer::{self, Floats, Heads, Operands};
 use crate::layout::{Curve, Mask, Scoring};
 
 fn with_whole_rows(tensor: FlexTensor) -> FlexTensor {
@@ -17,14 +17,23 @@ fn with_whole_rows(tensor: FlexTensor) -> FlexTensor {
     }
 }
 
-fn heads_of(tensor: &FlexTensor) -> Heads<'_> {
+fn heads_of<V>(tensor: &FlexTensor, values: V) -> Heads<V> {
     let layout = tensor.layout();
     Heads {
-        values: &tensor.storage()[layout.start_offset()..],
+        values,
         dims: layout.shape().dims(),
         // The stride of an axis of one is never used, and may be anything.
         strides: [0, 1, 2].map(|axis| layout.strides()[axis].max(0) as usize),
     }
+}
+
+fn kept_heads_of(tensor: &FlexTensor) -> Heads<Floats<'_>> {
+    let start = tensor.layout().start_offset();
+    let values = match tensor.dtype() {
+        DType::F16 => Floats::Half(&tensor.storage()[start..]),
+        _ => Floats::Single(&tensor.storage()[start..]),
+    };
+    heads_of(tensor, values)
 }
 
 impl TransformerOps for Flex {
@@ -72,12 +81,15 @@ impl TransformerOps for Flex {
         masks: Vec<Mask>,
         scoring: Scoring,
     ) -> FlexTensor {
-        let tensors = [queries, keys, values].map(with_whole_rows);
-        let [queries, keys, values] = tensors.each_ref().map(heads_of);
+        let [queries, keys, values] = [queries, keys, values].map(with_whole_rows);
+        let queries = heads_of(
+            &queries,
+            &queries.storage()[queries.layout().start_offset()..],
+        );
         let operands = Operands {
             queries,
-            keys,
-            values,
+            keys: kept_heads_of(&keys),
+            values: kept_heads_of(&values),
             masks: &masks,
             scoring,
         };

@@ -4,15 +4,15 @@ use burn::backend::TensorMetadata;
 use burn::tensor::{DType, Element, FloatDType};
 use bytemuck::Pod;
 use fearless_simd::Level;
+use half::bf16;
 use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 
 use super::IntegerOps;
 use super::host::{HostBackend, with_float};
 use crate::kernels::cpu::isa::Cpu;
 use crate::kernels::cpu::matmul::{Codes, Weights, multiply_codes, multiply_floats};
 use crate::kernels::cpu::panels::{self, Panels};
-use crate::kernels::cpu::symmetric;
+use crate::kernels::cpu::{halves, symmetric};
 use crate::layout::{Encoding, Precision, Product, Width};
 
 /// Returns a view and not a copy, so that the panels stay aligned.
@@ -20,29 +20,26 @@ pub(super) fn from_panels<B: HostBackend>(panels: Panels) -> B::Tensor {
     B::int_slice(B::from_vec(panels.words), &[panels.range.into()])
 }
 
-/// Converts whole slices, which `half` does with the CPU's own instructions.
-fn converted<B: HostBackend, H: Element + Pod>(tensor: &B::Tensor, is_widened: bool) -> B::Tensor
-where
-    [H]: HalfFloatSliceExt,
-{
-    let shape = tensor.shape();
-    if is_widened {
-        let mut values = vec![0.0; shape.num_elements()];
-        B::read::<H>(tensor).convert_to_f32_slice(&mut values);
-        return B::shaped(values, shape);
-    }
-    let mut values = vec![H::zeroed(); shape.num_elements()];
-    values.convert_from_f32_slice(&B::read(tensor));
-    B::shaped(values, shape)
+fn converted<B: HostBackend, Old: Element + Pod, New: Element + Pod>(
+    tensor: &B::Tensor,
+    convert: impl FnOnce(&[Old], &mut [New]),
+) -> B::Tensor {
+    let mut values = vec![New::zeroed(); tensor.shape().num_elements()];
+    convert(&B::read(tensor), &mut values);
+    B::shaped(values, tensor.shape())
 }
 
 impl<B: HostBackend> IntegerOps for B {
     fn convert_floats(tensor: B::Tensor, dtype: FloatDType) -> B::Tensor {
         match (tensor.dtype(), dtype) {
-            (DType::F16, FloatDType::F32) => converted::<B, f16>(&tensor, true),
-            (DType::BF16, FloatDType::F32) => converted::<B, bf16>(&tensor, true),
-            (DType::F32, FloatDType::F16) => converted::<B, f16>(&tensor, false),
-            (DType::F32, FloatDType::BF16) => converted::<B, bf16>(&tensor, false),
+            (DType::F16, FloatDType::F32) => converted::<B, _, _>(&tensor, halves::widen),
+            (DType::BF16, FloatDType::F32) => {
+                converted::<B, bf16, _>(&tensor, <[_]>::convert_to_f32_slice)
+            }
+            (DType::F32, FloatDType::F16) => converted::<B, _, _>(&tensor, halves::narrow),
+            (DType::F32, FloatDType::BF16) => converted::<B, _, bf16>(&tensor, |floats, halves| {
+                halves.convert_from_f32_slice(floats)
+            }),
             _ => B::float_cast(tensor, dtype),
         }
     }

@@ -20,6 +20,7 @@ mod top_k;
 pub(crate) mod transformer;
 
 pub(crate) use blocks::BlockWeights;
+pub(crate) use integer::operands::convert;
 pub(crate) use integer::{PackedWeights, check_range, with_input_gradient, with_linear_gradients};
 pub use integer::{SymmetricQuantizer, SymmetricTensor};
 pub use matrix::QuantizedMatrix;

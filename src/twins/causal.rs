@@ -7,6 +7,7 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use super::attention::Keys;
 use super::past::Past;
 use crate::layout::Scoring;
+use crate::ops::convert;
 use crate::ops::transformer::{Attention, Masks, rotate_halves};
 
 /// One layer's keys and values so far, and causal attention to them.
@@ -23,18 +24,40 @@ use crate::ops::transformer::{Attention, Masks, rotate_halves};
 /// assert_eq!(cache.len(), 6);
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct KeyValueCache(Keys);
+pub struct KeyValueCache {
+    kept: Keys,
+    is_half: bool,
+}
 
 impl KeyValueCache {
     /// It has room for so many `positions`, and doubles that whenever it is full.
     pub fn with_capacity(positions: usize) -> Self {
         let [keys, values] = [(); 2].map(|()| Past::with_capacity(positions));
-        Self(Keys { keys, values })
+        Self {
+            kept: Keys { keys, values },
+            is_half: false,
+        }
+    }
+
+    /// Whether a new cache keeps f16, as llama.cpp's does. That halves its memory and speeds up long texts.
+    /// Keys and values are then off by up to 0.05%, and must stay below 65,504.
+    ///
+    /// # Panics
+    ///
+    /// If it has positions already.
+    #[must_use]
+    #[track_caller]
+    pub fn with_half_floats(self, is_half: bool) -> Self {
+        assert!(
+            self.is_empty(),
+            "KeyValueCache: only an empty one can change its type"
+        );
+        Self { is_half, ..self }
     }
 
     /// The positions so far.
     pub fn len(&self) -> usize {
-        self.0.keys.len()
+        self.kept.keys.len()
     }
 
     /// Whether it has no position.
@@ -67,10 +90,13 @@ impl KeyValueCache {
                 (&queries.device(), queries.dtype()),
             );
         }
-        let all = [
-            self.0.keys.append(keys.swap_dims(1, 2)),
-            self.0.values.append(values.swap_dims(1, 2)),
-        ];
+        let stored = |new: Tensor<4>| match self.is_half {
+            true if new.is_autodiff() => new.cast(DType::F16),
+            true => convert(new, DType::F16),
+            false => new,
+        };
+        let [keys, values] = [keys, values].map(|new| stored(new).swap_dims(1, 2));
+        let all = [self.kept.keys.append(keys), self.kept.values.append(values)];
         let attention = Attention {
             dropout: None,
             scoring: Scoring::CAUSAL,

@@ -28,7 +28,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use self::models::{Cache, Model, Precision, Weights};
+use self::models::{Model, Precision, Weights};
 use self::pooling::Pooling;
 use crate::block_reference::assert_within;
 use crate::support::{assert_mentions, fixture, values};
@@ -78,7 +78,8 @@ fn load(folder: &TempDir) -> anyhow::Result<Model> {
 
 fn last_logits(model: anyhow::Result<Model>) -> Vec<f32> {
     let ids = tiny("llama").1.ids;
-    values(model.unwrap().logits(&ids, 1, &mut Cache::new(ids.len())))
+    let model = model.unwrap();
+    values(model.logits(&ids, 1, &mut model.cache(ids.len())))
 }
 
 #[test]
@@ -97,7 +98,7 @@ fn language_models() {
             |precision| Model::load(&folder, Weights::Folder(precision), &Device::flex()).unwrap();
         // Several tokens on an empty cache, several on a used one, and one.
         let logits = |model: &Model| {
-            let (mut cache, len) = (Cache::new(ids.len()), ids.len());
+            let (mut cache, len) = (model.cache(ids.len()), ids.len());
             model.logits(&ids[..len - 3], 1, &mut cache);
             let parts = [&ids[len - 3..len - 1], &ids[len - 1..]];
             parts

@@ -64,16 +64,20 @@ fn a_cache_attends_as_plain_loops_do(device: &Device) {
         let len = pieces.iter().sum();
         let all = [(heads, 1), (shared, 2), (shared, 3)]
             .map(|(heads, seed)| input([batch, len, heads, width], seed, device) * 2.0);
-        let mut cache = KeyValueCache::with_capacity([0, 30][case % 2]);
-        let contexts = pieces.iter().map(|&count| {
-            let first = cache.len();
-            let [queries, keys, new] = all
-                .clone()
-                .map(|all| all.slice(s![.., first..first + count]));
-            cache.attend(queries, keys, new)
-        });
-        let contexts = flat(Tensor::cat(contexts.collect(), 1));
-        assert_within(&contexts, &plain_attention(&all), 1e-5);
+        let expected = plain_attention(&all);
+        for (is_half, tolerance) in [(false, 1e-5), (true, 1e-3)] {
+            let mut cache = KeyValueCache::with_capacity([0, 30][case % 2])
+                .with_half_floats(is_half && device.supports_dtype(DType::F16));
+            let contexts = pieces.iter().map(|&count| {
+                let first = cache.len();
+                let [queries, keys, new] = all
+                    .clone()
+                    .map(|all| all.slice(s![.., first..first + count]));
+                cache.attend(queries, keys, new)
+            });
+            let contexts = flat(Tensor::cat(contexts.collect(), 1));
+            assert_within(&contexts, &expected, tolerance);
+        }
     }
 }
 

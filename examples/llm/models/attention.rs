@@ -6,14 +6,14 @@ use burn_compress::twins::KeyValueCache;
 /// The keys and values of the tokens so far.
 pub struct Cache {
     layers: Vec<KeyValueCache>,
-    capacity: usize,
+    empty: KeyValueCache,
 }
 
 impl Cache {
-    pub fn new(capacity: usize) -> Self {
+    pub(super) fn new(capacity: usize, is_half: bool) -> Self {
         Self {
             layers: Vec::new(),
-            capacity,
+            empty: KeyValueCache::with_capacity(capacity).with_half_floats(is_half),
         }
     }
 
@@ -22,7 +22,7 @@ impl Cache {
     }
 
     pub(super) fn layers(&mut self, count: usize) -> &mut [KeyValueCache] {
-        (self.layers).resize(count, KeyValueCache::with_capacity(self.capacity));
+        self.layers.resize(count, self.empty.clone());
         &mut self.layers
     }
 }

@@ -9,12 +9,13 @@ use std::path::Path;
 
 use anyhow::Result;
 use burn::prelude::*;
+use burn::tensor::DType;
 use burn_compress::LinearPrecision::Int8Rotated;
 use burn_compress::twins::{LayerError, Plan, load_frozen};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-pub use self::attention::Cache;
+use self::attention::Cache;
 use self::generation::Generation;
 use self::gpt2::{Gpt2, Gpt2Config};
 use self::llama::{Llama, LlamaConfig};
@@ -91,6 +92,7 @@ pub struct Model {
     network: Network,
     int4_plan: Plan,
     device: Device,
+    is_rounded: bool,
     pub vocabulary: usize,
     /// The most tokens in a sequence.
     pub context: usize,
@@ -130,6 +132,7 @@ impl Model {
             network,
             int4_plan,
             device: device.clone(),
+            is_rounded: !matches!(weights, Weights::Folder(Precision::F32)),
             vocabulary,
             context,
             generation,
@@ -147,6 +150,14 @@ impl Model {
         pretrained::weight_bytes(&self.network)
     }
 
+    /// For so many tokens. Beside rounded weights, half floats add next to nothing to the error.
+    pub fn cache(&self, capacity: usize) -> Cache {
+        Cache::new(
+            capacity,
+            self.is_rounded && self.device.supports_dtype(DType::F16),
+        )
+    }
+
     /// Adds `ids` to `cache`. Returns a row of logits for each of the `last` of them.
     pub fn logits(&self, ids: &[u32], last: usize, cache: &mut Cache) -> Tensor<2> {
         self.network.logits(ids_on(ids, &self.device), last, cache)
@@ -157,7 +168,7 @@ impl Model {
         let plan = precision.plan(&self.int4_plan);
         let (len, ids) = (ids.len(), ids_on(ids, &self.device));
         Ok(plan.errors(&self.network, |network| {
-            network.logits(ids, len, &mut Cache::new(len))
+            network.logits(ids, len, &mut self.cache(len))
         })?)
     }
 }

@@ -29,7 +29,7 @@ pub(crate) trait TransformerOps: Backend {
     fn rotate_halves(values: FloatTensor<Self>, turns: FloatTensor<Self>) -> FloatTensor<Self>;
 
     /// From `[batch, heads, positions, width]` to `[batch, positions, heads * width]`. Keys and values
-    /// may have fewer heads.
+    /// may have fewer heads, and may be f16.
     fn attend(
         queries: FloatTensor<Self>,
         keys: FloatTensor<Self>,

@@ -9,6 +9,7 @@ pub(crate) mod bf16;
 pub(crate) mod blocks;
 pub(crate) mod dense;
 mod hadamard;
+pub(crate) mod halves;
 mod interleave;
 pub(crate) mod isa;
 mod levels;

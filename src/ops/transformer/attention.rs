@@ -3,10 +3,13 @@
 use std::ops::Range;
 
 use burn::nn::Dropout;
+#[cfg(feature = "flex")]
+use burn::tensor::DType;
 use burn::tensor::activation::{quiet_softmax, softmax};
 use burn::tensor::{Bool, Int, Tensor};
 
 use crate::layout::Scoring;
+use crate::ops::flat::cast;
 
 /// In Burn's ops, the queries go in bands of about so many scores.
 const MOST_SCORES: usize = 1 << 24;
@@ -72,12 +75,14 @@ impl Attention<'_> {
     pub fn context(&self, queries: Tensor<4>, keys: [Tensor<4>; 2], masks: &Masks) -> Tensor<3> {
         let ([batch, heads, len, _], seen) = (queries.dims(), self.check(&queries, &keys, masks));
         #[cfg(feature = "flex")]
-        if [&queries, &keys[0], &keys[1]]
-            .into_iter()
-            .all(super::has_kernels)
+        if super::has_kernels(&queries)
+            && keys.iter().all(|kept| {
+                super::is_plain_flex(kept) && [DType::F32, DType::F16].contains(&kept.dtype())
+            })
         {
             return self.by_kernel(queries, keys, masks);
         }
+        let keys = keys.map(|kept| cast(kept, queries.dtype()));
         let band = (MOST_SCORES / (batch * heads * seen).max(1)).max(1);
         // A backward pass would keep every band.
         if len <= band || queries.is_autodiff() {

@@ -5,16 +5,21 @@ mod attention;
 mod groups;
 mod rows;
 
+#[cfg(feature = "flex")]
+use burn::{backend::DispatchDevice, tensor::DType, tensor::Tensor};
+
 pub(crate) use attention::{Attention, Masks};
 pub(crate) use groups::in_groups_of_sequences;
 pub(crate) use rows::{activate, activate_and_multiply, normalise_rms, rotate_halves};
 
 #[cfg(feature = "flex")]
-fn has_kernels<const D: usize>(tensor: &burn::tensor::Tensor<D>) -> bool {
-    matches!(
-        tensor.device().as_dispatch(),
-        burn::backend::DispatchDevice::Flex(_)
-    ) && !tensor.is_autodiff()
-        && tensor.dtype() == burn::tensor::DType::F32
+fn has_kernels<const D: usize>(tensor: &Tensor<D>) -> bool {
+    tensor.dtype() == DType::F32 && is_plain_flex(tensor)
+}
+
+#[cfg(feature = "flex")]
+fn is_plain_flex<const D: usize>(tensor: &Tensor<D>) -> bool {
+    matches!(tensor.device().as_dispatch(), DispatchDevice::Flex(_))
+        && !tensor.is_autodiff()
         && !tensor.dims().contains(&0)
 }

@@ -6,56 +6,122 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use fearless_simd::Level;
+use half::f16;
 
 use super::{few_queries, many_queries};
-use crate::kernels::cpu::tasks;
+use crate::kernels::cpu::prefetch::prefetch;
+use crate::kernels::cpu::{halves, tasks};
 use crate::layout::{Mask, Scoring};
+
+/// The floats in a cache line.
+const LINE: usize = 16;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Floats<'a> {
+    Single(&'a [f32]),
+    Half(&'a [f16]),
+}
 
 /// A view of `[batch, heads, positions, width]`, whose last axis has no gaps.
 #[derive(Clone, Copy)]
-pub(crate) struct Heads<'a> {
-    pub values: &'a [f32],
+pub(crate) struct Heads<V> {
+    pub values: V,
     pub dims: [usize; 4],
     pub strides: [usize; 3],
 }
 
-impl<'a> Heads<'a> {
+impl<V> Heads<V> {
     #[inline(always)]
-    pub(super) fn head(self, sequence: usize, head: usize) -> Head<'a> {
-        Head {
-            values: &self.values[sequence * self.strides[0] + head * self.strides[1]..],
-            stride: self.strides[2],
-            width: self.dims[3],
+    fn start_of(&self, (sequence, head): (usize, usize), position: usize) -> usize {
+        sequence * self.strides[0] + head * self.strides[1] + position * self.strides[2]
+    }
+}
+
+impl<'a> Heads<&'a [f32]> {
+    /// `head` is a sequence and one of its heads.
+    #[inline(always)]
+    pub(super) fn at(&self, head: (usize, usize), position: usize) -> &'a [f32] {
+        &self.values[self.start_of(head, position)..][..self.dims[3]]
+    }
+}
+
+impl<'a> Heads<Floats<'a>> {
+    /// Half floats are widened into `scratch`.
+    #[inline(always)]
+    pub(super) fn block<'b>(
+        &self,
+        head: (usize, usize),
+        positions: Range<usize>,
+        scratch: &'b mut Vec<f32>,
+    ) -> Block<'b>
+    where
+        'a: 'b,
+    {
+        let (start, stride, width) = (
+            self.start_of(head, positions.start),
+            self.strides[2],
+            self.dims[3],
+        );
+        let (values, stride) = match self.values {
+            Floats::Single(values) => (&values[start..], stride),
+            Floats::Half(values) => {
+                let len = positions.len() * width;
+                scratch.resize((len + LINE).max(scratch.len()), 0.0);
+                let skipped = scratch
+                    .as_ptr()
+                    .align_offset(LINE * size_of::<f32>())
+                    .min(LINE);
+                let (floats, piece) = (
+                    &mut scratch[skipped..][..len],
+                    if stride == width { len } else { width },
+                );
+                for (index, floats) in floats.chunks_mut(piece).enumerate() {
+                    halves::widen(&values[start + index * stride..][..piece], floats);
+                }
+                (&*floats, width)
+            }
+        };
+        Block { values, stride }
+    }
+
+    /// The positions need not exist. Only heads that lie in one piece, as in a cache, are asked for.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, head: (usize, usize), positions: Range<usize>) {
+        let (first, size) = match self.values {
+            Floats::Single(values) => (values.as_ptr().cast::<u8>(), size_of::<f32>()),
+            Floats::Half(values) => (values.as_ptr().cast(), size_of::<f16>()),
+        };
+        let start = first.wrapping_add(size * self.start_of(head, positions.start));
+        if self.strides[2] == self.dims[3] {
+            for offset in
+                (0..size * self.dims[3] * positions.len()).step_by(LINE * size_of::<f32>())
+            {
+                prefetch(start.wrapping_add(offset));
+            }
         }
     }
 }
 
+/// The keys or the values of neighbouring positions.
 #[derive(Clone, Copy)]
-pub(super) struct Head<'a> {
+pub(super) struct Block<'a> {
     values: &'a [f32],
-    pub stride: usize,
-    width: usize,
+    stride: usize,
 }
 
-impl<'a> Head<'a> {
+impl<'a> Block<'a> {
     #[inline(always)]
-    pub fn at(self, position: usize) -> &'a [f32] {
-        &self.values[position * self.stride..][..self.width]
-    }
-
-    /// Everything from one value on.
-    #[inline(always)]
-    pub fn from(self, position: usize, column: usize) -> &'a [f32] {
-        &self.values[position * self.stride + column..]
+    pub fn at(self, position: usize, columns: Range<usize>) -> &'a [f32] {
+        &self.values[position * self.stride + columns.start..][..columns.len()]
     }
 }
 
 /// Neighbouring heads of queries may share a head of keys and values. No size is zero.
 #[derive(Clone, Copy)]
 pub(crate) struct Operands<'a> {
-    pub queries: Heads<'a>,
-    pub keys: Heads<'a>,
-    pub values: Heads<'a>,
+    pub queries: Heads<&'a [f32]>,
+    pub keys: Heads<Floats<'a>>,
+    pub values: Heads<Floats<'a>>,
     pub masks: &'a [Mask],
     pub scoring: Scoring,
 }

@@ -6,9 +6,8 @@ use std::ops::Range;
 
 use fearless_simd::{Level, dispatch, f32x16, prelude::*};
 
-use super::attention::Operands;
+use super::attention::{Block, Operands};
 use super::exp::exp2;
-use crate::kernels::cpu::prefetch::prefetch;
 use crate::kernels::cpu::tasks;
 
 const LANES: usize = 16;
@@ -16,7 +15,7 @@ const LANES: usize = 16;
 const MOST_QUERIES: usize = 8;
 const RUN: usize = 256;
 /// How many keys ahead memory is asked for.
-const AHEAD: usize = 16;
+const AHEAD: usize = 48;
 
 pub(super) fn suits(operands: &Operands) -> bool {
     let [.., len, width] = operands.queries.dims;
@@ -98,31 +97,34 @@ fn attend_run<S: Simd>(
     sums: &mut [f32],
 ) -> [Weights; MOST_QUERIES] {
     let (group, width) = (operands.group(), operands.queries.dims[3]);
-    let [keys, values] =
-        [operands.keys, operands.values].map(|all| all.head(sequence, shared_head));
+    let (head, mut widened) = ((sequence, shared_head), Vec::new());
     let (count, zero) = (sums.len() / width, f32x16::splat(simd, 0.0));
-    let mut queries = [&[][..]; MOST_QUERIES];
+    let (mut queries, scale) = ([&[][..]; MOST_QUERIES], operands.scale());
     for query in 0..count {
-        let head = operands
+        let own = (sequence, shared_head * group + query % group);
+        queries[query] = operands
             .queries
-            .head(sequence, shared_head * group + query % group);
-        queries[query] = head.at(query / group).as_chunks::<LANES>().0;
+            .at(own, query / group)
+            .as_chunks::<LANES>()
+            .0;
     }
+    let blocks = (run.clone().step_by(LANES)).map(|first| first..run.end.min(first + LANES));
 
-    let mut scores = [[f32::NEG_INFINITY; RUN]; MOST_QUERIES];
-    for (index, key) in run.clone().enumerate() {
-        let row = keys.at(key).as_chunks::<LANES>().0;
-        for (chunk, coming) in row.iter().zip(values.at(key).as_chunks::<LANES>().0) {
-            prefetch(chunk.as_ptr().wrapping_add(AHEAD * keys.stride));
-            prefetch(coming.as_ptr());
+    let mut scores = [[0.0; RUN]; MOST_QUERIES];
+    operands
+        .keys
+        .prefetch(head, run.start..run.end.min(run.start + AHEAD));
+    for block in blocks.clone() {
+        match block.start + AHEAD {
+            first if first < run.end => operands.keys.prefetch(head, first..first + LANES),
+            first => operands
+                .values
+                .prefetch(head, first - run.len()..first - run.len() + LANES),
         }
+        let keys = operands.keys.block(head, block.clone(), &mut widened);
         for (query, scores) in queries[..count].iter().zip(&mut scores) {
-            let mut sum = zero;
-            for (query, key) in query.iter().zip(row) {
-                sum = f32x16::load_array_ref(simd, query)
-                    .mul_add_precise(f32x16::load_array_ref(simd, key), sum);
-            }
-            scores[index] = sum.reduce_sum() * operands.scale();
+            let scores = &mut scores[block.start - run.start..][..LANES];
+            (products(simd, query, keys, block.len()) * scale).store_slice(scores);
         }
     }
 
@@ -142,7 +144,7 @@ fn attend_run<S: Simd>(
             }
         }
         let seen = operands.seen_by(query / group).clamp(run.start, run.end) - run.start;
-        scores[seen..run.len()].fill(f32::NEG_INFINITY);
+        scores[seen..run.len().next_multiple_of(LANES)].fill(f32::NEG_INFINITY);
         let chunks = &mut scores.as_chunks_mut::<LANES>().0[..run.len().div_ceil(LANES)];
         let (mut largest, mut total) = (f32x16::splat(simd, f32::MIN), zero);
         for chunk in &*chunks {
@@ -158,39 +160,75 @@ fn attend_run<S: Simd>(
         weights[query] = Weights { largest, total };
     }
 
-    for (sums, scores) in sums.chunks_mut(width).zip(&scores) {
-        let (tiles, rest) = sums.as_chunks_mut::<LANES>().0.as_chunks_mut::<4>();
-        let (scores, stride) = (&scores[..run.len()], values.stride);
-        for (tile, sums) in tiles.iter_mut().enumerate() {
-            add_values(
-                simd,
-                sums,
-                (values.from(run.start, 4 * LANES * tile), stride),
-                scores,
-            );
+    for block in blocks {
+        if block.start + AHEAD < run.end {
+            operands
+                .values
+                .prefetch(head, block.start + AHEAD..block.end + AHEAD);
         }
-        for (chunk, sums) in (4 * tiles.len()..).zip(rest.as_chunks_mut::<1>().0) {
-            add_values(
-                simd,
-                sums,
-                (values.from(run.start, LANES * chunk), stride),
-                scores,
-            );
+        let values = operands.values.block(head, block.clone(), &mut widened);
+        for (sums, scores) in sums.chunks_mut(width).zip(&scores) {
+            let (tiles, rest) = sums.as_chunks_mut::<LANES>().0.as_chunks_mut::<4>();
+            let scores = &scores[block.start - run.start..][..block.len()];
+            for (tile, sums) in tiles.iter_mut().enumerate() {
+                add_values(simd, sums, (values, 4 * LANES * tile), scores);
+            }
+            for (chunk, sums) in (4 * tiles.len()..).zip(rest.as_chunks_mut::<1>().0) {
+                add_values(simd, sums, (values, LANES * chunk), scores);
+            }
         }
     }
     weights
 }
 
+/// A lane for each of `count` keys. The other lanes repeat the last.
+#[inline(always)]
+fn products<S: Simd>(simd: S, query: &[[f32; LANES]], keys: Block, count: usize) -> f32x16<S> {
+    let mut quarters = [f32x16::splat(simd, 0.0); 4];
+    for quarter in 0..4 {
+        let (mut rows, mut sums) = ([query; 4], [f32x16::splat(simd, 0.0); 4]);
+        for key in 0..4 {
+            let row = keys.at((4 * quarter + key).min(count - 1), 0..query.len() * LANES);
+            rows[key] = &row.as_chunks().0[..query.len()];
+        }
+        for chunk in 0..query.len() {
+            let query = f32x16::load_array_ref(simd, &query[chunk]);
+            for key in 0..4 {
+                sums[key] = query
+                    .mul_add_precise(f32x16::load_array_ref(simd, &rows[key][chunk]), sums[key]);
+            }
+        }
+        quarters[quarter] = sums_of_fours(sums);
+    }
+    sums_of_fours(quarters)
+}
+
+/// Adds every four neighbouring lanes, in the order of the vectors.
+#[inline(always)]
+fn sums_of_fours<S: Simd>([a, b, c, d]: [f32x16<S>; 4]) -> f32x16<S> {
+    let (left, right) = (
+        a.unzip_low(b) + a.unzip_high(b),
+        c.unzip_low(d) + c.unzip_high(d),
+    );
+    left.unzip_low(right) + left.unzip_high(right)
+}
+
+/// `sums` are of the columns from `first` on.
 #[inline(always)]
 fn add_values<S: Simd, const CHUNKS: usize>(
     simd: S,
     sums: &mut [[f32; LANES]; CHUNKS],
-    (values, stride): (&[f32], usize),
+    (values, first): (Block, usize),
     weights: &[f32],
 ) {
     let mut running = [f32x16::splat(simd, 0.0); CHUNKS];
+    for chunk in 0..CHUNKS {
+        running[chunk] = f32x16::load_array_ref(simd, &sums[chunk]);
+    }
     for (key, &weight) in weights.iter().enumerate() {
-        let row = values[key * stride..][..CHUNKS * LANES].as_chunks().0;
+        let row = values.at(key, first..first + CHUNKS * LANES)[..CHUNKS * LANES]
+            .as_chunks()
+            .0;
         for chunk in 0..CHUNKS {
             running[chunk] =
                 f32x16::load_array_ref(simd, &row[chunk]).mul_add_precise(weight, running[chunk]);

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use fearless_simd::{Level, dispatch, f32x16, prelude::*};
 
-use super::attention::{Head, Operands};
+use super::attention::{Block, Operands};
 use super::exp::{LEAST_EXPONENT, exp2};
 use crate::kernels::cpu::tasks;
 use crate::kernels::cpu::vector::{chunk_of, store_chunk};
@@ -126,10 +126,8 @@ fn attend_tile<S: Simd, const N: usize>(
     let (mut positions, mut rows) = ([0; MOST_VECTORS * LANES], [&[][..]; MOST_VECTORS * LANES]);
     for (query, (position, head)) in places_from(queries.start, group).take(count).enumerate() {
         positions[query] = task.first_position + position;
-        let head = operands
-            .queries
-            .head(task.sequence, task.shared_head * group + head);
-        rows[query] = head.at(positions[query]);
+        let head = (task.sequence, task.shared_head * group + head);
+        rows[query] = operands.queries.at(head, positions[query]);
     }
     let (positions, zero) = (&positions[..count], f32x16::splat(simd, 0.0));
     for (vector, rows) in rows[..count].chunks(LANES).enumerate() {
@@ -145,8 +143,7 @@ fn attend_tile<S: Simd, const N: usize>(
     }
     sums.fill([zero; N]);
 
-    let [keys, values] =
-        [operands.keys, operands.values].map(|all| all.head(task.sequence, task.shared_head));
+    let (head, mut widened) = ((task.sequence, task.shared_head), Vec::new());
     let (largest, total) = operands.start();
     let mut softmax = Softmax {
         largest: [f32x16::splat(simd, largest); N],
@@ -160,26 +157,18 @@ fn attend_tile<S: Simd, const N: usize>(
         {
             continue;
         }
-        score(keys, block.clone(), columns, scores);
+        let keys = operands.keys.block(head, block.clone(), &mut widened);
+        score(keys, block.len(), columns, scores);
         let scores = &mut scores[..block.len()];
-        hide(operands, (task.sequence, positions), block, scores);
+        hide(operands, (task.sequence, positions), block.clone(), scores);
         let decays = softmax.turn_into_weights(scores);
+        let values = operands.values.block(head, block, &mut widened);
         let (tiled, rest) = sums.as_chunks_mut::<DEPTH>();
         for (tile, sums) in tiled.iter_mut().enumerate() {
-            add_values(
-                sums,
-                decays,
-                (values.from(first, tile * DEPTH), values.stride),
-                scores,
-            );
+            add_values(sums, decays, (values, tile * DEPTH), scores);
         }
         for (column, sums) in (DEPTH * tiled.len()..).zip(rest.as_chunks_mut::<1>().0) {
-            add_values(
-                sums,
-                decays,
-                (values.from(first, column), values.stride),
-                scores,
-            );
+            add_values(sums, decays, (values, column), scores);
         }
     }
 
@@ -205,16 +194,19 @@ fn attend_tile<S: Simd, const N: usize>(
 /// `columns` has the queries, with a line for each place in a key.
 #[inline(always)]
 fn score<S: Simd, const N: usize>(
-    keys: Head,
-    block: Range<usize>,
+    keys: Block,
+    count: usize,
     columns: &[Line<S, N>],
     scores: &mut [Line<S, N>],
 ) {
-    let (simd, last) = (columns[0][0].simd, block.end - 1);
-    for (first, scores) in block.step_by(DEPTH).zip(scores.as_chunks_mut::<DEPTH>().0) {
+    let (simd, last) = (columns[0][0].simd, count - 1);
+    for (first, scores) in (0..count)
+        .step_by(DEPTH)
+        .zip(scores.as_chunks_mut::<DEPTH>().0)
+    {
         let mut rows = [&[][..]; DEPTH];
         for key in 0..DEPTH {
-            rows[key] = &keys.at(last.min(first + key))[..columns.len()];
+            rows[key] = keys.at(last.min(first + key), 0..columns.len());
         }
         let mut sums = [[f32x16::splat(simd, 0.0); N]; DEPTH];
         for place in 0..columns.len() {
@@ -317,12 +309,12 @@ impl<S: Simd, const N: usize> Softmax<S, N> {
     }
 }
 
-/// `values` starts at the first key's part of these columns, and has the next key's a stride further on.
+/// `sums` are of the columns from `first` on.
 #[inline(always)]
 fn add_values<S: Simd, const N: usize, const COLUMNS: usize>(
     sums: &mut [Line<S, N>; COLUMNS],
     decays: Line<S, N>,
-    (values, stride): (&[f32], usize),
+    (values, first): (Block, usize),
     weights: &[Line<S, N>],
 ) {
     let mut running = *sums;
@@ -332,7 +324,7 @@ fn add_values<S: Simd, const N: usize, const COLUMNS: usize>(
         }
     }
     for (key, weights) in weights.iter().enumerate() {
-        let row = &values[key * stride..][..COLUMNS];
+        let row = &values.at(key, first..first + COLUMNS)[..COLUMNS];
         for column in 0..COLUMNS {
             for vector in 0..N {
                 running[column][vector] =

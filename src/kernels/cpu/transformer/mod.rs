@@ -13,5 +13,5 @@ mod rows;
 mod tests;
 
 pub(crate) use activation::activate;
-pub(crate) use attention::{Heads, Operands, attend};
+pub(crate) use attention::{Floats, Heads, Operands, attend};
 pub(crate) use rows::{normalise_rms, rotate_halves};

@@ -2,7 +2,7 @@
 
 use fearless_simd::Level;
 
-use super::{Heads, Operands, activate, attend, normalise_rms};
+use super::{Floats, Heads, Operands, activate, attend, normalise_rms};
 use crate::kernels::cpu::tests::supported_levels;
 use crate::layout::{Curve, Mask, Scoring};
 
@@ -10,6 +10,14 @@ fn wavy(len: usize, step: f32) -> Vec<f32> {
     (0..len)
         .map(|index| 3.0 * (index as f32 * step).sin())
         .collect()
+}
+
+fn heads<V>(values: V, [heads, len, width]: [usize; 3]) -> Heads<V> {
+    Heads {
+        values,
+        dims: [1, heads, len, width],
+        strides: [0, len * width, width],
+    }
 }
 
 fn assert_alike(run: impl Fn(Level) -> Vec<f32>) {
@@ -23,16 +31,11 @@ fn assert_alike(run: impl Fn(Level) -> Vec<f32>) {
 fn attention_has_the_same_bits_on_every_instruction_set() {
     for (len, keys, width) in [(1, 270, 16), (58, 70, 5)] {
         let [queries, all] = [wavy(2 * len * width, 0.7), wavy(keys * width, 1.3)];
-        let heads = |values, heads, len| Heads {
-            values,
-            dims: [1, heads, len, width],
-            strides: [0, len * width, width],
-        };
         let is_hidden = (0..len * keys).map(|index| index % keys > 40 + index / keys);
         let operands = Operands {
-            queries: heads(&queries, 2, len),
-            keys: heads(&all, 1, keys),
-            values: heads(&all, 1, keys),
+            queries: heads(&queries[..], [2, len, width]),
+            keys: heads(Floats::Single(&all), [1, keys, width]),
+            values: heads(Floats::Single(&all), [1, keys, width]),
             masks: &[Mask {
                 is_hidden: is_hidden.collect(),
                 dims: [1, len, keys],
