@@ -10,7 +10,9 @@ use burn_compress::run_threads;
 use training::models::Mlp;
 
 const WORKERS: usize = 2;
-const CASES: [&str; 7] = ["local", "none", "bf16", "4bit", "signs", "1bit", "topk"];
+const CASES: [&str; 8] = [
+    "local", "none", "bf16", "scaled4", "4bit", "signs", "1bit", "topk",
+];
 const ROUNDS: usize = 4;
 
 fn main() {

@@ -81,13 +81,13 @@ int main(int, char **arguments) {
     llama_model *model = llama_model_load_from_file(arguments[2], loading);
     if (!model) return 1;
     auto settings = llama_context_default_params();
-    settings.n_ctx = WINDOW;
+    std::vector<llama_token> ids(std::istream_iterator<llama_token>(std::cin), {});
+    settings.n_ctx = settings.n_batch = command == "speed" ? ids.size() + std::stoi(arguments[4]) : WINDOW;
     settings.n_threads = settings.n_threads_batch = std::stoi(arguments[3]);
     bool is_flash = command == "speed" && std::stoi(arguments[5]);
     settings.flash_attn_type = is_flash ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     llama_context *context = llama_init_from_model(model, settings);
     int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
-    std::vector<llama_token> ids(std::istream_iterator<llama_token>(std::cin), {});
 
     std::cout << "{\"weight_bytes\": " << llama_model_size(model) << ", ";
     if (command == "speed") {
