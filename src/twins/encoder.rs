@@ -1,4 +1,5 @@
 use burn::module::Module;
+use burn::nn::activation::Activation;
 use burn::nn::{Dropout, LayerNorm, transformer};
 use burn::tensor::{Bool, Tensor};
 
@@ -94,7 +95,8 @@ impl TransformerEncoder {
         let through_layers = |x, Masks { pad, attn }| {
             (self.layers.iter()).fold(x, |x, layer| layer.forward(x, pad.clone(), attn.clone()))
         };
-        in_groups_of_sequences(input.tensor, input.masks, through_layers)
+        let are_frozen = self.layers.iter().all(TransformerEncoderLayer::is_frozen);
+        in_groups_of_sequences(input.tensor, input.masks, are_frozen, through_layers)
     }
 
     /// Takes the whole sequence so far, and computes only the positions that `cache` lacks.
@@ -157,6 +159,20 @@ impl TransformerEncoderLayer {
         });
         let x = residual.add(x, [&self.norm_1, &self.norm_2], |x| self.pwff.forward(x));
         cache.outputs.append(x)
+    }
+
+    fn is_frozen(&self) -> bool {
+        let (mha, pwff) = (&self.mha, &self.pwff);
+        let layers = [
+            &mha.query,
+            &mha.key,
+            &mha.value,
+            &mha.output,
+            &pwff.linear_inner,
+            &pwff.linear_outer,
+        ];
+        layers.iter().all(|layer| layer.weight().is_none())
+            && !matches!(pwff.activation, Activation::SwiGlu(_))
     }
 }
 
