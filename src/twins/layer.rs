@@ -28,7 +28,8 @@ pub(super) struct Layer {
     pub adapter: Option<LoraAdapter>,
     /// How files hold the float weights, which frozen weights do not record either.
     pub is_column_major: bool,
-    /// Whether the weights were drawn for want of a load. Any mapper, such as a loader or an optimizer, ends that.
+    /// Whether the weights are lazy, or were drawn for want of a load. A mapper that leaves them with
+    /// values, as a loader or an optimizer does, ends that.
     pub is_random: bool,
 }
 
@@ -133,7 +134,7 @@ impl Layer {
             context: weights.floats().weight.lazy_device(),
             is_table: weights.is_table(),
             is_column_major: is_column_major(&weights.floats().weight),
-            is_random: false,
+            is_random: !weights.floats().weight.is_initialized(),
             form: Form::Floats(weights, Mode::Rounded),
             adapter: None,
         }
@@ -330,7 +331,6 @@ impl Module for Layer {
         if let Some(replacement) = replacement_layer() {
             return replacement;
         }
-        self.is_random = false;
         self.form = match self.form {
             Form::Floats(weights, Mode::Awaited) => map_awaited(weights, mapper),
             Form::Floats(weights, mode) => Form::Floats(weights.map(mapper), mode),
@@ -339,6 +339,7 @@ impl Module for Layer {
                 float_type.map(|zero| map_field(mapper, FLOAT_TYPE, zero)),
             ),
         };
+        self.is_random = matches!(&self.form, Form::Floats(weights, _) if !weights.floats().weight.is_initialized());
         if let Some(adapter) = self.adapter {
             mapper.enter_module(WEIGHT[0], WEIGHT[1]);
             mapper.enter_module(ADAPTER[0], ADAPTER[1]);

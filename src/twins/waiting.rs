@@ -8,8 +8,7 @@ use crate::{Error, Result};
 
 /// Whether the layer has no weights yet, or is known to have random ones.
 pub(super) fn is_new(layer: &Layer) -> bool {
-    let is_lazy = matches!(&layer.form, Form::Floats(weights, _) if !weights.floats().weight.is_initialized());
-    is_lazy || layer.is_random || is_awaited(layer)
+    layer.is_random || is_awaited(layer)
 }
 
 /// In a model that is all new, the load is still to come. One that waits for it must have frozen a layer.

@@ -338,6 +338,12 @@ fn a_new_head_trains_and_is_never_frozen_at_random_weights() {
         add_lora(&mut Headed::awaiting(&device), &lora).unwrap_err(),
         &words,
     );
+    let drawn = Headed::loaded(&device, |_| {});
+    drawn.logits();
+    for mut model in [drawn, Headed::loaded(&device, |_| {}).valid()] {
+        assert_mentions(add_lora(&mut model, &lora).unwrap_err(), &words);
+        assert_mentions(Plan::default().freeze(&mut model).unwrap_err(), &words);
+    }
     let mut plain_head = (
         frozen(Model::filled(&device)),
         LinearConfig::new(9, 3).init(&device),
@@ -597,4 +603,27 @@ fn column_major_layers_thaw_and_take_a_whole_module() {
         1e-6,
     );
     assert!(loaded.train().1.weight.is_require_grad());
+}
+
+#[test]
+fn adapters_keep_the_statistics_of_a_norm_that_does_not_train() {
+    let (device, folder) = (Device::flex().autodiff(), tempfile::tempdir().unwrap());
+    let base = frozen(Model::filled(&device));
+    let new = || {
+        (
+            base.clone(),
+            burn::nn::BatchNormConfig::new(2).init(&device),
+        )
+    };
+    let (mut tuned, mut loaded, peft) =
+        (new(), new(), burn_compress::twins::Peft::new(str::to_owned));
+    add_lora(&mut tuned, &Lora::new(2, 2.0)).unwrap();
+    tuned.1.running_mean.update(Tensor::full([2], 3.0, &device));
+    tuned.1.running_mean.value_sync();
+    peft.save(&tuned, &folder).unwrap();
+    peft.load(&mut loaded, &folder).unwrap();
+    assert_eq!(
+        crate::support::values::<f32, 1>(loaded.1.running_mean.value()),
+        [3.0; 2]
+    );
 }

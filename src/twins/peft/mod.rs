@@ -78,7 +78,7 @@ impl<F: Fn(&str) -> String> Peft<F> {
         [module.clone(), field_path(&module, field)]
     }
 
-    /// Writes the adapters of the twin layers, and every module that has a trained parameter.
+    /// Writes the adapters of the twin layers, and every module that has a trained parameter or running statistics.
     ///
     /// # Errors
     ///
@@ -124,7 +124,10 @@ impl<F: Fn(&str) -> String> Peft<F> {
                 "is an adapter of Burn's own; use `add_lora`",
             ));
         }
-        let trained = floats.iter().filter(|one| one.is_trained);
+        // Training moves the statistics of a batch norm even if nothing in it has a gradient.
+        let trained = floats
+            .iter()
+            .filter(|one| one.is_trained || one.place.path().ends_with(".running_mean"));
         let modules = BTreeSet::from_iter(trained.map(|one| self.names_of(&one.place)[0].clone()));
         for one in floats {
             let ([module, name], mut shape) = (self.names_of(&one.place), one.shape);
