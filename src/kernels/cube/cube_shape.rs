@@ -114,6 +114,22 @@ pub(super) fn sum_over<F: Float>(
     sum
 }
 
+/// The largest of each lane, over the units that [`sum_over`] adds.
+#[cube]
+pub(super) fn max_over(
+    own: Vector<u32, Const<4>>,
+    #[comptime] stride: usize,
+    #[comptime] span: usize,
+    #[comptime] shape: CubeShape,
+) -> Vector<u32, Const<4>> {
+    let mut largest = own;
+    for round in comptime!(stride.ilog2() as usize)..comptime!(span.ilog2() as usize) {
+        let other = exchange::<Vector<u32, Const<4>>>(largest, 1usize << round, shape);
+        largest = max(largest, other);
+    }
+    largest
+}
+
 /// The sum of `own` over the units before this one. All units of the cube must call it.
 #[cube]
 pub(super) fn sum_before(own: u32, #[comptime] shape: CubeShape) -> u32 {

@@ -83,36 +83,48 @@ pub(super) fn signed_gains(place: usize, padded_len: usize) -> Quad<f32> {
     gains
 }
 
-/// The Hadamard transform of each block within these values. All units of the cube must call it.
+/// The Hadamard transform of each block within these values, which are of several `lines` in turn.
+/// All units of the cube must call it.
 #[cube]
 pub(super) fn mix(
     quads: &mut Array<Quad<f32>>,
     block: usize,
     padded_len: usize,
+    #[comptime] lines: usize,
     #[comptime] teams: Teams,
 ) {
     let (count, member) = (comptime!(teams.quads()), UNIT_POS as usize % teams.units);
     #[unroll]
-    for index in 0..count {
-        let mut quad = mix_quad(quads[index]);
-        let place = place_of(block, index, teams);
-        for stage in 0..comptime!(teams.units.ilog2() as usize) {
-            let gap = 1usize << stage;
+    for index in 0..comptime!(lines * count) {
+        quads[index] = mix_quad(quads[index]);
+    }
+    for stage in 0..comptime!(teams.units.ilog2() as usize) {
+        let gap = 1usize << stage;
+        let sign = Quad::<f32>::new(select(member & gap == 0, 1.0f32, -1.0f32));
+        #[unroll]
+        for index in 0..comptime!(lines * count) {
+            let (quad, place) = (
+                quads[index],
+                place_of(block, comptime!(index % count), teams),
+            );
             let other = exchange::<Quad<f32>>(quad, gap, comptime!(teams.for_exchange()));
-            let mixed = select(member & gap == 0, other + quad, other - quad);
-            quad = select(is_mixed(place, 4 * gap, padded_len), mixed, quad);
+            quads[index] = select(
+                is_mixed(place, 4 * gap, padded_len),
+                fma(quad, sign, other),
+                quad,
+            );
         }
-        quads[index] = quad;
     }
     #[unroll]
     for stage in 0..comptime!(count.ilog2() as usize) {
         #[unroll]
-        for pair in 0..comptime!(count / 2) {
+        for pair in 0..comptime!(lines * count / 2) {
             let gap = comptime!(1usize << stage);
             let first = comptime!(pair / gap * 2 * gap + pair % gap);
             let (a, b) = (quads[first], quads[first + gap]);
             let apart = comptime!(4 * teams.units * gap);
-            let applies = is_mixed(place_of(block, first, teams), apart, padded_len);
+            let place = place_of(block, comptime!(first % count), teams);
+            let applies = is_mixed(place, apart, padded_len);
             quads[first] = select(applies, a + b, a);
             quads[first + gap] = select(applies, a - b, b);
         }

@@ -56,7 +56,7 @@ fn decode_blocks(
         quads[index] =
             Quad::<f32>::cast_from(signed_bytes(words[(channel * padded_len + place) / 4]));
     }
-    mix(&mut quads, block, padded_len, teams);
+    mix(&mut quads, block, padded_len, 1usize, teams);
     #[unroll]
     for index in 0..count {
         let place = place_of(block, index, teams);

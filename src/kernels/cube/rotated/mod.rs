@@ -4,6 +4,7 @@
 mod block;
 mod decode;
 mod encode;
+mod matrix;
 mod terms;
 
 pub(crate) use decode::decode;

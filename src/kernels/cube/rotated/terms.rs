@@ -1,14 +1,14 @@
 //! Finds a layer's [`WeightTerms`] as the CPU's kernels do, from sums along its rows and its columns.
 
 use burn::tensor::DType;
-use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use crate::kernels::cube::cube_shape::{CubeShape, sum_over};
-use crate::kernels::cube::floats::{divide, is_finite};
-use crate::kernels::cube::launch::{Grid, allocate, buffer, cube_units};
-use crate::kernels::cube::quads::Quad;
+use super::matrix::Matrix;
+use crate::kernels::cube::cube_shape::{CubeShape, max_over, sum_over};
+use crate::kernels::cube::floats::{divide, is_finite, largest_lane};
+use crate::kernels::cube::launch::{Grid, WARP, allocate, buffer, lanes_for};
+use crate::kernels::cube::quads::{Quad, total};
 use crate::layout::{Precision, WeightTerms};
 
 const RUN_LEN: usize = WeightTerms::SAMPLE_RUN_LEN;
@@ -16,13 +16,16 @@ const SPREAD_FLOOR: f32 = WeightTerms::SPREAD_FLOOR;
 const PEAK_SHARE: f32 = WeightTerms::PEAK_SHARE;
 const CHANCE: f32 = WeightTerms::CHANCE;
 const SMALLEST_NORMAL: u32 = f32::MIN_POSITIVE.to_bits();
-/// The units that reach memory together.
+/// The lines of a cube that reads across them. More would leave too few cubes to fill a device.
 const NEIGHBOURS: usize = 16;
+/// Vectors that a unit asks for at once, to hide the latency of memory.
+const LOADS: usize = 8;
 
 /// What one launch finds. The first three are of each column, and the others of each row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Fold {
-    Sizes,
+    /// One over the largest magnitude.
+    Factors,
     MeanMagnitudes,
     Parts,
     /// It is not yet a unit vector.
@@ -30,31 +33,8 @@ enum Fold {
     Spreads,
 }
 
-/// A matrix whose rows or whose columns lie one after another.
-struct Dense {
-    values: CubeTensor,
-    dims: [usize; 2],
-    is_transposed: bool,
-}
-
-impl Dense {
-    fn new(matrix: CubeTensor) -> Self {
-        let (dims, mut swapped) = (matrix.meta.shape().dims(), matrix.clone());
-        swapped.meta.swap(0, 1);
-        let is_transposed = swapped.is_contiguous();
-        let values = if is_transposed {
-            swapped
-        } else {
-            into_contiguous(matrix)
-        };
-        Self {
-            values,
-            dims,
-            is_transposed,
-        }
-    }
-
-    fn fold(&self, fold: Fold, sizes: &CubeTensor, results: &CubeTensor) {
+impl Matrix {
+    fn fold(&self, fold: Fold, factors: &CubeTensor, results: &CubeTensor) {
         let ([rows, columns], of_columns) =
             (self.dims, !matches!(fold, Fold::Direction | Fold::Spreads));
         let (lines, len) = if of_columns {
@@ -69,31 +49,40 @@ impl Dense {
         // Two runs are a start and a jump.
         const { assert!(WeightTerms::SAMPLE_RUNS == 2) };
         let jump = runs.get(1).map_or(0, |second| second.start - runs[0].end);
-        let (units, lie_whole) = (cube_units(results), of_columns == self.is_transposed);
-        let neighbours = NEIGHBOURS.min(units);
-        let team = if lie_whole {
-            neighbours
-        } else {
-            units / neighbours
-        };
-        let Grid { count, dim } = Grid::of_cubes(results, lines.div_ceil(units / team), units);
-        fold_lines::launch(
-            &results.client,
-            count,
-            dim,
-            buffer(&self.values),
-            buffer(sizes),
-            buffer(results),
-            lines,
-            len,
-            runs[0].start,
-            jump,
-            runs.iter().map(ExactSizeIterator::len).sum::<usize>(),
-            fold,
-            lie_whole,
-            team,
-            units,
+        let (shape, lie_whole) = (
+            CubeShape::of(results, Precision::F32),
+            of_columns == self.is_transposed,
         );
+        // Runs start at whole vectors.
+        const { assert!(RUN_LEN.is_multiple_of(4)) };
+        let lanes = lanes_for(&[&self.values], if lie_whole { len } else { lines });
+        let (team, across) = match lie_whole {
+            true => (WARP.min(shape.units), 1),
+            false => ((shape.units * lanes / NEIGHBOURS).max(1), lanes),
+        };
+        let cubes = lines.div_ceil(shape.units / team * across);
+        let Grid { count, dim } = Grid::of_cubes(results, cubes, shape.units);
+        // SAFETY: the kernel clamps its lines and its steps, and the terms have room for both axes.
+        unsafe {
+            fold_lines::launch_unchecked(
+                &results.client,
+                count,
+                dim,
+                lanes,
+                buffer(&self.values),
+                buffer(factors),
+                buffer(results),
+                lines,
+                len,
+                runs[0].start,
+                jump,
+                runs.iter().map(ExactSizeIterator::len).sum::<usize>(),
+                fold,
+                lie_whole,
+                team,
+                shape,
+            );
+        }
     }
 
     fn of_columns(&self, fold: Fold) -> CubeTensor {
@@ -105,15 +94,15 @@ impl Dense {
 
 /// One for each column.
 pub(crate) fn mean_magnitudes(matrix: CubeTensor) -> CubeTensor {
-    Dense::new(matrix).of_columns(Fold::MeanMagnitudes)
+    Matrix::new(matrix).of_columns(Fold::MeanMagnitudes)
 }
 
 /// `matrix` has a column for each channel.
 pub(crate) fn weight_terms(matrix: CubeTensor) -> CubeTensor {
-    let matrix = Dense::new(matrix);
-    let ([len, channels], sizes) = (matrix.dims, matrix.of_columns(Fold::Sizes));
-    let terms = allocate(&sizes, channels + 2 * len, DType::F32);
-    matrix.fold(Fold::Direction, &sizes, &terms);
+    let matrix = Matrix::new(matrix);
+    let ([len, channels], factors) = (matrix.dims, matrix.of_columns(Fold::Factors));
+    let terms = allocate(&factors, channels + 2 * len, DType::F32);
+    matrix.fold(Fold::Direction, &factors, &terms);
     let shape = CubeShape::of(&terms, Precision::F32);
     let Grid { count, dim } = Grid::of_cubes(&terms, 1, shape.units);
     normalise::launch(
@@ -125,8 +114,8 @@ pub(crate) fn weight_terms(matrix: CubeTensor) -> CubeTensor {
         len,
         shape,
     );
-    matrix.fold(Fold::Parts, &sizes, &terms);
-    matrix.fold(Fold::Spreads, &sizes, &terms);
+    matrix.fold(Fold::Parts, &factors, &terms);
+    matrix.fold(Fold::Spreads, &factors, &terms);
     terms
 }
 
@@ -139,10 +128,10 @@ fn inverse(size: u32) -> f32 {
 }
 
 /// A team takes `steps` values of a line, from `start`. After the first run, they lie `jump` further on.
-#[cube(launch)]
-fn fold_lines(
-    patterns: &[u32],
-    sizes: &[u32],
+#[cube(launch_unchecked)]
+fn fold_lines<N: Size>(
+    patterns: &[Vector<u32, N>],
+    factors: &[f32],
     results: &mut [u32],
     lines: usize,
     len: usize,
@@ -152,76 +141,121 @@ fn fold_lines(
     #[comptime] fold: Fold,
     #[comptime] lie_whole: bool,
     #[comptime] team: usize,
-    #[comptime] units: usize,
+    #[comptime] shape: CubeShape,
 ) {
-    let (unit, per_cube) = (UNIT_POS as usize, comptime!(units / team));
+    // A vector has several places along one line, or one place across several lines.
+    let lanes = N::value();
+    let (along, across) = comptime!(if lie_whole { (lanes, 1) } else { (1, lanes) });
+    let (unit, teams) = (UNIT_POS as usize, comptime!(shape.units / team));
     let (member, own) = if lie_whole {
         (unit % team, unit / team)
     } else {
-        (unit / per_cube, unit % per_cube)
+        (unit / teams, unit % teams)
     };
-    let line = min(CUBE_POS * per_cube + own, lines - 1);
-    let mut widest = 0u32;
-    let mut sum = 0.0f32;
-    let mut squares = 0.0f32;
-    for step in range_stepped(member, steps, team) {
-        let place = start + step + select(step < RUN_LEN, 0, jump);
-        let pattern = patterns[if lie_whole {
-            line * len + place
-        } else {
-            place * lines + line
-        }];
-        let value = f32::reinterpret(pattern);
-        if comptime!(fold == Fold::Sizes) {
-            widest = max(widest, (pattern << 1) >> 1);
-        } else if comptime!(fold == Fold::MeanMagnitudes) {
-            sum += value.abs() * (1.0f32 / len as f32);
-        } else if comptime!(fold == Fold::Parts) {
-            sum += value * f32::reinterpret(results[lines + place]);
-        } else if comptime!(fold == Fold::Direction) {
-            let factor = inverse(sizes[place]);
-            let scaled = select(factor > 0.0f32, value * factor, 0.0f32);
-            sum += scaled;
-            squares += scaled * scaled;
-        } else {
-            let (factor, part) = (inverse(sizes[place]), results[place]);
-            let rest =
-                (value - f32::reinterpret(part) * f32::reinterpret(results[len + line])) * factor;
-            let counts = factor > 0.0f32 && is_finite::<f32, u32>((part << 1) >> 1);
-            let square = select(counts, rest * rest, 0.0f32);
-            sum += square;
-            widest = max(widest, u32::reinterpret(square));
+    let own_line = (CUBE_POS * teams + own) * across;
+    let first_line = min(own_line, lines - across);
+    let mut widest = Quad::<u32>::new(0u32);
+    let mut sums = Quad::<f32>::new(0.0f32);
+    let mut squares = Quad::<f32>::new(0.0f32);
+    for first in range_stepped(member * along, steps, comptime!(LOADS * team * along)) {
+        #[unroll]
+        for load in 0..LOADS {
+            let step = first + comptime!(load * team * along);
+            let place = min(step, steps - along);
+            let place = start + place + select(place < RUN_LEN, 0, jump);
+            let index = if lie_whole {
+                first_line * len + place
+            } else {
+                place * lines + first_line
+            };
+            let vector = patterns[index / lanes];
+            #[unroll]
+            for lane in 0..lanes {
+                let at = (
+                    first_line + comptime!(lane % across),
+                    place + comptime!(lane % along),
+                );
+                let pattern = vector.extract(lane);
+                let term = term_of(pattern, factors, &*results, at, (lines, len), fold);
+                let term = select(step < steps, term, 0u32);
+                let value = f32::reinterpret(term);
+                widest.insert(lane, max(widest.extract(lane), term));
+                sums.insert(lane, sums.extract(lane) + value);
+                squares.insert(lane, squares.extract(lane) + value * value);
+            }
         }
     }
 
-    let mut shared = Shared::<[u32]>::new_slice(comptime!(2 * units));
-    shared[own * team + member] = u32::reinterpret(sum);
-    // Only one of the two is not zero.
-    shared[units + own * team + member] = widest | u32::reinterpret(squares);
-    sync_cube();
-    if member == 0 && CUBE_POS * per_cube + own < lines {
-        for other in 1..team {
-            widest = max(widest, shared[units + own * team + other]);
-            squares += f32::reinterpret(shared[units + own * team + other]);
-            sum += f32::reinterpret(shared[own * team + other]);
+    if lie_whole {
+        widest = Vector::new(largest_lane(widest));
+        sums = Vector::new(total(sums));
+        squares = Vector::new(total(squares));
+    }
+    let (stride, span) = comptime!(if lie_whole {
+        (1, team)
+    } else {
+        (teams, shape.units)
+    });
+    if comptime!(fold == Fold::Factors || fold == Fold::Spreads) {
+        widest = max_over(widest, stride, span, shape);
+    }
+    if comptime!(fold != Fold::Factors) {
+        sums = sum_over::<f32>(sums, stride, span, shape);
+    }
+    if comptime!(fold == Fold::Direction) {
+        squares = sum_over::<f32>(squares, stride, span, shape);
+    }
+    if member == 0 && own_line < lines {
+        #[unroll]
+        for lane in 0..across {
+            let (line, sum) = (own_line + lane, sums.extract(lane));
+            if comptime!(fold == Fold::Factors) {
+                results[line] = u32::reinterpret(inverse(widest.extract(lane)));
+            } else if comptime!(fold == Fold::Parts || fold == Fold::MeanMagnitudes) {
+                results[line] = u32::reinterpret(sum);
+            } else if comptime!(fold == Fold::Direction) {
+                let scatter = squares.extract(lane) - sum * sum / steps as f32;
+                let chance = CHANCE * max(scatter, 0.0f32);
+                let is_shared = sum * sum > chance;
+                let beyond = sum - chance / select(is_shared, sum, 1.0f32);
+                results[len + line] = u32::reinterpret(select(is_shared, beyond, 0.0f32));
+            } else {
+                let floor = SPREAD_FLOOR * f32::reinterpret(results[len + line]).abs();
+                let peak = PEAK_SHARE * PEAK_SHARE * f32::reinterpret(widest.extract(lane));
+                let spread = max(max(sum / len as f32, peak).sqrt(), floor);
+                results[len + lines + line] = u32::reinterpret(spread);
+            }
         }
-        if comptime!(fold == Fold::Sizes) {
-            results[line] = widest;
-        } else if comptime!(fold == Fold::Parts || fold == Fold::MeanMagnitudes) {
-            results[line] = u32::reinterpret(sum);
-        } else if comptime!(fold == Fold::Direction) {
-            let chance = CHANCE * max(squares - sum * sum / steps as f32, 0.0f32);
-            let is_shared = sum * sum > chance;
-            let beyond = sum - chance / select(is_shared, sum, 1.0f32);
-            results[len + line] = u32::reinterpret(select(is_shared, beyond, 0.0f32));
-        } else {
-            let floor = SPREAD_FLOOR * f32::reinterpret(results[len + line]).abs();
-            let square = max(
-                sum / len as f32,
-                PEAK_SHARE * PEAK_SHARE * f32::reinterpret(widest),
-            );
-            results[len + lines + line] = u32::reinterpret(max(square.sqrt(), floor));
-        }
+    }
+}
+
+/// The bits of what one value adds to a fold. `at` has its line and its place, and `counts` how many
+/// there are of each.
+#[cube]
+fn term_of(
+    pattern: u32,
+    factors: &[f32],
+    terms: &[u32],
+    at: (usize, usize),
+    counts: (usize, usize),
+    #[comptime] fold: Fold,
+) -> u32 {
+    let ((line, place), (lines, len)) = (at, counts);
+    let value = f32::reinterpret(pattern);
+    if comptime!(fold == Fold::Factors) {
+        (pattern << 1) >> 1
+    } else if comptime!(fold == Fold::MeanMagnitudes) {
+        u32::reinterpret(value.abs() * (1.0f32 / len as f32))
+    } else if comptime!(fold == Fold::Parts) {
+        u32::reinterpret(value * f32::reinterpret(terms[lines + place]))
+    } else if comptime!(fold == Fold::Direction) {
+        let factor = factors[place];
+        u32::reinterpret(select(factor > 0.0f32, value * factor, 0.0f32))
+    } else {
+        let (factor, part) = (factors[place], terms[place]);
+        let rest = (value - f32::reinterpret(part) * f32::reinterpret(terms[len + line])) * factor;
+        let is_counted = factor > 0.0f32 && is_finite::<f32, u32>((part << 1) >> 1);
+        u32::reinterpret(select(is_counted, rest * rest, 0.0f32))
     }
 }
 

@@ -226,6 +226,12 @@ impl<F: FnMut(&str)> Calls<'_, F> {
             let terms = rotated::weight_terms(matrix);
             let rows = self.tensor([channels, len], DType::F32);
             rotated::encode(rows.clone(), self.floats(len), Role::Scaled);
+            let mut transposed = self.tensor([len, channels + extra], DType::F32);
+            transposed.meta.swap(0, 1);
+            rotated::mean_magnitudes(transposed.clone());
+            let more_terms = self.floats(channels + extra + 2 * len);
+            rotated::encode(transposed.clone(), self.floats(len), Role::Scaled);
+            rotated::encode(transposed, more_terms, Role::Weights);
             let [words, scales, _] = rotated::encode(rows.clone(), terms.clone(), Role::Weights);
             rotated::decode(
                 self.tensor([3], DType::I32),
