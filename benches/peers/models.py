@@ -38,7 +38,9 @@ def run(command: list[str | Path], threads: int, given: str = "") -> tuple[str, 
     with tempfile.NamedTemporaryFile("r") as peak:
         timed: list[str | Path] = ["time", "--format=%M", f"--output={peak.name}", *command]
         env = {**os.environ, "RAYON_NUM_THREADS": str(threads)}
-        done = subprocess.run(timed, input=given, capture_output=True, text=True, env=env)
+        done = subprocess.run(
+            timed, check=False, input=given, capture_output=True, text=True, env=env
+        )
         if done.returncode:
             sys.exit(done.stderr)
         return done.stdout, int(peak.read()) * 1024 / 1e6
@@ -98,7 +100,10 @@ def compare_speeds(programs: Programs, prompt: Text, threads: int, kinds: tuple[
     flags = ["--prompt", prompt.words, "--tokens", written, "--no-stop"]
     runners: list[Callable[[], Report]] = [
         partial(programs.ours, threads, "--frozen", programs.frozen(kinds[0]), *flags),
-        *(partial(programs.llama_cpp, kinds[1], threads, prompt, "speed", written, f) for f in "01"),
+        *(
+            partial(programs.llama_cpp, kinds[1], threads, prompt, "speed", written, f)
+            for f in "01"
+        ),
     ]
     turns = [[runner() for runner in runners] for _ in range(ROUNDS)]
     cells = [", ".join(kinds), str(len(prompt.ids)), str(threads)]

@@ -12,7 +12,7 @@ pub(crate) enum Curve {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scoring {
     /// The score of a key that a mask hides.
-    pub min_float: f32,
+    pub min_float: f64,
     pub is_quiet: bool,
     /// Whether the queries are of the last keys, and none sees a later key than its own.
     pub is_causal: bool,

@@ -196,7 +196,7 @@ pub(super) fn attention_of(dropout: &Dropout, min_float: f64, is_quiet: bool) ->
     Attention {
         dropout: Some(dropout),
         scoring: Scoring {
-            min_float: min_float as f32,
+            min_float,
             is_quiet,
             is_causal: false,
         },

@@ -44,10 +44,12 @@ impl<const D: usize> Past<D> {
         if let Some(kept) = &self.store {
             dims[axis] = kept.dims()[axis];
             assert!(
-                dims == kept.dims(),
-                "the cache is of another batch or model: {:?} cannot follow {:?}",
+                (dims, new.dtype()) == (kept.dims(), kept.dtype()),
+                "the cache is of another batch or model: {:?} of {} cannot follow {:?} of {}",
                 new.dims(),
-                kept.dims()
+                new.dtype().name(),
+                kept.dims(),
+                kept.dtype().name()
             );
         }
         let write = |store: Tensor<D>, start: usize, new: Tensor<D>| {

@@ -102,8 +102,9 @@ fn a_clone_of_a_cache_goes_its_own_way() {
 }
 
 #[test]
+#[cfg(feature = "flex")]
 fn a_cache_refuses_other_shapes_and_stays_as_it_was() {
-    let (device, mut cache) = (&Device::default(), KeyValueCache::default());
+    let (device, mut cache) = (&Device::flex(), KeyValueCache::default());
     let mut attend = |batch, heads| {
         let new = input([batch, 1, 2, 4], 1, device);
         cache.attend(input([batch, 1, heads, 4], 2, device), new.clone(), new)
@@ -111,6 +112,11 @@ fn a_cache_refuses_other_shapes_and_stays_as_it_was() {
     attend(2, 2);
     assert_mentions(panic_of(|| attend(2, 3)), &["KeyValueCache", "do not fit"]);
     assert_mentions(panic_of(|| attend(1, 2)), &["another batch"]);
+    let wide = input([2, 1, 2, 4], 1, device).cast(DType::F64);
+    assert_mentions(
+        panic_of(|| cache.attend(wide.clone(), wide.clone(), wide)),
+        &["f64", "f32"],
+    );
     assert_eq!(cache.len(), 1);
 }
 
@@ -238,6 +244,29 @@ fn halves_turn_by_their_position(device: &Device) {
         }
     }
     assert_within(&turned, &expected, 1e-5);
+    let none =
+        RotaryHalves::new(&frequencies, 3..3, device).apply(Tensor::zeros([1, 0, 2, 6], device));
+    assert_eq!(none.dims(), [1, 0, 2, 6]);
+}
+
+#[test]
+#[cfg(feature = "flex")]
+fn a_hidden_score_may_be_beyond_f32() {
+    struct Widen;
+    impl burn::module::ModuleMapper for Widen {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.map(|values| values.cast(DType::F64))
+        }
+    }
+    let (device, config) = (
+        &Device::flex(),
+        MultiHeadAttentionConfig::new(4, 2).with_min_float(-1e100),
+    );
+    let twin = twins::MultiHeadAttention::from(config.init(device).map(&mut Widen));
+    let all_hidden = Tensor::<2>::zeros([1, 3], device).equal_elem(0.0);
+    let input = twins::MhaInput::self_attn(input([1, 3, 4], 1, device).cast(DType::F64));
+    let weights = twin.forward(input.mask_pad(all_hidden)).weights;
+    assert_within(&flat(weights.cast(DType::F32)), &[1.0 / 3.0; 18], 1e-6);
 }
 
 #[test]

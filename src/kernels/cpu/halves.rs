@@ -71,8 +71,8 @@ mod native {
                 cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(chunk)))
             })
         }
-        // SAFETY: it is called only on a CPU that has its feature.
         if is_x86_feature_detected!("f16c") {
+            // SAFETY: the CPU has its feature.
             unsafe { f16c(floats, halves) }
         } else {
             0

@@ -64,6 +64,9 @@ pub(crate) fn rotate_halves(values: Tensor<4>, turns: Tensor<2>) -> Tensor<4> {
         let (values, turns) = (values.into_dispatch(), turns.into_dispatch());
         return Tensor::from_dispatch(Dispatch::rotate_halves(values, turns));
     }
+    if values.dims().contains(&0) {
+        return values;
+    }
     let [positions, width] = turns.dims();
     let turns = turns.cast(values.dtype()).reshape([1, positions, 1, width]);
     let halves =

@@ -141,7 +141,7 @@ impl Operands<'_> {
     /// The score of a key that a mask hides.
     #[inline(always)]
     pub(super) fn hidden_score(&self) -> f32 {
-        (self.scoring.min_float * LOG2_E).max(f32::MIN)
+        (self.scoring.min_float as f32 * LOG2_E).max(f32::MIN)
     }
 
     /// The largest score and the sum of the weights, before any key. A quiet softmax has one more score, of zero.

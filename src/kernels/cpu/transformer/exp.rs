@@ -3,6 +3,7 @@
 use fearless_simd::{f32x16, prelude::*, u32x16};
 
 /// A minimax fit of `2^x` within a half of zero, where it is off by 1e-7. It is exact at zero.
+#[allow(clippy::approx_constant, reason = "it is the fit's own")]
 const FIT: [f32; 6] = [
     1.0,
     0.693_147,
