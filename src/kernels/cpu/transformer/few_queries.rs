@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use fearless_simd::{Level, dispatch, f32x16, prelude::*};
 
-use super::attention::{Block, Operands};
 use super::exp::exp2;
+use super::operands::{Block, Operands};
 use crate::kernels::cpu::tasks;
 
 const LANES: usize = 16;

@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use fearless_simd::{Level, dispatch, f32x16, prelude::*};
 
-use super::attention::{Block, Operands};
 use super::exp::{LEAST_EXPONENT, exp2};
+use super::operands::{Block, Operands};
 use crate::kernels::cpu::tasks;
 use crate::kernels::cpu::vector::{chunk_of, store_chunk};
 

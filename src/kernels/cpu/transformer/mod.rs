@@ -4,14 +4,24 @@
 #![allow(clippy::needless_range_loop)]
 
 mod activation;
-mod attention;
 mod exp;
 mod few_queries;
 mod many_queries;
+mod operands;
 mod rows;
 #[cfg(test)]
 mod tests;
 
+use fearless_simd::Level;
+
 pub(crate) use activation::activate;
-pub(crate) use attention::{Floats, Heads, Operands, attend};
+pub(crate) use operands::{Floats, Heads, Operands};
 pub(crate) use rows::{normalise_rms, rotate_halves};
+
+/// Attention that holds the scores of only a few keys at a time. Returns `[batch, positions, heads * width]`.
+pub(crate) fn attend(level: Level, operands: &Operands) -> Vec<f32> {
+    match few_queries::suits(operands) {
+        true => few_queries::attend(level, operands),
+        false => many_queries::attend(level, operands),
+    }
+}

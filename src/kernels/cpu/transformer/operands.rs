@@ -1,14 +1,12 @@
-//! Attention that holds the scores of only a few keys at a time, and reads its operands where they lie.
+//! What both kernels of attention read, where it lies.
 //!
 //! Scores are in units of log2, so that a weight is a power of two.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use fearless_simd::Level;
 use half::f16;
 
-use super::{few_queries, many_queries};
 use crate::kernels::cpu::prefetch::prefetch;
 use crate::kernels::cpu::{halves, tasks};
 use crate::layout::{Mask, Scoring};
@@ -180,13 +178,5 @@ impl Mask {
         let [sequences, positions, len] = self.dims;
         let row = sequence.min(sequences - 1) * positions + position.min(positions - 1);
         &self.is_hidden[row * len..][keys]
-    }
-}
-
-/// Returns `[batch, positions, heads * width]`.
-pub(crate) fn attend(level: Level, operands: &Operands) -> Vec<f32> {
-    match few_queries::suits(operands) {
-        true => few_queries::attend(level, operands),
-        false => many_queries::attend(level, operands),
     }
 }
