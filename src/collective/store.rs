@@ -69,7 +69,8 @@ impl ResidualStore {
         };
         let reason = format!(
             "it is not the one that the residuals belong to, as {change}; use one optimizer or \
-             `AllReduce` for each, or call `reset_residuals`"
+             `AllReduce` for each, carry them over with `residuals` and `load_residuals`, or call \
+             `reset_residuals`"
         );
         Err(Error::setting("model or tensor list", reason))
     }

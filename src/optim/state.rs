@@ -237,7 +237,7 @@ impl CompressedOptimizer {
     /// # Errors
     ///
     /// If they are from another rank, worker count, model or block size, or only one of the two
-    /// optimizers uses `signs`. Nothing changes then.
+    /// optimizers uses `signs`. Nothing changes then. A model that has only gained parameters is no other one.
     pub fn load_residuals<M: Module>(&mut self, model: &M, residuals: &Residuals) -> Result<()> {
         self.refuse_other_state()?;
         let parameters = parameters::list(model);

@@ -334,3 +334,40 @@ fn weights_that_one_rank_has_loaded_outlast_a_resume_on_other_ranks() {
         }
     }
 }
+
+#[test]
+#[cfg(feature = "flex")]
+fn an_added_layer_costs_the_others_no_residual() {
+    let run = |grows: bool| {
+        run_threads(3, |worker| {
+            let mut optim = sgd(&small_config("scaled4"), &worker);
+            let mut model = train(
+                &mut optim,
+                MatrixBag::new(&SHAPES, &Device::flex()),
+                &worker,
+                0..3,
+            );
+            if grows {
+                model
+                    .tensors
+                    .extend(MatrixBag::new(&[[30, 8]], &Device::flex()).tensors);
+                let refused = optim.step(1.0, model, Default::default()).unwrap_err();
+                crate::support::assert_mentions(refused.error(), &["load_residuals"]);
+                model = refused.into_model();
+                optim.load_residuals(&model, &optim.residuals()?)?;
+            }
+            // Steps with no gradient bring out what the residuals hold.
+            for _ in 0..8 {
+                let mut values = model.random_values::<f32>(0, 0);
+                values
+                    .iter_mut()
+                    .flatten()
+                    .for_each(|values| values.fill(0.0));
+                let gradients = model.gradients(&values);
+                model = optim.step(1.0, model, gradients)?;
+            }
+            Ok(model.weights()[..SHAPES.len()].concat())
+        })
+    };
+    assert_close(&run(true).unwrap()[0], &run(false).unwrap()[0], 1e-5);
+}

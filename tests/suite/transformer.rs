@@ -9,7 +9,8 @@ use burn::tensor::DType;
 use burn_compress::twins::{self, KeyValueCache, Plan, RotaryHalves};
 
 use crate::block_reference::assert_within;
-use crate::support::{assert_mentions, panic_of, random, tensor, values};
+use crate::support::{assert_mentions, panic_of, tensor};
+use crate::twins::{flat, input};
 
 on_every_backend!(
     a_cache_attends_as_plain_loops_do,
@@ -17,14 +18,6 @@ on_every_backend!(
     activations_and_the_norm_are_burns,
     halves_turn_by_their_position,
 );
-
-fn input<const D: usize>(dims: [usize; D], seed: u64, device: &Device) -> Tensor<D> {
-    tensor(&random::<f32>(dims.iter().product(), seed), dims, device)
-}
-
-fn flat<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
-    values(tensor)
-}
 
 /// Causal attention in f64, on `[batch, len, heads, width]`.
 fn plain_attention([queries, keys, all]: &[Tensor<4>; 3]) -> Vec<f32> {

@@ -15,11 +15,11 @@ use crate::support::{assert_mentions, panic_of, random, tensor, values};
 
 on_every_backend!(encoder, gru);
 
-fn input<const D: usize>(dims: [usize; D], seed: u64, device: &Device) -> Tensor<D> {
+pub fn input<const D: usize>(dims: [usize; D], seed: u64, device: &Device) -> Tensor<D> {
     tensor(&random::<f32>(dims.iter().product(), seed), dims, device)
 }
 
-fn flat<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
+pub fn flat<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
     values(tensor)
 }
 

@@ -102,7 +102,7 @@ fn encode_some(
 ) {
     let (len, chunks) = (terms.len, terms.chunks.len());
     // Long rows would leave the cache before they are rounded.
-    let together = (1024 / chunks / 2).clamp(1, TOGETHER).min(scales.len());
+    let together = (512 / chunks).clamp(1, TOGETHER).min(scales.len());
     let mut rotated = vec![Lanes::default(); together * chunks];
     let codes = bytemuck::cast_slice_mut::<_, [u8; LANES]>(words);
     dispatch!(level, simd => for first in (0..scales.len()).step_by(together) {
