@@ -7,6 +7,9 @@ use burn::prelude::*;
 
 use super::models::Model;
 
+const NOT_FINITE: &str = "the logits are not finite; check the model's weights, or run its folder \
+    with --precision f32, whose cache holds keys and values beyond 65,504";
+
 pub struct Speeds {
     pub prompt_tokens_per_s: f64,
     pub tokens_per_s: f64,
@@ -28,18 +31,18 @@ pub fn generate(
     let mut cache = model.cache(len + count);
     let mut next = |ids: &[u32]| {
         let start = Instant::now();
-        let token = model
-            .logits(ids, 1, &mut cache)
-            .argmax(1)
-            .into_scalar::<u32>();
-        (token, start.elapsed().as_secs_f64())
+        let logits = model.logits(ids, 1, &mut cache);
+        let total = logits.clone().sum().into_scalar::<f32>();
+        ensure!(total.is_finite(), NOT_FINITE);
+        let token = logits.argmax(1).into_scalar::<u32>();
+        Ok((token, start.elapsed().as_secs_f64()))
     };
-    let (mut token, prompt_seconds) = next(prompt);
+    let (mut token, prompt_seconds) = next(prompt)?;
     let (mut steps, mut seconds) = (0, 0.0);
     // Each token is followed by a step, the last one too, so that there is always one to time.
     while steps < count {
         let goes_on = emit(token)?;
-        let step = next(&[token]);
+        let step = next(&[token])?;
         (token, steps, seconds) = (step.0, steps + 1, seconds + step.1);
         if !goes_on {
             break;
@@ -69,9 +72,6 @@ pub fn perplexity(model: &Model, ids: &[u32], window: usize) -> Result<f64> {
             .into_scalar::<f64>();
         count += len;
     }
-    ensure!(
-        loss.is_finite(),
-        "the logits are not finite; check the model's weights"
-    );
+    ensure!(loss.is_finite(), NOT_FINITE);
     Ok((loss / count as f64).exp())
 }

@@ -23,6 +23,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use burn::prelude::*;
+use burn::tensor::bf16;
 use burn_compress::twins::Plan;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -129,6 +130,30 @@ fn language_models() {
                 .unwrap(),
             &["more than the model's 64"],
         );
+    }
+}
+
+#[test]
+fn keys_or_values_beyond_a_half_cache_are_refused() {
+    for layer in ["k_proj", "v_proj"] {
+        let (folder, ids) = (copy_of("llama"), tiny("llama").1.ids);
+        let file = folder.path().join("model-00001-of-00002.safetensors");
+        let mut bytes = fs::read(&file).unwrap();
+        let start = 8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
+        let header: Value = serde_json::from_slice(&bytes[8..start]).unwrap();
+        let place = &header[format!("model.layers.0.self_attn.{layer}.weight")]["data_offsets"];
+        let [first, end] = [0, 1].map(|side| start + place[side].as_u64().unwrap() as usize);
+        for value in bytes[first..end].as_chunks_mut().0 {
+            *value = (bf16::from_f32(1e7) * bf16::from_le_bytes(*value)).to_le_bytes();
+        }
+        fs::write(file, bytes).unwrap();
+
+        let write = |precision| {
+            let model = Model::load(folder.path(), Weights::Folder(precision), &Device::flex());
+            text::generate(&model.unwrap(), &ids, 2, |_| Ok(true))
+        };
+        assert_mentions(write(Precision::Int8).err().unwrap(), &["--precision f32"]);
+        write(Precision::F32).unwrap();
     }
 }
 
