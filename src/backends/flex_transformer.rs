@@ -5,8 +5,8 @@ use burn::backend::{Flex, TensorMetadata};
 use burn::tensor::{DType, Shape};
 use fearless_simd::Level;
 
-use super::TransformerOps;
 use super::host::HostBackend;
+use super::{TransformerOps, host_rotated};
 use crate::kernels::cpu::transformer::{self, Floats, Heads, Operands};
 use crate::layout::{Curve, Mask, Scoring};
 
@@ -42,19 +42,36 @@ impl TransformerOps for Flex {
         values
     }
 
-    fn activate_and_multiply(
-        mut values: FlexTensor,
+    fn gate(mut values: FlexTensor, factors: FlexTensor, curve: Curve) -> FlexTensor {
+        let (own, factors) = (Self::modify(&mut values), Self::read(&factors));
+        transformer::activate(Level::new(), own, Some(&factors), curve);
+        values
+    }
+
+    fn multiply_and_activate(
+        input: FlexTensor,
+        packed: FlexTensor,
+        scales: FlexTensor,
+        terms: FlexTensor,
+        bias: FlexTensor,
+        curve: Curve,
+    ) -> FlexTensor {
+        let activation = transformer::activation(Level::new(), None, curve);
+        host_rotated::multiply::<Self>(input, [packed, scales, terms, bias], Some(&activation))
+    }
+
+    fn multiply_and_gate(
+        input: FlexTensor,
+        packed: FlexTensor,
+        scales: FlexTensor,
+        terms: FlexTensor,
+        bias: FlexTensor,
         factors: FlexTensor,
         curve: Curve,
     ) -> FlexTensor {
         let factors = Self::read(&factors);
-        transformer::activate(
-            Level::new(),
-            Self::modify(&mut values),
-            Some(&factors),
-            curve,
-        );
-        values
+        let activation = transformer::activation(Level::new(), Some(&factors), curve);
+        host_rotated::multiply::<Self>(input, [packed, scales, terms, bias], Some(&activation))
     }
 
     fn normalise_rms(mut values: FlexTensor, gains: FlexTensor, epsilon: f32) -> FlexTensor {

@@ -10,7 +10,7 @@ use super::host_blocks::check_ids;
 use super::host_integer::from_panels;
 use crate::kernels::cpu::isa::Cpu;
 use crate::kernels::cpu::matmul::{Codes, Weights, multiply_codes};
-use crate::kernels::cpu::rotated::{self, Matrix};
+use crate::kernels::cpu::rotated::{self, Activation, Matrix};
 use crate::layout::{Product, WeightTerms};
 
 /// A transposed view is read where it lies, as a table's or a column layout's weights are.
@@ -23,6 +23,26 @@ fn with_matrix<B: HostBackend, T>(matrix: B::Tensor, work: impl FnOnce(Matrix) -
         rows,
         is_transposed,
     })
+}
+
+pub(super) fn multiply<B: HostBackend>(
+    input: B::Tensor,
+    [packed, scales, terms, bias]: [B::Tensor; 4],
+    activation: Option<Activation>,
+) -> B::Tensor {
+    let (mut shape, terms) = (input.shape(), B::read(&terms));
+    let last = shape.num_dims() - 1;
+    let len = std::mem::replace(&mut shape[last], scales.shape()[0]);
+    let terms = WeightTerms::new(&terms, len);
+    let weights = Weights {
+        panels: &B::read(&packed),
+        scales: &B::read(&scales),
+        bias: &B::read(&bias),
+        parts: Some(terms.parts),
+    };
+    let values = B::read(&input);
+    let output = rotated::multiply(Cpu::detect(), &values, (&weights, terms), activation);
+    B::shaped(output, shape)
 }
 
 impl<B: HostBackend> RotatedOps for B {
@@ -53,23 +73,7 @@ impl<B: HostBackend> RotatedOps for B {
         terms: B::Tensor,
         bias: B::Tensor,
     ) -> B::Tensor {
-        let (cpu, mut shape, terms) = (Cpu::detect(), input.shape(), B::read(&terms));
-        let last = shape.num_dims() - 1;
-        let len = std::mem::replace(&mut shape[last], scales.shape()[0]);
-        let terms = WeightTerms::new(&terms, len);
-        let weights = Weights {
-            panels: &B::read(&packed),
-            scales: &B::read(&scales),
-            bias: &B::read(&bias),
-            parts: Some(terms.parts),
-        };
-        let rows = rotated::encode_input(cpu.level, &B::read(&input), terms);
-        let codes = Codes {
-            words: &rows.words,
-            scales: &rows.scales,
-            offsets: &rows.offsets,
-        };
-        B::shaped(multiply_codes(cpu, codes, &weights, Product::INT8), shape)
+        multiply::<B>(input, [packed, scales, terms, bias], None)
     }
 
     fn decode_rotated(

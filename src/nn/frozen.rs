@@ -100,6 +100,14 @@ impl FrozenLinear {
         self.weights.dims()
     }
 
+    #[cfg(feature = "flex")]
+    pub(crate) fn rotated(&self) -> Option<&crate::ops::RotatedWeights> {
+        match &self.weights {
+            Weights::Rotated(weights) => Some(weights),
+            _ => None,
+        }
+    }
+
     pub(crate) fn has_bias(&self) -> bool {
         self.bias_id.is_some()
     }

@@ -5,7 +5,7 @@ use burn::tensor::Tensor;
 
 use super::{Gelu, Linear};
 use crate::layout::Curve;
-use crate::ops::transformer::activate_and_multiply;
+use crate::ops;
 
 /// The twin of [`transformer::PositionWiseFeedForward`].
 #[derive(Module, Debug)]
@@ -25,10 +25,9 @@ twin_of!(transformer::PositionWiseFeedForward => PositionWiseFeedForward:
 impl PositionWiseFeedForward {
     /// As Burn's.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let hidden = self.linear_inner.forward(input);
         let hidden = match &self.activation {
-            Activation::Gelu(gelu) => Gelu::from(gelu.clone()).forward(hidden),
-            other => other.forward(hidden),
+            Activation::Gelu(gelu) => Gelu::from(gelu.clone()).after(&self.linear_inner, input),
+            other => other.forward(self.linear_inner.forward(input)),
         };
         self.linear_outer.forward(self.dropout.forward(hidden))
     }
@@ -48,7 +47,7 @@ twin_of!(nn::SwiGlu => SwiGlu: linear_inner, linear_outer);
 impl SwiGlu {
     /// As Burn's.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let gates = self.linear_inner.forward(input.clone());
-        activate_and_multiply(gates, self.linear_outer.forward(input), Curve::Silu)
+        let (curve, factors) = (Curve::Silu, Some(self.linear_outer.forward(input.clone())));
+        (self.linear_inner.0).forward_into(input, ops::transformer::Activation { curve, factors })
     }
 }

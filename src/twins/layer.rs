@@ -7,10 +7,12 @@ use burn::tensor::{DType, Device, Int, Tensor};
 
 use super::adapter;
 use super::meter::Meters;
+use super::waiting::is_still_random;
 use crate::compat::{find_layers, is_column_major, register_layer, replacement_layer};
 use crate::nn::modules::{map_field, visit_field};
 use crate::nn::{Rounded, or_panic};
 use crate::ops::flat::cast;
+use crate::ops::transformer::Activation;
 use crate::{Error, FrozenLinear, LinearPrecision, Result};
 
 /// Where Burn's own LoRA keeps its adapter, so that each loads the other's.
@@ -28,7 +30,7 @@ pub(super) struct Layer {
     pub adapter: Option<LoraAdapter>,
     /// How files hold the float weights, which frozen weights do not record either.
     pub is_column_major: bool,
-    /// Whether the weights are lazy, or were drawn for want of a load. A mapper that leaves them with
+    /// Whether the weights are lazy, or were drawn for want of a load. A mapper that gives them other
     /// values, as a loader or an optimizer does, ends that.
     pub is_random: bool,
 }
@@ -178,6 +180,13 @@ impl Layer {
         self.identity().1.with_autodiff_context_from(&self.context)
     }
 
+    pub fn float_weight(&self) -> Option<&Param<Tensor<2>>> {
+        match &self.form {
+            Form::Floats(weights, _) => Some(&weights.floats().weight),
+            Form::Frozen(..) => None,
+        }
+    }
+
     pub fn has_bias(&self) -> bool {
         match &self.form {
             Form::Floats(weights, _) => weights.floats().bias.is_some(),
@@ -209,6 +218,23 @@ impl Layer {
             adapter::multiply(adapter, input, self.is_table),
             output.dtype(),
         ) + output
+    }
+
+    #[track_caller]
+    pub fn forward_into<const D: usize>(
+        &self,
+        input: Tensor<D>,
+        activation: Activation<D>,
+    ) -> Tensor<D> {
+        #[cfg(feature = "flex")]
+        if let (Form::Frozen(frozen, _), None) = (&self.form, &self.adapter)
+            && let Some(output) = frozen
+                .rotated()
+                .and_then(|weights| activation.of_product(&input, weights))
+        {
+            return output;
+        }
+        activation.of(self.forward(input))
     }
 
     #[track_caller]
@@ -331,6 +357,7 @@ impl Module for Layer {
         if let Some(replacement) = replacement_layer() {
             return replacement;
         }
+        let random = self.float_weight().filter(|_| self.is_random).cloned();
         self.form = match self.form {
             Form::Floats(weights, Mode::Awaited) => map_awaited(weights, mapper),
             Form::Floats(weights, mode) => Form::Floats(weights.map(mapper), mode),
@@ -339,7 +366,7 @@ impl Module for Layer {
                 float_type.map(|zero| map_field(mapper, FLOAT_TYPE, zero)),
             ),
         };
-        self.is_random = matches!(&self.form, Form::Floats(weights, _) if !weights.floats().weight.is_initialized());
+        self.is_random = (self.float_weight()).is_some_and(|after| is_still_random(random, after));
         if let Some(adapter) = self.adapter {
             mapper.enter_module(WEIGHT[0], WEIGHT[1]);
             mapper.enter_module(ADAPTER[0], ADAPTER[1]);

@@ -4,7 +4,7 @@ use burn::module::{Content, Module, ModuleDisplayDefault, Param};
 use burn::nn;
 use burn::tensor::{Int, Tensor};
 
-use super::layer::{Form, Layer};
+use super::layer::Layer;
 use crate::nn::Rounded;
 use crate::nn::modules::{display_on_one_line, module_like_its_field};
 use crate::{LinearPrecision, QuantizedLinear};
@@ -12,7 +12,7 @@ use crate::{LinearPrecision, QuantizedLinear};
 /// The twin of [`nn::Linear`]. It starts as a default [`QuantizedLinear`], and a
 /// [`Plan`](super::Plan) can freeze it in place.
 #[derive(Clone, Debug)]
-pub struct Linear(Layer);
+pub struct Linear(pub(super) Layer);
 
 impl Linear {
     /// Maps `[.., d_input]` to `[.., d_output]`.
@@ -32,7 +32,7 @@ impl Linear {
 
     /// The float weights, of shape `[d_input, d_output]`, unless the layer is frozen.
     pub fn weight(&self) -> Option<&Param<Tensor<2>>> {
-        float_weight(&self.0)
+        self.0.float_weight()
     }
 }
 
@@ -83,7 +83,7 @@ impl Embedding {
 
     /// The float table, of shape `[n_embedding, d_model]`, unless it is frozen.
     pub fn weight(&self) -> Option<&Param<Tensor<2>>> {
-        float_weight(&self.0)
+        self.0.float_weight()
     }
 }
 
@@ -95,13 +95,6 @@ impl From<nn::Embedding> for Embedding {
             true,
             LinearPrecision::default(),
         )))
-    }
-}
-
-fn float_weight(layer: &Layer) -> Option<&Param<Tensor<2>>> {
-    match &layer.form {
-        Form::Floats(weights, _) => Some(&weights.floats().weight),
-        Form::Frozen(..) => None,
     }
 }
 

@@ -4,7 +4,7 @@ use burn::module::{Lora, Module, ParamGroup, ParamId};
 use burn::tensor::{DType, Distribution, Tensor};
 
 use super::layer::{Form, Layer, Layers, field_path, layers_of};
-use super::tensors::floats_of;
+use super::tensors::{Found, floats_of};
 use super::{adapter, waiting};
 use crate::compat::{find_layers, with_layers};
 use crate::{Error, Result};
@@ -32,7 +32,8 @@ use crate::{Error, Result};
 /// # Errors
 ///
 /// If the rank is zero, if the group has no such layer, or if one has an adapter already. Also if a loaded model has a
-/// matrix that the load has not filled, which is for [`add_lora_with`]. `model` then stays as it was.
+/// matrix that the load has not filled, which is for [`add_lora_with`], or a `Linear` of Burn's own that still trains.
+/// `model` then stays as it was.
 pub fn add_lora(model: &mut impl Module, lora: &Lora) -> Result<()> {
     add_lora_with(model, lora, ParamGroup::from_ids(Vec::new()))
 }
@@ -112,8 +113,25 @@ pub(super) fn check_trained(model: &impl Module, trained: &ParamGroup) -> Result
             path,
             "has not been loaded, and would be frozen at random weights; load it, or train it with `add_lora_with`",
         )),
+        _ if waiting::is_loaded(&layers) => check_other_linears(model, &layers, trained),
         _ => Ok(()),
     }
+}
+
+/// Burn's own `Linear` does not show whether its weights were drawn or loaded, so the user must say that it is frozen.
+fn check_other_linears(model: &impl Module, twins: &Layers, trained: &ParamGroup) -> Result<()> {
+    let is_twin = |id| twins.iter().any(|(_, layer)| layer.identity().0 == id);
+    let is_open = |one: &&Found| {
+        one.place.is_linear_weight()
+            && one.is_trained
+            && !is_twin(one.id)
+            && !trained.matches(&one.id, Some(&one.place.path()))
+    };
+    let reason = "is no twin, so it may have random weights that would be frozen; train it with `add_lora_with`, make it \
+                  a `twins::Linear`, or call `no_grad` on it if it has been loaded";
+    floats_of(model).iter().find(is_open).map_or(Ok(()), |one| {
+        Err(Error::parameter(&one.place.path(), reason))
+    })
 }
 
 /// `model` with those `adapted` layers, in which only their adapters and the `trained` parameters train.

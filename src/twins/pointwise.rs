@@ -4,8 +4,9 @@ use burn::module::{Module, Param};
 use burn::nn;
 use burn::tensor::Tensor;
 
+use super::Linear;
 use crate::layout::Curve;
-use crate::ops::transformer::{activate, normalise_rms};
+use crate::ops::transformer::{Activation, normalise_rms};
 
 /// The twin of [`nn::Gelu`].
 #[derive(Module, Debug)]
@@ -20,9 +21,19 @@ twin_of!(nn::Gelu => Gelu: approximate);
 impl Gelu {
     /// As Burn's.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        self.activation().of(input)
+    }
+
+    /// Of what `layer` makes of `input`. A frozen layer then activates its outputs while they are in the cache.
+    #[track_caller]
+    pub fn after<const D: usize>(&self, layer: &Linear, input: Tensor<D>) -> Tensor<D> {
+        layer.0.forward_into(input, self.activation())
+    }
+
+    fn activation<const D: usize>(&self) -> Activation<D> {
         match self.approximate {
-            true => activate(input, Curve::TanhGelu),
-            false => activate(input, Curve::Gelu),
+            true => Curve::TanhGelu.into(),
+            false => Curve::Gelu.into(),
         }
     }
 }

@@ -3,7 +3,7 @@
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
 
-use crate::compat::is_column_major;
+use crate::compat::{address_of, is_column_major};
 
 /// Where a tensor is in its model.
 #[derive(Clone, Default)]
@@ -22,9 +22,11 @@ impl Place {
     }
 
     pub fn is_in_adapter(&self) -> bool {
-        self.steps
-            .iter()
-            .any(|(_, holder)| holder == "Reparameterization")
+        self.is_in("Reparameterization")
+    }
+
+    fn is_in(&self, kind: &str) -> bool {
+        self.steps.iter().any(|(_, holder)| holder == kind)
     }
 }
 
@@ -45,6 +47,8 @@ pub(super) struct Found {
     /// Returns the flat values. It draws them if they are lazy.
     pub read: Box<dyn Fn() -> Tensor<1>>,
     pub is_trained: bool,
+    /// That of its drawn values, for as long as this lives.
+    address: Option<usize>,
 }
 
 struct Walker<T>(Place, T);
@@ -68,7 +72,9 @@ impl ModuleVisitor for Walker<Vec<Found>> {
             id: param.id,
             shape: shape.to_vec(),
             is_lazy: !param.is_initialized(),
-            is_trained: param.is_initialized() && param.is_require_grad(),
+            // Only with autodiff does a tensor show whether it trains.
+            is_trained: param.is_initialized() && Module::valid(&param).train().is_require_grad(),
+            address: param.is_initialized().then(|| address_of(&param)),
             read: Box::new(move || param.val().reshape([shape.num_elements()])),
         });
     }
@@ -93,6 +99,20 @@ pub(super) fn floats_of(model: &impl Module) -> Vec<Found> {
     let mut walker = Walker(Place::default(), Vec::new());
     model.visit(&mut walker);
     walker.1
+}
+
+/// The ids of the model's `RunningState`s. Each visit wraps one in a new `Param`, as it does the bias of a frozen layer.
+pub(super) fn running_states_of(model: &impl Module) -> Vec<ParamId> {
+    let (first, second) = (floats_of(model), floats_of(model));
+    let is_running = |(first, second): &(&Found, &Found)| {
+        first.address != second.address && !first.place.is_in("Struct:FrozenLinear")
+    };
+    first
+        .iter()
+        .zip(&second)
+        .filter(is_running)
+        .map(|(one, _)| one.id)
+        .collect()
 }
 
 pub(super) fn changed<M: Module>(model: M, change: &mut impl Change) -> M {

@@ -1,4 +1,4 @@
-//! Adapters from start to end: adding, training, merging and storing them, beside a new head.
+//! Adapters from start to end: adding, training, and merging them, beside a new head.
 
 #![cfg(feature = "flex")]
 
@@ -9,14 +9,53 @@ use burn::prelude::*;
 use burn::store::{BurnpackStore, ModuleSnapshot};
 use burn::tensor::FloatDType;
 use burn_compress::LinearPrecision::{self, Int8Rotated};
-use burn_compress::twins::{
-    Embedding, Linear, Peft, Plan, add_lora, add_lora_with, load_frozen, thaw,
-};
+use burn_compress::twins::{Embedding, Linear, Plan, add_lora, add_lora_with, load_frozen, thaw};
 use burn_compress::{QuantizedLinear, run_threads};
 
 use crate::block_reference::{assert_within, distance, tensors_of};
 use crate::plans::{MIXED, Model, Shift, frozen, mixed};
 use crate::support::{adam, assert_mentions, fixture, random, small_config, tensor, values};
+
+on_every_backend!(adapters_get_burns_gradients_and_merge);
+
+fn adapters_get_burns_gradients_and_merge(device: &Device) {
+    let (device, lora) = (&device.clone().autodiff(), Lora::new(2, 6.0));
+    let weight = Param::from_tensor(tensor(&random::<f32>(80 * 48, 1), [80, 48], device));
+    let float = nn::Linear { weight, bias: None };
+    let mut twin = Linear::from(float.clone());
+    Plan::default().freeze(&mut twin).unwrap();
+    add_lora(&mut twin, &lora).unwrap();
+    let x = tensor(&random::<f32>(20 * 80, 2), [20, 80], device);
+    let twin = twin.map(&mut Tune(0.5, Vec::new()));
+    let float = float.apply_lora(lora).map(&mut Tune(0.5, Vec::new()));
+    let (ours, burns) = (twin.forward(x.clone()), float.forward(x.clone()));
+    assert_within(&values(ours.clone()), &values(burns.clone()), 0.02);
+    let gradients =
+        |output: Tensor<2>, model: &dyn Fn(_) -> Vec<f32>| model(output.square().sum().backward());
+    let expected = gradients(burns, &|all| factor_gradients(&float, all));
+    assert_eq!(expected.len(), 2 * (80 + 48));
+    assert_within(
+        &gradients(ours.clone(), &|all| factor_gradients(&twin, all)),
+        &expected,
+        0.03,
+    );
+    assert_within(&values(twin.materialize().forward(x)), &values(ours), 0.03);
+}
+
+fn factor_gradients(model: &impl Module, all: burn::tensor::Gradients) -> Vec<f32> {
+    struct Collect(burn::tensor::Gradients, Vec<f32>);
+    impl burn::module::ModuleVisitor for Collect {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            if param.dims().contains(&2) {
+                self.1
+                    .extend(values::<f32, D>(param.grad(&self.0).unwrap()));
+            }
+        }
+    }
+    let mut collect = Collect(all, Vec::new());
+    model.visit(&mut collect);
+    collect.1
+}
 
 #[test]
 fn adapters_train_over_a_frozen_model_on_two_ranks() {
@@ -106,7 +145,7 @@ fn a_new_column_major_layer_takes_its_file_and_an_adapter() {
 }
 
 /// Gives the adapters' factors random values of about that size.
-struct Tune(f32, Vec<String>);
+pub struct Tune(pub f32, pub Vec<String>);
 impl burn::module::ModuleMapper for Tune {
     fn enter_module(&mut self, name: &str, _: &str) {
         self.1.push(name.into());
@@ -125,11 +164,15 @@ impl burn::module::ModuleMapper for Tune {
             shape.num_elements(),
             crc32fast::hash(path.as_bytes()).into(),
         );
-        param.map(|old| tensor(&drawn, shape.dims(), &old.device()) * self.0)
+        param.map(|old| {
+            (tensor(&drawn, shape.dims(), &old.device()) * self.0)
+                .detach()
+                .set_require_grad(old.is_require_grad())
+        })
     }
 }
 
-fn with_table(alpha: f64) -> Lora {
+pub fn with_table(alpha: f64) -> Lora {
     Lora::new(2, alpha).set_param_group(ParamGroup::from_any_predicates(vec!["table", "layers"]))
 }
 
@@ -138,7 +181,7 @@ fn tuned(mut model: Model, alpha: f64) -> Model {
     model.map(&mut Tune(0.5, Vec::new()))
 }
 
-fn exact() -> Model {
+pub fn exact() -> Model {
     let mut model = Model::filled(&Device::flex());
     Plan::new(None).apply(&mut model).unwrap();
     model
@@ -288,7 +331,7 @@ fn a_record_brings_its_alpha() {
 }
 
 #[derive(Module, Debug)]
-struct Headed {
+pub struct Headed {
     base: Model,
     head: Linear,
 }
@@ -309,13 +352,13 @@ impl Headed {
         model
     }
 
-    fn awaiting(device: &Device) -> Self {
+    pub fn awaiting(device: &Device) -> Self {
         Self::loaded(device, |model| {
             Plan::default().freeze_on_load(model).unwrap()
         })
     }
 
-    fn logits(&self) -> Tensor<3> {
+    pub fn logits(&self) -> Tensor<3> {
         self.head.forward(self.base.forward())
     }
 }
@@ -340,7 +383,17 @@ fn a_new_head_trains_and_is_never_frozen_at_random_weights() {
     );
     let drawn = Headed::loaded(&device, |_| {});
     drawn.logits();
-    for mut model in [drawn, Headed::loaded(&device, |_| {}).valid()] {
+    let drawn_before_the_load = Headed::loaded(&device, |model| drop(model.logits()));
+    let mapped = [
+        drawn.clone().no_grad(),
+        Headed::loaded(&device, |_| {}).no_grad(),
+    ];
+    let others = [
+        drawn,
+        drawn_before_the_load,
+        Headed::loaded(&device, |_| {}).valid(),
+    ];
+    for mut model in mapped.into_iter().chain(others) {
         assert_mentions(add_lora(&mut model, &lora).unwrap_err(), &words);
         assert_mentions(Plan::default().freeze(&mut model).unwrap_err(), &words);
     }
@@ -352,6 +405,15 @@ fn a_new_head_trains_and_is_never_frozen_at_random_weights() {
         add_lora(&mut plain_head, &lora).unwrap_err(),
         &["1.weight", "add_lora_with"],
     );
+    plain_head.1.forward(Tensor::<2>::ones([1, 9], &device));
+    for mut model in [plain_head.clone(), plain_head.valid()] {
+        assert_mentions(
+            add_lora(&mut model, &lora).unwrap_err(),
+            &["1.weight", "no twin"],
+        );
+        model.1 = model.1.no_grad();
+        add_lora(&mut model, &lora).unwrap();
+    }
     let of_base = ParamGroup::from_predicate("layers.0");
     assert_mentions(
         add_lora_with(&mut Headed::awaiting(&device), &lora, of_base).unwrap_err(),
@@ -426,68 +488,6 @@ fn a_plan_names_the_linear_layers_that_it_cannot_reach() {
 }
 
 #[test]
-fn a_peft_folder_holds_the_adapters_and_the_head_and_is_checked() {
-    let (device, folder, peft) = (
-        Device::flex(),
-        tempfile::tempdir().unwrap(),
-        Peft::new(str::to_owned),
-    );
-    let adapted = |lora: Lora| {
-        let mut model = Headed::awaiting(&device);
-        add_lora_with(&mut model, &lora, ParamGroup::from_predicate("head")).unwrap();
-        model
-    };
-    assert_mentions(
-        peft.save(&Headed::awaiting(&device), &folder).unwrap_err(),
-        &["no adapter"],
-    );
-    let saved = adapted(with_table(2.0)).map(&mut Tune(0.5, Vec::new()));
-    assert_mentions(
-        Peft::new(|_| "one".into())
-            .save(&saved, &folder)
-            .unwrap_err(),
-        &["two tensors"],
-    );
-    peft.save(&saved.valid(), &folder).unwrap();
-    for mut model in [
-        Headed::awaiting(&device),
-        adapted(with_table(2.0)),
-        Headed::awaiting(&device.clone().autodiff()),
-    ] {
-        peft.load(&mut model, &folder).unwrap();
-        assert_eq!(
-            values::<f32, 3>(model.valid().logits()),
-            values::<f32, 3>(saved.logits())
-        );
-        let model = model.valid().train();
-        assert_eq!(
-            GradientsParams::from_grads(model.logits().sum().backward(), &model).len(),
-            2 * 6 + 2
-        );
-    }
-
-    let refusal = |mut model: Headed| peft.load(&mut model, &folder).unwrap_err();
-    assert_mentions(refusal(adapted(with_table(4.0))), &["alpha 2", "alpha 4"]);
-    assert_mentions(refusal(adapted(Lora::new(3, 3.0))), &["rank 2", "rank 3"]);
-    assert_mentions(
-        peft.load(&mut exact(), &folder).unwrap_err(),
-        &["no twin layer", "base.layers.0"],
-    );
-    let file = folder.path().join("adapter_config.json");
-    let config = std::fs::read_to_string(&file).unwrap();
-    for (old, new, cause) in [
-        ("{", r#"{"use_dora": true,"#, "use_dora"),
-        ("{", r#"{"init_lora_weights": "pissa","#, "pissa"),
-        ("{", r#"{"alpha_pattern": {"head": 4},"#, "alpha_pattern"),
-        ("LORA", "IA3", "IA3"),
-        (r#""r": 2"#, r#""r": 3"#, "has shape [2, 9]"),
-    ] {
-        std::fs::write(&file, config.replace(old, new)).unwrap();
-        assert_mentions(refusal(Headed::awaiting(&device)), &[cause]);
-    }
-}
-
-#[test]
 fn a_channel_of_zeros_merges() {
     let (device, mut drawn) = (Device::flex(), random::<f32>(32 * 4, 1));
     drawn.iter_mut().step_by(4).for_each(|weight| *weight = 0.0);
@@ -559,71 +559,4 @@ fn a_broadcast_does_not_hide_a_new_head_and_a_step_makes_it_a_trained_one() {
     );
     // This is how a model gets ready for Burn's own loaders.
     add_lora(&mut frozen(Model::new(&device)), &lora).unwrap();
-}
-
-#[test]
-fn column_major_layers_thaw_and_take_a_whole_module() {
-    let (device, folder) = (Device::flex(), tempfile::tempdir().unwrap());
-    let new = |outputs| {
-        LinearConfig::new(12, outputs)
-            .with_layout(nn::LinearLayout::Col)
-            .init(&device)
-    };
-    let x = || tensor(&random::<f32>(12, 1), [12], &device);
-    let mut layer = Linear::from(new(12));
-    Plan::default().freeze(&mut layer).unwrap();
-    let base = layer.clone();
-    thaw(&mut layer, FloatDType::F32).unwrap();
-    assert_within(
-        &values(
-            new(12)
-                .load_record(layer.clone().into_record())
-                .forward(x()),
-        ),
-        &values(layer.forward(x())),
-        1e-6,
-    );
-
-    let (peft, mut saved, mut loaded) = (
-        Peft::new(str::to_owned),
-        (base.clone(), new(3)),
-        (base, new(3)).no_grad(),
-    );
-    add_lora_with(
-        &mut saved,
-        &Lora::new(2, 2.0),
-        ParamGroup::from_regex("^1").unwrap(),
-    )
-    .unwrap();
-    peft.save(&saved, &folder).unwrap();
-    peft.load(&mut loaded, &folder).unwrap();
-    assert_within(
-        &values(loaded.1.forward(x())),
-        &values(saved.1.forward(x())),
-        1e-6,
-    );
-    assert!(loaded.train().1.weight.is_require_grad());
-}
-
-#[test]
-fn adapters_keep_the_statistics_of_a_norm_that_does_not_train() {
-    let (device, folder) = (Device::flex().autodiff(), tempfile::tempdir().unwrap());
-    let base = frozen(Model::filled(&device));
-    let new = || {
-        (
-            base.clone(),
-            burn::nn::BatchNormConfig::new(2).init(&device),
-        )
-    };
-    let (mut tuned, mut loaded, peft) =
-        (new(), new(), burn_compress::twins::Peft::new(str::to_owned));
-    add_lora(&mut tuned, &Lora::new(2, 2.0)).unwrap();
-    tuned.1.running_mean.update(Tensor::full([2], 3.0, &device));
-    tuned.1.running_mean.value_sync();
-    peft.save(&tuned, &folder).unwrap();
-    peft.load(&mut loaded, &folder).unwrap();
-    assert_eq!(
-        crate::support::values::<f32, 1>(loaded.1.running_mean.value()),
-        [3.0; 2]
-    );
 }

@@ -65,6 +65,7 @@ mod overlap;
 #[cfg(feature = "flex")]
 mod parsers;
 mod parts;
+mod peft;
 mod plain_tensors;
 mod plans;
 mod pretrained_models;

@@ -303,3 +303,38 @@ fn gradients_pass_through_a_cache() {
         1e-5,
     );
 }
+
+#[test]
+#[cfg(feature = "flex")]
+fn an_activation_in_a_product_has_the_bits_of_one_after_it() {
+    let device = &Device::flex();
+    let mut gated = twins::SwiGlu::from(SwiGluConfig::new(200, 333).with_bias(true).init(device));
+    Plan::default().freeze(&mut gated).unwrap();
+    let gelu = twins::Gelu::from(nn::Gelu::new());
+    // These go in one block, in cuts of the channels, and in even and uneven bands.
+    for (threads, rows) in [(1, 1), (1, 501), (3, 40), (2, 96), (3, 777)] {
+        let (x, pool) = (
+            input([rows, 200], 1, device),
+            rayon::ThreadPoolBuilder::new().num_threads(threads),
+        );
+        let (fused, product) = pool.build().unwrap().install(|| {
+            (
+                gelu.after(&gated.linear_inner, x.clone()),
+                gated.forward(x.clone()),
+            )
+        });
+        let by_row = |layer: &twins::Linear| {
+            Tensor::cat(
+                x.clone()
+                    .iter_dim(0)
+                    .map(|row| layer.forward(row))
+                    .collect(),
+                0,
+            )
+        };
+        let [gates, factors] = [&gated.linear_inner, &gated.linear_outer].map(by_row);
+        assert_eq!(flat(fused), flat(gelu.forward(gates.clone())));
+        let expected = burn::tensor::activation::silu(gates) * factors;
+        assert_within(&flat(product), &flat(expected), 1e-5);
+    }
+}

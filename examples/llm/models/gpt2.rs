@@ -126,7 +126,7 @@ impl Gpt2 {
             let [queries, keys, values] =
                 [0, 1, 2].map(|part| all.clone().narrow(2, part * self.heads, self.heads));
             x = layer.attn_proj.forward(cache.attend(queries, keys, values)) + x;
-            let hidden = gelu.forward(layer.mlp_fc.forward(layer.ln_2.forward(x.clone())));
+            let hidden = gelu.after(&layer.mlp_fc, layer.ln_2.forward(x.clone()));
             x = layer.mlp_proj.forward(hidden) + x;
         }
         x

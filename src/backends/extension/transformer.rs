@@ -1,4 +1,4 @@
-use burn::backend::tensor::FloatTensor;
+use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
 
 use crate::layout::{Curve, Mask, Scoring};
@@ -11,8 +11,29 @@ pub(crate) trait TransformerOps: Backend {
     fn activate(values: FloatTensor<Self>, curve: Curve) -> FloatTensor<Self>;
 
     /// The activated values times `factors`, which have their shape.
-    fn activate_and_multiply(
+    fn gate(
         values: FloatTensor<Self>,
+        factors: FloatTensor<Self>,
+        curve: Curve,
+    ) -> FloatTensor<Self>;
+
+    /// [`multiply_rotated`](super::RotatedOps::multiply_rotated), and then [`activate`](Self::activate).
+    fn multiply_and_activate(
+        input: FloatTensor<Self>,
+        packed: IntTensor<Self>,
+        scales: FloatTensor<Self>,
+        terms: FloatTensor<Self>,
+        bias: FloatTensor<Self>,
+        curve: Curve,
+    ) -> FloatTensor<Self>;
+
+    /// The same with a [`gate`](Self::gate).
+    fn multiply_and_gate(
+        input: FloatTensor<Self>,
+        packed: IntTensor<Self>,
+        scales: FloatTensor<Self>,
+        terms: FloatTensor<Self>,
+        bias: FloatTensor<Self>,
         factors: FloatTensor<Self>,
         curve: Curve,
     ) -> FloatTensor<Self>;

@@ -49,6 +49,15 @@ pub(super) fn run<Task: Send, Output: Send>(
     outputs.into_iter().map(done).collect()
 }
 
+/// Runs a cheap pass of a model over `values`. `work` gets each piece after the index of its first value.
+pub(super) fn in_pieces<T: Send>(values: &mut [T], work: impl Fn(usize, &mut [T]) + Send + Sync) {
+    const PIECE: usize = TASK_LEN / 8;
+    let (len, pieces) = (values.len(), values.chunks_mut(PIECE).enumerate());
+    run(in_a_model(len / 2), pieces, |(piece, values)| {
+        work(piece * PIECE, values)
+    });
+}
+
 /// Groups whole columns into tasks, each given as its column length and its column count.
 fn column_groups(columns: &Columns) -> impl Iterator<Item = (usize, usize)> {
     columns.runs().iter().flat_map(|run| {

@@ -1,4 +1,4 @@
-use burn::backend::Dispatch;
+use burn::backend::{Dispatch, DispatchTensor};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use crate::Result;
@@ -99,17 +99,22 @@ impl RotatedWeights {
         })
     }
 
+    /// The codes, the scales, the terms and the bias, as ops take them.
+    pub fn dispatched(&self) -> [DispatchTensor; 4] {
+        let [packed, scales, bias] = self.codes.dispatched();
+        [packed, scales, self.terms.clone().into_dispatch(), bias]
+    }
+
     /// Returns a row of weights for each id in `wanted`, which is on this device and not empty.
     pub fn decode(&self, wanted: Tensor<1, Int>) -> Tensor<2> {
         in_id_bands(wanted, self.rotation.padded_len(), |wanted| {
-            let ([packed, scales, _], terms) = (self.codes.dispatched(), self.terms.clone());
-            let rows = Dispatch::decode_rotated(
+            let [packed, scales, terms, _] = self.dispatched();
+            Tensor::from_dispatch(Dispatch::decode_rotated(
                 wanted.into_dispatch(),
                 packed,
                 scales,
-                terms.into_dispatch(),
-            );
-            Tensor::from_dispatch(rows)
+                terms,
+            ))
         })
     }
 
@@ -120,8 +125,8 @@ impl RotatedWeights {
         product_of(operation, input, (self.dims(), &self.terms), |input| {
             let limit = len_limit(&input.device());
             Ok(in_row_bands(input, self.codes.dims(), limit, |input| {
-                let ([packed, scales, bias], terms) = (self.codes.dispatched(), self.terms.clone());
-                Dispatch::multiply_rotated(input, packed, scales, terms.into_dispatch(), bias)
+                let [packed, scales, terms, bias] = self.dispatched();
+                Dispatch::multiply_rotated(input, packed, scales, terms, bias)
             }))
         })
     }

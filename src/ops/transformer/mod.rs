@@ -1,6 +1,7 @@
 //! What a transformer does between its linear layers: in our kernels for inference on Flex, and else in
 //! Burn's ops.
 
+mod activation;
 mod attention;
 mod groups;
 mod rows;
@@ -8,9 +9,10 @@ mod rows;
 #[cfg(feature = "flex")]
 use burn::{backend::DispatchDevice, tensor::DType, tensor::Tensor};
 
+pub(crate) use activation::Activation;
 pub(crate) use attention::{Attention, Masks};
 pub(crate) use groups::in_groups_of_sequences;
-pub(crate) use rows::{activate, activate_and_multiply, normalise_rms, rotate_halves};
+pub(crate) use rows::{normalise_rms, rotate_halves};
 
 #[cfg(feature = "flex")]
 fn has_kernels<const D: usize>(tensor: &Tensor<D>) -> bool {

@@ -1,42 +1,15 @@
-//! The ops that keep a tensor's shape.
+//! The RMS norm and rotary positions.
 
 #[cfg(feature = "flex")]
 use burn::backend::Dispatch;
 use burn::module::Param;
 use burn::nn::RmsNorm;
 use burn::tensor::Tensor;
-use burn::tensor::activation::{gelu, gelu_approximate, silu};
 
 #[cfg(feature = "flex")]
 use super::has_kernels;
 #[cfg(feature = "flex")]
 use crate::backends::TransformerOps;
-use crate::layout::Curve;
-
-pub(crate) fn activate<const D: usize>(values: Tensor<D>, curve: Curve) -> Tensor<D> {
-    #[cfg(feature = "flex")]
-    if has_kernels(&values) {
-        return Tensor::from_dispatch(Dispatch::activate(values.into_dispatch(), curve));
-    }
-    match curve {
-        Curve::Gelu => gelu(values),
-        Curve::TanhGelu => gelu_approximate(values),
-        Curve::Silu => silu(values),
-    }
-}
-
-pub(crate) fn activate_and_multiply<const D: usize>(
-    values: Tensor<D>,
-    factors: Tensor<D>,
-    curve: Curve,
-) -> Tensor<D> {
-    #[cfg(feature = "flex")]
-    if has_kernels(&values) && has_kernels(&factors) && values.dims() == factors.dims() {
-        let (values, factors) = (values.into_dispatch(), factors.into_dispatch());
-        return Tensor::from_dispatch(Dispatch::activate_and_multiply(values, factors, curve));
-    }
-    activate(values, curve) * factors
-}
 
 pub(crate) fn normalise_rms<const D: usize>(
     values: Tensor<D>,

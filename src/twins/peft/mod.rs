@@ -16,7 +16,7 @@ use self::file::Tensors;
 use super::adapter;
 use super::layer::{Layer, field_path, layers_of};
 use super::lora::{check_trained, with_adapters};
-use super::tensors::{Change, Place, changed, floats_of};
+use super::tensors::{Change, Place, changed, floats_of, running_states_of};
 use crate::compat::device::download;
 use crate::ops::flat::cast;
 use crate::{BoxError, Error, Result};
@@ -78,7 +78,7 @@ impl<F: Fn(&str) -> String> Peft<F> {
         [module.clone(), field_path(&module, field)]
     }
 
-    /// Writes the adapters of the twin layers, and every module that has a trained parameter or running statistics.
+    /// Writes the adapters of the twin layers, and every module that has a trained parameter or a `RunningState`.
     ///
     /// # Errors
     ///
@@ -115,8 +115,8 @@ impl<F: Fn(&str) -> String> Peft<F> {
         let (rank, scale) =
             kind.ok_or_else(|| Error::setting("model", "it has no adapter of `add_lora`"))?;
 
-        // Only with autodiff does a tensor show whether it trains.
-        let mut floats = floats_of(&model.valid().train());
+        // This draws what is lazy, and applies the last updates of running state.
+        let mut floats = floats_of(&model.valid());
         floats.retain(|one| !factor_ids.contains(&one.id));
         if let Some(other) = floats.iter().find(|one| one.place.is_in_adapter()) {
             return Err(Error::parameter(
@@ -125,9 +125,10 @@ impl<F: Fn(&str) -> String> Peft<F> {
             ));
         }
         // Training moves the statistics of a batch norm even if nothing in it has a gradient.
+        let running = running_states_of(model);
         let trained = floats
             .iter()
-            .filter(|one| one.is_trained || one.place.path().ends_with(".running_mean"));
+            .filter(|one| one.is_trained || running.contains(&one.id));
         let modules = BTreeSet::from_iter(trained.map(|one| self.names_of(&one.place)[0].clone()));
         for one in floats {
             let ([module, name], mut shape) = (self.names_of(&one.place), one.shape);

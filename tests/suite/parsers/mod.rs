@@ -9,6 +9,7 @@ mod frozen;
 mod idx;
 pub mod messages;
 pub mod model;
+mod peft;
 mod records;
 
 use std::io::Write;
@@ -25,11 +26,12 @@ pub struct Target {
     pub check: fn(&[u8]) -> bool,
 }
 
-pub const TARGETS: [Target; 6] = [
+pub const TARGETS: [Target; 7] = [
     records::TARGET,
     messages::TARGET,
     checkpoint::TARGET,
     frozen::TARGET,
+    peft::TARGET,
     SETTINGS,
     IDX,
 ];

@@ -64,7 +64,7 @@ pub(crate) struct Cuts {
 
 impl Cuts {
     /// For kernels that prepare a block's rows at some cost, and have tiles of several panels.
-    pub(super) fn wide<T>(rows: usize, weights: &Weights<T>) -> Self {
+    pub(crate) fn wide<T>(rows: usize, weights: &Weights<T>) -> Self {
         let panels = weights.panels();
         Self {
             rows,
@@ -73,6 +73,15 @@ impl Cuts {
             channel_unit: GROUP * LANES,
             cost: cost_of(rows, panels.count * panels.len),
         }
+    }
+
+    /// The rows of a band, if there are enough for each thread to get as many bands of whole rows.
+    pub(crate) fn band_rows(&self) -> Option<usize> {
+        let threads = tasks::wanted(self.cost).div_ceil(2);
+        let bands = self.rows.div_ceil(self.most_rows).next_multiple_of(threads);
+        // A single row that is left over from the tiles takes as long as three.
+        (threads == 1 || self.rows >= threads * 2 * ROW_UNIT)
+            .then(|| self.rows.div_ceil(bands).next_multiple_of(2))
     }
 }
 
@@ -109,13 +118,8 @@ pub(crate) fn in_blocks<T: Real>(
     let sizes = least..=(2 * least).min(units).min(least + 16);
     let cut_channels = channel_unit * sizes.min_by_key(time_of).unwrap_or(least);
 
-    let mut result = Vec::with_capacity(rows * channels);
+    let mut result = room_for(rows * channels);
     let output = &mut result.spare_capacity_mut()[..rows * channels];
-    // Linux's allocator maps so large a block afresh, and its page faults would take a third as long
-    // as the product.
-    if size_of_val(output) >= 32 << 20 {
-        ask_for_huge_pages(output);
-    }
     if bands == 1 && cut_channels >= channels {
         // A tiny layer would spend a tenth of its time on being cut.
         let outputs = output.chunks_mut(channels).collect();
@@ -141,6 +145,42 @@ pub(crate) fn in_blocks<T: Real>(
     // SAFETY: the blocks cover the output, and `work` has returned `Filled` for each.
     unsafe { result.set_len(rows * channels) };
     result
+}
+
+/// Like [`in_blocks`], with blocks of whole rows. `then` gets each one's first index and its values,
+/// while they are still in the cache.
+pub(crate) fn in_bands<T: Real>(
+    cuts: &Cuts,
+    band_rows: usize,
+    work: impl Fn(Block<T>) -> Filled + Send + Sync,
+    then: impl Fn(usize, &mut [T]) + Send + Sync,
+) -> Vec<T> {
+    let (channels, len) = (cuts.channels, cuts.rows * cuts.channels);
+    let mut result = room_for(len);
+    let bands = result.spare_capacity_mut()[..len].chunks_mut(band_rows * channels);
+    tasks::run(cuts.cost, bands.enumerate(), |(band, output)| {
+        let first = band * band_rows;
+        work(Block {
+            rows: first..first + output.len() / channels,
+            first_channel: 0,
+            outputs: output.chunks_mut(channels).collect(),
+        });
+        // SAFETY: `work` has returned `Filled` for this band.
+        then(first * channels, unsafe { output.assume_init_mut() });
+    });
+    // SAFETY: the bands cover the output.
+    unsafe { result.set_len(len) };
+    result
+}
+
+fn room_for<T>(len: usize) -> Vec<T> {
+    let mut room = Vec::with_capacity(len);
+    // Linux's allocator maps so large a block afresh, and its page faults would take a third as long
+    // as the product.
+    if len * size_of::<T>() >= 32 << 20 {
+        ask_for_huge_pages(room.spare_capacity_mut());
+    }
+    room
 }
 
 /// The scale of each of a block's rows, and whether it is applied before the channel's.
@@ -271,7 +311,12 @@ impl<T: Real> Block<'_, T> {
         for row in 0..count {
             if let Some(ahead) = outputs.get(row + ROWS_AHEAD) {
                 for panel in 0..GROUP {
-                    prefetch(ahead.as_ptr().wrapping_add(offset + panel * LANES));
+                    // A panel can straddle two cache lines, and its first is the last one's second.
+                    prefetch(
+                        ahead
+                            .as_ptr()
+                            .wrapping_add(offset + (panel + 1) * LANES - 1),
+                    );
                 }
             }
             let (own, output) = (

@@ -40,11 +40,7 @@ pub(crate) struct Codes<'a, T> {
 
 pub(crate) fn multiply_codes<T: Real>(
     cpu: Cpu,
-    Codes {
-        words,
-        scales,
-        offsets,
-    }: Codes<T>,
+    codes: Codes<T>,
     weights: &Weights<T>,
     product: Product,
 ) -> Vec<T>
@@ -52,30 +48,38 @@ where
     i32: AsPrimitive<T>,
     i64: AsPrimitive<T>,
 {
-    let rows = Lines::new(words, words.len() / scales.len());
-    in_blocks(Cuts::wide(rows.count, weights), |block| {
-        let row_scales = RowScales {
-            scales: &scales[block.rows.clone()],
-            are_first: product.is_input_scale_first,
-            offsets: offsets.get(block.rows.clone()).unwrap_or_default(),
+    let row_words = codes.words.len() / codes.scales.len();
+    in_blocks(Cuts::wide(codes.scales.len(), weights), |block| {
+        let rows = block.rows.clone();
+        let own = Codes {
+            words: &codes.words[rows.start * row_words..rows.end * row_words],
+            scales: &codes.scales[rows.clone()],
+            offsets: codes.offsets.get(rows).unwrap_or_default(),
         };
-        let rows = rows.select(block.rows.clone());
-        multiply_block(cpu, block, rows, (weights, row_scales), product.width())
+        multiply_block(cpu, block, own, weights, product)
     })
 }
 
-fn multiply_block<T: Real>(
+/// `codes` has the block's rows.
+pub(super) fn multiply_block<T: Real>(
     cpu: Cpu,
     block: Block<T>,
-    rows: Lines<i32>,
-    scales: (&Weights<T>, RowScales<T>),
-    width: Width,
+    codes: Codes<T>,
+    weights: &Weights<T>,
+    product: Product,
 ) -> Filled
 where
     i32: AsPrimitive<T>,
     i64: AsPrimitive<T>,
 {
-    let level = cpu.level;
+    let (level, width) = (cpu.level, product.width());
+    let rows = Lines::new(codes.words, codes.words.len() / codes.scales.len());
+    let row_scales = RowScales {
+        scales: codes.scales,
+        are_first: product.is_input_scale_first,
+        offsets: codes.offsets,
+    };
+    let scales = (weights, row_scales);
     let fits_i32 = width == Width::I8 && rows.len <= Width::I32_ROW_WORDS;
     #[cfg(target_arch = "x86_64")]
     if let Some(kernel) = cpu.bytes.filter(|_| fits_i32)

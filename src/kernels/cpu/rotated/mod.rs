@@ -4,6 +4,7 @@
 #![allow(clippy::needless_range_loop)]
 
 mod columns;
+mod product;
 mod rows;
 mod strip;
 mod terms;
@@ -13,14 +14,16 @@ mod vectors;
 
 use fearless_simd::Level;
 
-pub(crate) use self::rows::{Rows, decode};
+pub(crate) use self::product::{Activation, multiply};
+use self::rows::Rows;
+pub(crate) use self::rows::decode;
 pub(crate) use self::strip::Matrix;
 pub(crate) use self::terms::{mean_magnitudes, weight_terms};
 use super::panels::{self, Panels};
 use crate::layout::{WeightTerms, Width};
 
 /// Rounds a layer's input, whose rows have a value for each spread.
-pub(crate) fn encode_input(level: Level, values: &[f32], terms: WeightTerms) -> Rows {
+fn encode_input(level: Level, values: &[f32], terms: WeightTerms) -> Rows {
     rows::encode(level, values, terms.spreads, Some(terms.direction))
 }
 

@@ -6,6 +6,7 @@ use super::vectors::{
     Lanes, SIGNS, WHOLE, for_each_block, gain_of, int8_factor_and_scale, magnitudes, rotation_of,
 };
 use crate::kernels::cpu::hadamard::{mix_lanes, mix_vectors};
+use crate::kernels::cpu::matmul::Codes;
 use crate::kernels::cpu::panels::{self, LANES, Panels, Step, flipped_bits};
 use crate::kernels::cpu::prefetch::prefetch;
 use crate::kernels::cpu::tasks::{self, TASK_LEN};
@@ -16,14 +17,14 @@ use crate::layout::{WeightTerms, Width};
 const TOGETHER: usize = 4;
 
 /// What a row is multiplied by, in whole vectors that lie on cache lines.
-struct Terms {
+pub(super) struct Terms {
     len: usize,
     /// The factors times the rotation's signs, and the direction.
     chunks: Vec<[Lanes; 2]>,
 }
 
 impl Terms {
-    fn new(level: Level, factors: &[f32], direction: Option<&[f32]>) -> Self {
+    pub fn new(level: Level, factors: &[f32], direction: Option<&[f32]>) -> Self {
         let mut chunks = Vec::with_capacity(factors.len().div_ceil(LANES));
         // Without a direction the offsets mean nothing, and one kernel is quicker to build than two.
         let direction = direction.unwrap_or(factors);
@@ -46,6 +47,32 @@ pub(crate) struct Rows {
     pub offsets: Vec<f32>,
 }
 
+impl Rows {
+    fn zeros(count: usize, terms: &Terms) -> Self {
+        Self {
+            words: vec![0; count * terms.chunks.len() * LANES / Width::I8.per_word()],
+            scales: vec![0.0; count],
+            offsets: vec![0.0; count],
+        }
+    }
+
+    pub(super) fn codes(&self) -> Codes<'_, f32> {
+        Codes {
+            words: &self.words,
+            scales: &self.scales,
+            offsets: &self.offsets,
+        }
+    }
+}
+
+/// Like [`encode`], on this thread.
+pub(super) fn encode_here(level: Level, values: &[f32], terms: &Terms) -> Rows {
+    let mut rows = Rows::zeros(values.len() / terms.len, terms);
+    let floats = (&mut rows.scales[..], &mut rows.offsets[..]);
+    encode_some(level, values, terms, &mut rows.words, floats);
+    rows
+}
+
 /// Each row has a value for each of `factors`, and is multiplied by them.
 pub(super) fn encode(
     level: Level,
@@ -59,11 +86,7 @@ pub(super) fn encode(
         (TASK_LEN / 8).div_ceil(len).next_multiple_of(TOGETHER),
     );
     let terms = &Terms::new(level, factors, direction);
-    let mut rows = Rows {
-        words: vec![0; count * row_words],
-        scales: vec![0.0; count],
-        offsets: vec![0.0; count],
-    };
+    let mut rows = Rows::zeros(count, terms);
     let floats = (rows.scales.chunks_mut(group)).zip(rows.offsets.chunks_mut(group));
     let outputs = rows.words.chunks_mut(group * row_words).zip(floats);
     let parts = values.chunks(group * len).zip(outputs);

@@ -5,7 +5,7 @@ use std::f32::consts::{FRAC_2_PI, LOG2_E};
 use fearless_simd::{Level, dispatch, f32x16, prelude::*};
 
 use super::exp::{exp2, polynomial};
-use crate::kernels::cpu::tasks::{self, TASK_LEN};
+use crate::kernels::cpu::tasks;
 use crate::kernels::cpu::vector::{load_partial, store_partial};
 use crate::layout::Curve;
 
@@ -23,21 +23,28 @@ const TAIL: [f32; 7] = [
 const TAIL_END: f32 = 6.0;
 
 /// Applies `curve` to `values`, and multiplies them with any `factors`.
+pub(crate) fn activate(level: Level, values: &mut [f32], factors: Option<&[f32]>, curve: Curve) {
+    tasks::in_pieces(values, activation(level, factors, curve));
+}
+
+/// The same for one piece of the values, which starts at the given index.
 #[allow(
     clippy::redundant_closure,
     reason = "a function is called through a shim that is not inlined"
 )]
-pub(crate) fn activate(level: Level, values: &mut [f32], factors: Option<&[f32]>, curve: Curve) {
-    const PIECE: usize = TASK_LEN / 8;
-    let (len, pieces) = (values.len(), values.chunks_mut(PIECE).enumerate());
-    tasks::run(tasks::in_a_model(len / 2), pieces, |(piece, values)| {
-        let factors = factors.map(|all| &all[piece * PIECE..][..values.len()]);
+pub(crate) fn activation(
+    level: Level,
+    factors: Option<&[f32]>,
+    curve: Curve,
+) -> impl Fn(usize, &mut [f32]) + Send + Sync {
+    move |first, values| {
+        let factors = factors.map(|all| &all[first..][..values.len()]);
         dispatch!(level, simd => match curve {
             Curve::Gelu => map(simd, values, factors, #[inline(always)] |x| gelu(x)),
             Curve::TanhGelu => map(simd, values, factors, #[inline(always)] |x| tanh_gelu(x)),
             Curve::Silu => map(simd, values, factors, #[inline(always)] |x| x * sigmoid(x)),
         });
-    });
+    }
 }
 
 #[inline(always)]

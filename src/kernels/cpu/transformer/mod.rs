@@ -14,7 +14,7 @@ mod tests;
 
 use fearless_simd::Level;
 
-pub(crate) use activation::activate;
+pub(crate) use activation::{activate, activation};
 pub(crate) use operands::{Floats, Heads, Operands};
 pub(crate) use rows::{normalise_rms, rotate_halves};
 
