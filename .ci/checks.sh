@@ -18,4 +18,4 @@ edited_copy cubecl-common "$patient" src/device/handle/channel.rs \
     s/\(const PARK_STEP_SERVER: Duration = \).*;/\1Duration::from_millis(20);/'
 
 # shellcheck disable=SC2034 # The scripts use it.
-checks=(--profile checks --features "ndarray,_checks,mpi,tui,tokenizers" --config "paths=['$patient']")
+checks=(--profile checks --features "ndarray,_checks,iroh,mpi,tui,tokenizers" --config "paths=['$patient']")

@@ -1,6 +1,7 @@
 //! Times a whole training step under each codec, as one rank of an MPI job. `link.sh` runs it over
 //! a slow link.
 
+mod pacing;
 mod training;
 
 use std::num::NonZeroUsize;
@@ -17,7 +18,7 @@ use training::models::{Mlp, Model, Transformer};
 #[derive(Parser)]
 struct Args {
     /// `local` for no exchange, or a compression, which may end in `_overlap`, `_two_level`, `_sharded`,
-    /// `_delayed` or `_all_delayed`.
+    /// `_delayed` or `_all_delayed`. With `iroh_` in front, it goes over iroh.
     #[arg(default_values = ["local", "none", "bf16", "default", "1bit", "topk", "none_delayed", "1bit_delayed"])]
     cases: Vec<String>,
     #[arg(long, default_value = "mlp")]
@@ -36,6 +37,9 @@ struct Args {
     /// Give the ranks' peak memory in the first case under Adam, in place of any times.
     #[arg(long, conflicts_with = "checkpoint")]
     memory: bool,
+    /// Give the time that the others compute beside a slow rank, under the outer method with or without pacing.
+    #[arg(long, conflicts_with_all = ["checkpoint", "memory"])]
+    pacing: Option<bool>,
     /// Cargo passes this.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
@@ -144,8 +148,12 @@ fn weigh<M: Model>(
 fn time<M: Model>(
     args: &Args,
     build: impl FnOnce(&Device) -> M,
-    worker: Worker,
+    (worker, iroh): (Worker, Option<Worker>),
 ) -> Result<(), BoxError> {
+    if let Some(is_paced) = args.pacing {
+        let config = training::config_of(args.cases[0].trim_start_matches("iroh_"))?;
+        return pacing::measure(config, is_paced, &iroh.unwrap_or(worker));
+    }
     if args.memory {
         return weigh(&args.cases[0], build, worker);
     }
@@ -156,7 +164,7 @@ fn time<M: Model>(
         &args.cases,
         (args.optimizer, args.rounds.get()),
         build,
-        worker,
+        (worker, iroh),
         &Device::flex(),
     )
 }
@@ -167,14 +175,55 @@ fn main() -> Result<(), BoxError> {
     rayon::ThreadPoolBuilder::new()
         .num_threads(1)
         .build_global()?;
+    let run = |workers| match args.model {
+        ModelName::Mlp => time(&args, |device| Mlp::new(1, device), workers),
+        ModelName::Transformer => time(
+            &args,
+            |device| Transformer::new(args.layers, device),
+            workers,
+        ),
+    };
     Ok(run_mpi(Duration::from_secs(120), |worker| {
-        match args.model {
-            ModelName::Mlp => time(&args, |device| Mlp::new(1, device), worker),
-            ModelName::Transformer => time(
-                &args,
-                |device| Transformer::new(args.layers, device),
-                worker,
-            ),
+        #[cfg(feature = "iroh")]
+        if args.cases.iter().any(|case| case.starts_with("iroh_")) {
+            return beside_iroh(&worker, |iroh| run((worker.clone(), Some(iroh))));
         }
+        run((worker, None))
     })?)
+}
+
+/// Joins the same ranks by a ticket too, each at the address that `relay.py` has given it.
+#[cfg(feature = "iroh")]
+fn beside_iroh(
+    worker: &Worker,
+    work: impl Fn(Worker) -> Result<(), BoxError> + Sync,
+) -> Result<(), BoxError> {
+    use burn_compress::{Rendezvous, run_iroh};
+
+    let first = if worker.rank() == 0 {
+        std::process::id()
+    } else {
+        0
+    };
+    let [name] = worker.mean([first.into()], 1)?;
+    let file = std::env::temp_dir().join(format!("link-ticket-{name}"));
+    let addresses = std::env::var("ADDRESSES")?;
+    let address = addresses
+        .split(' ')
+        .nth(worker.rank())
+        .ok_or("no address")?
+        .parse()?;
+    while worker.rank() > 0 && !file.exists() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let rendezvous = match worker.rank() {
+        0 => Rendezvous::lead(worker.size()),
+        _ => Rendezvous::join(),
+    };
+    let result = run_iroh(
+        &rendezvous.with_ticket_file(&file).with_interface(address),
+        work,
+    );
+    drop(std::fs::remove_file(file));
+    Ok(result.map(drop)?)
 }

@@ -22,8 +22,11 @@ some gigabytes in a scratch folder, which PEERS_DIR can name.
   --rounds N      The turns of each case.
   --checkpoint    Time a broadcast, saves and loads in place of the steps.
   --memory        Give the peak memory of one case under Adam.
+  --pacing BOOL   Give the time that the others compute beside a slow rank, for one case.
 
-With a delay, RANKS sets another number of ranks than 2, and STOCK_TCP=1 keeps the kernel's TCP settings.
+With a delay, a case may start with iroh_ to go over iroh and not MPI. RANKS then sets another number of ranks
+than 2, MTU the size of a packet, LOSS the percentage that is lost, and STOCK_TCP=1 keeps the kernel's TCP settings.
+FEATURES can name Cargo features that are built already.
 END
     exit 2
 }
@@ -39,7 +42,9 @@ fi
 [[ $ranks == 2 || ($ranks =~ ^[3-9]$ && -n $delay) ]] || usage
 need cargo mpirun unshare ip tc
 
-program=$(program_of link mpi)
+features=${FEATURES:-mpi}
+[[ " $*" != *" iroh_"* ]] || { [[ -n $delay ]] || usage; features+=,iroh; }
+program=$(program_of link "$features")
 # shellcheck disable=SC2016 # Each rank's shell expands these.
 command=(mpirun --allow-run-as-root --oversubscribe -np "$ranks" --mca pml ob1 --mca btl "tcp,self"
     bash -c 'own=($INTERFACES); OMPI_MCA_btl_tcp_if_include=${own[OMPI_COMM_WORLD_RANK]} exec "$@"' bash
@@ -58,7 +63,7 @@ gbit) megabits=$((1000 * BASH_REMATCH[2])) ;;
 *) megabits=inf ;;
 esac
 if [[ -n $delay ]]; then
-    exec "${namespace[@]}" python3 benches/relay.py "$megabits" "$delay" "$ranks" "${command[@]}" "$@"
+    exec "${namespace[@]}" python3 benches/relay.py "$(program_of wire "$features")" "$megabits" "$delay" "$ranks" "${command[@]}" "$@"
 fi
 # Both directions pass through the loopback's one queue, so it gets twice the rate.
 # shellcheck disable=SC2016 # The inner shell expands these.

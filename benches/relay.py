@@ -1,30 +1,25 @@
 """Run a command on a link with a rate and a delay, without the kernel's netem.
 
-usage: relay.py MEGABITS DELAY_MS HOSTS COMMAND...
+usage: relay.py WIRE MEGABITS DELAY_MS HOSTS COMMAND...
 
 It must run in a network namespace of its own, as `link.sh` arranges. Each host is a TUN device with
-an address, and INTERFACES names them for the command. Packets between those addresses come through
-this program, which holds each for as long as the link would. No packet is lost.
+an address, and INTERFACES and ADDRESSES name them for the command. Packets between those addresses
+come through the program WIRE, which holds each for as long as the link would. MTU sets their size,
+and LOSS the percentage that is lost.
 """
 
 import fcntl
-import heapq
-import itertools
 import os
-import select
 import socket
 import struct
 import subprocess
 import sys
-import time
-from collections import defaultdict
 from pathlib import Path
 
 TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x1, 0x1000
-# As on the loopback. Smaller packets would keep a core busy here.
-MTU = 65535
+# The default is that of the loopback. Real packets keep most of a core busy at a gigabit.
+MTU = int(os.environ.get("MTU", "65535"))
 SUBNET = "10.77.0"
-SOURCE, DESTINATION = slice(12, 16), slice(16, 20)
 
 # The settings that docs/links.md asks for on a link with delay.
 TUNED_TCP = {
@@ -47,7 +42,7 @@ def make_hosts(names: list[str]) -> list[int]:
     ip("link set lo up")
     devices = []
     for host, name in enumerate(names):
-        devices.append(os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK))
+        devices.append(os.open("/dev/net/tun", os.O_RDWR))
         fcntl.ioctl(
             devices[-1], TUNSETIFF, struct.pack("16sH22x", name.encode(), IFF_TUN | IFF_NO_PI)
         )
@@ -67,43 +62,23 @@ def make_hosts(names: list[str]) -> list[int]:
     return devices
 
 
-def relay(device: int, bytes_per_second: float, delay: float, stop: int) -> None:
-    """Each host sends and receives at the rate. It ends when `stop` can be read."""
-    held: list[tuple[float, int, bytes]] = []
-    order = itertools.count()
-    sent_by: dict[bytes, float] = defaultdict(float)
-    received_by: dict[bytes, float] = defaultdict(float)
-    while True:
-        wait = max(0.0, held[0][0] - time.monotonic()) if held else None
-        ready, _, _ = select.select([device, stop], [], [], wait)
-        if stop in ready:
-            return
-        if device in ready:
-            packet = os.read(device, MTU)
-            source, destination = packet[SOURCE], packet[DESTINATION]
-            duration = len(packet) / bytes_per_second
-            start = max(time.monotonic(), sent_by[source])
-            sent_by[source] = start + duration
-            received_by[destination] = max(start + delay, received_by[destination]) + duration
-            heapq.heappush(held, (received_by[destination], next(order), packet))
-        while held and held[0][0] <= time.monotonic():
-            os.write(device, heapq.heappop(held)[2])
-
-
 def main() -> int:
-    if len(sys.argv) < 5 or [name for _, name in socket.if_nameindex()] != ["lo"]:
+    if len(sys.argv) < 6 or [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit(__doc__)
-    megabits, delay_ms, hosts, *command = sys.argv[1:]
+    wire, megabits, delay_ms, hosts, *command = sys.argv[1:]
     names = [f"link{host}" for host in range(int(hosts))]
     devices = make_hosts(names)
     if os.environ.get("STOCK_TCP") != "1":
         for setting, value in TUNED_TCP.items():
             configure(setting, value)
-    with subprocess.Popen(command, env=os.environ | {"INTERFACES": " ".join(names)}) as child:
-        relay(
-            devices[0], float(megabits) * 1e6 / 8, float(delay_ms) / 1e3, os.pidfd_open(child.pid)
-        )
-    return child.returncode
+    addresses = (f"{SUBNET}.{host + 1}" for host in range(len(names)))
+    environment = os.environ | {"INTERFACES": " ".join(names), "ADDRESSES": " ".join(addresses)}
+    loss = os.environ.get("LOSS", "0")
+    with subprocess.Popen([wire, megabits, delay_ms, loss], stdin=devices[0]) as link:
+        try:
+            return subprocess.run(command, env=environment, check=False).returncode
+        finally:
+            link.kill()
 
 
 if __name__ == "__main__":

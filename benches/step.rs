@@ -24,7 +24,7 @@ fn main() {
                 &cases,
                 (training::Inner::Sgd, ROUNDS),
                 |device| Mlp::new(divisor, device),
-                worker,
+                (worker, None),
                 device,
             )
         };

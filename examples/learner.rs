@@ -14,6 +14,8 @@
 mod data;
 #[path = "mnist/idx.rs"]
 mod idx;
+#[path = "common/internet.rs"]
+mod internet;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -61,12 +63,14 @@ struct Args {
     /// Digits in each worker's batch.
     #[arg(long, default_value = "32")]
     batch_size: NonZeroUsize,
-    /// Worker threads.
-    #[arg(long, default_value_t = 2)]
-    workers: usize,
+    /// Worker threads. [default: 2, or 1 with --lead and --join]
+    #[arg(long)]
+    workers: Option<usize>,
     /// Run as one rank under mpirun. Needs the Cargo feature `mpi`.
-    #[arg(long, conflicts_with = "workers")]
+    #[arg(long, conflicts_with_all = ["workers", "role"])]
     mpi: bool,
+    #[command(flatten)]
+    internet: internet::Internet,
     /// Add up each host's gradients exactly, and compress only what goes between hosts.
     #[arg(long)]
     two_level: bool,
@@ -195,7 +199,8 @@ fn train(
 
 fn main() -> anyhow::Result<()> {
     burn_compress::keep_freed_memory();
-    let args = Args::parse();
+    let mut args = Args::parse();
+    args.survive |= args.internet.is_on();
     let mut config = args
         .config
         .as_ref()
@@ -210,10 +215,16 @@ fn main() -> anyhow::Result<()> {
     } = Mnist::load(args.data.clone())?;
     let digits = [first, test].map(Arc::new);
     let work = |worker| train(worker, &args, &config, &digits);
+    let timeout = Duration::from_secs(600);
     if args.mpi {
-        run_mpi(Duration::from_secs(600), work)?
+        run_mpi(timeout, work)?
+    } else if args.internet.is_on() {
+        drop(
+            args.internet
+                .run((args.workers.unwrap_or(1), timeout), work)?,
+        )
     } else {
-        drop(run_threads(args.workers, work)?)
+        drop(run_threads(args.workers.unwrap_or(2), work)?)
     }
     Ok(())
 }

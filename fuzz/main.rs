@@ -15,7 +15,10 @@ static TARGET: LazyLock<&Target> = LazyLock::new(|| {
     let name = env::var("FUZZ_TARGET").unwrap_or_default();
     let found = TARGETS.iter().find(|target| target.name == name);
     found.unwrap_or_else(|| {
-        eprintln!("`{name}` is not one of {:?}", TARGETS.map(|t| t.name));
+        eprintln!(
+            "`{name}` is not one of {:?}",
+            Vec::from_iter(TARGETS.iter().map(|t| t.name))
+        );
         process::exit(2)
     })
 });

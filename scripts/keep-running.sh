@@ -46,13 +46,15 @@ states() {
 }
 
 # Starts each rank out of the launcher's reach, which would kill it before it has saved. The rank gets
-# SIGHUP instead. Open MPI 4 ends it soon after its daemon has gone, so the daemon is told to wait.
+# SIGHUP instead, from a watcher whose pipe closes with this shell. Open MPI 4 ends a rank soon after its
+# daemon has gone, so the daemon is told to wait.
 # shellcheck disable=SC2016 # The host's shell expands these.
 shield='BURN_COMPRESS_RECORD+=-$(hostname)
-    setsid setpriv --pdeathsig HUP "$@" & rank=$!
+    setsid "$@" & rank=$!
+    exec 9> >(exec setsid sh -c "read -r done || kill -HUP $rank" >/dev/null 2>&1)
     mkdir -p "$BURN_COMPRESS_RECORD"; echo running >"$BURN_COMPRESS_RECORD/launched.$rank"
     trap "kill -HUP $rank" TERM; trap "kill -USR1 $rank" USR1
-    while wait $rank; status=$?; kill -0 $rank 2>/dev/null; do :; done; exit $status'
+    while wait $rank; status=$?; kill -0 $rank 2>/dev/null; do :; done; echo >&9; exit $status'
 export OMPI_MCA_odls_base_sigkill_timeout=$GRACE
 
 launcher='' is_stopping=''

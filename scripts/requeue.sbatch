@@ -15,6 +15,8 @@
 start=$((${SLURM_RESTART_COUNT:-0} + 1))
 export BURN_COMPRESS_RECORD=/tmp/burn-compress-$SLURM_JOB_ID-$start-$RANDOM$RANDOM
 export BURN_COMPRESS_GRACE=${GRACE:-30}
+# Since Slurm 22.05, srun does not inherit this from sbatch.
+[[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 srun --mpi="${SLURM_MPI_TYPE:-pmix}" --no-kill --kill-on-bad-exit=0 --wait=0 "$@"
 
 # This node has the first rank, and no rank finishes unless all do.

@@ -275,6 +275,10 @@ pub enum CommError {
         /// What it reported.
         reason: String,
     },
+
+    /// Nothing has failed. The library's loops stop with it to let a rank in or out, and then recover.
+    #[error("a rank comes or goes; pass this error on to `TrainingLoop::run`")]
+    Admission,
 }
 
 fn naming(hosts: &[String]) -> String {

@@ -28,7 +28,8 @@
 //! # Ok::<(), burn_compress::Error>(())
 //! ```
 //!
-//! [`run_mpi`] runs the same closure as one rank of an MPI job. For any other transport, implement
+//! `run_iroh` runs the same closure on machines anywhere, which meet by a ticket, and [`run_mpi`] as
+//! one rank of an MPI job. For any other transport, implement
 //! [`Communicator`]. [`AllReduce`] is the compressed exchange alone, on plain tensors.
 //!
 //! [`SyncBatchNorm`] and [`Worker::gather`] are for layers and losses that need the batches of all ranks.
@@ -68,7 +69,7 @@
 //!
 //! A tensor on a backend whose feature is off gives [`Error::FeatureDisabled`].
 //!
-//! The feature `mpi` links the system's MPI, for [`run_mpi`] and `MpiCommunicator`. The feature
+//! The feature `iroh` adds `run_iroh` and `Rendezvous`. The feature `mpi` links the system's MPI, for [`run_mpi`] and `MpiCommunicator`. The feature
 //! `train` adds `CompressedLearner`, for Burn's `SupervisedTraining`, and `tui` Burn's dashboard for it.
 //! `dataset` adds only `Worker::share`, which `train` has too. `tokenizers` is only for two examples.
 
@@ -119,6 +120,8 @@ pub use comm::MpiCommunicator;
 pub use comm::{
     Batches, BulkChannel, Communicator, ThreadCommunicator, Worker, run_mpi, run_threads,
 };
+#[cfg(feature = "iroh")]
+pub use comm::{Rendezvous, run_iroh};
 pub use error::{BoxError, CommError, Error, Result};
 pub use heap::keep_freed_memory;
 pub use layout::{Quantization, RangeRule, Threshold, TopK, ValueFormat};
@@ -149,6 +152,7 @@ pub use train::{CompressedLearner, DistributedLoader, DistributedLoaderBuilder};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/loops.md")]
+#[doc = include_str!("../docs/internet.md")]
 #[doc = include_str!("../docs/outer.md")]
 #[doc = include_str!("../docs/sharding.md")]
 #[doc = include_str!("../docs/checkpoints.md")]

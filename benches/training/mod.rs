@@ -45,6 +45,7 @@ enum Optimizer {
 
 struct Case<M> {
     name: String,
+    worker: Worker,
     optimizer: Optimizer,
     overlaps: bool,
     model: Option<M>,
@@ -76,10 +77,13 @@ impl<M: Model> Case<M> {
         let optimizer = if name == "local" {
             Optimizer::Local(inner.init())
         } else {
-            Optimizer::Compressed(Box::new(config_of(name)?.init(inner.init(), worker)?))
+            Optimizer::Compressed(Box::new(
+                config_of(name.trim_start_matches("iroh_"))?.init(inner.init(), worker)?,
+            ))
         };
         Ok(Self {
             name: name.into(),
+            worker: worker.clone(),
             optimizer,
             overlaps: name.ends_with("_overlap"),
             model: Some(model),
@@ -87,7 +91,8 @@ impl<M: Model> Case<M> {
         })
     }
 
-    fn take_turn(&mut self, worker: &Worker, device: &Device) -> Result<(), BoxError> {
+    fn take_turn(&mut self, device: &Device) -> Result<(), BoxError> {
+        let worker = &self.worker;
         let batches: Vec<_> = (0..WARM_UP_STEPS + TIMED_STEPS + ALIGNED_STEPS)
             .map(|_| M::batch(device))
             .collect();
@@ -173,11 +178,12 @@ fn median_ms(mut times: Vec<Duration>) -> f64 {
 }
 
 /// A case is `local` for no exchange, or a compression, which may end in a mode such as `_delayed`.
+/// One that starts with `iroh_` goes through the second worker.
 pub fn measure<M: Model>(
     cases: &[String],
     (inner, rounds): (Inner, usize),
     build: impl FnOnce(&Device) -> M,
-    worker: Worker,
+    (worker, iroh): (Worker, Option<Worker>),
     device: &Device,
 ) -> Result<(), BoxError> {
     let device = device.clone().autodiff();
@@ -185,14 +191,24 @@ pub fn measure<M: Model>(
     let mut courier =
         CompressedOptimizerConfig::default().init(SgdConfig::new().init(), &worker)?;
     let model = courier.broadcast(build(&device))?;
-    let cases = cases
-        .iter()
-        .map(|name| Case::new(name, model.clone(), inner, &worker));
+    let cases = cases.iter().map(|name| {
+        let own = if name.starts_with("iroh_") {
+            iroh.as_ref()
+        } else {
+            Some(&worker)
+        };
+        Case::new(
+            name,
+            model.clone(),
+            inner,
+            own.ok_or("this run has no iroh")?,
+        )
+    });
     let mut cases = cases.collect::<Result<Vec<_>, _>>()?;
     drop(model);
     for _ in 0..rounds {
         for case in &mut cases {
-            case.take_turn(&worker, &device)?;
+            case.take_turn(&device)?;
         }
     }
     let mut steps = Vec::new();

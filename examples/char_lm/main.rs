@@ -67,7 +67,7 @@ impl Example for Args {
         let model = optim.broadcast(model)?;
         self.shared.show_forecast(worker, &optim, &model)?;
         let peak_rate = self.peak_rate(compression);
-        if worker.rank() == 0 {
+        if worker.rank() == 0 && !worker.is_joining() {
             println!("Peak rate: {peak_rate}.");
         }
         let last = self.stop_after.map_or(self.steps, |stop| {
@@ -108,7 +108,7 @@ impl Example for Args {
                     progress.evaluated(worker, optim, loss, line)?;
                 }
             }
-            if self.method == Method::Outer && last < self.steps || self.shared.survive {
+            if self.method == Method::Outer && last < self.steps || self.shared.survives() {
                 // A run that has ended early may have each worker's own weights, and the report needs them equal.
                 run.flush(rate(last.saturating_sub(1)))?;
             }

@@ -7,6 +7,8 @@ mod backend;
 #[path = "../sentences/bert.rs"]
 mod bert;
 mod data;
+#[path = "../common/internet.rs"]
+mod internet;
 mod model;
 #[allow(dead_code, reason = "the other examples use the rest")]
 #[path = "../pretrained/mod.rs"]
@@ -17,6 +19,7 @@ mod tokens;
 use std::fs;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use burn::module::Lora;
@@ -47,8 +50,11 @@ struct Args {
     /// A new or empty folder for the results.
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    #[arg(long, default_value = "2")]
-    workers: NonZeroUsize,
+    /// Worker threads. [default: 2, or with --lead and --join one for each device]
+    #[arg(long)]
+    workers: Option<NonZeroUsize>,
+    #[command(flatten)]
+    internet: internet::Internet,
     #[arg(long, default_value = "default")]
     compression: Compression,
     #[arg(long, default_value = "3")]
@@ -206,10 +212,17 @@ fn main() -> Result<()> {
     );
 
     let work = |worker: Worker| {
-        let device = devices[worker.rank() % devices.len()].clone().autodiff();
+        let device = worker.pick_device(&devices)?.autodiff();
         train(&args, (rest, labels), &worker, &device)
     };
-    let tuned = run_threads(args.workers.get(), work)?.remove(0);
+    let workers = |usual| args.workers.map_or(usual, NonZeroUsize::get);
+    let mut all = match args.internet.is_on() {
+        true => args
+            .internet
+            .run((workers(devices.len()), Duration::from_secs(600)), work)?,
+        false => run_threads(workers(2), work)?,
+    };
+    let tuned = all.remove(0);
     model::peft().save(&tuned, &args.out)?;
     fs::write(
         args.out.join("labels.json"),

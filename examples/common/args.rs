@@ -15,6 +15,7 @@ use clap::builder::RangedU64ValueParser;
 
 use super::Position;
 use super::backend::Backend;
+use super::internet::Internet;
 
 const COMPARED: [&str; 8] = [
     "none", "bf16", "default", "scaled3", "signs", "1bit", "lowrank", "topk",
@@ -22,13 +23,16 @@ const COMPARED: [&str; 8] = [
 
 #[derive(Debug, clap::Args)]
 pub struct Shared {
-    /// Worker threads.
-    #[arg(long, default_value_t = 4, value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
-    pub workers: usize,
+    /// Worker threads. [default: 4, or with --lead and --join one for each device]
+    #[arg(long, value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    pub workers: Option<usize>,
 
     /// Run as one rank under mpirun, in place of threads. Needs the Cargo feature `mpi`.
-    #[arg(long, conflicts_with = "workers")]
+    #[arg(long, conflicts_with_all = ["workers", "role"])]
     pub mpi: bool,
+
+    #[command(flatten)]
+    pub internet: Internet,
 
     /// How long a worker waits for the others before it ends the job.
     #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = clap::value_parser!(u64).range(1..))]
@@ -99,9 +103,9 @@ pub struct Shared {
     two_level: bool,
 
     /// Go on when a worker is lost. With --checkpoint, also save when the job breaks or gets
-    /// SIGTERM or SIGUSR1, and resume without the disks that are gone.
+    /// SIGTERM or SIGUSR1, and resume without the disks that are gone. It is always on over the internet.
     #[arg(long)]
-    pub survive: bool,
+    survive: bool,
 
     /// Each worker saves its own part in the background, and this many checkpoints stay.
     /// [default with --survive: 2]
@@ -175,13 +179,17 @@ impl Shared {
         config
     }
 
+    pub fn survives(&self) -> bool {
+        self.survive || self.internet.is_on()
+    }
+
     /// Whether each worker saves its own part of a checkpoint.
     pub fn has_parts(&self) -> bool {
-        self.survive || self.keep.is_some()
+        self.survives() || self.keep.is_some()
     }
 
     pub fn training_loop(&self) -> TrainingLoop {
-        let training = TrainingLoop::new().with_fault_tolerance(self.survive);
+        let training = TrainingLoop::new().with_fault_tolerance(self.survives());
         match &self.checkpoint {
             None => training,
             Some(folder) if !self.has_parts() => training.with_checkpoints(folder),
@@ -189,7 +197,7 @@ impl Shared {
                 Checkpoints::new(folder)
                     .with_keep(self.keep.unwrap_or(2))
                     .with_background(self.keep.is_some())
-                    .with_lost_parts(self.survive),
+                    .with_lost_parts(self.survives()),
             ),
         }
     }

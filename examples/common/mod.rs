@@ -1,8 +1,9 @@
-//! What the training examples share: their flags, their start on threads or under MPI, and reports.
+//! What the training examples share: their flags, their start on threads, under MPI or by a ticket, and reports.
 
 mod args;
 mod backend;
 mod compare;
+mod internet;
 mod report;
 mod sampler;
 
@@ -51,6 +52,8 @@ pub fn run(example: &impl Example) -> ExitCode {
     report::show_warnings();
     let launch = if example.shared().mpi {
         run_as_rank
+    } else if example.shared().internet.is_on() {
+        run_by_ticket
     } else {
         run_on_threads
     };
@@ -77,7 +80,24 @@ fn run_on_threads<E: Example>(example: &E, compressions: &[Compression]) -> Resu
     let data = example.load()?;
 
     let work = |worker| train_each(example, &worker, &devices, &data, compressions);
-    let runs = run_threads(args.workers, work)?.swap_remove(0);
+    let runs = run_threads(args.workers.unwrap_or(4), work)?.swap_remove(0);
+    runs.map_or(Ok(()), |runs| report::conclude(args, &runs))
+}
+
+fn run_by_ticket<E: Example>(example: &E, compressions: &[Compression]) -> Result<()> {
+    let args = example.shared();
+    let devices = args.device.devices()?;
+    args.check_outputs()?;
+    example.download()?;
+    let data = example.load()?;
+
+    let work = |worker| train_each(example, &worker, &devices, &data, compressions);
+    let workers = args.workers.unwrap_or(devices.len());
+    // Each machine reports, since their users see no other's terminal.
+    let runs = args
+        .internet
+        .run((workers, args.timeout()), work)?
+        .swap_remove(0);
     runs.map_or(Ok(()), |runs| report::conclude(args, &runs))
 }
 
@@ -114,7 +134,7 @@ fn train_each<E: Example>(
     data: &E::Data,
     compressions: &[Compression],
 ) -> Result<Option<Vec<(Compression, Outcome)>>, BoxError> {
-    let (args, is_first) = (example.shared(), worker.rank() == 0);
+    let (args, is_first) = (example.shared(), worker.rank() == 0 && !worker.is_joining());
     worker.set_timeout(args.timeout());
     let device = worker.pick_device(devices)?.autodiff();
     if is_first {
@@ -135,7 +155,7 @@ fn train_each<E: Example>(
             data,
             compression,
         })?;
-        if outcome.is_none() && worker.rank() == 0 {
+        if outcome.is_none() && (worker.rank() == 0 || args.internet.is_on()) {
             println!("Stopping on a signal. The last step is saved.");
         }
         Ok(outcome.map(|outcome| (compression, outcome)))

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Shared, compare};
 
-/// Prints the library's warnings, such as those of a skipped step, a lost worker or a damaged checkpoint.
+/// Prints the library's notes and warnings, such as those of a skipped step, a lost worker or a damaged checkpoint.
 pub fn show_warnings() {
     struct Warnings;
     impl log::Log for Warnings {
@@ -24,14 +24,19 @@ pub fn show_warnings() {
 
         fn log(&self, record: &log::Record) {
             if self.enabled(record.metadata()) {
-                eprintln!("warning: {}", record.args());
+                let kind = if record.level() == log::Level::Info {
+                    "note"
+                } else {
+                    "warning"
+                };
+                eprintln!("{kind}: {}", record.args());
             }
         }
 
         fn flush(&self) {}
     }
     if log::set_logger(&Warnings).is_ok() {
-        log::set_max_level(log::LevelFilter::Warn);
+        log::set_max_level(log::LevelFilter::Info);
     }
 }
 

@@ -97,7 +97,7 @@ impl Args {
 
     /// Whether the loop may leave each worker with its own weights. The report needs them equal.
     pub fn may_end_unflushed(&self) -> bool {
-        self.method == Method::Outer && self.last_epoch() < self.epochs || self.shared.survive
+        self.method == Method::Outer && self.last_epoch() < self.epochs || self.shared.survives()
     }
 
     pub fn last_epoch(&self) -> usize {

@@ -16,7 +16,7 @@ use super::unpack::unpack;
 use super::{Job, Snapshot};
 use crate::collective::Policy;
 use crate::comm::{Call, Membership, odd_one_out};
-use crate::{Result, Worker};
+use crate::{Error, Result, Worker};
 
 /// Takes the place of a folder in errors.
 const HOME: &str = "in memory";
@@ -29,6 +29,8 @@ pub(crate) struct Handover {
     /// Their count of steps.
     pub steps: u64,
     exchanges: u64,
+    /// Whether any rank has just been let in. Whatever state such a one has does not count.
+    pub has_newcomers: bool,
 }
 
 impl Handover {
@@ -36,6 +38,7 @@ impl Handover {
     pub fn meet(job: &Job) -> Result<Self> {
         let reducer = job.reducer;
         let position = (
+            !job.worker.is_newcomer(),
             reducer.counts().steps,
             reducer.policy().exchanges,
             job.has_local_steps,
@@ -50,13 +53,19 @@ impl Handover {
                 format!("it is recovering optimizer {odd}, not {usual}, in order of creation")
             },
         )?;
-        let furthest = all.iter().max();
-        let furthest_ranks = (0..all.len()).filter(|&rank| all.get(rank) == furthest);
+        let Some(&furthest @ (_, (true, steps, exchanges, _))) = all.iter().max() else {
+            return Err(Error::launch(
+                "every rank that had the job's state is gone; start it again from its checkpoint",
+            ));
+        };
         Ok(Self {
             membership,
-            steps: furthest.map_or(0, |(_, (steps, ..))| *steps),
-            exchanges: furthest.map_or(0, |(_, (_, exchanges, _))| *exchanges),
-            furthest_ranks: furthest_ranks.collect(),
+            steps,
+            exchanges,
+            furthest_ranks: (0..all.len())
+                .filter(|&rank| all[rank] == furthest)
+                .collect(),
+            has_newcomers: all.iter().any(|(_, (has_state, ..))| !has_state),
         })
     }
 
@@ -76,15 +85,16 @@ impl Handover {
         let (mut contents, mut unfiled) = (BTreeMap::<_, Vec<u8>>::new(), Vec::new());
         let mut pack = || {
             let (packer, mut files) = (Packer::new(job, model)?, Vec::<File>::new());
-            if self.furthest_ranks[0] == worker.rank() {
-                files.extend(packer.shared()?);
-            }
-            if self.is_behind(worker) {
+            if !self.is_behind(worker) {
+                // Local steps make each rank's files its own, so there the first rank's count.
+                if self.furthest_ranks[0] == worker.rank() || !job.has_local_steps {
+                    files.extend(packer.shared()?);
+                }
+                files.extend(packer.own_uncompared(worker.rank())?);
+            } else if !worker.is_newcomer() {
                 files.extend(packer.share(worker.rank(), true)?);
                 unfiled =
                     (job.reducer.store()).as_after(self.exchanges, job.reducer.policy(), worker)?;
-            } else {
-                files.extend(packer.own_uncompared(worker.rank())?);
             }
             let mut manifest = packer.manifest(progress, home)?;
             for file in files {
@@ -98,11 +108,23 @@ impl Handover {
             Ok(manifest)
         };
         let manifests = worker.all_gather(Call::Recover, pack())?;
-        let list = |(rank, manifest)| Location::list(manifest, home, rank);
+        // The ranks that have a file already need not get it, and share the sending.
+        let mut files = BTreeMap::<String, Location>::new();
+        for (rank, manifest) in manifests.iter().enumerate() {
+            for (name, own) in Location::list(manifest, home, rank) {
+                let first = files.entry(name).or_insert_with(|| Location {
+                    holders: Vec::new(),
+                    ..own.clone()
+                });
+                first
+                    .holders
+                    .extend((first.fingerprint == own.fingerprint).then_some(rank));
+            }
+        }
         let reader = StateReader {
             manifest: manifests[self.furthest_ranks[0]].clone(),
             home: home.into(),
-            files: manifests.iter().enumerate().flat_map(list).collect(),
+            files,
             parts: self.furthest_ranks.clone(),
             read: Box::new(|file| Ok(contents[&file.path].clone())),
             worker,

@@ -46,7 +46,13 @@ pub(crate) fn load<M: Module, P: DeserializeOwned>(
     let (newest, (sightings, marks)): (Vec<_>, (Vec<_>, Vec<_>)) =
         seen.into_iter().map(|(_, seen)| seen).unzip();
     let gathered = gathered::open(root, &newest, worker)?;
-    let read = |reader: StateReader| unpack(reader, job, job.reducer.policy(), model, false);
+    let read = |reader: StateReader| {
+        let (parts, ranks, steps) = (&reader.parts, reader.manifest.ranks, reader.manifest.steps);
+        if parts.len() < ranks && worker.rank() == 0 {
+            log::warn!("of {ranks} ranks, only {parts:?} have their residuals after step {steps}");
+        }
+        unpack(reader, job, job.reducer.policy(), model, false)
+    };
 
     let floor = gathered.as_ref().map(|source| source.manifest.steps);
     let mut faults = Vec::new();

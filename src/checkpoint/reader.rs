@@ -1,4 +1,4 @@
-//! A checkpoint's files, each of which one rank can read, and their way to the ranks that need them.
+//! A checkpoint's files, each of which some rank can read, and their way to the ranks that need them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -12,8 +12,8 @@ use crate::{BoxError, Error, Result, Worker};
 
 #[derive(Clone)]
 pub(super) struct Location {
-    /// The rank that reads it.
-    pub holder: usize,
+    /// The ranks that can read it, in order.
+    pub holders: Vec<usize>,
     pub path: PathBuf,
     pub fingerprint: Fingerprint,
 }
@@ -30,7 +30,7 @@ impl Location {
             (
                 name.clone(),
                 Self {
-                    holder,
+                    holders: vec![holder],
                     path,
                     fingerprint,
                 },
@@ -119,7 +119,7 @@ impl StateReader<'_> {
     }
 
     fn send(&self, file: &Location, receiver: Receiver) -> Result<Option<Vec<u8>>> {
-        (self.worker).transfer(Call::Load, file.holder, receiver, || (self.read)(file))
+        (self.worker).transfer_from(Call::Load, &file.holders, receiver, || (self.read)(file))
     }
 
     /// Collective. Every rank parses the file, and hears how that went on the others.
@@ -154,7 +154,7 @@ impl StateReader<'_> {
         for (rank, name) in (0..self.worker.size()).filter_map(|rank| Some((rank, name_of(rank)?)))
         {
             let file = self.locate(&name)?;
-            let sent = match file.holder == rank {
+            let sent = match file.holders.contains(&rank) {
                 true => None,
                 false => self.send(file, Receiver::Only(rank))?,
             };

@@ -39,10 +39,6 @@ pub(super) fn unpack<M: Module, P: DeserializeOwned>(
     );
     let path = reader.home.join(manifest::NAME);
     switch::refuse_impossible(&reader, method)?;
-    if reader.parts.len() < manifest.ranks && worker.rank() == 0 {
-        let (parts, ranks, steps) = (&reader.parts, manifest.ranks, manifest.steps);
-        log::warn!("of {ranks} ranks, only {parts:?} have their residuals after step {steps}");
-    }
     // A user who has configured another compression wants that one.
     let chosen =
         (manifest.chosen_compression).filter(|_| manifest.compression == policy.compression);

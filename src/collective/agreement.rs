@@ -36,7 +36,7 @@ pub(super) struct Offer {
     /// The first parameter whose values this rank cannot send.
     pub non_finite: Option<usize>,
     pub is_on_gpu: bool,
-    pub wants_to_stop: bool,
+    pub wish: Wish,
     /// Whether this rank has sent these very values during its backward pass.
     pub has_sent_early: bool,
     /// A checksum of the tensors that have no gradient and no rule.
@@ -49,6 +49,15 @@ pub(super) struct Offer {
     pub gather_ratios: Vec<WeightRatio>,
     /// For each parameter whose weights the user has replaced, whether they have changed.
     pub replaced: BTreeMap<usize, bool>,
+}
+
+/// What a rank asks all to do after this step. The last outranks the others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) enum Wish {
+    #[default]
+    GoOn,
+    Pause,
+    Stop,
 }
 
 impl Offer {
@@ -189,7 +198,8 @@ impl Proposal {
         summation.schedule.active = self.parameters.iter().enumerate().map(is_active).collect();
         summation.schedule.has_gpu = offers.iter().any(|offer| offer.is_on_gpu);
         summation.flags = StepFlags {
-            is_last: offers.iter().any(|offer| offer.wants_to_stop),
+            is_last: offers.iter().any(|offer| offer.wish == Wish::Stop),
+            pauses: offers.iter().any(|offer| offer.wish == Wish::Pause),
             replicas_differ: offers
                 .iter()
                 .any(|offer| offer.checksum != offers[0].checksum),
@@ -265,7 +275,7 @@ fn check_gathers(offers: &[Offer]) -> Result<()> {
 /// Another optimizer on the same worker may have gone on with fewer ranks.
 pub(super) fn check_size(ranks: usize, worker: &Worker) -> Result<()> {
     if ranks == worker.size() {
-        return Ok(());
+        return worker.refuse_outsider();
     }
     let reason = format!(
         "it was made for {ranks} ranks, and {} are left; call `recover` on every optimizer, and \

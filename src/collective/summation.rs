@@ -72,6 +72,8 @@ struct LateCheck {
 pub(crate) struct StepFlags {
     /// Whether a rank has asked for this step to be the last.
     pub is_last: bool,
+    /// Whether a rank has asked for a pause after it.
+    pub pauses: bool,
     /// Whether the checksums of the weights differ among the ranks.
     pub replicas_differ: bool,
 }

@@ -2,6 +2,9 @@ use rand::{SeedableRng, rngs::ChaCha8Rng, seq::SliceRandom};
 
 use crate::{Error, Result};
 
+/// A rank's pace is in how many of so many steps it gets a batch.
+pub(crate) const FULL_PACE: usize = 16;
+
 /// One worker's batches of sample indices, from [`Worker::batches`](crate::Worker::batches).
 #[derive(Clone, Debug)]
 pub struct Batches {
@@ -11,7 +14,8 @@ pub struct Batches {
     /// Samples in one step, over all workers.
     step_len: usize,
     rank: usize,
-    workers: usize,
+    /// One for each worker.
+    paces: Vec<usize>,
 }
 
 impl Batches {
@@ -19,7 +23,7 @@ impl Batches {
         samples: usize,
         step_len: usize,
         rank: usize,
-        workers: usize,
+        paces: Vec<usize>,
     ) -> Result<Self> {
         if step_len == 0 {
             return Err(Error::setting("batch size", "it must be at least 1"));
@@ -29,7 +33,7 @@ impl Batches {
             dealt: 0,
             step_len,
             rank,
-            workers,
+            paces,
         })
     }
 
@@ -49,8 +53,14 @@ impl Iterator for Batches {
 
     fn next(&mut self) -> Option<Vec<usize>> {
         let step = self.order[self.dealt..].chunks(self.step_len).next()?;
+        let number = self.dealt / self.step_len;
         self.dealt += step.len();
-        let edge = |rank: usize| (rank * step.len()).div_ceil(self.workers);
+        // Slow ranks rest in different steps, since each counts from its own rank.
+        let takes_part = |rank: &usize| {
+            (number + rank) % FULL_PACE * self.paces[*rank] % FULL_PACE < self.paces[*rank]
+        };
+        let before = |rank: usize| (0..rank).filter(takes_part).count();
+        let edge = |rank: usize| (before(rank) * step.len()).div_ceil(before(self.paces.len()));
         Some(step[edge(self.rank)..edge(self.rank + 1)].to_vec())
     }
 

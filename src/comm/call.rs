@@ -21,6 +21,7 @@ pub(crate) enum Call {
     Gather,
     Merge,
     Compare,
+    Pause,
 }
 
 impl Call {

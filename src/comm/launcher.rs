@@ -17,7 +17,7 @@ const VARIABLES: [[&str; 2]; 4] = [
 /// This variable allows separate runs, as a sweep wants.
 const OPT_OUT: &str = "BURN_COMPRESS_SEPARATE_RUNS";
 
-fn number(variable: &str) -> Option<usize> {
+pub(super) fn number(variable: &str) -> Option<usize> {
     env::var(variable).ok()?.trim().parse().ok()
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::{BulkChannel, Communicator, GatherLog, lock};
+use super::{BulkChannel, Communicator, Door, GatherLog, lock};
 use crate::{CommError, Error, Result};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -17,6 +17,9 @@ pub(super) struct Link {
     pub all_have_channels: AtomicBool,
     pub timeout: Mutex<Duration>,
     place: Mutex<Place>,
+    pub door: Option<Arc<dyn Door>>,
+    /// In how many of `FULL_PACE` steps each rank gets a batch. It is empty while all get one in each.
+    pub paces: Mutex<Vec<usize>>,
     pub has_failed: AtomicBool,
     /// Whether the ranks have agreed to stop before their work is done.
     pub is_stopping: AtomicBool,
@@ -50,8 +53,13 @@ impl Place {
 }
 
 impl Link {
-    pub fn new(mut communicator: Box<dyn Communicator>) -> Result<Self> {
+    pub fn new(
+        mut communicator: Box<dyn Communicator>,
+        door: Option<Arc<dyn Door>>,
+    ) -> Result<Self> {
         Ok(Self {
+            door,
+            paces: Mutex::default(),
             place: Mutex::new(Place::of(&*communicator)?),
             channel: communicator.bulk_channel().map(Mutex::new),
             communicator: Mutex::new(communicator),
@@ -101,6 +109,7 @@ impl Link {
             communicator.shrink(timeout)?;
             *lock(&self.place) = Place::of(&**communicator)?;
             lock(&self.gathers).restart();
+            lock(&self.paces).clear();
             self.has_failed.store(false, Ordering::Relaxed);
         }
         Ok(())

@@ -7,10 +7,13 @@ mod call;
 mod channels;
 mod communicator;
 mod consensus;
+mod door;
 mod envelope;
 mod gather_log;
 mod hosts;
 mod hub;
+#[cfg(feature = "iroh")]
+mod iroh;
 mod job_queue;
 mod launch;
 mod launcher;
@@ -25,14 +28,18 @@ mod worker;
 use std::any::Any;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+#[cfg(feature = "iroh")]
+pub use self::iroh::{Rendezvous, run_iroh};
 #[cfg(feature = "mpi")]
 pub use self::mpi::MpiCommunicator;
 pub(crate) use all_gather::Membership;
 pub use batches::Batches;
+pub(crate) use batches::FULL_PACE;
 pub(crate) use bulk::Bulk;
 pub(crate) use call::Call;
 pub use communicator::{BulkChannel, Communicator};
 pub(crate) use consensus::{Description, odd_one_out};
+pub(crate) use door::{Door, OpenDoor, Terms};
 pub(crate) use envelope::seal;
 pub(crate) use gather_log::{GatherLog, WeightRatio, wrong_weights};
 pub(crate) use hosts::Hosts;

@@ -1,4 +1,4 @@
-//! Sends one rank's large buffer to others.
+//! Sends a large buffer to the ranks that lack it.
 
 use std::ops::Range;
 
@@ -16,11 +16,11 @@ pub(crate) enum Receiver {
 
 /// Who sends which bytes to whom, in each exchange.
 ///
-/// With several receivers, each gets one share of a piece and passes it to the others in the next
-/// exchange. The sender's link then carries every byte once.
+/// If one rank sends to several, each gets one share of a piece and passes it to the others in the next
+/// exchange. The sender's link then carries every byte once. Several senders each send one share.
 struct Route {
-    sender: usize,
-    /// The ranks that receive, in order and without the sender.
+    senders: Vec<usize>,
+    /// The ranks that receive, in order and without the senders.
     audience: Vec<usize>,
     len: usize,
 }
@@ -28,28 +28,27 @@ struct Route {
 impl Route {
     fn exchanges(&self) -> usize {
         let pieces = self.len.div_ceil(PIECE_BYTES);
-        match self.audience.len() {
-            0 => 0,
-            1 => pieces,
-            _ => pieces + 1,
+        match (self.senders.len(), self.audience.len()) {
+            (_, 0) => 0,
+            (1, 2..) => pieces + 1,
+            _ => pieces,
         }
     }
 
-    fn share(&self, piece: usize, rank: usize) -> Option<Range<usize>> {
-        let position = self.audience.binary_search(&rank).ok()?;
+    fn share(&self, piece: usize, rank: usize, among: &[usize]) -> Option<Range<usize>> {
+        let position = among.binary_search(&rank).ok()?;
         let start = self.len.min(piece * PIECE_BYTES);
         let len = PIECE_BYTES.min(self.len - start);
-        let edge = |position: usize| start + len.min(position * len.div_ceil(self.audience.len()));
+        let edge = |position: usize| start + len.min(position * len.div_ceil(among.len()));
         Some(edge(position)..edge(position + 1))
     }
 
     fn part(&self, exchange: usize, from: usize, to: usize) -> Range<usize> {
-        let part = match exchange.checked_sub(1) {
-            _ if from == self.sender => self.share(exchange, to),
-            Some(before) if from != to && self.audience.binary_search(&to).is_ok() => {
-                self.share(before, from)
-            }
-            _ => None,
+        let part = match (&self.senders[..], exchange.checked_sub(1)) {
+            _ if from == to || self.audience.binary_search(&to).is_err() => None,
+            (&[sender], _) if from == sender => self.share(exchange, to, &self.audience),
+            ([_], before) => before.and_then(|before| self.share(before, from, &self.audience)),
+            (senders, _) => self.share(exchange, from, senders),
         };
         part.unwrap_or(0..0)
     }
@@ -65,23 +64,35 @@ impl Worker {
         receiver: Receiver,
         produce: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<Option<Vec<u8>>> {
+        self.transfer_from(call, &[sender], receiver, produce)
+    }
+
+    /// The same for bytes that all the `senders` have. Those are in order, and at least one.
+    pub(crate) fn transfer_from(
+        &self,
+        call: Call,
+        senders: &[usize],
+        receiver: Receiver,
+        produce: impl FnOnce() -> Result<Vec<u8>>,
+    ) -> Result<Option<Vec<u8>>> {
         let receives = |rank| [Receiver::All, Receiver::Only(rank)].contains(&receiver);
         let mut bytes = Vec::new();
-        let produced = (self.rank() == sender).then(|| {
+        let produced = senders.contains(&self.rank()).then(|| {
             bytes = produce()?;
             Ok((bytes.len(), crc32fast::hash(&bytes)))
         });
-        let header = self.all_gather(call, produced.transpose())?[sender];
+        let header = self.all_gather(call, produced.transpose())?[senders[0]];
         let (len, checksum) = header.unwrap_or_default();
-        let audience = (0..self.size()).filter(|&rank| rank != sender && receives(rank));
+        let audience = (0..self.size()).filter(|&rank| !senders.contains(&rank) && receives(rank));
         let route = Route {
-            sender,
+            senders: senders.into(),
             audience: audience.collect(),
             len,
         };
         self.abort_on_error(self.follow(&route, &mut bytes))?;
         if route.audience.contains(&self.rank()) && crc32fast::hash(&bytes) != checksum {
-            return self.abort_on_error(Err(Error::bytes_from(sender, "the checksum is wrong")));
+            return self
+                .abort_on_error(Err(Error::bytes_from(senders[0], "the checksum is wrong")));
         }
         Ok(receives(self.rank()).then_some(bytes))
     }

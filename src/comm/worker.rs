@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::bulk::Bulk;
 use super::job_queue::{JobQueue, Pending};
 use super::link::Link;
-use super::{Batches, Call, Communicator, GatherLog, lock, odd_one_out, panicked};
+use super::{Batches, Call, Communicator, Door, FULL_PACE, GatherLog, lock, odd_one_out, panicked};
 use crate::{BoxError, Error, Result};
 
 /// One rank of a data-parallel job, with what a training loop needs beside the optimizer.
@@ -77,12 +77,19 @@ impl Worker {
     /// A worker on any transport. [`run_threads`](crate::run_threads) and
     /// [`run_mpi`](crate::run_mpi) make theirs for you.
     pub fn new(communicator: impl Communicator + 'static) -> Result<Self> {
+        Self::with_door(communicator, None)
+    }
+
+    pub(super) fn with_door(
+        communicator: impl Communicator + 'static,
+        door: Option<Arc<dyn Door>>,
+    ) -> Result<Self> {
         let rank = communicator.rank();
         Ok(Self {
             local_rank: communicator.local_rank(),
             agreements: Some(Arc::new(JobQueue::new(format!("agree {rank}")))),
             sums: Some(Arc::new(JobQueue::new(format!("reduce {rank}")))),
-            link: Arc::new(Link::new(Box::new(communicator))?),
+            link: Arc::new(Link::new(Box::new(communicator), door)?),
             traffic: Arc::default(),
             ids: Arc::default(),
         })
@@ -98,7 +105,7 @@ impl Worker {
         self.local_rank
     }
 
-    /// The number of workers. A [recovery](crate::CompressedOptimizer::recover) can lower it.
+    /// The number of workers. A [recovery](crate::CompressedOptimizer::recover) can change it.
     pub fn size(&self) -> usize {
         self.link.place().size
     }
@@ -132,11 +139,18 @@ impl Worker {
     /// # Ok::<(), burn_compress::Error>(())
     /// ```
     pub fn batches(&self, samples: usize, batch_size: usize) -> Result<Batches> {
-        self.shared_batches(samples, batch_size.saturating_mul(self.size()))
+        let paces = vec![FULL_PACE; self.size()];
+        Batches::new(
+            samples,
+            batch_size.saturating_mul(self.size()),
+            self.rank(),
+            paces,
+        )
     }
 
     /// Like [`batches`](Self::batches), where `total_size` is the batch of all workers together. Each
     /// step then has the same samples on any number of workers, as a run that may lose some needs.
+    /// Under [pacing](crate::TrainingLoop::with_pacing), a slow worker's batch is empty in some steps.
     ///
     /// ```
     /// let first = |worker: burn_compress::Worker| Ok(worker.shared_batches(20, 6)?.next().unwrap());
@@ -145,7 +159,19 @@ impl Worker {
     /// # Ok::<(), burn_compress::Error>(())
     /// ```
     pub fn shared_batches(&self, samples: usize, total_size: usize) -> Result<Batches> {
-        Batches::new(samples, total_size, self.rank(), self.size())
+        Batches::new(samples, total_size, self.rank(), self.paces())
+    }
+
+    /// In how many of `FULL_PACE` steps each rank gets a share of the batch.
+    pub(crate) fn paces(&self) -> Vec<usize> {
+        let mut paces = lock(&self.link.paces).clone();
+        paces.resize(self.size(), FULL_PACE);
+        paces
+    }
+
+    /// All ranks must set the same, and one of those must be full.
+    pub(crate) fn set_paces(&self, paces: Vec<usize>) {
+        *lock(&self.link.paces) = paces;
     }
 
     /// Waits until every worker has called it.
@@ -370,7 +396,7 @@ impl Worker {
         *lock(&self.traffic)
     }
 
-    #[cfg(feature = "mpi")]
+    #[cfg(any(feature = "iroh", feature = "mpi"))]
     pub(super) fn timeout(&self) -> Duration {
         *lock(&self.link.timeout)
     }

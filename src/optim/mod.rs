@@ -8,6 +8,8 @@ mod flush;
 mod intake;
 mod mending;
 mod optimizer;
+mod pacer;
+mod pause;
 mod recovery;
 mod signals;
 mod state;
@@ -20,6 +22,8 @@ pub use checkpoints::Checkpoints;
 pub use config::CompressedOptimizerConfig;
 pub use extras::Extras;
 pub use optimizer::CompressedOptimizer;
+#[cfg(feature = "train")]
+pub(crate) use pause::SIGNALLED;
 pub use step_error::StepError;
 #[cfg(feature = "train")]
 pub(crate) use training_loop::Store;

@@ -59,6 +59,8 @@ pub struct CompressedOptimizer {
     pub(super) run: u64,
     /// The step count at the last checkpoint.
     pub(super) saved_at: Option<u64>,
+    /// Whether the last recovery has let in other ranks than this one.
+    pub(super) has_let_in: bool,
     pub(super) worker: Worker,
     _token: Arc<()>,
 }
@@ -82,6 +84,7 @@ impl CompressedOptimizer {
             features: Features::new(settings.features(worker.size())),
             signals: None,
             saved_at: None,
+            has_let_in: false,
             worker: worker.metered(),
             _token: worker.optimizer_token(),
         })

@@ -9,6 +9,9 @@ use crate::checkpoint::Handover;
 use crate::model::parameters;
 use crate::{CompressedOptimizer, Error, Result, StepError};
 
+/// So often may ranks come and go with no step between.
+pub(super) const MOST_RETURNS: usize = 16;
+
 impl CompressedOptimizer {
     /// Goes on with the ranks that are left, after any call has failed with [`Error::Comm`]. Each of
     /// them calls it, with its model and with `progress`: any serde value that says where its loop is.
@@ -22,8 +25,8 @@ impl CompressedOptimizer {
     ///
     /// # Errors
     ///
-    /// If the transport cannot go on. Threads can, and so can Open MPI 5 with ULFM after a process has
-    /// died. Also if the state could not be [saved](Self::save_checkpoint). It is then as it was.
+    /// If the transport cannot go on. Threads and iroh can, and so can Open MPI 5 with ULFM after a process
+    /// has died. Also if the state could not be [saved](Self::save_checkpoint). It is then as it was.
     ///
     /// ```
     /// use burn::{nn::LinearConfig, optim::{GradientsParams, SgdConfig}, prelude::*};
@@ -59,17 +62,36 @@ impl CompressedOptimizer {
     ) -> Result<(M, P), StepError<M>> {
         self.finish_sum_after_failure();
         drop(self.note_edits(&model));
-        // More ranks may be lost meanwhile, but each only once.
-        let mut tries = self.worker.size();
+        // More ranks may be lost meanwhile, but each only once, unless it can return.
+        let mut tries = self.worker.size() + self.worker.door().map_or(0, |_| MOST_RETURNS);
         loop {
             tries -= 1;
             if let Err(error) = self.worker.shrink() {
                 return Err(StepError::new(error, model));
             }
             match self.hand_state_over(&model, progress) {
-                Err(Error::Comm(_)) if tries > 0 => {}
+                Err(error) if tries > 0 && self.can_recover_from(&error) => {}
                 result => return result.map_err(|error| StepError::new(error, model)),
             }
+        }
+    }
+
+    /// Whether a recovery may mend `error`. A newcomer that does not fit must not end the job: it gets the same
+    /// error and leaves, and the others go on without it.
+    pub(crate) fn can_recover_from(&mut self, error: &Error) -> bool {
+        match error {
+            Error::Comm(_) => true,
+            Error::RankMismatch { .. }
+            | Error::RankFailed { .. }
+            | Error::InvalidSetting { .. }
+            | Error::Checkpoint { .. }
+                if std::mem::take(&mut self.has_let_in) =>
+            {
+                log::warn!("the ranks that were last let in may not fit the job: {error}");
+                self.worker.interrupt();
+                true
+            }
+            _ => false,
         }
     }
 
@@ -83,11 +105,14 @@ impl CompressedOptimizer {
         model: &M,
         progress: &P,
     ) -> Result<(M, P)> {
+        self.has_let_in = false;
         self.worker
             .clone()
             .abort_on_error(self.prepare_save(model))?;
-        let job = self.job(&parameters::list(model));
-        let handover = Handover::meet(&job)?;
+        let parameters = parameters::list(model);
+        let handover = Handover::meet(&self.job(&parameters))?;
+        self.has_let_in = handover.has_newcomers && !self.worker.is_newcomer();
+        let job = self.job(&parameters);
         let policy = self
             .settings
             .policy(&handover.membership.hosts, &self.worker);
@@ -104,6 +129,7 @@ impl CompressedOptimizer {
             let (ranks, steps) = (policy.ranks, snapshot.reducer.counts.steps);
             log::warn!("going on with {ranks} ranks after step {steps}");
         }
+        self.worker.door().inspect(|door| door.settle_in());
         self.algorithm = self.settings.algorithm(policy.ranks);
         self.reducer.reconfigure(handover.membership, policy);
         Ok(self.restore(snapshot))

@@ -80,6 +80,7 @@ impl CompressedOptimizer {
         grads: GradientsParams,
         share: Share,
     ) -> Result<Contribution> {
+        self.worker.refuse_outsider()?;
         let gather_ratios = self.close_gathers(share)?;
         let exchanges = self.exchanges();
         let is_shared = self.algorithm.standing().moved.is_none();

@@ -9,10 +9,15 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{BoxError, Checkpoints, CompressedOptimizer, Error, Result, StepError};
+use super::pacer::Pacer;
+use super::recovery::MOST_RETURNS;
+use crate::comm::OpenDoor;
+use crate::{
+    BoxError, Checkpoints, CommError, CompressedOptimizer, Error, Method, Result, StepError,
+};
 
 /// Runs your training loop, and keeps it going: it resumes from the last checkpoint, goes on when a
-/// rank is lost, and saves and stops on SIGTERM or SIGUSR1.
+/// rank is lost, and saves and stops on SIGTERM or SIGUSR1. Under `run_iroh` it also lets new ranks in.
 ///
 /// ```
 /// use burn::{nn::LinearConfig, optim::{AdamConfig, GradientsParams}, prelude::*};
@@ -45,6 +50,7 @@ use crate::{BoxError, Checkpoints, CompressedOptimizer, Error, Result, StepError
 pub struct TrainingLoop {
     store: Store,
     fails_fast: bool,
+    paces: Option<bool>,
 }
 
 impl TrainingLoop {
@@ -73,6 +79,17 @@ impl TrainingLoop {
         self
     }
 
+    /// Under [`Method::Outer`], a rank whose steps take over 1.2 times as long as is usual sits some out, so that the
+    /// others need not wait for it. It counts by its samples. This is on by default only under `run_iroh`.
+    ///
+    /// It takes a loop that deals with [`shared_batches`](crate::Worker::shared_batches) and calls
+    /// [`step_weighted`](TrainingRun::step_weighted). The other ranks get the slow one's samples, so their batches can
+    /// double. When the paces change, `train` is called again as after a recovery, and the run no longer repeats bit for bit.
+    pub fn with_pacing(mut self, is_on: bool) -> Self {
+        self.paces = Some(is_on);
+        self
+    }
+
     /// Calls `train`, and returns its value once all ranks have finished and their saves are safe.
     /// Returns `None` if a signal has stopped the run, which it can only if there are checkpoints.
     ///
@@ -98,21 +115,30 @@ impl TrainingLoop {
         train: impl FnMut(&mut TrainingRun<M, P>) -> Result<T, BoxError>,
     ) -> Result<Option<T>, BoxError> {
         let (model, saved) = self.store.load(optim, model).map_err(Error::from)?;
+        let door = (!self.fails_fast)
+            .then(|| optim.open_door(&model))
+            .flatten();
+        let paces = self.paces.unwrap_or(door.is_some()) && optim.settings.method == Method::Outer;
         let hears_signals = !self.fails_fast && !matches!(self.store, Store::None);
         let was_listening = optim.signals.is_some();
         if hears_signals {
             optim.stop_on_signals()?;
         }
         let run = TrainingRun {
+            pacer: paces.then(|| Pacer::new(optim.settings.local_steps)),
+            door,
             optim,
             model: Some(model),
             progress: saved.unwrap_or(start),
             store: self.store,
             hears_signals,
             is_stopped: false,
+            has_left: false,
+            has_new_paces: false,
             may_lack_save: false,
         };
         let ended = run.until_finished(train, self.fails_fast);
+        optim.worker.set_paces(Vec::new());
         // After a stop, the launcher may pass the same signal on again.
         if !was_listening && !matches!(ended, Ok(None)) {
             optim.signals = None;
@@ -133,6 +159,11 @@ pub struct TrainingRun<'a, M, P> {
     store: Store,
     hears_signals: bool,
     is_stopped: bool,
+    /// Whether it has stopped while the others go on.
+    has_left: bool,
+    door: Option<OpenDoor>,
+    pacer: Option<Pacer>,
+    has_new_paces: bool,
     /// Whether a recovery has come since the last save, and so may have interrupted one.
     may_lack_save: bool,
 }
@@ -142,6 +173,10 @@ const MODEL_IS_BACK: &str = "the optimizer gives the model back unless it panics
 #[derive(Debug, thiserror::Error)]
 #[error("a signal has stopped the run; pass this error on to `TrainingLoop::run`")]
 struct Stopped;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the data is to be shared out anew; pass this error on to `TrainingLoop::run`")]
+struct NewPaces;
 
 impl<M: Module, P: Serialize + DeserializeOwned> TrainingRun<'_, M, P> {
     /// Where the run is: at its start, or at the value that was given with the last step.
@@ -172,7 +207,7 @@ impl<M: Module, P: Serialize + DeserializeOwned> TrainingRun<'_, M, P> {
         next: P,
     ) -> Result<(), BoxError> {
         self.update(|optim, model| optim.step(lr, model, grads))?;
-        self.advance(next)
+        self.advance(next, None)
     }
 
     /// Like [`step`](Self::step), with each rank [weighed](CompressedOptimizer::step_weighted) by its samples.
@@ -184,7 +219,7 @@ impl<M: Module, P: Serialize + DeserializeOwned> TrainingRun<'_, M, P> {
         next: P,
     ) -> Result<(), BoxError> {
         self.update(|optim, model| optim.step_weighted(lr, model, grads, samples))?;
-        self.advance(next)
+        self.advance(next, Some(samples))
     }
 
     /// [Brings the replicas together](CompressedOptimizer::flush).
@@ -205,17 +240,22 @@ impl<M: Module, P: Serialize + DeserializeOwned> TrainingRun<'_, M, P> {
         mut train: impl FnMut(&mut Self) -> Result<T, BoxError>,
         fails_fast: bool,
     ) -> Result<Option<T>, BoxError> {
-        let (mut value, mut recovered_at) = (None, None);
+        let (mut value, mut recovered_at, mut repeats) = (None, None, 0);
+        // Where ranks can return, as many can be there as before though some were lost.
+        let most_repeats = self.door.as_ref().map_or(0, |_| MOST_RETURNS);
         loop {
             let Err(error) = self.attempt(&mut train, &mut value, recovered_at.is_some()) else {
                 return Ok(value.flatten());
             };
             // The user's code may have wrapped the error, so the transport is asked too.
-            let is_from_exchange = matches!(error.downcast_ref(), Some(Error::Comm(_)));
+            let cause = error.downcast_ref();
+            let is_from_exchange = cause.is_some_and(|cause| self.optim.can_recover_from(cause));
             if fails_fast || !(is_from_exchange || self.optim.worker.has_failed()) {
                 return Err(error);
             }
-            log::warn!("recovering from a failed exchange: {error}");
+            if !matches!(cause, Some(Error::Comm(CommError::Admission))) {
+                log::warn!("recovering from a failed exchange: {error}");
+            }
             if let Err(failure) = self.recover() {
                 return Err(if is_from_exchange {
                     failure.into()
@@ -224,7 +264,12 @@ impl<M: Module, P: Serialize + DeserializeOwned> TrainingRun<'_, M, P> {
                 });
             }
             let now = (self.optim.worker.size(), self.optim.stats().steps);
-            if recovered_at.replace(now) == Some(now) {
+            repeats = if recovered_at.replace(now) == Some(now) {
+                repeats + 1
+            } else {
+                0
+            };
+            if repeats > most_repeats {
                 return Err(error);
             }
         }
@@ -238,12 +283,21 @@ impl<M: Module, P: Serialize + DeserializeOwned> TrainingRun<'_, M, P> {
         value: &mut Option<Option<T>>,
         has_recovered: bool,
     ) -> Result<(), BoxError> {
+        self.optim.knock(self.door.as_ref())?;
         let worker = self.optim.worker.metered();
         if has_recovered && worker.mean([f64::from(value.is_none())], 1)? != [0.0] {
             (*value, self.is_stopped, self.may_lack_save) = (None, false, true);
         }
         if value.is_none() {
-            let trained = train(self);
+            let mut trained = train(self);
+            while std::mem::take(&mut self.has_new_paces) {
+                self.may_lack_save = true;
+                trained = train(self);
+            }
+            if self.has_left {
+                *value = Some(None);
+                return Ok(());
+            }
             let trained = if self.is_stopped {
                 None
             } else {
@@ -272,14 +326,29 @@ impl<M: Module, P: Serialize + DeserializeOwned> TrainingRun<'_, M, P> {
         result
     }
 
-    fn advance(&mut self, next: P) -> Result<(), BoxError> {
+    fn advance(&mut self, next: P, samples: Option<usize>) -> Result<(), BoxError> {
         self.progress = next;
-        if !self.hears_signals || !self.optim.should_stop() {
-            return Ok(());
+        if self.hears_signals && self.optim.should_stop() {
+            self.save()?;
+            self.store.wait(self.optim)?;
+            self.has_left = self.optim.part_on_signal(self.door.as_ref())?;
+            self.is_stopped = true;
+            return Err(Stopped.into());
         }
-        self.save()?;
-        self.is_stopped = true;
-        Err(Stopped.into())
+        let (waited, noted) = (
+            self.optim.reducer.waited(),
+            self.pacer.as_mut().zip(samples),
+        );
+        let wants_pause =
+            noted.is_some_and(|(pacer, samples)| pacer.note_step(samples > 0, waited));
+        if self.optim.pause(wants_pause)?
+            && let Some(pacer) = &mut self.pacer
+            && pacer.agree(&self.optim.worker.metered())?
+        {
+            self.has_new_paces = true;
+            return Err(NewPaces.into());
+        }
+        Ok(())
     }
 
     fn recover(&mut self) -> Result<()> {
@@ -287,6 +356,7 @@ impl<M: Module, P: Serialize + DeserializeOwned> TrainingRun<'_, M, P> {
         self.store.rescue(self.optim, &model, &self.progress);
         let (model, progress) = self.optim.recover(model, &self.progress)?;
         (self.model, self.progress) = (Some(model), progress);
+        self.pacer.iter_mut().for_each(Pacer::restart);
         Ok(())
     }
 }
@@ -313,6 +383,8 @@ impl Store {
         model: M,
     ) -> Result<(M, Option<P>), StepError<M>> {
         match self {
+            // It gets its state from the ranks that are running.
+            _ if optim.worker.is_joining() => Ok((model, None)),
             Self::None => Ok((model, None)),
             Self::Gathered(folder) => optim.load_checkpoint(folder, model),
             Self::Parts(checkpoints) => checkpoints.load(optim, model),
@@ -347,6 +419,7 @@ impl Store {
         progress: &impl Serialize,
     ) {
         if let Self::Parts(checkpoints) = self
+            && !optim.worker.is_joining()
             && let Err(error) = checkpoints.rescue(optim, model, progress)
         {
             log::warn!("cannot save the last step: {error}");

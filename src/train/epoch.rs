@@ -17,7 +17,7 @@ use super::rank::{Rank, or_return};
 use crate::collective::Share;
 use crate::comm::{Call, lock};
 use crate::method::Stepper;
-use crate::optim::Store;
+use crate::optim::{SIGNALLED, Store};
 use crate::{Error, Result, StepError, Worker};
 
 type Input<M> = <M as TrainStep>::Input;
@@ -93,8 +93,13 @@ impl Rank {
                 reporter.deliver(gather.handed_over());
             }
             if self.optim.should_stop() {
+                if or_return!(self.optim.part_on_signal(self.door.as_ref()), model) {
+                    return Err(StepError::new(Error::launch(SIGNALLED), model));
+                }
                 interrupter.stop(Some("a signal"));
                 agreed_steps = 0;
+            } else {
+                or_return!(self.optim.pause(false), model);
             }
         }
         reporter.tell(LearnerEvent::EndSplit(epoch));

@@ -7,7 +7,7 @@ use super::data::Source;
 use super::rank::{Rank, or_return};
 use crate::compat::RecordMark;
 use crate::optim::Store;
-use crate::{Error, Result, StepError};
+use crate::{Result, StepError};
 
 pub(super) struct Sources<M: LearnerModel> {
     pub train: Source<<M as TrainStep>::Input>,
@@ -21,10 +21,17 @@ impl Rank {
         mut sources: Sources<M>,
         parts: &mut TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {
+        // Burn's own loaders cannot be shared out anew within an epoch.
+        let can_admit = self.recovers && matches!(sources.train, Source::Indexed(_));
+        self.door = can_admit.then(|| self.optim.open_door(&model)).flatten();
         let mut first_epoch = 1;
         loop {
-            let (error, last) = match self.run_epochs(model, first_epoch, &mut sources, parts) {
-                Err(failed) if matches!(failed.error(), Error::Comm(_)) => failed.into_parts(),
+            let ended = match self.optim.knock(self.door.as_ref()) {
+                Ok(()) => self.run_epochs(model, first_epoch, &mut sources, parts),
+                Err(error) => Err(StepError::new(error, model)),
+            };
+            let (error, last) = match ended {
+                Err(failed) if self.optim.can_recover_from(failed.error()) => failed.into_parts(),
                 ended => return ended,
             };
             if matches!(self.store, Store::Parts(_)) && self.position.done.fingerprints.is_empty() {

@@ -8,6 +8,7 @@ use super::packing::Packings;
 use super::position::Position;
 use super::probe::Fingerprint;
 use super::schedule::Schedule;
+use crate::comm::OpenDoor;
 use crate::compat::RecordMark;
 use crate::optim::Store;
 use crate::{BoxError, CompressedOptimizer, Error, Stats};
@@ -17,6 +18,7 @@ pub(super) struct Rank {
     pub schedule: Schedule,
     pub store: Store,
     pub recovers: bool,
+    pub door: Option<OpenDoor>,
     pub has_own_data: bool,
     pub restarts_epoch: bool,
     pub resets_residuals: bool,
@@ -55,6 +57,7 @@ impl Rank {
             schedule: Schedule::new(scheduler),
             store: Store::None,
             recovers: false,
+            door: None,
             has_own_data: false,
             restarts_epoch: false,
             resets_residuals: false,
@@ -71,7 +74,7 @@ impl Rank {
     }
 
     pub fn is_first(&self) -> bool {
-        self.optim.worker().rank() == 0
+        self.optim.worker().rank() == 0 && !self.optim.worker().is_joining()
     }
 
     pub fn failure(&self, cause: impl Into<BoxError>) -> Error {

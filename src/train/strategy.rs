@@ -90,7 +90,9 @@ impl Rank {
         learner: &Learner<M>,
         parts: &TrainingComponents<M>,
     ) -> Result<M, StepError<M>> {
-        let epochs = (parts.checkpoint).filter(|&epochs| epochs > self.position.epochs);
+        let is_joining = self.optim.worker().is_joining();
+        let epochs =
+            (parts.checkpoint).filter(|&epochs| epochs > self.position.epochs && !is_joining);
         let own = if self.optim.is_sharded() && parts.checkpointer.is_some() {
             Err(Error::setting(
                 "sharding",
@@ -182,6 +184,7 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for DefaultTrain<'_, M> {
                 Err(error) => Err(StepError::new(error, model)),
             };
             model = fitted.unwrap_or_else(|failed| rank.note(failed));
+            rank.door = None;
         }
         (model, components.event_processor)
     }

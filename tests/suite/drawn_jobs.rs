@@ -6,6 +6,8 @@
 #![cfg(feature = "flex")]
 
 mod draw;
+#[cfg(feature = "iroh")]
+mod joining;
 mod model;
 mod one_device;
 mod run;

@@ -6,6 +6,8 @@ mod counter;
 mod dealing;
 mod drawn;
 mod finished;
+#[cfg(feature = "iroh")]
+mod joining;
 mod metrics;
 mod programs;
 mod run;

@@ -46,6 +46,7 @@ mod hashes;
 mod huge;
 mod integer_backward;
 mod integer_reference;
+mod internet;
 mod job;
 mod launches;
 mod learner;
@@ -63,6 +64,7 @@ mod multiplier;
 mod outer;
 mod overlap;
 #[cfg(feature = "flex")]
+mod pacing;
 mod parsers;
 mod parts;
 mod peft;

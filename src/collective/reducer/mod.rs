@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
 
-use super::agreement::{self, AgreedModel, Offer};
+use super::agreement::{self, AgreedModel, Offer, Wish};
 use super::limits::{SentSketch, norm_of};
 use super::pending::Stage;
 use super::store::SharedPlan;
@@ -36,7 +37,10 @@ pub(crate) struct Reducer {
     last_skip: Option<Skip>,
     /// Set when this rank wants the run to end.
     stop_wish: Arc<AtomicBool>,
+    wants_pause: bool,
     flags: StepFlags,
+    /// How long this rank has waited for its sums to end.
+    waited: Duration,
     store: ResidualStore,
     /// Under sharding, the plan of the way back.
     way_back: SharedPlan,
@@ -96,7 +100,9 @@ impl Reducer {
             counts: Counts::default(),
             last_skip: None,
             stop_wish: Arc::default(),
+            wants_pause: false,
             flags: StepFlags::default(),
+            waited: Duration::ZERO,
             store: ResidualStore::default(),
             way_back: SharedPlan::default(),
             speculation: Speculation::default(),
@@ -168,7 +174,11 @@ impl Reducer {
                 earlier_samples: own.earlier_samples as u64,
                 samples_each: own.samples_each,
                 needs_no_samples: own.needs_no_samples,
-                wants_to_stop: self.stop_wish.load(Ordering::Relaxed),
+                wish: match self.stop_wish.load(Ordering::Relaxed) {
+                    true => Wish::Stop,
+                    false if self.wants_pause => Wish::Pause,
+                    false => Wish::GoOn,
+                },
                 has_sent_early: own.was_sent_early,
                 undeclared: crc32fast::hash(&checksums),
                 sketches: own.sketches.into_iter().map(SentSketch::new).collect(),
@@ -297,11 +307,14 @@ impl Reducer {
     /// Collective. The result for each active parameter, or `None` if all ranks have skipped the step.
     /// Without results, the residuals are as they were.
     pub fn finish(&mut self, pending: PendingSum, worker: &Worker) -> Result<Option<Flat>> {
+        let start = Instant::now();
         let PendingSum { call, stage } = pending.completed(worker);
+        self.waited += start.elapsed();
         let (results, takes_step_back) = match stage {
             Stage::Done(Ok(mut sum)) => {
                 self.flags = StepFlags {
                     is_last: self.flags.is_last || sum.flags.is_last,
+                    pauses: self.flags.pauses || sum.flags.pauses,
                     replicas_differ: self.flags.replicas_differ || sum.flags.replicas_differ,
                 };
                 (self.last_share, self.replaced) = (sum.share, sum.replaced);
@@ -427,6 +440,20 @@ impl Reducer {
     /// The flags of the last sum. A wish to stop and a difference of replicas stay until they are met.
     pub fn flags(&self) -> StepFlags {
         self.flags
+    }
+
+    /// The next agreement carries it.
+    pub fn wish_pause(&mut self, wants_pause: bool) {
+        self.wants_pause = wants_pause;
+    }
+
+    /// Whether a sum since the last call has brought a wish for a pause.
+    pub fn take_pause(&mut self) -> bool {
+        std::mem::take(&mut self.flags.pauses)
+    }
+
+    pub fn waited(&self) -> Duration {
+        self.waited
     }
 
     pub fn replaced(&self) -> &[usize] {

@@ -190,7 +190,7 @@ impl State {
                     .into_iter()
                     .collect();
             }
-            CommError::Transport { .. } => {}
+            CommError::Transport { .. } | CommError::Admission => {}
         }
         failure
     }

@@ -321,7 +321,7 @@ impl Settings {
     }
 
     /// A line for each setting.
-    fn describe(&self, purpose: &str) -> Description {
+    pub fn describe(&self, purpose: &str) -> Description {
         let mut settings = self.clone();
         // Ids differ by rank, so it is each step that compares what the groups match.
         for group in &mut settings.groups {

@@ -26,7 +26,7 @@ pub struct Target {
     pub check: fn(&[u8]) -> bool,
 }
 
-pub const TARGETS: [Target; 7] = [
+pub const TARGETS: &[Target] = &[
     records::TARGET,
     messages::TARGET,
     checkpoint::TARGET,
@@ -34,6 +34,12 @@ pub const TARGETS: [Target; 7] = [
     peft::TARGET,
     SETTINGS,
     IDX,
+    #[cfg(feature = "iroh")]
+    Target {
+        name: "iroh",
+        seeds: burn_compress::Rendezvous::samples,
+        check: burn_compress::Rendezvous::parses,
+    },
 ];
 
 const SETTINGS: Target = Target {
