@@ -43,7 +43,7 @@ fi
 need cargo mpirun unshare ip tc
 
 features=${FEATURES:-mpi}
-[[ " $*" != *" iroh_"* ]] || { [[ -n $delay ]] || usage; features+=,iroh; }
+[[ " $*" != *" iroh_"* ]] || { [[ -n $delay ]] || usage; features+=,iroh; export BURN_COMPRESS_SEPARATE_RUNS=1; }
 program=$(program_of link "$features")
 # shellcheck disable=SC2016 # Each rank's shell expands these.
 command=(mpirun --allow-run-as-root --oversubscribe -np "$ranks" --mca pml ob1 --mca btl "tcp,self"

@@ -9,6 +9,7 @@ use std::time::Duration;
 use iroh::endpoint::{Connection, ConnectionError, QuicTransportConfig, VarInt};
 use iroh::{PublicKey, SecretKey, Signature};
 
+use super::congestion::Tolerant;
 use super::frame::STREAMS;
 use super::members::SILENCE;
 use super::status::Id;
@@ -17,6 +18,7 @@ use crate::BoxError;
 /// The last number counts the changes to any message between ranks.
 const RELEASE: &str = concat!(env!("CARGO_PKG_VERSION"), " with protocol 1");
 const MOST_GREETING_BYTES: u32 = 256;
+const PROBE_BYTES: usize = 32 << 10;
 /// A gigabit link with a round trip of half a second has as many bytes under way.
 const WINDOW: u32 = 64 << 20;
 /// The code with which a connection is closed when its reason is for the user.
@@ -29,30 +31,16 @@ pub(super) fn protocol_of(ticket: &SecretKey) -> Vec<u8> {
 
 /// Until it is let in, the other end can open one stream and send one greeting.
 pub(super) fn transport() -> QuicTransportConfig {
-    let builder = QuicTransportConfig::builder()
+    QuicTransportConfig::builder()
         .max_concurrent_bidi_streams(1u8.into())
         .max_concurrent_uni_streams(0u8.into())
         .receive_window(MOST_GREETING_BYTES.into())
         .datagram_receive_buffer_size(None)
         .stream_receive_window(WINDOW.into())
         .send_window(WINDOW.into())
-        .max_idle_timeout((SILENCE + Duration::from_secs(3)).try_into().ok());
-    let mut builder = builder;
-    if std::env::var("X_CC").as_deref() == Ok("bbr") {
-        builder = builder
-            .congestion_controller_factory(Arc::new(noq_proto::congestion::Bbr3Config::default()));
-    }
-    if let Ok(window) = std::env::var("X_IW") {
-        let window: u64 = window.parse().unwrap();
-        builder = builder.congestion_controller_factory(match std::env::var("X_CC").as_deref() {
-            Ok("bbr") => Arc::new(noq_proto::congestion::Bbr3Config::default().initial_window(window).clone()),
-            _ => Arc::new(noq_proto::congestion::CubicConfig::default().initial_window(window).clone()),
-        });
-    }
-    if std::env::var("X_GSO").is_ok() {
-        builder = builder.enable_segmentation_offload(false);
-    }
-    builder.build()
+        .max_idle_timeout((SILENCE + Duration::from_secs(3)).try_into().ok())
+        .congestion_controller_factory(Arc::new(Tolerant))
+        .build()
 }
 
 pub(super) struct Greeter {
@@ -124,11 +112,11 @@ impl Greeter {
                     connection.close(REFUSED, refusal.0.as_bytes());
                 })?;
             connection.set_receive_window((STREAMS as u32 * WINDOW).into());
-            connection.set_max_concurrent_uni_streams((STREAMS as u32).into());
+            connection.set_max_concurrent_uni_streams((STREAMS as u32 + 1).into());
             if !has_dialled {
                 speak().await?;
             }
-            Ok::<_, BoxError>(id)
+            probe(connection).await.map(|()| id)
         };
         greeted
             .await
@@ -139,4 +127,25 @@ impl Greeter {
                 _ => error,
             })
     }
+}
+
+/// Sends a burst each way, so that a connection which cannot carry one is never used.
+///
+/// Some network cards refuse the batches of packets that halve the cost of sending. iroh then stops making them, but
+/// only on new connections (n0-computer/iroh#4555). So this one runs out of time, and the next dial works.
+async fn probe(connection: &Connection) -> Result<(), BoxError> {
+    let send = async {
+        let mut stream = connection.open_uni().await?;
+        stream.write_all(&vec![0; PROBE_BYTES]).await?;
+        stream.finish()?;
+        Ok::<_, BoxError>(stream.stopped().await?)
+    };
+    let receive = async {
+        Ok(connection
+            .accept_uni()
+            .await?
+            .read_to_end(PROBE_BYTES)
+            .await?)
+    };
+    tokio::try_join!(send, receive).map(drop)
 }

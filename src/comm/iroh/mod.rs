@@ -1,6 +1,7 @@
 //! The transport over the internet: QUIC connections from iroh, among ranks that come and go.
 
 mod communicator;
+mod congestion;
 mod frame;
 mod fuzzing;
 mod handshake;

@@ -223,7 +223,10 @@ impl Station {
     /// This rank's id, and the members of its last view.
     pub fn last_place(&self) -> (Id, Vec<Id>) {
         let members = &self.node.state().members;
-        (members.id, members.view.clone().map_or(Vec::new(), |view| view.members))
+        (
+            members.id,
+            members.view.clone().map_or(Vec::new(), |view| view.members),
+        )
     }
 
     pub fn leave(&self, reason: &str) {

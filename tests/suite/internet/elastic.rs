@@ -193,10 +193,7 @@ fn a_rank_that_does_not_fit_is_refused_and_the_job_goes_on() {
         wait_for(|| has_begun.load(Relaxed).then_some(()));
         let without_loop = run_iroh(&ticket.join(), |worker| {
             let mut optim = crate::support::sgd(&config, &worker);
-            let model = Param::from_tensor(Tensor::<1>::zeros(
-                [200],
-                &Device::flex().autodiff(),
-            ));
+            let model = Param::from_tensor(Tensor::<1>::zeros([200], &Device::flex().autodiff()));
             Ok(optim.step(0.1, model, GradientsParams::new()).map(drop)?)
         });
         let refusals = [
