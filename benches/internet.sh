@@ -80,6 +80,8 @@ faults)
     for ((fault = 1; fault <= ${FAULTS:-20}; fault++)); do
         sleep "0.$((RANDOM % 10))"
         victim=$((1 + RANDOM % 4)) kind=$((RANDOM % 3)) role=(--join)
+        # The first host meets each kind of fault.
+        ((fault > 3)) || victim=1 kind=$((3 - fault))
         fewer=$(count 'going on with 3 ranks') all=$(count 'going on with 4 ranks') since=$SECONDS
         [[ $(count '^test accuracy') == 0 ]] || { echo "the run has ended after $fault faults; give it more epochs" >&2 && exit 1; }
         if ((kind == 0)); then

@@ -6,7 +6,6 @@ mod elastic;
 mod tickets;
 
 use std::path::PathBuf;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use burn::prelude::*;
@@ -86,9 +85,8 @@ impl Ticket {
 
 #[test]
 fn every_mode_has_the_bits_that_it_has_on_threads() {
-    let modes = Mutex::new(job::every_mode());
+    let modes = job::every_mode();
     let work = |worker: Worker| {
-        let modes = modes.lock().unwrap().clone();
         let train =
             |config| job::train(&worker, (config, Net::fixed(&Device::flex())), None, STEPS);
         Ok((

@@ -43,6 +43,11 @@ pub(super) fn transport() -> QuicTransportConfig {
         .build()
 }
 
+/// The ticket's key signs for TLS too, so its signatures say what they are for.
+fn claim_of(rank: PublicKey) -> Vec<u8> {
+    [b"burn-compress rank ", &rank.as_bytes()[..]].concat()
+}
+
 pub(super) struct Greeter {
     ticket: PublicKey,
     pub greeting: Vec<u8>,
@@ -59,7 +64,7 @@ impl Greeter {
     }
 
     pub fn of_release(ticket: &SecretKey, own: PublicKey, id: Id, release: &str) -> Self {
-        let signature = ticket.sign(own.as_bytes()).to_bytes();
+        let signature = ticket.sign(&claim_of(own)).to_bytes();
         Self {
             ticket: ticket.public(),
             // Every release must keep this layout, or it could not name the difference.
@@ -72,7 +77,7 @@ impl Greeter {
         let open = || {
             let (signature, rest) = greeting.split_first_chunk()?;
             self.ticket
-                .verify(other.as_bytes(), &Signature::from_bytes(signature))
+                .verify(&claim_of(other), &Signature::from_bytes(signature))
                 .ok()?;
             rest.split_first_chunk()
         };

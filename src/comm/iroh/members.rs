@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 
 use super::status::{Departure, Fault, Id, Phase, Status, View};
 
+/// Each rank tells all others of its connection to each, so a start takes work that grows with the fourth power of this.
+pub(super) const MOST_RANKS: usize = 64;
 /// A rank counts as lost after so long without a sign.
 pub(super) const SILENCE: Duration = Duration::from_secs(7);
 /// Two ranks that both propose would otherwise outbid each other as fast as their messages go.
@@ -249,9 +251,10 @@ impl Members {
                 .is_some_and(|status| status.hears.contains(&other))
         };
         for id in candidates {
-            if chosen
-                .iter()
-                .all(|&other| hears(id, other) && hears(other, id))
+            if chosen.len() < MOST_RANKS
+                && chosen
+                    .iter()
+                    .all(|&other| hears(id, other) && hears(other, id))
             {
                 chosen.push(id);
             }
@@ -369,6 +372,9 @@ impl Members {
             .all(|&id| self.departure_of(id).is_some())
         {
             return Some("the job has ended".into());
+        }
+        if formed.members.len() >= MOST_RANKS {
+            return Some(format!("the job has {MOST_RANKS} ranks, which is the most"));
         }
         let mut theirs = formed
             .members

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use iroh::{RelayUrl, SecretKey, TransportAddr};
 
+use super::members::MOST_RANKS;
 use super::ticket::{Ticket, in_file};
 use crate::comm::launcher::{number, refuse_separate_runs};
 use crate::{Error, Result};
@@ -15,8 +16,6 @@ const TICKET: &str = "BURN_COMPRESS_TICKET";
 const SECRET: &str = "BURN_COMPRESS_SECRET";
 /// Anyone who sees a handshake can try secrets against it, as fast as they like.
 const FEWEST_SECRET_BYTES: usize = 20;
-/// Each rank has a connection to every other.
-const MOST_RANKS: usize = 256;
 
 /// Says how [`run_iroh`](crate::run_iroh) finds the other machines of its job.
 ///

@@ -102,8 +102,7 @@ impl<'a> Plan<'a> {
             inner: self.inner,
             ..Plan::new(&self.config, &[1])
         };
-        let plan = Mutex::new(plan);
-        run_threads(1, |worker| plan.lock().unwrap().train(&worker))
+        run_threads(1, |worker| plan.train(&worker))
             .unwrap()
             .remove(0)
             .1
