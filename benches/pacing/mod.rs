@@ -31,6 +31,7 @@ pub fn measure(
     let mut optim = config.init(SgdConfig::new().init(), worker)?;
     let model = optim.broadcast(Mlp::new(1, &device))?;
     let (start, mut busy, mut taken) = (Instant::now(), Duration::ZERO, 0.0);
+    let mut calls = Vec::new();
     TrainingLoop::new()
         .with_pacing(is_paced)
         .run(&mut optim, model, 0, |run| {
@@ -49,11 +50,16 @@ pub fn measure(
                     std::thread::sleep(time.saturating_sub(begun.elapsed()));
                     (busy, taken) = (busy + begun.elapsed(), taken + 1.0);
                 }
+                let begun = Instant::now();
                 run.step_weighted(1e-4, gradients, samples.len(), step + 1)?;
+                calls.push(begun.elapsed());
             }
             Ok(())
         })?;
     let seconds = start.elapsed().as_secs_f64();
+    // Most steps have no exchange to wait for, so the median call is the optimizer's own work.
+    calls.sort_unstable();
+    busy += calls[calls.len() / 2] * STEPS as u32;
     let [share] = worker.mean(
         [100.0 * busy.as_secs_f64() / seconds],
         usize::from(!is_slow),

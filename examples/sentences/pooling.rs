@@ -40,11 +40,9 @@ struct TokenizerLimits {
 }
 
 impl Limits {
-    /// A plain `transformers` folder has none. The model takes `context` tokens.
+    /// The model takes `context` tokens.
     pub fn read(folder: &Path, context: usize) -> Result<Self> {
-        let Some(own) = read_optional::<Self>(folder, "sentence_bert_config.json")? else {
-            return Ok(Self::default());
-        };
+        let own: Self = read_optional(folder, "sentence_bert_config.json")?.unwrap_or_default();
         let tokenizer: TokenizerLimits =
             read_optional(folder, "tokenizer_config.json")?.unwrap_or_default();
         for (key, value, usual) in [

@@ -120,6 +120,8 @@ impl Rounded {
     #[track_caller]
     pub fn forward_exactly<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         match self.is_table {
+            // Burn's own product crashes on an empty batch, and there is nothing to round.
+            _ if input.dims()[..D - 1].contains(&0) => self.forward(input),
             true => linear(input, self.matrix(), None),
             false => self.floats.forward(input),
         }

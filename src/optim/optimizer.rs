@@ -9,7 +9,7 @@ use burn::tensor::Tensor;
 use super::config::Settings;
 use super::signals::Signals;
 use crate::collective::{Reducer, Share};
-use crate::comm::Description;
+use crate::comm::{Call, Description};
 use crate::features::Features;
 use crate::method::{Algorithm, Stepper};
 use crate::model::{Parameter, broadcast, parameters};
@@ -107,15 +107,21 @@ impl CompressedOptimizer {
                 .abort_on_error(self.after_broadcast(&model))
                 .map(|()| model)
         };
-        let mut new = Vec::new();
-        let scales = waiting::passed_over(&model).map(|paths| {
-            new = paths;
+        let mut random = None;
+        let scales = waiting::random_paths(&model).map(|paths| {
+            random = paths;
             let line = |(path, scale)| format!("adapter of `{path}` with alpha over rank {scale}");
             Description(adapter_scales(&model).into_iter().map(line).collect())
         });
         let ended = waiting::ended(&model);
         let begun = broadcast::run(ended.as_ref().unwrap_or(&model), &kept, scales, &worker);
-        let begun = begun.map(|model| waiting::marked_random(model, &new));
+        // The weights are rank 0's, and so it says which of them are random.
+        let begun = begun.and_then(|model| {
+            let Some(own) = random else { return Ok(model) };
+            let model =
+                waiting::marked_random(model, &worker.all_gather(Call::Broadcast, Ok(own))?[0]);
+            waiting::refuse_random_base(&model).map(|()| model)
+        });
         let begun = begun.and_then(begin);
         begun.map_err(|error| StepError::new(error, model))
     }

@@ -10,7 +10,9 @@ const IDLE_SHARE: f64 = 0.05;
 const LEAST_WAIT: Duration = Duration::from_millis(50);
 /// A rank keeps its full pace unless its steps take this many times as long as the usual rank's.
 const SLOW: f64 = 1.2;
-/// A link that is too slow makes ranks wait too, so each vain pause doubles the rounds before the next, up to this.
+/// So many steps show what one costs, and a slow rank need not hold up a whole round first.
+const FEWEST_STEPS: u64 = 8;
+/// A link that is too slow makes ranks wait too, so each vain pause doubles the steps before the next, up to so many rounds.
 const MOST_ROUNDS: u64 = 32;
 
 pub(super) struct Pacer {
@@ -36,7 +38,7 @@ impl Pacer {
     pub fn new(round_steps: u64) -> Self {
         Self {
             round_steps,
-            patience: round_steps,
+            patience: round_steps.min(FEWEST_STEPS),
             last: None,
             window: Window::default(),
         }

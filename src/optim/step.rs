@@ -9,6 +9,7 @@ use crate::comm::{WeightRatio, wrong_weights};
 use crate::method::{Algorithm, Context, LiveReplica, Replica, Stepped, Stepper};
 use crate::model::{Flat, Parameter, are_present, parameters};
 use crate::replicas::{Buffer, Effort, ReplicaCheck};
+use crate::twins::waiting;
 use crate::{CompressedOptimizer, Error, Result, StepError};
 
 impl CompressedOptimizer {
@@ -99,6 +100,7 @@ impl CompressedOptimizer {
         };
         let gradients = parameters::take_gradients(model, parameters, grads)?;
         if features.check.updated().is_empty() {
+            waiting::refuse_random_base(model)?;
             self.algorithm
                 .check_inner(&self.inner, &parameters[0].device)?;
         }

@@ -109,12 +109,10 @@ pub(super) fn check_trained(model: &impl Module, trained: &ParamGroup) -> Result
         .iter()
         .find(|(id, path)| !trained.matches(id, Some(path)))
     {
-        Some((_, path)) if waiting::is_loaded(&layers) => Err(Error::parameter(
-            path,
-            "has not been loaded, and would be frozen at random weights; load it, or train it with `add_lora_with`",
-        )),
-        _ if waiting::is_loaded(&layers) => check_other_linears(model, &layers, trained),
-        _ => Ok(()),
+        Some((_, path)) if waiting::is_loaded(&layers) => {
+            Err(waiting::would_freeze(path, "train it with `add_lora_with`"))
+        }
+        _ => check_other_linears(model, &layers, trained),
     }
 }
 
@@ -123,12 +121,12 @@ fn check_other_linears(model: &impl Module, twins: &Layers, trained: &ParamGroup
     let is_twin = |id| twins.iter().any(|(_, layer)| layer.identity().0 == id);
     let is_open = |one: &&Found| {
         one.place.is_linear_weight()
-            && one.is_trained
+            && (one.is_trained || one.is_lazy)
             && !is_twin(one.id)
             && !trained.matches(&one.id, Some(&one.place.path()))
     };
-    let reason = "is no twin, so it may have random weights that would be frozen; train it with `add_lora_with`, make it \
-                  a `twins::Linear`, or call `no_grad` on it if it has been loaded";
+    let reason = "is no twin, so it may have random weights that would be frozen; call `no_grad` on it if a load fills it, \
+                  make it a `twins::Linear`, or train it with `add_lora_with`";
     floats_of(model).iter().find(is_open).map_or(Ok(()), |one| {
         Err(Error::parameter(&one.place.path(), reason))
     })

@@ -82,6 +82,7 @@ pub use plan::Plan;
 pub use pointwise::{Gelu, RmsNorm};
 pub use rnn::{BiRnn, Rnn};
 pub use thaw::thaw;
+pub use waiting::mark_loaded;
 
 trait Twinned<Twins> {
     fn twinned(self) -> Twins;

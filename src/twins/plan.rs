@@ -94,8 +94,7 @@ impl Plan {
         let new = HashSet::<String>::from_iter(new.map(|(path, _)| field_path(&path, "weight")));
         let mut layers = self.layers(model, |path, weights| {
             if is_loaded && new.contains(path) {
-                let reason = "has not been loaded, and would be frozen at random weights; load it, or give it `None`";
-                return Err(Error::parameter(path, reason));
+                return Err(waiting::would_freeze(path, "give it `None`"));
             }
             Form::frozen(&weights)
         })?;

@@ -1,9 +1,9 @@
 //! Tells the layers that a load has filled from new ones, so that no random weights get frozen.
 
-use burn::module::{Module, Param};
+use burn::module::{Module, Param, ParamGroup};
 use burn::tensor::Tensor;
 
-use super::layer::{Form, Layer, Layers, Mode, field_path};
+use super::layer::{Form, Layer, Layers, Mode, field_path, layers_of};
 use crate::compat::{address_of, find_layers, with_layers};
 use crate::ops::flat::cast;
 use crate::{Error, Result};
@@ -49,29 +49,22 @@ pub(crate) fn ended<M: Module>(model: &M) -> Option<M> {
     (!layers.is_empty()).then(|| with_layers(model, layers))
 }
 
-/// The paths of the layers of a loaded model to which a broadcast will give random weights.
-pub(crate) fn passed_over(model: &impl Module) -> Result<Vec<String>> {
-    let mut layers: Layers = find_layers(model);
-    let is_loaded = is_loaded(&layers);
-    layers.retain(|(_, layer)| is_awaited(layer) || is_loaded && is_new(layer));
-    let reason = match is_loaded {
-        true => {
-            "has not been loaded, and would be frozen at random weights; load it, or train it with `add_lora_with`"
-        }
-        false => {
-            "waits for a load under `freeze_on_load`; load the model on every rank before the broadcast"
-        }
-    };
-    match layers
+/// The paths of the layers to which a broadcast from this rank would give random weights. `None` if there are no twins.
+pub(crate) fn random_paths(model: &impl Module) -> Result<Option<Vec<String>>> {
+    let layers: Layers = find_layers(model);
+    if let Some((path, _)) = layers
         .iter()
-        .find(|(_, layer)| !is_loaded || is_awaited(layer) && layer.adapter.is_some())
+        .find(|(_, layer)| is_awaited(layer))
+        .filter(|_| !is_loaded(&layers))
     {
-        Some((path, _)) => Err(Error::parameter(&field_path(path, "weight"), reason)),
-        None => Ok(layers.into_iter().map(|(path, _)| path).collect()),
+        let reason = "waits for a load under `freeze_on_load`; load the model on every rank before the broadcast";
+        return Err(Error::parameter(&field_path(path, "weight"), reason));
     }
+    let new = layers.iter().filter(|(_, layer)| is_new(layer));
+    Ok((!layers.is_empty()).then(|| new.map(|(path, _)| path.clone()).collect()))
 }
 
-/// After a broadcast only the layers at `paths` count as random, whatever it has changed on this rank.
+/// `model`, in which just the layers at `paths` count as random.
 pub(crate) fn marked_random<M: Module>(model: M, paths: &[String]) -> M {
     let mut layers: Layers = find_layers(&model);
     layers.retain(|(path, layer)| layer.is_random != paths.contains(path));
@@ -82,4 +75,64 @@ pub(crate) fn marked_random<M: Module>(model: M, paths: &[String]) -> M {
         layer.is_random ^= true;
     }
     with_layers(&model, layers)
+}
+
+/// For a model that got its adapters before its load, which `add_lora` could not check.
+pub(crate) fn refuse_random_base(model: &impl Module) -> Result<()> {
+    let layers: Layers = find_layers(model);
+    let is_fixed = |layer: &Layer| {
+        layer
+            .float_weight()
+            .is_some_and(|weight| !weight.valid().train().is_require_grad())
+    };
+    let is_checked = is_loaded(&layers) && layers.iter().any(|(_, layer)| layer.adapter.is_some());
+    match layers
+        .iter()
+        .find(|(_, layer)| is_checked && is_new(layer) && is_fixed(layer))
+    {
+        Some((path, _)) => Err(would_freeze(
+            &field_path(path, "weight"),
+            "train it with `add_lora_with`",
+        )),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn would_freeze(path: &str, remedy: &str) -> Error {
+    let reason = format!(
+        "has not been loaded or trained, and would be frozen at random weights; load it, {remedy}, or for a twin keep \
+         them with `mark_loaded`"
+    );
+    Error::parameter(path, reason)
+}
+
+/// Lets the twin layers in `group` be frozen at the weights that they were drawn with.
+///
+/// A [`Plan`](super::Plan) and [`add_lora`](super::add_lora) refuse that in a model whose other layers have been loaded
+/// or trained, since it is most often a new head. Call this for a layer that is random on purpose, or is never used.
+///
+/// # Errors
+///
+/// If the group has no twin layer.
+pub fn mark_loaded(model: &mut impl Module, group: &ParamGroup) -> Result<()> {
+    let mut layers = layers_of(model)?;
+    layers.retain(|(path, layer)| {
+        group.matches(&layer.identity().0, Some(&field_path(path, "weight")))
+    });
+    if layers.is_empty() {
+        return Err(Error::setting(
+            "group",
+            format!("{group:?} matches no twin layer"),
+        ));
+    }
+    for (_, layer) in &mut layers {
+        layer.stop_waiting();
+        if let Form::Floats(weights, _) = &layer.form {
+            // What stays lazy would count as random again after the next mapper.
+            weights.valid();
+        }
+        layer.is_random = false;
+    }
+    *model = with_layers(model, layers);
+    Ok(())
 }

@@ -9,7 +9,9 @@ use burn::prelude::*;
 use burn::store::{BurnpackStore, ModuleSnapshot};
 use burn::tensor::FloatDType;
 use burn_compress::LinearPrecision::{self, Int8Rotated};
-use burn_compress::twins::{Embedding, Linear, Plan, add_lora, add_lora_with, load_frozen, thaw};
+use burn_compress::twins::{
+    Embedding, Linear, Peft, Plan, add_lora, add_lora_with, load_frozen, mark_loaded, thaw,
+};
 use burn_compress::{QuantizedLinear, run_threads};
 
 use crate::block_reference::{assert_within, distance, tensors_of};
@@ -337,12 +339,16 @@ pub struct Headed {
 }
 
 impl Headed {
-    /// The file has no head.
-    fn loaded(device: &Device, prepare: impl FnOnce(&mut Self)) -> Self {
-        let new = |base| Self {
+    fn on(base: Model, device: &Device) -> Self {
+        Self {
             base,
             head: LinearConfig::new(9, 3).init(device).into(),
-        };
+        }
+    }
+
+    /// The file has no head.
+    fn loaded(device: &Device, prepare: impl FnOnce(&mut Self)) -> Self {
+        let new = |base| Self::on(base, device);
         let mut store = BurnpackStore::from_bytes(None).with_regex("^base");
         new(Model::filled(device)).save_into(&mut store).unwrap();
         let mut model = new(Model::new(device));
@@ -559,4 +565,58 @@ fn a_broadcast_does_not_hide_a_new_head_and_a_step_makes_it_a_trained_one() {
     );
     // This is how a model gets ready for Burn's own loaders.
     add_lora(&mut frozen(Model::new(&device)), &lora).unwrap();
+}
+
+#[test]
+fn a_new_head_is_found_in_any_order_and_by_what_rank_0_has_loaded() {
+    let (device, lora) = (Device::flex().autodiff(), Lora::new(2, 2.0));
+    let words = ["head.weight", "random weights", "mark_loaded"];
+    run_threads(2, |worker| {
+        let mut optim = adam(&small_config("4bit"), &worker);
+        let broadcast_first = Headed::loaded(&device, |model| {
+            *model = optim.broadcast(model.clone()).unwrap()
+        });
+        let own = match worker.rank() {
+            0 => Headed::loaded(&device, |_| {}),
+            _ => Headed::on(Model::new(&device), &device),
+        };
+        for mut model in [broadcast_first, optim.broadcast(own)?] {
+            assert_mentions(add_lora(&mut model, &lora).unwrap_err(), &words);
+            mark_loaded(&mut model, &ParamGroup::from_predicate("head"))?;
+            Plan::default().freeze(&mut model.no_grad())?;
+        }
+        let own = Headed::loaded(&device, |_| {});
+        let whole = if worker.rank() == 0 {
+            own.map(&mut Shift)
+        } else {
+            own
+        };
+        add_lora(&mut optim.broadcast(whole)?, &lora)?;
+
+        let adapted_first = Headed::loaded(&device, |model| add_lora(model, &lora).unwrap());
+        assert_mentions(optim.broadcast(adapted_first.clone()).unwrap_err(), &words);
+        let saved = Peft::new(str::to_owned).save(&adapted_first, tempfile::tempdir()?);
+        assert_mentions(saved.unwrap_err(), &words);
+        let stepped =
+            adam(&small_config("4bit"), &worker).step(0.1, adapted_first, GradientsParams::new());
+        assert_mentions(stepped.unwrap_err(), &words);
+        Ok(())
+    })
+    .unwrap();
+    let mut unloaded = (Model::new(&device), LinearConfig::new(9, 3).init(&device));
+    assert_mentions(
+        add_lora(&mut unloaded, &lora).unwrap_err(),
+        &["1.weight", "no twin"],
+    );
+}
+
+#[test]
+fn a_twin_in_floats_takes_an_empty_batch() {
+    let layer = &exact().layers[0];
+    assert_eq!(
+        layer
+            .forward(Tensor::<3>::zeros([0, 2, 12], &Device::flex()))
+            .dims(),
+        [0, 2, 12]
+    );
 }

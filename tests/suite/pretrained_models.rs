@@ -376,7 +376,13 @@ fn the_longest_sentence_is_the_folders() {
             .unwrap()
             .max_seq_length
     };
-    assert_eq!(longest(), None);
+    assert_eq!(longest(), Some(64));
+    set(
+        &folder,
+        "tokenizer_config.json",
+        json!({ "model_max_length": 16 }),
+    );
+    assert_eq!(longest(), Some(16));
     set(&folder, "sentence_bert_config.json", json!({}));
     for (file, keys, expected) in [
         (

@@ -17,6 +17,7 @@ use super::adapter;
 use super::layer::{Layer, field_path, layers_of};
 use super::lora::{check_trained, with_adapters};
 use super::tensors::{Change, Place, changed, floats_of, running_states_of};
+use super::waiting::refuse_random_base;
 use crate::compat::device::download;
 use crate::ops::flat::cast;
 use crate::{BoxError, Error, Result};
@@ -84,6 +85,7 @@ impl<F: Fn(&str) -> String> Peft<F> {
     ///
     /// If there is no such adapter, if they differ in rank or alpha, or if the folder cannot be written.
     pub fn save(&self, model: &impl Module, folder: impl AsRef<Path>) -> Result<()> {
+        refuse_random_base(model)?;
         let (folder, mut tensors) = (folder.as_ref(), Tensors::new());
         let (mut targets, mut kind, mut factor_ids) = (Vec::new(), None, Vec::new());
         for (path, layer) in layers_of(model)? {

@@ -182,7 +182,10 @@ fn a_rank_joins_and_the_first_leaves_under_every_method() {
 #[test]
 fn a_rank_that_does_not_fit_is_refused_and_the_job_goes_on() {
     let (ticket, config, has_begun) = (Ticket::new(), small_config("none"), AtomicBool::new(false));
-    let before_step = |_: &Worker, _| Ok(has_begun.store(true, Relaxed));
+    let before_step = |_: &Worker, _| {
+        has_begun.store(true, Relaxed);
+        Ok(())
+    };
     let plan = || Plan {
         before_step: &before_step,
         ..Plan::new(&config, &[1, 2])
@@ -304,7 +307,10 @@ fn a_signal_to_one_of_two_stops_only_that_one() {
             Ticket::at(role.folder.join("ticket")),
             role.folder.join("run"),
         );
-        let before_step = |_: &Worker, _| Ok(role.report("training", ""));
+        let before_step = |_: &Worker, _| {
+            role.report("training", "");
+            Ok(())
+        };
         let plan = || Plan {
             folder: Some(&folder),
             before_step: &before_step,

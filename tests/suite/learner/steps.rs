@@ -200,6 +200,39 @@ fn burns_files_are_refused_if_they_lack_state_of_the_run() {
 }
 
 #[test]
+fn the_mark_of_version_1_is_still_seen() {
+    let folder = TempDir::new().unwrap();
+    std::fs::create_dir(folder.path().join("checkpoint")).unwrap();
+    for file in std::fs::read_dir(crate::support::fixture("marked_v1"))
+        .unwrap()
+        .flatten()
+    {
+        std::fs::copy(
+            file.path(),
+            folder.path().join("checkpoint").join(file.file_name()),
+        )
+        .unwrap();
+    }
+    let resume = |resets| {
+        run_threads(1, |worker| {
+            let learner =
+                CompressedLearner::new(Counter::new(48), adam(&small_config("none"), &worker), 0.1);
+            let training = training(folder.path(), loader(2).build(seeds(48)))
+                .num_epochs(2)
+                .with_default_checkpointers();
+            Ok(learner
+                .with_residual_reset(resets)
+                .launch(training.checkpoint(1))?
+                .model
+                .rates()
+                .len())
+        })
+    };
+    assert_mentions(resume(false).unwrap_err(), &["with_residual_reset(true)"]);
+    assert_eq!(resume(true).unwrap(), [24]);
+}
+
+#[test]
 fn sharding_refuses_a_hook_that_it_would_skip_and_a_save_of_one_share() {
     let folder = TempDir::new().unwrap();
     for (saves, cause) in [(false, "TrainStep::optimize"), (true, "with_checkpoints")] {
