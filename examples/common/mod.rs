@@ -156,7 +156,11 @@ fn train_each<E: Example>(
             compression,
         })?;
         if outcome.is_none() && (worker.rank() == 0 || args.internet.is_on()) {
-            println!("Stopping on a signal. The last step is saved.");
+            let saved = args
+                .checkpoint
+                .as_ref()
+                .map_or("", |_| " The last step is saved.");
+            println!("Stopping on a signal.{saved}");
         }
         Ok(outcome.map(|outcome| (compression, outcome)))
     };

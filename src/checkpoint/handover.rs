@@ -29,23 +29,24 @@ pub(crate) struct Handover {
     /// Their count of steps.
     pub steps: u64,
     exchanges: u64,
-    /// Whether any rank has just been let in. Whatever state such a one has does not count.
-    pub has_newcomers: bool,
+    /// The ranks that came after the job had started.
+    pub late_ranks: Vec<usize>,
 }
 
 impl Handover {
     /// Collective.
     pub fn meet(job: &Job) -> Result<Self> {
         let reducer = job.reducer;
+        // Whatever state a newcomer has does not count.
         let position = (
             !job.worker.is_newcomer(),
             reducer.counts().steps,
             reducer.policy().exchanges,
             job.has_local_steps,
         );
-        let (all, membership) = job
-            .worker
-            .introduce(Call::Recover, Ok((reducer.id(), position)))?;
+        let own = ((reducer.id(), position), job.worker.came_late());
+        let (all, membership) = job.worker.introduce(Call::Recover, Ok(own))?;
+        let (all, came_late): (Vec<_>, Vec<bool>) = all.into_iter().unzip();
         odd_one_out(
             &all,
             |(optimizer, _)| *optimizer,
@@ -65,7 +66,7 @@ impl Handover {
             furthest_ranks: (0..all.len())
                 .filter(|&rank| all[rank] == furthest)
                 .collect(),
-            has_newcomers: all.iter().any(|(_, (has_state, ..))| !has_state),
+            late_ranks: (0..all.len()).filter(|&rank| came_late[rank]).collect(),
         })
     }
 

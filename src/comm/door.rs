@@ -1,6 +1,7 @@
 //! What a transport offers if ranks can join its job after the start.
 
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +13,8 @@ pub(crate) struct Terms {
     pub optimizer: u32,
     pub settings: u32,
     pub model: u32,
+    /// Which kind of checkpoints the loop saves.
+    pub store: u8,
 }
 
 #[cfg(feature = "iroh")]
@@ -19,6 +22,10 @@ impl Terms {
     pub fn difference(&self, other: &Self) -> Option<&'static str> {
         let parts = [
             (self.settings != other.settings, "the optimizer's settings"),
+            (
+                self.store != other.store,
+                "whether or how they save checkpoints",
+            ),
             (self.model != other.model, "the model's parameters"),
             (
                 self.optimizer != other.optimizer,
@@ -36,11 +43,17 @@ pub(crate) trait Door: Send + Sync {
     /// Without terms, this rank lets nobody in, and is not let in itself.
     fn set_terms(&self, terms: Option<Terms>);
 
+    /// Once `stop_wish` is set, this rank no longer waits to be let in.
+    fn heed(&self, stop_wish: Arc<AtomicBool>);
+
     /// Whether a rank waits to be let in on this one's terms.
     fn has_callers(&self) -> bool;
 
     /// Whether this rank came late, and is still alone.
     fn is_outside(&self) -> bool;
+
+    /// Whether the job had started before this rank came.
+    fn came_late(&self) -> bool;
 
     /// Whether this rank has been let in, and has not yet [settled in](Self::settle_in).
     fn is_newcomer(&self) -> bool;
@@ -74,6 +87,10 @@ impl Worker {
     pub(crate) fn open_door(&self, terms: Terms) -> OpenDoor {
         self.door().inspect(|door| door.set_terms(Some(terms)));
         OpenDoor(self.clone())
+    }
+
+    pub(crate) fn came_late(&self) -> bool {
+        self.door().is_some_and(Door::came_late)
     }
 
     pub(crate) fn is_newcomer(&self) -> bool {

@@ -15,6 +15,7 @@ mod signals;
 mod state;
 mod step;
 mod step_error;
+mod store;
 mod training_loop;
 
 pub use all_reduce::{AllReduce, PendingAllReduce};
@@ -26,5 +27,5 @@ pub use optimizer::CompressedOptimizer;
 pub(crate) use pause::SIGNALLED;
 pub use step_error::StepError;
 #[cfg(feature = "train")]
-pub(crate) use training_loop::Store;
+pub(crate) use store::Store;
 pub use training_loop::{TrainingLoop, TrainingRun};

@@ -59,8 +59,10 @@ pub struct CompressedOptimizer {
     pub(super) run: u64,
     /// The step count at the last checkpoint.
     pub(super) saved_at: Option<u64>,
-    /// Whether the last recovery has let in other ranks than this one.
-    pub(super) has_let_in: bool,
+    /// The ranks that came after the job had started.
+    pub(super) late_ranks: Vec<usize>,
+    /// The ranks and the steps when an error was last laid on one of those.
+    pub(super) blamed_at: Option<(usize, u64)>,
     pub(super) worker: Worker,
     _token: Arc<()>,
 }
@@ -84,7 +86,8 @@ impl CompressedOptimizer {
             features: Features::new(settings.features(worker.size())),
             signals: None,
             saved_at: None,
-            has_let_in: false,
+            late_ranks: Vec::new(),
+            blamed_at: None,
             worker: worker.metered(),
             _token: worker.optimizer_token(),
         })

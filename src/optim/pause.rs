@@ -1,5 +1,6 @@
 //! The pauses between two steps, in which the library's loops let ranks in or change their paces.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use burn::module::Module;
@@ -13,15 +14,20 @@ pub(crate) const SIGNALLED: &str = "a signal has stopped this rank, and the othe
 impl CompressedOptimizer {
     /// For a loop that [recovers](Self::recover) from every failed exchange. A newcomer would get the state of only
     /// this optimizer, so beside another the door stays shut.
-    pub(crate) fn open_door(&self, model: &impl Module) -> Option<OpenDoor> {
+    pub(crate) fn open_door(&self, model: &impl Module, store: u8) -> Option<OpenDoor> {
         let checksum = |lines: Description| crc32fast::hash(lines.0.join("\n").as_bytes());
         let terms = || Terms {
             optimizer: self.reducer.id(),
+            store,
             settings: checksum(self.settings.describe("")),
             model: checksum(parameters::describe(&parameters::list(model))),
         };
-        let is_open = self.worker.door().is_some() && !self.worker.has_several_optimizers();
-        is_open.then(|| self.worker.open_door(terms()))
+        let door = self
+            .worker
+            .door()
+            .filter(|_| !self.worker.has_several_optimizers())?;
+        door.heed(Arc::clone(self.reducer.stop_wish()));
+        Some(self.worker.open_door(terms()))
     }
 
     /// Fails as an exchange does if this rank came late, so that its loop's recovery gets it in.

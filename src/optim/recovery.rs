@@ -76,23 +76,32 @@ impl CompressedOptimizer {
         }
     }
 
-    /// Whether a recovery may mend `error`. A newcomer that does not fit must not end the job: it gets the same
-    /// error and leaves, and the others go on without it.
+    /// Whether a recovery may mend `error`. A rank that came late and does not fit must not end the job. It gets the
+    /// same error and leaves, and the others go on without it.
     pub(crate) fn can_recover_from(&mut self, error: &Error) -> bool {
-        match error {
-            Error::Comm(_) => true,
-            Error::RankMismatch { .. }
-            | Error::RankFailed { .. }
-            | Error::InvalidSetting { .. }
-            | Error::Checkpoint { .. }
-                if std::mem::take(&mut self.has_let_in) =>
-            {
-                log::warn!("the ranks that were last let in may not fit the job: {error}");
-                self.worker.interrupt();
-                true
+        let misfit = match *error {
+            Error::Comm(_) => return true,
+            Error::RankMismatch {
+                rank, reference, ..
+            } => Some(rank.max(reference)),
+            Error::RankFailed { rank, .. } => Some(rank),
+            // These name no rank, so the youngest goes first.
+            Error::InvalidSetting { .. } | Error::Checkpoint { .. } => {
+                self.late_ranks.last().copied()
             }
-            _ => false,
-        }
+            _ => None,
+        };
+        let is_another =
+            |rank: &usize| self.late_ranks.contains(rank) && *rank != self.worker.rank();
+        let now = Some((self.worker.size(), self.reducer.counts().steps));
+        // If nobody has left since the last time, the error is this rank's own.
+        let Some(rank) = misfit.filter(is_another).filter(|_| self.blamed_at != now) else {
+            return false;
+        };
+        log::warn!("going on without rank {rank}, which came late: {error}");
+        self.blamed_at = now;
+        self.worker.interrupt();
+        true
     }
 
     /// An exchange in the background either has come through, or is taken back.
@@ -105,13 +114,13 @@ impl CompressedOptimizer {
         model: &M,
         progress: &P,
     ) -> Result<(M, P)> {
-        self.has_let_in = false;
+        self.late_ranks.clear();
         self.worker
             .clone()
             .abort_on_error(self.prepare_save(model))?;
         let parameters = parameters::list(model);
         let handover = Handover::meet(&self.job(&parameters))?;
-        self.has_let_in = handover.has_newcomers && !self.worker.is_newcomer();
+        self.late_ranks.clone_from(&handover.late_ranks);
         let job = self.job(&parameters);
         let policy = self
             .settings
@@ -139,7 +148,11 @@ impl CompressedOptimizer {
     /// [`should_stop`](Self::should_stop) true. Once no optimizer listens, they end the process, even
     /// if it has ignored or handled them before.
     pub fn stop_on_signals(&mut self) -> Result<()> {
-        let signals = Signals::listen(self.reducer.stop_wish());
+        self.listen_for_signals(false)
+    }
+
+    pub(super) fn listen_for_signals(&mut self, hears_ctrl_c: bool) -> Result<()> {
+        let signals = Signals::listen(self.reducer.stop_wish(), hears_ctrl_c);
         let refuse = |error| Error::launch(format!("cannot listen for signals: {error}"));
         self.signals = Some(signals.map_err(refuse)?);
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use signal_hook::{SigId, consts, flag, low_level};
 
@@ -20,7 +20,7 @@ static LISTENERS: Mutex<Option<(usize, Arc<AtomicBool>)>> = Mutex::new(None);
 pub(super) struct Signals(Vec<SigId>);
 
 impl Signals {
-    pub fn listen(wish: &Arc<AtomicBool>) -> io::Result<Self> {
+    pub fn listen(wish: &Arc<AtomicBool>, hears_ctrl_c: bool) -> io::Result<Self> {
         let mut listeners = lock(&LISTENERS);
         let (count, is_unheard) = match &mut *listeners {
             Some(known) => known,
@@ -33,7 +33,19 @@ impl Signals {
             }
         };
         let ids = SIGNALS.map(|signal| flag::register(signal, Arc::clone(wish)));
-        let ids = ids.into_iter().collect::<io::Result<_>>()?;
+        let mut ids = ids.into_iter().collect::<io::Result<Vec<_>>>()?;
+        if hears_ctrl_c {
+            static DEFAULT: OnceLock<io::Result<SigId>> = OnceLock::new();
+            DEFAULT.get_or_init(|| {
+                flag::register_conditional_default(consts::SIGINT, Arc::clone(is_unheard))
+            });
+            // The second ends the process, in case the next exchange is far off.
+            ids.push(flag::register_conditional_default(
+                consts::SIGINT,
+                Arc::clone(wish),
+            )?);
+            ids.push(flag::register(consts::SIGINT, Arc::clone(wish))?);
+        }
         *count += 1;
         is_unheard.store(false, Ordering::SeqCst);
         Ok(Self(ids))

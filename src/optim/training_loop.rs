@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::pacer::Pacer;
 use super::recovery::MOST_RETURNS;
+use super::store::Store;
 use crate::comm::OpenDoor;
 use crate::{
     BoxError, Checkpoints, CommError, CompressedOptimizer, Error, Method, Result, StepError,
@@ -91,7 +92,8 @@ impl TrainingLoop {
     }
 
     /// Calls `train`, and returns its value once all ranks have finished and their saves are safe.
-    /// Returns `None` if a signal has stopped the run, which it can only if there are checkpoints.
+    /// Returns `None` if a signal has stopped the run, which it can only if there are checkpoints, or under
+    /// `run_iroh`. There Ctrl-C is such a signal too, and a second one ends the process.
     ///
     /// Every rank calls it, with a [broadcast](CompressedOptimizer::broadcast) model. `start` is any
     /// serde value that says where a new run begins, such as step 0.
@@ -116,13 +118,15 @@ impl TrainingLoop {
     ) -> Result<Option<T>, BoxError> {
         let (model, saved) = self.store.load(optim, model).map_err(Error::from)?;
         let door = (!self.fails_fast)
-            .then(|| optim.open_door(&model))
+            .then(|| optim.open_door(&model, self.store.kind()))
             .flatten();
         let paces = self.paces.unwrap_or(door.is_some()) && optim.settings.method == Method::Outer;
-        let hears_signals = !self.fails_fast && !matches!(self.store, Store::None);
+        // A rank that says goodbye spares the others a wait, even with nothing to save.
+        let hears_signals =
+            door.is_some() || !self.fails_fast && !matches!(self.store, Store::None);
         let was_listening = optim.signals.is_some();
         if hears_signals {
-            optim.stop_on_signals()?;
+            optim.listen_for_signals(door.is_some())?;
         }
         let run = TrainingRun {
             pacer: paces.then(|| Pacer::new(optim.settings.local_steps)),
@@ -364,65 +368,5 @@ impl<M: Module, P: Serialize + DeserializeOwned> TrainingRun<'_, M, P> {
 impl<M, P: fmt::Debug> fmt::Debug for TrainingRun<'_, M, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "TrainingRun({:?})", self.progress)
-    }
-}
-
-/// Where the checkpoints of a `TrainingLoop` or a Learner go.
-#[derive(Debug, Default)]
-pub(crate) enum Store {
-    #[default]
-    None,
-    Gathered(PathBuf),
-    Parts(Checkpoints),
-}
-
-impl Store {
-    pub fn load<M: Module, P: DeserializeOwned>(
-        &mut self,
-        optim: &mut CompressedOptimizer,
-        model: M,
-    ) -> Result<(M, Option<P>), StepError<M>> {
-        match self {
-            // It gets its state from the ranks that are running.
-            _ if optim.worker.is_joining() => Ok((model, None)),
-            Self::None => Ok((model, None)),
-            Self::Gathered(folder) => optim.load_checkpoint(folder, model),
-            Self::Parts(checkpoints) => checkpoints.load(optim, model),
-        }
-    }
-
-    pub fn save(
-        &mut self,
-        optim: &mut CompressedOptimizer,
-        model: &impl Module,
-        progress: &impl Serialize,
-    ) -> Result<()> {
-        match self {
-            Self::None => Ok(()),
-            Self::Gathered(folder) => optim.save_checkpoint(folder, model, progress),
-            Self::Parts(checkpoints) => checkpoints.save(optim, model, progress),
-        }
-    }
-
-    pub fn wait(&mut self, optim: &CompressedOptimizer) -> Result<()> {
-        match self {
-            Self::Parts(checkpoints) => checkpoints.wait(optim),
-            _ => Ok(()),
-        }
-    }
-
-    /// A failed rescue is only logged, so that it does not hide the loss of the rank.
-    pub fn rescue(
-        &mut self,
-        optim: &mut CompressedOptimizer,
-        model: &impl Module,
-        progress: &impl Serialize,
-    ) {
-        if let Self::Parts(checkpoints) = self
-            && !optim.worker.is_joining()
-            && let Err(error) = checkpoints.rescue(optim, model, progress)
-        {
-            log::warn!("cannot save the last step: {error}");
-        }
     }
 }

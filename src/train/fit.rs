@@ -23,7 +23,9 @@ impl Rank {
     ) -> Result<M, StepError<M>> {
         // Burn's own loaders cannot be shared out anew within an epoch.
         let can_admit = self.recovers && matches!(sources.train, Source::Indexed(_));
-        self.door = can_admit.then(|| self.optim.open_door(&model)).flatten();
+        self.door = can_admit
+            .then(|| self.optim.open_door(&model, self.store.kind()))
+            .flatten();
         let mut first_epoch = 1;
         loop {
             let ended = match self.optim.knock(self.door.as_ref()) {

@@ -1,6 +1,7 @@
 //! The calls that a worker makes on its node.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -244,7 +245,18 @@ impl Communicator for IrohCommunicator {
         }) {
             return Err(own);
         }
-        if let Err(reason) = node.wait_for_view(2 * timeout, |state| state.members.refusal()) {
+        // With a quorum in reach the wait is short, and the loop then stops in its own way.
+        let is_over = |state: &State| {
+            let is_stopped = state.stop_wish.load(Ordering::Relaxed)
+                && (state.members.is_cut_off() || state.members.view.is_none());
+            let ended = state
+                .members
+                .departure_of(state.members.id)
+                .map(|own| own.reason.clone());
+            (ended.or_else(|| state.members.refusal()))
+                .or(is_stopped.then(|| "a signal has ended the wait for the other ranks".into()))
+        };
+        if let Err(reason) = node.wait_for_view(2 * timeout, is_over) {
             self.abort(&reason);
             return Err(CommError::transport(reason));
         }
@@ -258,12 +270,22 @@ impl Door for Node {
         self.update(|state| state.members.own.terms = terms);
     }
 
+    fn heed(&self, stop_wish: Arc<AtomicBool>) {
+        self.state().stop_wish = stop_wish;
+    }
+
     fn has_callers(&self) -> bool {
-        self.state().members.has_callers()
+        let members = &self.state().members;
+        // A lone rank makes no exchange that could show it that it must end.
+        members.has_callers() || members.own.is_superseded
     }
 
     fn is_outside(&self) -> bool {
         self.state().members.view.is_none()
+    }
+
+    fn came_late(&self) -> bool {
+        self.state().came_late
     }
 
     fn is_newcomer(&self) -> bool {

@@ -43,6 +43,17 @@ impl Journal {
         }
     }
 
+    /// A job that has ended leaves no ranks in the file, or the next would look for them.
+    pub fn close(self, node: &Node, ticket: &Ticket) {
+        if let Some(file) = self.ticket_file.filter(|_| node.state().members.is_last()) {
+            drop(
+                ticket
+                    .refresh(&file, Vec::new())
+                    .inspect_err(|error| log::debug!("{error}")),
+            );
+        }
+    }
+
     /// It is called at each heartbeat.
     pub fn note(&mut self, node: &Node, ticket: &Ticket) {
         let state = node.state();

@@ -61,11 +61,17 @@ where
     F: Fn(Worker) -> Result<T, BoxError> + Sync,
 {
     let mut start = rendezvous.start()?;
+    let is_known = !start.ticket.first.is_empty();
     let open = |index| Station::open(rendezvous, &mut start, index);
     let stations = Result::<Vec<_>>::from_iter((0..rendezvous.local_ranks).map(open))?;
     if start.founds.is_some() && start.rank.is_none() {
         match &rendezvous.ticket_file {
-            Some(file) => start.ticket.write(file)?,
+            // A ticket that the others have already works from a file that cannot be written too.
+            Some(file) => start
+                .ticket
+                .write(file)
+                .or_else(|error| is_known.then_some(()).ok_or(error))?,
+            None if is_known => {}
             None => print!("{}", start.ticket.to_text()),
         }
     }
@@ -81,7 +87,7 @@ where
             Err(error) => station.leave(&error.to_string()),
         }
         lock(&seen)[index] = station.last_place();
-        result.map_err(|cause| match worker.is_joining() {
+        result.map_err(|cause| match worker.is_joining() || worker.is_newcomer() {
             true => Error::launch(format!("cannot join the job: {cause}")),
             false => Error::blame(worker.rank(), cause),
         })

@@ -84,6 +84,7 @@ impl Network {
                 }
             }
         }
+        journal.close(&self.node, &self.ticket);
         // The others close their lines once they have read that this rank has left.
         let lines = Vec::from_iter(
             self.node

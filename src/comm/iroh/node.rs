@@ -1,7 +1,8 @@
 //! What a rank's training threads and its network thread share.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -47,6 +48,9 @@ pub(super) struct State {
     pub refusal: Option<String>,
     /// Whether the job's state has yet to reach this rank.
     pub is_newcomer: bool,
+    pub came_late: bool,
+    /// It is set once a signal has told this rank to stop.
+    pub stop_wish: Arc<AtomicBool>,
     seat: Seat,
     noted_vote: u64,
     known: BTreeMap<Id, Known>,
@@ -66,6 +70,8 @@ impl Node {
             address,
             refusal: None,
             is_newcomer: false,
+            came_late: false,
+            stop_wish: Arc::default(),
             seat,
             noted_vote: 0,
             known: BTreeMap::new(),
@@ -165,20 +171,12 @@ impl State {
     }
 
     fn settle(&mut self, now: Instant) {
-        let has_ended = |id: Id, known: &Known| {
-            known
-                .report
-                .status
-                .departures
-                .iter()
-                .any(|one| one.id == id)
-        };
         self.routes.close_where(|_, line| {
             now > line.heard + SILENCE
                 || self
                     .known
                     .get(&line.peer)
-                    .is_some_and(|known| has_ended(line.peer, known))
+                    .is_some_and(|known| known.report.status.has_ended(line.peer))
         });
         // A rank that is heard again sends its report anew.
         self.known.retain(|_, known| now <= known.heard + SILENCE);

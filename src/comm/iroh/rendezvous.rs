@@ -67,8 +67,8 @@ impl Rendezvous {
 
     /// For the first machine. It makes the ticket, and the job starts once it has so many `ranks`, its own included.
     ///
-    /// It writes the ticket to the [file](Self::with_ticket_file), or else prints it. If the file has a ticket already,
-    /// it keeps that, and joins its job if that is still running.
+    /// It writes the ticket to the [file](Self::with_ticket_file), or else prints it. If it is given a ticket as
+    /// for [`join`](Self::join), it keeps that, and joins its job if that is still running.
     pub fn lead(ranks: usize) -> Self {
         Self::new(Role::Lead(ranks))
     }
@@ -140,13 +140,9 @@ impl Rendezvous {
         let mut start = match self.role {
             Role::Lead(ranks) => {
                 refuse_separate_runs("use `Rendezvous::from_launcher` in place of `lead`")?;
-                let stored = self
-                    .ticket_file
-                    .as_deref()
-                    .map(Ticket::read)
-                    .transpose()?
-                    .flatten();
-                let ticket = stored.unwrap_or_else(|| Ticket::new(SecretKey::generate()));
+                let ticket = self
+                    .given_ticket()?
+                    .unwrap_or_else(|| Ticket::new(SecretKey::generate()));
                 Start {
                     ticket,
                     founds: Some(ranks),
@@ -155,7 +151,15 @@ impl Rendezvous {
                 }
             }
             Role::Join => Start {
-                ticket: self.given_ticket()?,
+                ticket: self
+                    .given_ticket()?
+                    .ok_or_else(|| match &self.ticket_file {
+                        Some(file) => in_file(
+                            file,
+                            "there is none; copy the file that the first machine has written",
+                        ),
+                        None => Error::setting("ticket", format!("name its file, or set {TICKET}")),
+                    })?,
                 founds: None,
                 rank: None,
                 local_rank: None,
@@ -191,19 +195,13 @@ impl Rendezvous {
         Ok(start)
     }
 
-    fn given_ticket(&self) -> Result<Ticket> {
+    fn given_ticket(&self) -> Result<Option<Ticket>> {
         if let Some(file) = &self.ticket_file {
-            let missing = || {
-                in_file(
-                    file,
-                    "there is none; copy the file that the first machine has written",
-                )
-            };
-            return Ticket::read(file)?.ok_or_else(missing);
+            return Ticket::read(file);
         }
-        let text = env::var_os(TICKET)
-            .ok_or_else(|| Error::setting("ticket", format!("name its file, or set {TICKET}")))?;
-        Ticket::parse(text.as_encoded_bytes())
+        let ticket = env::var_os(TICKET).map(|text| Ticket::parse(text.as_encoded_bytes()));
+        ticket
+            .transpose()
             .map_err(|reason| Error::setting("ticket", format!("in {TICKET}, {reason}")))
     }
 

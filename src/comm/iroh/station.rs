@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use iroh::endpoint::{BindOpts, presets};
 use iroh::{Endpoint, RelayMode, SecretKey, TransportAddr, Watcher};
@@ -27,7 +27,7 @@ const FOR_OLD_RANKS: Duration = Duration::from_secs(10);
 pub(super) struct Station {
     node: Arc<Node>,
     local_rank: usize,
-    /// How many ranks it starts a new job with, and whether it needs none of another process for that.
+    /// How many ranks it starts a new job with, and whether the ticket's last job may still be running.
     founds: Option<(usize, bool)>,
     network: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
@@ -135,6 +135,7 @@ impl Station {
                 ..Status::default()
             },
         );
+        members.job = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         members.vouched = seat.before.clone();
         let local_rank = start.local_rank.unwrap_or(seat.index);
         let node = Arc::new(Node::new(members, seat, endpoint.addr()));
@@ -152,9 +153,7 @@ impl Station {
         let thread = thread.spawn(move || runtime.block_on(network.run(journal, stopped)));
         let thread =
             thread.map_err(|error| Error::launch(format!("cannot start the network: {error}")))?;
-        let may_have_old_ranks =
-            |ranks| ranks == rendezvous.local_ranks && !start.ticket.others.is_empty();
-        let founds = founds.map(|ranks| (ranks, may_have_old_ranks(ranks)));
+        let founds = founds.map(|ranks| (ranks, !start.ticket.others.is_empty()));
         Ok(Self {
             node,
             local_rank,
@@ -168,6 +167,7 @@ impl Station {
         let is_running = |state: &State| state.members.own.formed.is_some();
         if let Some((ranks, may_have_old_ranks)) = self.founds {
             if may_have_old_ranks {
+                log::info!("looking for the ranks of this ticket's last job");
                 self.node
                     .wait(FOR_OLD_RANKS, |state| is_running(state).then_some(()));
             }
@@ -186,7 +186,7 @@ impl Station {
                 Err(Error::launch(format!("the job did not start: {reason}")))
             }
             _ if state.members.view.is_none() => {
-                state.members.own.phase = Phase::Outside;
+                (state.members.own.phase, state.came_late) = (Phase::Outside, true);
                 Ok(())
             }
             _ => Ok(()),
@@ -200,7 +200,8 @@ impl Station {
     /// Stays while others train, since they may still need its last messages, or need it to pass theirs on.
     pub fn finish(&self, timeout: Duration) {
         self.node.update(|state| {
-            if state.members.own.phase == Phase::Training {
+            let has_left = state.members.own.has_ended(state.members.id);
+            if state.members.own.phase == Phase::Training && !has_left {
                 state.members.own.phase = Phase::Finished(state.mailbox.sent.clone());
             }
         });
@@ -209,9 +210,7 @@ impl Station {
             let trains = |(id, peer): (&Id, &Status)| {
                 let is_member =
                     view.is_some_and(|view| view.members.contains(id) && !peer.has_left(view));
-                is_member
-                    && !matches!(peer.phase, Phase::Finished(_))
-                    && peer.departures.iter().all(|one| one.id != *id)
+                is_member && !matches!(peer.phase, Phase::Finished(_)) && !peer.has_ended(*id)
             };
             let is_needed =
                 matches!(members.own.phase, Phase::Finished(_)) && members.peers.iter().any(trains);

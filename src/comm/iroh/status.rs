@@ -15,8 +15,8 @@ pub(super) type Id = u64;
 /// The ranks of a job between two changes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct View {
-    /// The rank that began the job.
-    pub job: Id,
+    /// When the job began, in nanoseconds of its first rank's clock.
+    pub job: u64,
     /// A later view has a higher one.
     pub number: u64,
     pub proposer: Id,
@@ -92,6 +92,8 @@ pub(super) struct Status {
     /// The later views that it has voted for, in order. Any of them may have formed without its knowing.
     pub votes: Vec<View>,
     pub departures: Vec<Departure>,
+    /// Whether its job has met an earlier one of the same ticket, and so ends.
+    pub is_superseded: bool,
     /// What its loop asks of a newcomer, or has to offer as one.
     pub terms: Option<Terms>,
     /// The ranks that it hears from, by any route.
@@ -104,6 +106,11 @@ impl Status {
     /// The number of the newest view that it has voted for or heard of.
     pub fn last_number(&self) -> u64 {
         (self.votes.last().or(self.formed.as_ref())).map_or(0, |view| view.number)
+    }
+
+    /// For the status of the rank with that `id`.
+    pub fn has_ended(&self, id: Id) -> bool {
+        self.departures.iter().any(|one| one.id == id)
     }
 
     pub fn has_left(&self, view: &View) -> bool {

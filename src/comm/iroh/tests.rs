@@ -46,6 +46,7 @@ impl World {
             optimizer: 1,
             settings: 2,
             model: 3,
+            store: 0,
         });
         let mut rank = Members::new(
             self.last_id,
@@ -225,4 +226,23 @@ fn a_greeting_shows_the_ticket_for_one_key_and_names_another_release() {
         refusal.contains("9.9.9") && refusal.contains(env!("CARGO_PKG_VERSION")),
         "{refusal}"
     );
+}
+
+#[test]
+fn a_second_job_of_one_ticket_gives_way_to_the_first() {
+    let mut world = World::new(2, 1);
+    (0..2).for_each(|_| world.start(None, 1));
+    let first = world.ranks.get_mut(&3).unwrap();
+    (first.founds, first.job) = (Some(2), 1);
+    world.run(40);
+    assert!(
+        world
+            .ranks
+            .values()
+            .all(|rank| rank.own.phase == Phase::Training)
+    );
+    world.cut(&[]);
+    let have_ended = Vec::from_iter(world.ranks.values().map(|rank| rank.own.has_ended(rank.id)));
+    assert_eq!(have_ended, [false, false, true, true]);
+    assert_eq!(world.ranks[&1].view.as_ref().unwrap().number, 1);
 }

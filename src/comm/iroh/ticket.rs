@@ -71,6 +71,17 @@ impl Ticket {
 
     /// `None` if the file is missing or empty.
     pub fn read(path: &Path) -> Result<Option<Self>> {
+        // An error would show the path.
+        if path
+            .to_string_lossy()
+            .to_uppercase()
+            .contains(&format!("{PREFIX}-"))
+        {
+            return Err(Error::setting(
+                "ticket",
+                "it was given in place of its file's name; save it in a file, and name that",
+            ));
+        }
         let mut text = Vec::new();
         match File::open(path).and_then(|file| file.take(MOST_BYTES).read_to_end(&mut text)) {
             Ok(0) => Ok(None),

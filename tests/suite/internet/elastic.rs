@@ -198,7 +198,16 @@ fn a_rank_that_does_not_fit_is_refused_and_the_job_goes_on() {
             let model = Param::from_tensor(Tensor::<1>::zeros([200], &Device::flex().autodiff()));
             Ok(optim.step(0.1, model, GradientsParams::new()).map(drop)?)
         });
+        let folder = tempfile::tempdir().unwrap();
         let refusals = [
+            (
+                launch(&ticket.join(), || Plan {
+                    folder: Some(folder.path()),
+                    ..plan()
+                })
+                .err(),
+                "checkpoints",
+            ),
             (
                 launch(&ticket.join(), || Plan {
                     width: 100,
@@ -338,4 +347,74 @@ fn a_signal_to_one_of_two_stops_only_that_one() {
     let (steps, weights): (usize, Vec<f32>) =
         serde_json::from_str(&wait_for(|| cast.take("second"))).unwrap();
     assert_close(&weights, &Plan::new(&config, &[1]).alone(steps), 1e-3);
+}
+
+#[test]
+fn a_late_rank_that_strays_after_another_has_come_is_the_one_to_leave() {
+    let (ticket, config, stage) = (Ticket::new(), small_config("none"), Mutex::new(0));
+    let before_step = |_: &Worker, met| {
+        *stage.lock().unwrap() = met;
+        Ok(())
+    };
+    let stray =
+        |worker: &Worker, met| Ok((met == 3).then(|| worker.barrier()).transpose().map(drop)?);
+    let plan = || Plan {
+        before_step: &before_step,
+        ..Plan::new(&config, &[1, 2, 3, 2])
+    };
+    let reach = |wanted| wait_for(|| (*stage.lock().unwrap() >= wanted).then_some(()));
+    std::thread::scope(|scope| {
+        let first = scope.spawn(|| launch(&ticket.lead(1), plan));
+        reach(1);
+        let bad = scope.spawn(|| {
+            launch(&ticket.join(), || Plan {
+                before_step: &stray,
+                ..plan()
+            })
+        });
+        reach(2);
+        let results = [
+            launch(&ticket.join(), plan).unwrap(),
+            first.join().unwrap().unwrap(),
+        ]
+        .concat();
+        assert_mentions(bad.join().unwrap().unwrap_err(), &["called barrier"]);
+        assert_alike(&results);
+        assert_close(&results[0].1, &plan().alone(results[0].0), 1e-3);
+    });
+}
+
+#[test]
+#[cfg(unix)]
+fn a_rank_that_waits_for_a_lost_majority_ends_on_a_signal() {
+    let config = small_config("none");
+    let cast = cast!(|role: &Role| {
+        let ticket = Ticket::at(role.folder.join("ticket"));
+        let before_step = |_: &Worker, _| {
+            role.report(&role.name, "");
+            Ok(())
+        };
+        let plan = || Plan {
+            before_step: &before_step,
+            ..Plan::new(&config, &[2, 1])
+        };
+        let result = launch(
+            &if role.name == "first" {
+                ticket.lead(2)
+            } else {
+                ticket.join()
+            },
+            plan,
+        );
+        role.report("error", result.unwrap_err());
+    });
+    let [mut first, second] = ["first", "second"].map(|role| cast.start(&[], role));
+    wait_for(|| cast.take("second"));
+    first.child.kill().unwrap();
+    first.child.wait().unwrap();
+    signal("INT", second.child.id());
+    assert_mentions(
+        wait_for(|| cast.take("error")),
+        &["a signal has ended the wait"],
+    );
 }

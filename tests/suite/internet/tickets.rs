@@ -91,6 +91,11 @@ fn a_damaged_ticket_is_refused_with_the_cause_and_never_shown_or_overwritten() {
         }
         assert_eq!(fs::read_to_string(&ticket.file).unwrap(), content);
     }
+    let misplaced = run_iroh(&ticket.join().with_ticket_file(text.trim()), size).unwrap_err();
+    assert!(
+        misplaced.to_string().contains("in place of")
+            && !format!("{misplaced:?}").contains(&text[14..30])
+    );
     let missing = ticket
         .join()
         .with_ticket_file(ticket.file.with_extension("none"));
