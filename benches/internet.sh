@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Trains MNIST by a ticket on make-believe hosts, and fails unless every host ends with the same weights.
 # It needs what hosts.sh does, and nftables for the NATs.
+# shellcheck disable=SC2029,SC2087 # This shell expands the hosts' commands, since the paths are the same there.
 set -euo pipefail
 usage() {
     cat >&2 <<END
@@ -28,7 +29,6 @@ has_more() { [[ $(count "$1") -gt $2 ]]; }
 # start NUMBER ARGUMENT...: a rank on that host, behind its NAT if it has one.
 start() {
     local host=host$1
-    # shellcheck disable=SC2029 # The paths are the same there.
     ssh "$host" "${BEHIND-} $mnist --ticket $DISK/ticket --json $CLUSTER/$host.json ${*:2}" >>"$CLUSTER/$host.log" 2>&1 &
     ranks[$1]=$!
 }
@@ -38,7 +38,6 @@ begin() {
     start 1 --lead "$@" "${shared[@]}"
     await ssh host1 "test -e $DISK/ticket"
     for ((number = 2; number <= $1; number++)); do
-        # shellcheck disable=SC2029
         ssh host1 "cat $DISK/ticket" | ssh "host$number" "cat >$DISK/ticket"
         start $number --join "${shared[@]}"
     done
@@ -112,7 +111,6 @@ partition)
     await has_more 'only 2 of the job.s 4 ranks are in reach' 1
     [[ $(count 'going on with') == 1 ]]
     grep -aq 'going on with 2 ranks' "$CLUSTER/host1.log"
-    # shellcheck disable=SC2029
     ssh host2 "ls $DISK/run" | grep -E 'step-[0-9]+-[0-9]+-0+-'
     for host in host2 host4; do ip link set $host master switch; done
     ;;
@@ -124,7 +122,6 @@ port)
     await has_more 'not direct: it goes through rank 0' 1
     ;;
 relay)
-    # shellcheck disable=SC2029
     ssh host3 "${RELAY:?it must name an iroh-relay} --dev" >"$CLUSTER/relay.log" 2>&1 &
     for number in 1 2; do behind_nat $number; done
     begin $((hosts = 2)) --relay http://10.78.0.3:3340
