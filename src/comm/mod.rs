@@ -15,6 +15,7 @@ mod hub;
 #[cfg(feature = "iroh")]
 mod iroh;
 mod job_queue;
+mod joining;
 mod launch;
 mod launcher;
 mod link;
@@ -39,11 +40,12 @@ pub(crate) use bulk::Bulk;
 pub(crate) use call::Call;
 pub use communicator::{BulkChannel, Communicator};
 pub(crate) use consensus::{Description, odd_one_out};
-pub(crate) use door::{Door, OpenDoor, Terms};
+pub(crate) use door::{Door, Terms};
 pub(crate) use envelope::seal;
 pub(crate) use gather_log::{GatherLog, WeightRatio, wrong_weights};
 pub(crate) use hosts::Hosts;
 pub(crate) use job_queue::{JobQueue, Pending};
+pub(crate) use joining::OpenDoor;
 pub use launch::{run_mpi, run_threads};
 #[cfg(all(unix, feature = "train"))]
 pub(crate) use launcher::is_launched;

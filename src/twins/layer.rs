@@ -7,8 +7,7 @@ use burn::tensor::{DType, Device, Int, Tensor};
 
 use super::adapter;
 use super::meter::Meters;
-use super::waiting::is_still_random;
-use crate::compat::{find_layers, is_column_major, register_layer, replacement_layer};
+use crate::compat::{address_of, find_layers, is_column_major, register_layer, replacement_layer};
 use crate::nn::modules::{map_field, visit_field};
 use crate::nn::{Rounded, or_panic};
 use crate::ops::flat::cast;
@@ -394,4 +393,18 @@ fn map_awaited(weights: Rounded, mapper: &mut impl ModuleMapper) -> Form {
         return or_panic("Plan", Form::frozen(&weights));
     }
     Form::Floats(weights, Mode::Awaited)
+}
+
+/// Whether a mapper has left weights lazy, or as they were drawn. `random` has them from before, if they were
+/// random then. A load replaces lazy weights and never draws them.
+fn is_still_random(random: Option<Param<Tensor<2>>>, after: &Param<Tensor<2>>) -> bool {
+    let is_same = |before: Param<Tensor<2>>| {
+        if address_of(&before) == address_of(after) {
+            return true;
+        }
+        let [before, after] = [&before, after].map(|one| one.val().without_autodiff().dequantize());
+        let before = cast(before, after.dtype()).to_device(&after.device());
+        before.dims() == after.dims() && before.equal(after).all().into_scalar()
+    };
+    !after.is_initialized() || random.filter(Param::is_initialized).is_some_and(is_same)
 }

@@ -1,30 +1,14 @@
 //! Tells the layers that a load has filled from new ones, so that no random weights get frozen.
 
-use burn::module::{Module, Param, ParamGroup};
-use burn::tensor::Tensor;
+use burn::module::{Module, ParamGroup};
 
 use super::layer::{Form, Layer, Layers, Mode, field_path, layers_of};
-use crate::compat::{address_of, find_layers, with_layers};
-use crate::ops::flat::cast;
+use crate::compat::{find_layers, with_layers};
 use crate::{Error, Result};
 
 /// Whether the layer has no weights yet, or is known to have random ones.
 pub(super) fn is_new(layer: &Layer) -> bool {
     layer.is_random || is_awaited(layer)
-}
-
-/// Whether a mapper has left weights lazy, or as they were drawn. `random` has them from before, if they were
-/// random then. A load replaces lazy weights and never draws them.
-pub(super) fn is_still_random(random: Option<Param<Tensor<2>>>, after: &Param<Tensor<2>>) -> bool {
-    let is_same = |before: Param<Tensor<2>>| {
-        if address_of(&before) == address_of(after) {
-            return true;
-        }
-        let [before, after] = [&before, after].map(|one| one.val().without_autodiff().dequantize());
-        let before = cast(before, after.dtype()).to_device(&after.device());
-        before.dims() == after.dims() && before.equal(after).all().into_scalar()
-    };
-    !after.is_initialized() || random.filter(Param::is_initialized).is_some_and(is_same)
 }
 
 /// In a model that is all new, the load is still to come. One that waits for it must have frozen a layer.
