@@ -100,6 +100,10 @@ impl CompressedOptimizer {
         };
         log::warn!("going on without rank {rank}, which came late: {error}");
         self.blamed_at = now;
+        // This fails once that rank has left. An earlier end of the exchanges could reach it before the error does.
+        if !matches!(error, Error::InvalidSetting { .. }) {
+            drop(self.worker.metered().barrier());
+        }
         self.worker.interrupt();
         true
     }
