@@ -1,6 +1,7 @@
 //! Times `QuantizedLinear` beside Burn's f32 `Linear`, with all its rounding included.
 //!
-//! Each `ratio` is a speed-up over that layer. `linear_MxKxN` is the default precision's `forward`.
+//! Each `ratio` is a speed-up over that layer. `linear_MxKxN` is the default precision's `forward`, and
+//! `masked_` is that of pruned weights.
 //! `passes_` are a forward and a backward pass on new weights, and `mlp_` is an MLP's step with AdamW.
 //! Those have the default precision, and are named for their backward pass.
 
@@ -84,6 +85,16 @@ fn report(mut cases: Vec<Case>, device: &Device) {
     timing::print_queued(&mut cases, device);
 }
 
+/// Without its negative weights.
+fn pruned(layer: Linear) -> Linear {
+    let is_trained = layer.weight.is_require_grad();
+    let prune = |weights: Tensor<2>| weights.clamp_min(0.0).detach().set_require_grad(is_trained);
+    Linear {
+        weight: layer.weight.map(prune),
+        ..layer
+    }
+}
+
 fn forward_cases([rows, d_input, d_output]: [usize; 3], device: &Device) -> Vec<Case> {
     let named = |name| format!("{name}_{rows}x{d_input}x{d_output}");
     let [input, many_rows] =
@@ -105,6 +116,8 @@ fn forward_cases([rows, d_input, d_output]: [usize; 3], device: &Device) -> Vec<
         println!("error {} {error:.6}", named(name));
         cases.push(case(named(name), &input, move |x| layer.forward(x)));
     }
+    let layer = QuantizedLinear::from(pruned(float));
+    cases.push(case(named("masked"), &input, move |x| layer.forward(x)));
     cases
 }
 

@@ -201,8 +201,9 @@ impl RotatedOps for CubeBackend {
         packed: CubeTensor,
         scales: CubeTensor,
         terms: CubeTensor,
+        is_rotated: bool,
     ) -> CubeTensor {
-        rotated::decode(wanted, [packed, scales, terms])
+        rotated::decode(wanted, [packed, scales, terms], is_rotated)
     }
 
     fn encode_rotated_columns(

@@ -10,7 +10,7 @@ use fearless_simd::Level;
 
 use super::CompressionOps;
 use crate::kernels::cpu::{
-    Input, Real, Word, bands, bf16, dense, low_rank, quantize, scan, sketch, top_k,
+    Input, Real, Word, bands, bf16, dense, low_rank, quantize, scan, sketch, spare, top_k,
 };
 use crate::layout::{
     BandFormat, Basis, Columns, LowRank, Precision, RecordFormat, ScanSum, SparseFormat, Statistic,
@@ -32,6 +32,12 @@ pub(crate) trait HostBackend:
 
     fn shaped<E: Element>(values: Vec<E>, shape: Shape) -> Self::Tensor {
         Self::from_data(TensorData::new(values, shape))
+    }
+
+    /// For a layer's output, whose memory the next one may get.
+    fn from_product<T: Real>(values: Vec<T>, shape: Shape) -> Self::Tensor {
+        let bytes = spare::reusable(values);
+        Self::from_data(TensorData::from_bytes(bytes, shape, T::dtype()))
     }
 
     fn is_contiguous(tensor: &Self::Tensor) -> bool;

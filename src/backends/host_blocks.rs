@@ -65,6 +65,6 @@ impl<B: HostBackend> BlockOps for B {
         let output = with_weights::<B, _>([codes, scales, terms], format, |weights| {
             blocks::multiply(Cpu::detect(), &B::read(&input), weights, &bias)
         });
-        B::shaped(output, shape)
+        B::from_product(output, shape)
     }
 }

@@ -96,7 +96,7 @@ impl<B: HostBackend> IntegerOps for B {
                 bias,
                 parts: None,
             };
-            return B::shaped(
+            return B::from_product(
                 multiply_floats(cpu.level, &B::read(&input), len, &weights),
                 shape,
             );
@@ -104,8 +104,8 @@ impl<B: HostBackend> IntegerOps for B {
         with_float!(precision, T => {
             let weights = Weights { panels, scales: &B::read(&scales), bias: &B::read(&bias), parts: None };
             let (words, scales) = symmetric::encode_rows(cpu.level, &B::read::<T>(&input), len, encoding);
-            let codes = Codes { words: &words, scales: &scales, offsets: &[] };
-            B::shaped(multiply_codes(cpu, codes, &weights, product), shape)
+            let codes = Codes { words: &words, scales: &scales, offsets: &[], sums: &[] };
+            B::from_product(multiply_codes(cpu, codes, &weights, product), shape)
         })
     }
 }

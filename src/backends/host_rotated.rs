@@ -42,13 +42,19 @@ pub(super) fn multiply<B: HostBackend>(
     };
     let values = B::read(&input);
     let output = rotated::multiply(Cpu::detect(), &values, (&weights, terms), activation);
-    B::shaped(output, shape)
+    B::from_product(output, shape)
 }
 
 impl<B: HostBackend> RotatedOps for B {
     fn mean_magnitudes(matrix: B::Tensor) -> B::Tensor {
         B::from_vec(with_matrix::<B, _>(matrix, |matrix| {
             rotated::mean_magnitudes(Level::new(), matrix)
+        }))
+    }
+
+    fn count_nonzero(matrix: B::Tensor) -> B::Tensor {
+        B::from_vec(with_matrix::<B, _>(matrix, |matrix| {
+            rotated::count_nonzero(Level::new(), matrix)
         }))
     }
 
@@ -81,12 +87,19 @@ impl<B: HostBackend> RotatedOps for B {
         packed: B::Tensor,
         scales: B::Tensor,
         terms: B::Tensor,
+        is_rotated: bool,
     ) -> B::Tensor {
         let (wanted, scales, terms) = (B::read(&wanted), B::read(&scales), B::read(&terms));
         check_ids(&wanted, scales.len());
         let len = (terms.len() - scales.len()) / 2;
         let terms = WeightTerms::new(&terms, len);
-        let rows = rotated::decode(Level::new(), (&B::read(&packed), &scales), terms, &wanted);
+        let rows = rotated::decode(
+            Level::new(),
+            (&B::read(&packed), &scales),
+            terms,
+            &wanted,
+            is_rotated,
+        );
         B::shaped(rows, Shape::new([wanted.len(), len]))
     }
 
@@ -117,6 +130,7 @@ impl<B: HostBackend> RotatedOps for B {
             words: &B::read(&words),
             scales: &B::read(&row_scales),
             offsets: &[],
+            sums: &[],
         };
         let weights = Weights {
             panels: &B::read(&packed),
@@ -124,7 +138,7 @@ impl<B: HostBackend> RotatedOps for B {
             bias: &vec![0.0; shape[1]],
             parts: None,
         };
-        B::shaped(
+        B::from_product(
             multiply_codes(Cpu::detect(), codes, &weights, Product::INT8),
             shape,
         )

@@ -87,6 +87,12 @@ impl Product {
         is_input_scale_first: false,
     };
 
+    /// Float rows, and int8 weights.
+    pub const FLOAT_INPUT: Self = Self {
+        input: None,
+        is_input_scale_first: false,
+    };
+
     /// A first scale above this goes second, since a 64-bit sum times it could overflow f32.
     pub const HUGE_SCALE: f32 = (1u128 << 64) as f32;
 

@@ -103,7 +103,7 @@ impl FrozenLinear {
     #[cfg(feature = "flex")]
     pub(crate) fn rotated(&self) -> Option<&crate::ops::RotatedWeights> {
         match &self.weights {
-            Weights::Rotated(weights) => Some(weights),
+            Weights::Rotated(weights) if !weights.is_masked() => Some(weights),
             _ => None,
         }
     }

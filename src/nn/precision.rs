@@ -22,7 +22,8 @@ pub enum LinearPrecision {
     /// [`Int8Blocks`](Self::Int8Blocks) with weights of 4 bits.
     Int4Blocks,
     /// The product of [`Int8`](Self::Int8), after both sides are evened out and rotated. It stands the
-    /// outliers of pretrained models, with no sample data.
+    /// outliers of pretrained models, with no sample data. Pruned or masked weights keep their zeros: they
+    /// are not rotated, and their inputs stay floats.
     #[default]
     Int8Rotated,
 }

@@ -11,11 +11,15 @@ use super::backward::Backward;
 use super::weights::Weights;
 use super::{BackwardPrecision, FrozenLinear, LinearPrecision, or_panic};
 use crate::Result;
+use crate::backends::is_gpu;
 use crate::compat::weight_dims;
 use crate::ops::flat::cast;
 use crate::ops::with_linear_gradients;
 
 const NAME: &str = "QuantizedLinear";
+/// A look at whether weights are masked waits for the device. While they train on a GPU, one look serves
+/// this many of their changes.
+const CHANGES_PER_LOOK: u32 = 16;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Rounded {
@@ -26,6 +30,8 @@ pub(crate) struct Rounded {
     backward: BackwardPrecision,
     /// Clones share this, so a change of the floats replaces it and never clears it.
     cache: Arc<Cache>,
+    /// Whether earlier floats were masked, and how many of them were rounded since the look.
+    last_look: Option<(bool, u32)>,
 }
 
 #[derive(Debug, Default)]
@@ -42,22 +48,35 @@ impl Rounded {
             precision,
             backward: BackwardPrecision::default(),
             cache: Arc::default(),
+            last_look: None,
         }
     }
 
     /// Every change goes through this, so that new floats never keep old integers.
     fn changed(self, change: impl FnOnce(Linear) -> Linear) -> Self {
+        let last_look = match self.cache.integers.get() {
+            Some(integers) => {
+                let uses = self.last_look.map_or(1, |(_, uses)| uses + 1);
+                (uses < CHANGES_PER_LOOK).then_some((integers.is_masked(), uses))
+            }
+            None => self.last_look,
+        };
         // The old integers may hold on to the floats, which could then not change in place.
         drop(self.cache);
         Self {
             floats: change(self.floats),
             cache: Arc::default(),
+            last_look,
             ..self
         }
     }
 
     pub fn with_precision(self, precision: LinearPrecision) -> Self {
-        Self { precision, ..self }.changed(|floats| floats)
+        Self {
+            precision,
+            last_look: None,
+            ..self.changed(|floats| floats)
+        }
     }
 
     pub fn with_backward(self, backward: BackwardPrecision) -> Self {
@@ -177,8 +196,17 @@ impl Rounded {
     }
 
     pub fn frozen(&self) -> Result<FrozenLinear> {
+        if self.assumed_mask().is_some() {
+            return self.valid().frozen();
+        }
         let (weights, has_bias) = (self.integers()?.clone(), self.floats.bias.is_some());
         Ok(FrozenLinear::new(weights, has_bias, self.precision))
+    }
+
+    fn assumed_mask(&self) -> Option<bool> {
+        let (is_masked, _) = self.last_look?;
+        let weight = &self.floats.weight;
+        (weight.is_autodiff() && is_gpu(&weight.lazy_device())).then_some(is_masked)
     }
 
     #[track_caller]
@@ -187,7 +215,7 @@ impl Rounded {
             return Ok(integers);
         }
         // Packing takes no lock: while one of Burn's ops waits for Rayon, its thread may run another `forward`.
-        let mut integers = Weights::encode(self.matrix(), self.precision)?;
+        let mut integers = Weights::encode(self.matrix(), self.precision, self.assumed_mask())?;
         if let Some(bias) = &self.floats.bias {
             integers = integers.with_bias(bias.val());
         }

@@ -21,8 +21,13 @@ pub(super) enum Weights {
 }
 
 impl Weights {
-    /// `matrix` has a column for each output.
-    pub fn encode(matrix: Tensor<2>, precision: LinearPrecision) -> Result<Self> {
+    /// `matrix` has a column for each output. At the default precision, the device is asked whether it is
+    /// masked, unless `is_masked` says so.
+    pub fn encode(
+        matrix: Tensor<2>,
+        precision: LinearPrecision,
+        is_masked: Option<bool>,
+    ) -> Result<Self> {
         let matrix = matrix.without_autodiff().dequantize();
         Ok(match precision.scheme() {
             Scheme::Lines(product) => {
@@ -32,7 +37,7 @@ impl Weights {
                     product,
                 )
             }
-            Scheme::Rotated => Self::Rotated(RotatedWeights::encode(matrix)?),
+            Scheme::Rotated => Self::Rotated(RotatedWeights::encode(matrix, is_masked)?),
             Scheme::Blocks(codes) => Self::Blocks(BlockWeights::encode(matrix, codes)?),
         })
     }
@@ -46,6 +51,10 @@ impl Weights {
             Scheme::Rotated => Self::Rotated(RotatedWeights::zeros(dims, device)?),
             Scheme::Blocks(codes) => Self::Blocks(BlockWeights::zeros(dims, codes, device)?),
         })
+    }
+
+    pub fn is_masked(&self) -> bool {
+        matches!(self, Self::Rotated(weights) if weights.is_masked())
     }
 
     /// Returns `[d_input, d_output]`.
@@ -123,12 +132,12 @@ impl Weights {
         let sum = matrix.clone() + change.clone();
         let size = sum.clone().abs().mean_dim(0).clamp_min(f32::MIN_POSITIVE);
         let like = matrix * ((sum.clone() / size * 1e4).sin() * 0.25 + 1.0);
-        let noise = Self::encode(like.clone(), precision)?.matrix() - like;
+        let noise = Self::encode(like.clone(), precision, None)?.matrix() - like;
         // A larger change scatters the weights by itself.
         let size_of = |values: &Tensor<2>| values.clone().abs().mean_dim(0);
         let is_large = size_of(&change).greater(size_of(&noise) * 2.0);
         let noise = noise.mask_fill(is_large.expand(self.dims()), 0.0);
-        Ok(Self::encode(sum + noise, precision)?.with_bias(self.bias()))
+        Ok(Self::encode(sum + noise, precision, None)?.with_bias(self.bias()))
     }
 
     /// Returns an f32 row for each of the `wanted` channels, or for all.

@@ -55,6 +55,7 @@ mod linear_state;
 mod linear_training;
 mod lora;
 mod low_rank;
+mod masked;
 mod matrix;
 mod methods;
 mod models;

@@ -22,7 +22,6 @@ on_every_backend!(
     outliers_and_a_shared_part_cost_little,
     no_precision_lets_a_large_channel_swamp_a_small_one,
     a_channel_with_inputs_of_its_own_is_not_drowned,
-    float_inputs_mend_block_diagonal_weights_beside_huge_inputs,
     a_tiny_input_with_huge_weights_costs_little,
     a_row_is_its_own_at_any_size,
     a_channel_is_its_own_at_any_size,
@@ -33,11 +32,11 @@ on_every_backend!(
     a_default_layer_opens_a_file_of_int8,
 );
 
-fn frozen(plain: &Plain, device: &Device) -> FrozenLinear {
+pub fn frozen(plain: &Plain, device: &Device) -> FrozenLinear {
     QuantizedLinear::from(plain.linear(device)).into_frozen()
 }
 
-fn exact(plain: &Plain, input: &[f32]) -> Vec<f32> {
+pub fn exact(plain: &Plain, input: &[f32]) -> Vec<f32> {
     product(
         input,
         &transposed(&plain.weight, plain.dims[1]),
@@ -118,7 +117,8 @@ fn outliers_and_a_shared_part_cost_little(device: &Device) {
     // Half of the inputs reach only one channel, which no sample of the channels would show.
     let mut plain = unbiased([len, channels]);
     for (index, row) in plain.weight.chunks_mut(channels).enumerate().step_by(2) {
-        row.fill(0.0);
+        // Zeros would keep them from being rotated.
+        row.iter_mut().for_each(|weight| *weight *= 1e-6);
         row[index] = 1.0;
     }
     for input in [random(len, 3), vec![1.0; len], [1.0, -1.0].repeat(len / 2)] {
@@ -128,19 +128,25 @@ fn outliers_and_a_shared_part_cost_little(device: &Device) {
 
 /// One head gives a box in pixels and two scores. Some inputs matter only to the scores.
 fn no_precision_lets_a_large_channel_swamp_a_small_one(device: &Device) {
+    small_channels_are_within(device, 0.0, 0.2);
+    // With no zeros, the default is rotated.
+    small_channels_are_within(device, 1e-6, 0.35);
+}
+
+fn small_channels_are_within(device: &Device, leak: f32, int4_limit: f64) {
     let (mut plain, input) = (unbiased([128, 6]), random::<f32>(40 * 128, 3));
     let scores =
         |output: Vec<f32>| Vec::from_iter(output.chunks(6).flat_map(|row| [row[4], row[5]]));
     for (index, row) in plain.weight.chunks_mut(6).enumerate() {
         row[..4]
             .iter_mut()
-            .for_each(|weight| *weight *= if index % 50 == 0 { 0.0 } else { 300.0 });
+            .for_each(|weight| *weight *= if index % 50 == 0 { leak } else { 300.0 });
     }
     let limits = [
         (Int8Rotated, 0.02),
         (Int8, 0.02),
         (Int8Blocks, 0.02),
-        (Int4Blocks, 0.2),
+        (Int4Blocks, int4_limit),
     ];
     let others =
         [LinearPrecision::Int16, LinearPrecision::Int8Weights].map(|precision| (precision, 0.02));
@@ -152,7 +158,7 @@ fn no_precision_lets_a_large_channel_swamp_a_small_one(device: &Device) {
 
 /// Only the first channel reads the first inputs, and it reads no others.
 fn a_channel_with_inputs_of_its_own_is_not_drowned(device: &Device) {
-    for (own, leak) in [(8, 0.0), (8, 1e-3), (128, 0.0)] {
+    for (own, leak) in [(8, 0.0), (8, 1e-6), (8, 1e-3), (128, 0.0), (128, 1e-6)] {
         let (len, channels) = (256, 2000);
         let (mut plain, input) = (unbiased([len, channels]), random::<f32>(16 * len, 3));
         for (index, weight) in plain.weight.iter_mut().enumerate() {
@@ -166,29 +172,6 @@ fn a_channel_with_inputs_of_its_own_is_not_drowned(device: &Device) {
             assert_within(&first(output), &first(exact(&plain, &input)), limit);
         }
     }
-}
-
-/// No weight shows that half of the inputs are huge, so this is the manual's remedy.
-fn float_inputs_mend_block_diagonal_weights_beside_huge_inputs(device: &Device) {
-    let (len, channels) = (64, 32);
-    let (mut plain, mut input) = (unbiased([len, channels]), random::<f32>(16 * len, 3));
-    for (index, weight) in plain.weight.iter_mut().enumerate() {
-        *weight *= f32::from(index / channels % 2 == index % 2);
-    }
-    input
-        .iter_mut()
-        .skip(1)
-        .step_by(2)
-        .for_each(|value| *value *= 1e3);
-    let small = |output: Vec<f32>| Vec::from_iter(output.into_iter().step_by(2));
-    let layer = plain
-        .layer(LinearPrecision::Int8Weights, device)
-        .into_frozen();
-    assert_within(
-        &small(forward(&layer, &input, len)),
-        &small(exact(&plain, &input)),
-        0.01,
-    );
 }
 
 fn a_tiny_input_with_huge_weights_costs_little(device: &Device) {

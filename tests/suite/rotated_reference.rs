@@ -3,6 +3,7 @@
 use burn::prelude::*;
 
 use crate::block_reference::tensors_of;
+use crate::blocks::product;
 
 pub struct Stored {
     codes: Vec<Vec<f64>>,
@@ -10,6 +11,7 @@ pub struct Stored {
     parts: Vec<f64>,
     direction: Vec<f64>,
     spreads: Vec<f64>,
+    pub is_masked: bool,
 }
 
 impl Stored {
@@ -33,7 +35,8 @@ impl Stored {
             scales,
             parts: parts.into(),
             direction: direction.into(),
-            spreads: spreads.into(),
+            spreads: spreads.iter().map(|spread| spread.abs()).collect(),
+            is_masked: spreads.iter().all(|spread| spread.is_sign_negative()),
         }
     }
 
@@ -41,16 +44,23 @@ impl Stored {
     pub fn rows(&self) -> Vec<f32> {
         let mut rows = Vec::new();
         for ((codes, scale), part) in self.codes.iter().zip(&self.scales).zip(&self.parts) {
-            let rest = transformed(codes);
-            rows.extend((0..self.spreads.len()).map(|k| {
-                (part * self.direction[k] + scale * self.spreads[k] * sign(k) * rest[k]) as f32
-            }));
+            let rest = match self.is_masked {
+                true => codes.clone(),
+                false => Vec::from_iter((0..).zip(transformed(codes)).map(|(k, x)| sign(k) * x)),
+            };
+            rows.extend(
+                (0..self.spreads.len())
+                    .map(|k| (part * self.direction[k] + scale * self.spreads[k] * rest[k]) as f32),
+            );
         }
         rows
     }
 
     /// Without the bias.
     pub fn forward(&self, input: &[f32]) -> Vec<f32> {
+        if self.is_masked {
+            return product(input, &self.rows(), self.spreads.len());
+        }
         let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
         let mut output = Vec::new();
         for row in input.chunks(self.spreads.len()) {

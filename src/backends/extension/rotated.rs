@@ -1,7 +1,8 @@
 use burn::backend::tensor::{FloatTensor, IntTensor};
-use burn::backend::{Backend, backend_extension};
+use burn::backend::{Backend, TensorMetadata, backend_extension};
+use burn::tensor::Shape;
 #[cfg(feature = "_cube")]
-use burn::{backend::fusion::custom::TensorSpec, tensor::DType, tensor::Shape};
+use burn::{backend::fusion::custom::TensorSpec, tensor::DType};
 
 #[cfg(feature = "_cube")]
 use super::flat;
@@ -22,6 +23,18 @@ pub(crate) trait RotatedOps: Backend {
     /// The mean magnitude of each column, which is not finite if a value is not.
     #[fusion(meta = |matrix| flat(matrix.shape[1], DType::F32))]
     fn mean_magnitudes(matrix: FloatTensor<Self>) -> FloatTensor<Self>;
+
+    /// How many values are not zero in each row, and then in each column.
+    #[fusion(default)]
+    fn count_nonzero(matrix: FloatTensor<Self>) -> FloatTensor<Self> {
+        let ones = Self::float_abs(Self::float_sign(matrix));
+        let counts = [1, 0].map(|axis| {
+            let counts = Self::float_sum_dim(ones.clone(), axis);
+            let shape = Shape::new([counts.shape().num_elements()]);
+            Self::float_reshape(counts, shape)
+        });
+        Self::float_cat(counts.into(), 0)
+    }
 
     /// `matrix` has a column for each channel.
     #[fusion(meta = |matrix| flat(2 * matrix.shape[0] + matrix.shape[1], DType::F32))]
@@ -48,13 +61,14 @@ pub(crate) trait RotatedOps: Backend {
         bias: FloatTensor<Self>,
     ) -> FloatTensor<Self>;
 
-    /// A row of weights for each of `wanted`, which are flat i32.
-    #[fusion(meta = |wanted, _, scales, terms| decoded(wanted, scales, terms))]
+    /// A row of weights for each of `wanted`, which are flat i32. The codes of masked weights are not rotated.
+    #[fusion(meta = |wanted, _, scales, terms, _| decoded(wanted, scales, terms))]
     fn decode_rotated(
         wanted: IntTensor<Self>,
         packed: IntTensor<Self>,
         scales: FloatTensor<Self>,
         terms: FloatTensor<Self>,
+        is_rotated: bool,
     ) -> FloatTensor<Self>;
 
     /// Multiplies each row by its factor, and rounds the columns. Returns them as rows of words, or

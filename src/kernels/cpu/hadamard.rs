@@ -12,6 +12,21 @@ pub(super) fn mix_lanes<S: Simd>(values: f32x16<S>) -> f32x16<S> {
     mix_neighbours::<S, 4>(mix_neighbours::<S, 8>(values))
 }
 
+/// The same for each of `vectors`, stage by stage. One vector after another would wait for its own stages.
+#[inline(always)]
+pub(super) fn mix_lanes_of<S: Simd, const COUNT: usize>(vectors: &mut [f32x16<S>; COUNT]) {
+    #[inline(always)]
+    fn stage<S: Simd, const COUNT: usize, const GAP: usize>(vectors: &mut [f32x16<S>; COUNT]) {
+        for index in 0..COUNT {
+            vectors[index] = mix_neighbours::<S, GAP>(vectors[index]);
+        }
+    }
+    stage::<S, COUNT, 1>(vectors);
+    stage::<S, COUNT, 2>(vectors);
+    stage::<S, COUNT, 8>(vectors);
+    stage::<S, COUNT, 4>(vectors);
+}
+
 /// The sum and the difference of lanes that are `GAP` apart.
 #[inline(always)]
 fn mix_neighbours<S: Simd, const GAP: usize>(values: f32x16<S>) -> f32x16<S> {

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use fearless_simd::{Level, dispatch, i32x16, prelude::*};
 
-use super::prefetch::ask_for_huge_pages;
+use super::pages::ask_for_huge_pages;
 use super::tasks;
 use crate::layout::Width;
 

@@ -26,19 +26,3 @@ pub(super) fn prefetch<T>(address: *const T) {
         std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 }
-
-/// For the part of `memory` that fills whole ones. Call it before the first write.
-#[allow(unused_variables, reason = "other systems do without")]
-pub(super) fn ask_for_huge_pages<T>(memory: &mut [T]) {
-    #[cfg(target_os = "linux")]
-    {
-        const HUGE_PAGE: usize = 2 << 20;
-        let start = memory.as_mut_ptr().cast::<u8>();
-        let skipped = start.addr().wrapping_neg() % HUGE_PAGE;
-        let len = size_of_val(memory).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
-        if len > 0 {
-            // SAFETY: the range lies in `memory`, and this advice changes no value. It may be refused.
-            unsafe { libc::madvise(start.add(skipped).cast(), len, libc::MADV_HUGEPAGE) };
-        }
-    }
-}

@@ -79,6 +79,13 @@ impl PackedWeights {
         self.dims
     }
 
+    /// The same codes for `len` inputs, which must fill as many words.
+    pub fn with_len(self, len: usize) -> Self {
+        assert_eq!(self.width.row_words(len), self.row_words());
+        let dims = [len, self.dims[1]];
+        Self { dims, ..self }
+    }
+
     pub fn device(&self) -> Device {
         self.scales.device()
     }

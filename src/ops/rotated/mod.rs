@@ -1,6 +1,7 @@
 //! Int8 products of rotated lines: a layer's weights, and its backward pass.
 
 mod backward;
+mod masked;
 mod weights;
 
 pub(crate) use backward::{TransposedWeights, weight_product};

@@ -1,10 +1,13 @@
+use std::ops::RangeFrom;
+
 use burn::backend::{Dispatch, DispatchTensor};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
+use super::masked;
 use crate::Result;
 use crate::backends::{RotatedOps, check_support, len_limit};
 use crate::compat::device::moved;
-use crate::layout::{Precision, Rotation, Width};
+use crate::layout::{Encoding, Precision, Product, Rotation, Width};
 use crate::ops::PackedWeights;
 use crate::ops::flat::upload;
 use crate::ops::integer::operands::{check_weights, convert, download_bits, fitted, product_of};
@@ -17,6 +20,8 @@ pub(crate) struct RotatedWeights {
     codes: PackedWeights,
     terms: Tensor<1>,
     rotation: Rotation,
+    /// [Masked](masked) weights are not rotated, and of their terms only the spreads are not zero.
+    is_masked: bool,
 }
 
 impl RotatedWeights {
@@ -27,22 +32,33 @@ impl RotatedWeights {
         check_support(device, Precision::F32, padded_len.saturating_mul(channels))
     }
 
-    /// `matrix` has a column for each channel, and no autodiff.
-    pub fn encode(matrix: Tensor<2>) -> Result<Self> {
+    /// `matrix` has a column for each channel, and no autodiff. Unless told whether it is masked, this
+    /// waits for the device.
+    pub fn encode(matrix: Tensor<2>, is_masked: Option<bool>) -> Result<Self> {
         let [len, channels] = matrix.dims();
         Self::check([len, channels], &matrix.device())?;
-        let (matrix, rotation) = (
-            convert(matrix, DType::F32).into_dispatch(),
-            Rotation { len },
-        );
-        let terms = Dispatch::weight_terms(matrix.clone());
-        let (packed, scales) = Dispatch::pack_rotated_weights(matrix, terms.clone());
-        let (packed, scales) = (Tensor::from_dispatch(packed), Tensor::from_dispatch(scales));
-        let dims = [rotation.padded_len(), channels];
+        let (matrix, rotation) = (convert(matrix, DType::F32), Rotation { len });
+        let is_masked = is_masked.map_or_else(|| masked::is_masked(&matrix), Ok)?;
+        let (codes, terms) = if is_masked {
+            let (matrix, spreads) = masked::evened(matrix);
+            let zeros = Tensor::zeros([channels + len], (&matrix.device(), DType::F32));
+            let encoding = Encoding::PerLine(Width::I8);
+            let codes = PackedWeights::encode(matrix, encoding, Precision::F32)?;
+            (codes, Tensor::cat(vec![zeros, spreads], 0))
+        } else {
+            let matrix = matrix.into_dispatch();
+            let terms = Dispatch::weight_terms(matrix.clone());
+            let (packed, scales) = Dispatch::pack_rotated_weights(matrix, terms.clone());
+            let (packed, scales) = (Tensor::from_dispatch(packed), Tensor::from_dispatch(scales));
+            let dims = [len, channels];
+            let codes = PackedWeights::unbiased(packed, scales, dims, Width::I8, Precision::F32);
+            (codes, Tensor::from_dispatch(terms))
+        };
         Ok(Self {
-            codes: PackedWeights::unbiased(packed, scales, dims, Width::I8, Precision::F32),
-            terms: Tensor::from_dispatch(terms),
+            codes: codes.with_len(rotation.padded_len()),
+            terms,
             rotation,
+            is_masked,
         })
     }
 
@@ -53,7 +69,12 @@ impl RotatedWeights {
             codes: PackedWeights::zeros([rotation.padded_len(), channels], Width::I8, device)?,
             terms: Tensor::zeros([channels + 2 * len], (device, DType::F32)),
             rotation,
+            is_masked: false,
         })
+    }
+
+    pub fn is_masked(&self) -> bool {
+        self.is_masked
     }
 
     pub fn dims(&self) -> [usize; 2] {
@@ -76,14 +97,32 @@ impl RotatedWeights {
 
     /// The bit patterns of the terms, as i32. Waits for the device.
     pub fn term_bits(&self) -> Result<TensorData> {
-        download_bits(self.terms.clone())
+        let mut bits = Vec::from_iter(download_bits(self.terms.clone())?.iter::<i32>());
+        // Both forms must have the same tensors, or one could not be loaded or sent into the other.
+        let sign = if self.is_masked { i32::MIN } else { 0 };
+        for spread in &mut bits[self.spreads()] {
+            *spread = *spread & i32::MAX | sign;
+        }
+        Ok(TensorData::new(bits, [self.terms_len()]))
     }
 
     #[track_caller]
     pub fn with_term_bits(self, bits: TensorData) -> Self {
-        let bits = fitted(bits, &[self.terms_len()], DType::I32);
-        let terms = upload(bits.as_bytes().to_vec(), DType::F32, &self.codes.device());
-        Self { terms, ..self }
+        let mut bits = Vec::from_iter(fitted(bits, &[self.terms_len()], DType::I32).iter::<i32>());
+        let spreads = &mut bits[self.spreads()];
+        let is_masked = spreads.iter().all(|spread| spread.is_negative());
+        spreads.iter_mut().for_each(|spread| *spread &= i32::MAX);
+        let bytes = bytemuck::cast_slice(&bits).to_vec();
+        Self {
+            terms: upload(bytes, DType::F32, &self.codes.device()),
+            is_masked,
+            ..self
+        }
+    }
+
+    /// Their place among the terms.
+    fn spreads(&self) -> RangeFrom<usize> {
+        self.terms_len() - self.rotation.len..
     }
 
     pub fn to_device(&self, device: &Device) -> Result<Self> {
@@ -95,7 +134,7 @@ impl RotatedWeights {
         Ok(Self {
             codes: self.codes.to_device(device)?,
             terms: moved(self.terms.clone(), device)?,
-            rotation: self.rotation,
+            ..*self
         })
     }
 
@@ -114,6 +153,7 @@ impl RotatedWeights {
                 packed,
                 scales,
                 terms,
+                !self.is_masked,
             ))
         })
     }
@@ -123,6 +163,11 @@ impl RotatedWeights {
     #[track_caller]
     pub fn multiply<const D: usize>(&self, operation: &str, input: Tensor<D>) -> Result<Tensor<D>> {
         product_of(operation, input, (self.dims(), &self.terms), |input| {
+            if self.is_masked {
+                let evened = input * self.terms.clone().slice(self.spreads()).unsqueeze();
+                let codes = self.codes.clone().with_len(self.rotation.len);
+                return codes.multiply(operation, evened, Product::FLOAT_INPUT);
+            }
             let limit = len_limit(&input.device());
             Ok(in_row_bands(input, self.codes.dims(), limit, |input| {
                 let [packed, scales, terms, bias] = self.dispatched();

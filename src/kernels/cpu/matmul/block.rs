@@ -12,7 +12,8 @@ use num_traits::AsPrimitive;
 
 use super::tile::{Lines, Sums};
 use crate::kernels::cpu::panels::{LANES, Step};
-use crate::kernels::cpu::prefetch::{ask_for_huge_pages, prefetch};
+use crate::kernels::cpu::prefetch::prefetch;
+use crate::kernels::cpu::spare::room_for;
 use crate::kernels::cpu::tasks;
 use crate::kernels::cpu::vector::Real;
 use crate::layout::Product;
@@ -171,16 +172,6 @@ pub(crate) fn in_bands<T: Real>(
     // SAFETY: the bands cover the output.
     unsafe { result.set_len(len) };
     result
-}
-
-fn room_for<T>(len: usize) -> Vec<T> {
-    let mut room = Vec::with_capacity(len);
-    // Linux's allocator maps so large a block afresh, and its page faults would take a third as long
-    // as the product.
-    if len * size_of::<T>() >= 32 << 20 {
-        ask_for_huge_pages(room.spare_capacity_mut());
-    }
-    room
 }
 
 /// The scale of each of a block's rows, and whether it is applied before the channel's.

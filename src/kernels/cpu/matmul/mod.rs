@@ -36,6 +36,8 @@ pub(crate) struct Codes<'a, T> {
     pub scales: &'a [T],
     /// One for each row if the weights have parts, and otherwise none.
     pub offsets: &'a [T],
+    /// The sum of each row's codes if the encoder knew them, and otherwise none.
+    pub sums: &'a [i32],
 }
 
 pub(crate) fn multiply_codes<T: Real>(
@@ -54,7 +56,8 @@ where
         let own = Codes {
             words: &codes.words[rows.start * row_words..rows.end * row_words],
             scales: &codes.scales[rows.clone()],
-            offsets: codes.offsets.get(rows).unwrap_or_default(),
+            offsets: codes.offsets.get(rows.clone()).unwrap_or_default(),
+            sums: codes.sums.get(rows).unwrap_or_default(),
         };
         multiply_block(cpu, block, own, weights, product)
     })
@@ -85,7 +88,10 @@ where
     if let Some(kernel) = cpu.bytes.filter(|_| fits_i32)
         && let Some(prepared) = x86::Prepared::new(kernel, level, rows)
     {
-        let start = |row| dispatch!(level, _simd => tile::start_of(rows.line(row)));
+        let start = |row| match codes.sums.get(row) {
+            Some(sum) => -128 * sum,
+            None => dispatch!(level, _simd => tile::start_of(rows.line(row))),
+        };
         let add = |panels: Lines<Step>, sums: &mut _| prepared.add_products(panels, sums);
         return block.fill(level, scales, start, add);
     }

@@ -61,6 +61,7 @@ fn check_codes(width: Width, input: &[i16], weights: &[i16], len: usize) {
         words: &words(input, len, width),
         scales: &vec![1.0; rows],
         offsets: &[],
+        sums: &[],
     };
     let mut panels = Panels::from_rows(&words(weights, len, width), width.row_words(len), width);
     let weights = Weights {
@@ -148,6 +149,7 @@ fn outputs(cpu: Cpu, [rows, len, channels]: [usize; 3]) -> Vec<Vec<f32>> {
                 words: &words,
                 scales: &scales,
                 offsets: &[],
+                sums: &[],
             },
             encoding.width(),
         );

@@ -144,15 +144,24 @@ fn sweep_rows<D: Dot, const ROWS: usize, const PANELS: usize>(
 ) {
     let mut panel = 0;
     while panel < panels.count {
-        let is_whole = PANELS == 1 || panel + PANELS <= panels.count;
+        let width = match panels.count - panel {
+            left if left >= PANELS => PANELS,
+            // A tall tile of one panel has too few sums to hide the latency.
+            left @ (2 | 3) if ROWS >= 6 => left,
+            _ => 1,
+        };
         for row in range.clone().step_by(ROWS) {
-            if is_whole {
-                tile::<D, ROWS, PANELS>(dot, (rows, row), (panels, panel), sums);
-            } else {
-                tile::<D, ROWS, 1>(dot, (rows, row), (panels, panel), sums);
+            let (rows, panels) = ((rows, row), (panels, panel));
+            match width {
+                _ if PANELS == 1 || width == PANELS => {
+                    tile::<D, ROWS, PANELS>(dot, rows, panels, sums)
+                }
+                3 if ROWS >= 6 && PANELS > 3 => tile::<D, ROWS, 3>(dot, rows, panels, sums),
+                2 if ROWS >= 6 && PANELS > 2 => tile::<D, ROWS, 2>(dot, rows, panels, sums),
+                _ => tile::<D, ROWS, 1>(dot, rows, panels, sums),
             }
         }
-        panel += if is_whole { PANELS } else { 1 };
+        panel += width;
     }
 }
 

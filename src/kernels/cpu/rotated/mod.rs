@@ -11,6 +11,7 @@ mod terms;
 #[cfg(test)]
 mod tests;
 mod vectors;
+mod zeros;
 
 use fearless_simd::Level;
 
@@ -19,6 +20,7 @@ use self::rows::Rows;
 pub(crate) use self::rows::decode;
 pub(crate) use self::strip::Matrix;
 pub(crate) use self::terms::{mean_magnitudes, weight_terms};
+pub(crate) use self::zeros::count_nonzero;
 use super::panels::{self, Panels};
 use crate::layout::{WeightTerms, Width};
 

@@ -22,7 +22,13 @@ fn results(level: Level, [rows, columns]: [usize; 2], is_transposed: bool) -> Ve
     let terms = WeightTerms::new(&all_terms, rows);
     let (mut weights, scales) = pack_weights(level, matrix, terms);
     let weights = weights.steps().as_flattened();
-    let decoded = decode(level, (weights, &scales), terms, &[0, columns as i32 - 1]);
+    let decoded = decode(
+        level,
+        (weights, &scales),
+        terms,
+        &[0, columns as i32 - 1],
+        true,
+    );
     let input = encode_input(level, values, terms);
 
     let (mut packed, packed_scales) = pack_columns(level, matrix, factors);

@@ -11,7 +11,7 @@ use crate::kernels::cube::launch::{Grid, allocate_shaped, buffer};
 use crate::kernels::cube::quads::{Quad, load, signed_bytes};
 
 /// A row of weights for each of the `wanted` channels. One that does not exist gives NaN.
-pub(crate) fn decode(wanted: CubeTensor, weights: [CubeTensor; 3]) -> CubeTensor {
+pub(crate) fn decode(wanted: CubeTensor, weights: [CubeTensor; 3], is_rotated: bool) -> CubeTensor {
     let (wanted, [words, scales, terms]) = (into_contiguous(wanted), weights.map(into_contiguous));
     let len = (terms.meta.num_elements() - scales.meta.num_elements()) / 2;
     let rows = wanted.meta.num_elements();
@@ -29,6 +29,7 @@ pub(crate) fn decode(wanted: CubeTensor, weights: [CubeTensor; 3]) -> CubeTensor
         buffer(&terms),
         buffer(&output),
         len,
+        is_rotated,
         teams,
     );
     output
@@ -42,6 +43,7 @@ fn decode_blocks(
     terms: &[f32],
     output: &mut [u32],
     len: usize,
+    #[comptime] is_rotated: bool,
     #[comptime] teams: Teams,
 ) {
     let (count, padded_len) = (comptime!(teams.quads()), len.div_ceil(CHUNK) * CHUNK);
@@ -56,13 +58,16 @@ fn decode_blocks(
         quads[index] =
             Quad::<f32>::cast_from(signed_bytes(words[(channel * padded_len + place) / 4]));
     }
-    mix(&mut quads, block, padded_len, 1usize, teams);
+    if is_rotated {
+        mix(&mut quads, block, padded_len, 1usize, teams);
+    }
     #[unroll]
     for index in 0..count {
         let place = place_of(block, index, teams);
-        let rest = quads[index]
-            * signed_gains(place, padded_len)
-            * load::<f32>(terms, channels + len, place, len);
+        if is_rotated {
+            quads[index] *= signed_gains(place, padded_len);
+        }
+        let rest = quads[index] * load::<f32>(terms, channels + len, place, len);
         let shared = load::<f32>(terms, channels, place, len) * Vector::new(terms[channel]);
         let weights = Quad::<u32>::reinterpret(rest * Vector::new(scales[channel]) + shared);
         #[unroll]

@@ -233,10 +233,10 @@ impl<F: FnMut(&str)> Calls<'_, F> {
             rotated::encode(transposed.clone(), self.floats(len), Role::Scaled);
             rotated::encode(transposed, more_terms, Role::Weights);
             let [words, scales, _] = rotated::encode(rows.clone(), terms.clone(), Role::Weights);
-            rotated::decode(
-                self.tensor([3], DType::I32),
-                [words.clone(), scales.clone(), terms.clone()],
-            );
+            for is_rotated in [true, false] {
+                let weights = [words.clone(), scales.clone(), terms.clone()];
+                rotated::decode(self.tensor([3], DType::I32), weights, is_rotated);
+            }
             matmul::launch_every_kernel(&Operands::rotated(
                 rows,
                 [words, scales.clone(), scales],

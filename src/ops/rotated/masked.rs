@@ -1,0 +1,61 @@
+//! Weights in which some channels skip some inputs, as after pruning or behind a mask.
+//!
+//! A rotation would fill their zeros with rounding errors, through which a huge input reaches the
+//! channels that skip it. So they are only evened out, and their inputs stay floats.
+
+use burn::backend::Dispatch;
+use burn::tensor::Tensor;
+
+use crate::Result;
+use crate::backends::RotatedOps;
+use crate::compat::device::download;
+
+/// About one dense weight in this many rounds to zero, so fewer zeros show no mask.
+const CHANCE: f32 = 64.0;
+
+/// Whether a channel skips more inputs than by chance, or the other way round. Waits for the device.
+///
+/// `matrix` is f32, and has no autodiff.
+pub(super) fn is_masked(matrix: &Tensor<2>) -> Result<bool> {
+    let counts = download(count_nonzero(matrix))?;
+    let counts: &[f32] = bytemuck::cast_slice(counts.as_bytes());
+    let (of_inputs, of_channels) = counts.split_at(matrix.dims()[0]);
+    // A line of zeros stays one in the rotation, so it does not count.
+    let used = |counts: &[f32]| counts.iter().filter(|&&count| count > 0.0).count() as f32;
+    let skip = |counts: &[f32], all: f32| {
+        let skips = |&count: &f32| (count > 0.0) & ((all - count) * CHANCE >= all);
+        counts.iter().filter(|count| skips(count)).count() > 0
+    };
+    Ok(skip(of_inputs, used(of_channels)) || skip(of_channels, used(of_inputs)))
+}
+
+/// Returns the weights divided by their inputs' spreads, and the spreads.
+///
+/// A spread is its input's mean weight, among the channels that read it and by each one's own mean.
+pub(super) fn evened(matrix: Tensor<2>) -> (Tensor<2>, Tensor<1>) {
+    let ([len, _], counts) = (matrix.dims(), count_nonzero(&matrix));
+    let readers = counts.clone().slice(..len).unsqueeze_dim::<2>(1);
+    let read = counts.slice(len..).unsqueeze::<2>();
+    let magnitudes = matrix.clone().abs();
+    // A channel that is not finite must not spoil the others.
+    let is_finite = magnitudes.clone().lower_equal_elem(f32::MAX);
+    let magnitudes = magnitudes.mask_fill(is_finite.bool_not(), 0.0);
+
+    let shares = magnitudes.clone() * inverse(magnitudes.max_dim(0));
+    let means = shares.clone().sum_dim(0) * inverse(read);
+    let typical = shares.clone().matmul(inverse(means).transpose()) * inverse(readers);
+    // With a smaller spread, one large weight would swamp the rest of its channel.
+    let spreads = typical.max_pair(shares.max_dim(1));
+    (matrix * inverse(spreads.clone()), spreads.squeeze_dim(1))
+}
+
+/// For each row, and then for each column.
+fn count_nonzero(matrix: &Tensor<2>) -> Tensor<1> {
+    Tensor::from_dispatch(Dispatch::count_nonzero(matrix.clone().into_dispatch()))
+}
+
+/// Zero for a size that is zero or subnormal.
+fn inverse(sizes: Tensor<2>) -> Tensor<2> {
+    let is_zero = sizes.clone().lower_elem(f32::MIN_POSITIVE);
+    sizes.recip().mask_fill(is_zero, 0.0)
+}
