@@ -32,7 +32,7 @@ use crate::{Error, Result};
 /// # Errors
 ///
 /// If the rank is zero, if the group has no such layer, or if one has an adapter already. Also if a loaded model has a
-/// matrix that the load has not filled, which is for [`add_lora_with`], or a `Linear` of Burn's own that still trains.
+/// matrix that the load has not filled, which is for [`add_lora_with`], or a `Linear` or a convolution of Burn's own that still trains.
 /// `model` then stays as it was.
 pub fn add_lora(model: &mut impl Module, lora: &Lora) -> Result<()> {
     add_lora_with(model, lora, ParamGroup::from_ids(Vec::new()))
@@ -112,21 +112,21 @@ pub(super) fn check_trained(model: &impl Module, trained: &ParamGroup) -> Result
         Some((_, path)) if waiting::is_loaded(&layers) => {
             Err(waiting::would_freeze(path, "train it with `add_lora_with`"))
         }
-        _ => check_other_linears(model, &layers, trained),
+        _ => check_other_layers(model, &layers, trained),
     }
 }
 
-/// Burn's own `Linear` does not show whether its weights were drawn or loaded, so the user must say that it is frozen.
-fn check_other_linears(model: &impl Module, twins: &Layers, trained: &ParamGroup) -> Result<()> {
+/// Burn's own layers do not show whether their weights were drawn or loaded, so the user must say that they are frozen.
+fn check_other_layers(model: &impl Module, twins: &Layers, trained: &ParamGroup) -> Result<()> {
     let is_twin = |id| twins.iter().any(|(_, layer)| layer.identity().0 == id);
     let is_open = |one: &&Found| {
-        one.place.is_linear_weight()
+        one.place.is_layer_weight()
             && (one.is_trained || one.is_lazy)
             && !is_twin(one.id)
             && !trained.matches(&one.id, Some(&one.place.path()))
     };
     let reason = "is no twin, so it may have random weights that would be frozen; call `no_grad` on it if a load fills it, \
-                  make it a `twins::Linear`, or train it with `add_lora_with`";
+                  or train it with `add_lora_with`; a `Linear` can also become a `twins::Linear`";
     floats_of(model).iter().find(is_open).map_or(Ok(()), |one| {
         Err(Error::parameter(&one.place.path(), reason))
     })

@@ -21,6 +21,17 @@ impl Place {
         matches!(self.steps.last(), Some((name, holder)) if name == "weight" && holder == "Struct:Linear")
     }
 
+    /// Whether it is the weight of a kind of layer that can be a model's head.
+    pub fn is_layer_weight(&self) -> bool {
+        let is_convolution = |holder: &str| {
+            ["Struct:Conv", "Struct:DeformConv"]
+                .iter()
+                .any(|start| holder.starts_with(start))
+        };
+        self.is_linear_weight()
+            || matches!(self.steps.last(), Some((name, holder)) if name == "weight" && is_convolution(holder))
+    }
+
     pub fn is_in_adapter(&self) -> bool {
         self.is_in("Reparameterization")
     }

@@ -62,6 +62,7 @@ mod models;
 mod mpi;
 mod mpirun;
 mod multiplier;
+mod new_heads;
 mod outer;
 mod overlap;
 #[cfg(feature = "flex")]

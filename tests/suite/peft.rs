@@ -10,7 +10,8 @@ use burn::tensor::FloatDType;
 use burn_compress::twins::{Linear, Peft, Plan, add_lora, add_lora_with, thaw};
 
 use crate::block_reference::assert_within;
-use crate::lora::{Headed, Tune, exact, with_table};
+use crate::lora::{Tune, exact, with_table};
+use crate::new_heads::Headed;
 use crate::plans::{Model, frozen};
 use crate::support::{assert_mentions, random, tensor, values};
 
