@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::limits::{self, SentSketch};
 use super::summation::{StepFlags, plans_for_gpu};
 use super::{Skip, Summation};
-use crate::comm::{Call, Description, WeightRatio, lock, odd_one_out, wrong_weights};
+use crate::comm::{
+    Call, Deal, Description, WeightRatio, check_deals, lock, odd_one_out, wrong_weights,
+};
 use crate::model::Parameter;
 use crate::{Error, Result, Worker};
 
@@ -25,6 +27,7 @@ pub(super) struct Offer {
     /// The model's parameters, unless they are those that the ranks last agreed on.
     pub model: Option<Description>,
     pub rates: Vec<u64>,
+    pub deals: Vec<Deal>,
     pub checksum: Option<u64>,
     /// `None` if the ranks count equally.
     pub samples: Option<u64>,
@@ -151,6 +154,7 @@ impl Proposal {
         let mut summation = None;
         let offer = self.prepared.and_then(|(mut offer, own)| {
             offer.is_on_gpu = plans_for_gpu(&own.device, worker);
+            offer.deals = worker.deals();
             summation = Some(Box::new(own));
             check_size(self.ranks, worker).map(|()| offer)
         });
@@ -340,6 +344,7 @@ fn check_alike(offers: &[Offer], agreed_model: &Description) -> Result<()> {
         |offer| offer.samples.is_some(),
         |_, _| "only one of them gives a sample count".into(),
     )?;
+    check_deals(offers.iter().map(|offer| &offer.deals[..]))?;
     odd_one_out(
         offers,
         |offer| &offer.rates,

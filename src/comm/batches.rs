@@ -1,11 +1,14 @@
 use rand::{SeedableRng, rngs::ChaCha8Rng, seq::SliceRandom};
 
-use crate::{Error, Result};
+use super::deals::{Deal, Deals};
+use crate::{Error, Result, Worker};
 
 /// A rank's pace is in how many of so many steps it gets a batch.
 pub(crate) const FULL_PACE: usize = 16;
 
 /// One worker's batches of sample indices, from [`Worker::batches`](crate::Worker::batches).
+///
+/// All workers must give the same number of samples, batch size and seed. A step fails if they have not.
 #[derive(Clone, Debug)]
 pub struct Batches {
     /// Every worker's samples, in the order they are dealt.
@@ -16,13 +19,16 @@ pub struct Batches {
     rank: usize,
     /// One for each worker.
     paces: Vec<usize>,
+    deal: Deal,
+    deals: Deals,
 }
 
 impl Batches {
+    /// `batch_size` is as the user gave it.
     pub(super) fn new(
-        samples: usize,
+        worker: &Worker,
+        [samples, batch_size]: [usize; 2],
         step_len: usize,
-        rank: usize,
         paces: Vec<usize>,
     ) -> Result<Self> {
         if step_len == 0 {
@@ -32,8 +38,14 @@ impl Batches {
             order: (0..samples).collect(),
             dealt: 0,
             step_len,
-            rank,
+            rank: worker.rank(),
             paces,
+            deal: Deal {
+                samples,
+                batch_size,
+                seed: None,
+            },
+            deals: worker.link.deals.clone(),
         })
     }
 
@@ -44,6 +56,7 @@ impl Batches {
         let mut generator = ChaCha8Rng::seed_from_u64(seed);
         generator.set_stream(epoch as u64);
         self.order[self.dealt..].shuffle(&mut generator);
+        self.deal.seed = Some(seed);
         self
     }
 }
@@ -53,6 +66,7 @@ impl Iterator for Batches {
 
     fn next(&mut self) -> Option<Vec<usize>> {
         let step = self.order[self.dealt..].chunks(self.step_len).next()?;
+        self.deals.note(self.deal);
         let number = self.dealt / self.step_len;
         self.dealt += step.len();
         // Slow ranks rest in different steps, since each counts from its own rank.

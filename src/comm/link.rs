@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::deals::Deals;
 use super::{BulkChannel, Communicator, Door, GatherLog, lock};
 use crate::{CommError, Error, Result};
 
@@ -20,6 +21,7 @@ pub(super) struct Link {
     pub door: Option<Arc<dyn Door>>,
     /// In how many of `FULL_PACE` steps each rank gets a batch. It is empty while all get one in each.
     pub paces: Mutex<Vec<usize>>,
+    pub deals: Deals,
     pub has_failed: AtomicBool,
     /// Whether the ranks have agreed to stop before their work is done.
     pub is_stopping: AtomicBool,
@@ -60,6 +62,7 @@ impl Link {
         Ok(Self {
             door,
             paces: Mutex::default(),
+            deals: Deals::default(),
             place: Mutex::new(Place::of(&*communicator)?),
             channel: communicator.bulk_channel().map(Mutex::new),
             communicator: Mutex::new(communicator),

@@ -140,12 +140,8 @@ impl Worker {
     /// ```
     pub fn batches(&self, samples: usize, batch_size: usize) -> Result<Batches> {
         let paces = vec![FULL_PACE; self.size()];
-        Batches::new(
-            samples,
-            batch_size.saturating_mul(self.size()),
-            self.rank(),
-            paces,
-        )
+        let step_len = batch_size.saturating_mul(self.size());
+        Batches::new(self, [samples, batch_size], step_len, paces)
     }
 
     /// Like [`batches`](Self::batches), where `total_size` is the batch of all workers together. Each
@@ -159,7 +155,11 @@ impl Worker {
     /// # Ok::<(), burn_compress::Error>(())
     /// ```
     pub fn shared_batches(&self, samples: usize, total_size: usize) -> Result<Batches> {
-        Batches::new(samples, total_size, self.rank(), self.paces())
+        Batches::new(self, [samples, total_size], total_size, self.paces())
+    }
+
+    pub(crate) fn deals(&self) -> Vec<super::Deal> {
+        self.link.deals.to_compare()
     }
 
     /// In how many of `FULL_PACE` steps each rank gets a share of the batch.

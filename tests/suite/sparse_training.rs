@@ -103,7 +103,7 @@ fn sparse_sends_its_largest_values_in_twelve_bits_each(device: &Device) {
     assert_close(&sums[0][0], &expected, 1e-5);
     // A scale and 15 entries to the owner, and a scale and 30 back. The rest is the agreement.
     let payloads = 8 * (4 + 24 + 4 + 48);
-    assert!((payloads..=payloads + 128).contains(&bytes), "{bytes}");
+    assert!((payloads..=payloads + 144).contains(&bytes), "{bytes}");
 }
 
 fn changing_the_density_loses_nothing(device: &Device) {

@@ -3,9 +3,12 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use burn::module::Param;
+use burn::optim::GradientsParams;
+use burn::prelude::*;
 use burn_compress::{CommError, Compression, Error, ThreadCommunicator, Worker, run_threads};
 
-use crate::support::{CODECS, assert_mentions, check};
+use crate::support::{CODECS, assert_mentions, check, sgd, small_config};
 
 fn workers(count: usize) -> Vec<Worker> {
     ThreadCommunicator::group(count)
@@ -54,6 +57,40 @@ fn the_order_follows_the_seed_and_the_epoch() {
     };
     assert_eq!(order(1, 2), order(1, 2));
     assert!(order(1, 2) != order(1, 3) && order(1, 2) != order(2, 2) && order(1, 2) != order(2, 1));
+}
+
+/// Each rank takes a batch from each of its deals, which are samples, a batch size and a seed. Then they step.
+fn step_after(deals: [&[(usize, usize, u64)]; 2]) -> burn_compress::Result<Vec<()>> {
+    run_threads(2, |worker| {
+        let mut optim = sgd(&small_config("none"), &worker);
+        let model = Param::from_tensor(Tensor::<1>::ones([4], &Device::default().autodiff()));
+        for (epoch, &(samples, size, seed)) in deals[worker.rank()].iter().enumerate() {
+            worker.batches(samples, size)?.shuffled(seed, epoch).next();
+        }
+        let grads = GradientsParams::from_grads(model.val().sum().backward(), &model);
+        Ok(optim.step(0.1, model, grads).map(drop)?)
+    })
+}
+
+#[test]
+fn ranks_that_deal_different_samples_are_refused() {
+    let usual = (60, 4, 1);
+    for (odd, words) in [
+        ((59, 4, 1), "59 samples"),
+        ((60, 5, 1), "batches of 5"),
+        ((60, 4, 2), "seed 2"),
+    ] {
+        let error = step_after([&[usual], &[odd]]).unwrap_err();
+        assert_mentions(
+            error,
+            &[words, "not 60 samples in batches of 4 with seed 1"],
+        );
+    }
+    // One rank may read far ahead, deal other data besides, or deal none.
+    let ahead = Vec::from_iter((0..20).map(|seed| (60, 4, seed)));
+    for other in [&ahead[..], &[(9, 9, 9), usual], &[]] {
+        step_after([&[(60, 4, 19), usual], other]).unwrap();
+    }
 }
 
 #[test]

@@ -16,7 +16,7 @@ use super::status::Id;
 use crate::BoxError;
 
 /// The last number counts the changes to any message between ranks.
-const RELEASE: &str = concat!(env!("CARGO_PKG_VERSION"), " with protocol 1");
+const RELEASE: &str = concat!(env!("CARGO_PKG_VERSION"), " with protocol 2");
 const MOST_GREETING_BYTES: u32 = 256;
 const PROBE_BYTES: usize = 32 << 10;
 /// A gigabit link with a round trip of half a second has as many bytes under way.

@@ -14,7 +14,7 @@ const SETTLED: u32 = 3;
 
 #[derive(Default)]
 pub(super) struct Journal {
-    pub ticket_file: Option<PathBuf>,
+    ticket_file: Option<PathBuf>,
     /// The view that the file is of.
     filed: u64,
     /// The path to each other member, and for how many heartbeats it has lasted.

@@ -19,11 +19,15 @@ mod status;
 mod tests;
 mod ticket;
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::thread;
 
+use iroh::TransportAddr;
+
 pub use self::rendezvous::Rendezvous;
 use self::station::Station;
+use self::ticket::Ticket;
 use super::{STACK_BYTES, lock, panicked};
 use crate::error::culprit;
 use crate::{BoxError, Error, Result, Worker};
@@ -61,19 +65,11 @@ where
     F: Fn(Worker) -> Result<T, BoxError> + Sync,
 {
     let mut start = rendezvous.start()?;
-    let is_known = !start.ticket.first.is_empty();
+    let known = start.ticket.first.addrs.clone();
     let open = |index| Station::open(rendezvous, &mut start, index);
     let stations = Result::<Vec<_>>::from_iter((0..rendezvous.local_ranks).map(open))?;
     if start.founds.is_some() && start.rank.is_none() {
-        match &rendezvous.ticket_file {
-            // A ticket that the others have already works from a file that cannot be written too.
-            Some(file) => start
-                .ticket
-                .write(file)
-                .or_else(|error| is_known.then_some(()).ok_or(error))?,
-            None if is_known => {}
-            None => print!("{}", start.ticket.to_text()),
-        }
+        publish(&start.ticket, rendezvous, &known)?;
     }
 
     let seen = Mutex::new(vec![(0, Vec::new()); stations.len()]);
@@ -131,4 +127,34 @@ where
         results.swap(0, index);
     }
     results.into_iter().collect()
+}
+
+/// Gives out the first machine's ticket. `known` are its addresses in the ticket that it was given, if any.
+fn publish(
+    ticket: &Ticket,
+    rendezvous: &Rendezvous,
+    known: &BTreeSet<TransportAddr>,
+) -> Result<()> {
+    let written = rendezvous
+        .ticket_file
+        .as_ref()
+        .map(|file| ticket.write(file));
+    if known.is_empty() {
+        return written.unwrap_or_else(|| {
+            print!("{}", ticket.to_text());
+            Ok(())
+        });
+    }
+    // The ticket that the others have still works, also from a file that cannot be written, unless it leads elsewhere.
+    if !known.is_subset(&ticket.first.addrs) {
+        let remedy = match written {
+            Some(Ok(())) => "copy its file to them again".into(),
+            Some(Err(error)) => format!("they need a new one, which could not be written: {error}"),
+            None => "start this machine without a ticket, and give them the new one".into(),
+        };
+        log::warn!(
+            "this machine no longer has every address that its ticket had; if the others cannot reach it, {remedy}"
+        );
+    }
+    Ok(())
 }

@@ -16,8 +16,6 @@ use super::Ticket;
 use crate::process::{Role, cast, signal, wait_for};
 use crate::support::{assert_alike, assert_close, assert_mentions, small_config, values};
 
-const ITEMS: usize = 48;
-
 /// A job that runs through a list of sizes, and takes a few more steps at the last.
 struct Plan<'a> {
     config: CompressedOptimizerConfig,
@@ -28,6 +26,8 @@ struct Plan<'a> {
     before_step: &'a (dyn Fn(&Worker, usize) -> Result<(), BoxError> + Sync),
     least_steps: usize,
     rate: f64,
+    items: usize,
+    seed: u64,
     folder: Option<&'a Path>,
 }
 
@@ -42,6 +42,8 @@ impl<'a> Plan<'a> {
             before_step: &|_, _| Ok(()),
             least_steps: 0,
             rate: 0.01,
+            items: 48,
+            seed: 1,
             folder: None,
         }
     }
@@ -77,8 +79,8 @@ impl<'a> Plan<'a> {
                     left = left.saturating_sub(usize::from(met == self.sizes.len()));
                     (self.before_step)(worker, run.progress().1)?;
                     let items = worker
-                        .shared_batches(ITEMS, 12)?
-                        .shuffled(1, step)
+                        .shared_batches(self.items, 12)?
+                        .shuffled(self.seed, step)
                         .next()
                         .unwrap();
                     let loss = |&item: &usize| {
@@ -239,6 +241,18 @@ fn a_rank_that_does_not_fit_is_refused_and_the_job_goes_on() {
                 })
                 .err(),
                 "learning rates",
+            ),
+            (
+                launch(&ticket.join(), || Plan {
+                    items: 47,
+                    ..plan()
+                })
+                .err(),
+                "deals 47 samples",
+            ),
+            (
+                launch(&ticket.join(), || Plan { seed: 2, ..plan() }).err(),
+                "with seed 2, not",
             ),
             (without_loop.err(), "`TrainingLoop`"),
             (
