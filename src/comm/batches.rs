@@ -8,7 +8,7 @@ pub(crate) const FULL_PACE: usize = 16;
 
 /// One worker's batches of sample indices, from [`Worker::batches`](crate::Worker::batches).
 ///
-/// All workers must give the same number of samples, batch size and seed. A step fails if they have not.
+/// All workers must give the same number of samples, batch size and seed. A step fails if they have no such numbers in common.
 #[derive(Clone, Debug)]
 pub struct Batches {
     /// Every worker's samples, in the order they are dealt.

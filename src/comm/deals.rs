@@ -52,7 +52,15 @@ impl Deals {
 }
 
 /// Ranks that take one step have the deal of its batch in common, whatever else they have dealt.
-pub(crate) fn check_deals<'a>(by_rank: impl Iterator<Item = &'a [Deal]>) -> Result<()> {
+pub(crate) fn check_deals<'a>(by_rank: impl Iterator<Item = &'a [Deal]> + Clone) -> Result<()> {
+    // A count of the batches or an evaluation has no seed, and must not hide different ones.
+    let seeded =
+        |deals: &[Deal]| Vec::from_iter(deals.iter().copied().filter(|deal| deal.seed.is_some()));
+    check_overlap(by_rank.clone().map(seeded))?;
+    check_overlap(by_rank.map(<[Deal]>::to_vec))
+}
+
+fn check_overlap(by_rank: impl Iterator<Item = Vec<Deal>>) -> Result<()> {
     let mut dealers = by_rank.enumerate().filter(|(_, deals)| !deals.is_empty());
     let Some((reference, usual)) = dealers.next() else {
         return Ok(());

@@ -64,6 +64,7 @@ fn step_after(deals: [&[(usize, usize, u64)]; 2]) -> burn_compress::Result<Vec<(
     run_threads(2, |worker| {
         let mut optim = sgd(&small_config("none"), &worker);
         let model = Param::from_tensor(Tensor::<1>::ones([4], &Device::default().autodiff()));
+        assert_eq!(worker.batches(60, 4)?.count(), 8);
         for (epoch, &(samples, size, seed)) in deals[worker.rank()].iter().enumerate() {
             worker.batches(samples, size)?.shuffled(seed, epoch).next();
         }
