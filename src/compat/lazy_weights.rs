@@ -1,6 +1,6 @@
-//! Finds the size of a `Linear` without drawing its weights.
+//! Finds the size of a `Linear`, and whether it trains, without drawing its weights.
 
-use burn::module::Param;
+use burn::module::{Module, Param};
 use burn::nn::Linear;
 use burn::tensor::Tensor;
 
@@ -16,13 +16,23 @@ pub(crate) fn weight_dims(Linear { weight, .. }: &Linear) -> [usize; 2] {
 
 /// Whether a tensor is transposed in files.
 pub(crate) fn is_column_major<const D: usize>(param: &Param<Tensor<D>>) -> bool {
-    let probe = || {
-        Tensor::zeros(
-            std::array::from_fn::<_, D, _>(|axis| axis + 1),
-            &param.lazy_device(),
-        )
-    };
-    D == 2 && param.clone().transform_for_load(probe(), param.id).dims()[0] == 2
+    D == 2 && loaded_probe(param).dims()[0] == 2
+}
+
+/// Whether a tensor trains, or will once it is drawn or loaded.
+pub(crate) fn will_train<const D: usize>(param: &Param<Tensor<D>>) -> bool {
+    let probe = (!param.is_initialized()).then(|| loaded_probe(param));
+    // Only with autodiff does a tensor show that.
+    Module::valid(probe.as_ref().unwrap_or(param))
+        .train()
+        .is_require_grad()
+}
+
+/// What a load makes of a small tensor whose sizes count up from one.
+fn loaded_probe<const D: usize>(param: &Param<Tensor<D>>) -> Param<Tensor<D>> {
+    let dims = std::array::from_fn::<_, D, _>(|axis| axis + 1);
+    let probe = Tensor::zeros(dims, &param.lazy_device());
+    param.clone().transform_for_load(probe, param.id)
 }
 
 #[cfg(all(test, feature = "flex"))]
@@ -35,6 +45,10 @@ mod tests {
             let config = LinearConfig::new(3, 5).with_layout(layout);
             let linear = config.init(&burn::tensor::Device::flex());
             assert_eq!(super::weight_dims(&linear), [3, 5]);
+            assert!(super::will_train(&linear.weight));
+            assert!(!super::will_train(
+                &linear.weight.clone().set_require_grad(false)
+            ));
             assert!(!linear.weight.is_initialized());
         }
     }

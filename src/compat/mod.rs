@@ -25,7 +25,7 @@ pub(crate) use device_names::missing_backend;
 pub(crate) use gradient_store::{Gradient, GradientHook, HookBackward};
 pub(crate) use handover::for_another_thread;
 pub(crate) use layer_registry::{find_layers, register_layer, replacement_layer, with_layers};
-pub(crate) use lazy_weights::{is_column_major, weight_dims};
+pub(crate) use lazy_weights::{is_column_major, weight_dims, will_train};
 #[cfg(feature = "train")]
 pub(crate) use learner::{records_of, scheduler_state};
 pub(crate) use load_errors::fail_load;

@@ -121,7 +121,7 @@ fn check_other_layers(model: &impl Module, twins: &Layers, trained: &ParamGroup)
     let is_twin = |id| twins.iter().any(|(_, layer)| layer.identity().0 == id);
     let is_open = |one: &&Found| {
         one.place.is_layer_weight()
-            && (one.is_trained || one.is_lazy)
+            && one.is_trained
             && !is_twin(one.id)
             && !trained.matches(&one.id, Some(&one.place.path()))
     };

@@ -3,7 +3,7 @@
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
 
-use crate::compat::{address_of, is_column_major};
+use crate::compat::{address_of, is_column_major, will_train};
 
 /// Where a tensor is in its model.
 #[derive(Clone, Default)]
@@ -83,8 +83,7 @@ impl ModuleVisitor for Walker<Vec<Found>> {
             id: param.id,
             shape: shape.to_vec(),
             is_lazy: !param.is_initialized(),
-            // Only with autodiff does a tensor show whether it trains.
-            is_trained: param.is_initialized() && Module::valid(&param).train().is_require_grad(),
+            is_trained: will_train(&param),
             address: param.is_initialized().then(|| address_of(&param)),
             read: Box::new(move || param.val().reshape([shape.num_elements()])),
         });

@@ -258,6 +258,23 @@ fn a_convolution_that_a_broadcast_has_drawn_is_not_taken_for_a_loaded_one() {
 }
 
 #[test]
+fn a_new_model_takes_adapters_once_its_other_layers_are_fixed() {
+    for device in [Device::flex(), Device::flex().autodiff()] {
+        let others = (
+            Conv1dConfig::new(9, 3, 1).init(&device),
+            LinearConfig::new(9, 3).init(&device),
+        );
+        let (mut model, lora) = ((Model::new(&device), others), Lora::new(2, 2.0));
+        assert_mentions(
+            add_lora(&mut model, &lora).unwrap_err(),
+            &["1.0.weight", "no_grad"],
+        );
+        model.1 = model.1.no_grad();
+        add_lora(&mut model, &lora).unwrap();
+    }
+}
+
+#[test]
 fn marking_needs_a_layer_to_mark() {
     let mut model = Headed::awaiting(&Device::flex());
     let error = mark_loaded(&mut model, &ParamGroup::from_predicate("tail")).unwrap_err();

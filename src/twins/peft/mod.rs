@@ -130,7 +130,7 @@ impl<F: Fn(&str) -> String> Peft<F> {
         let running = running_states_of(model);
         let trained = floats
             .iter()
-            .filter(|one| one.is_trained || running.contains(&one.id));
+            .filter(|one| one.is_trained && !one.is_lazy || running.contains(&one.id));
         let modules = BTreeSet::from_iter(trained.map(|one| self.names_of(&one.place)[0].clone()));
         for one in floats {
             let ([module, name], mut shape) = (self.names_of(&one.place), one.shape);
