@@ -12,7 +12,8 @@ use crate::ops::{TransposedWeights, weight_product};
 /// What the backward pass of a [`QuantizedLinear`](crate::QuantizedLinear) multiplies.
 ///
 /// It has two products: one for the gradient of the input, and one for that of the weights. In int8,
-/// each is off by about 1%, whatever the layer's [`LinearPrecision`](crate::LinearPrecision).
+/// each is off by about 1%, whatever the layer's [`LinearPrecision`](crate::LinearPrecision). At the default one,
+/// pruned or masked weights give the input's gradient in floats.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum BackwardPrecision {
@@ -34,20 +35,20 @@ pub(super) struct Backward {
 
 impl Backward {
     /// The products for the gradients of `input` and of `weights`, or none for floats.
+    ///
+    /// Rounding would fill the zeros of masked weights, as it would in the forward pass.
     pub fn products(
         &self,
         precision: BackwardPrecision,
         input: &Tensor<2>,
-        weights: &Tensor<2>,
+        (weights, is_masked): (&Tensor<2>, bool),
     ) -> [Option<GradientProduct>; 2] {
         if precision == BackwardPrecision::Float || !fits_kernels(input, weights) {
             return [None, None];
         }
         let has_weight_product = precision == BackwardPrecision::Int8 && weights.is_tracked();
         [
-            input
-                .is_tracked()
-                .then(|| self.transposed(weights).input_product()),
+            (input.is_tracked() && !is_masked).then(|| self.transposed(weights).input_product()),
             has_weight_product.then(|| weight_product(input.clone())),
         ]
     }

@@ -131,7 +131,9 @@ impl Rounded {
         let bias = bias.map_or_else(|| integers.bias(), |bias| bias.val());
         let matrix = self.matrix();
         with_linear_gradients(output, input, (matrix.clone(), bias), |input| {
-            self.cache.backward.products(self.backward, input, &matrix)
+            self.cache
+                .backward
+                .products(self.backward, input, (&matrix, integers.is_masked()))
         })
     }
 

@@ -6,7 +6,7 @@ use burn::prelude::*;
 use burn::store::{ModuleSnapshot, SafetensorsStore};
 use burn::tensor::DType;
 use burn_compress::twins::{Embedding, Plan, SwiGlu, load_frozen};
-use burn_compress::{QuantizedLinear, QuantizedLinearConfig};
+use burn_compress::{BackwardPrecision, QuantizedLinear, QuantizedLinearConfig};
 
 use crate::block_reference::{assert_within, distance, tensors_of};
 use crate::blocks::{forward, product, transposed, unbiased};
@@ -20,6 +20,8 @@ on_every_backend!(
     chance_zeros_and_whole_lines_of_them_stay_rotated,
     inputs_and_channels_are_their_own_at_any_size,
     a_layer_that_is_pruned_while_it_trains_notices,
+    zeros_do_not_cost_huge_weights_or_a_shared_part_their_rotation,
+    an_integer_backward_pass_keeps_the_zeros,
     a_table_keeps_its_zeros,
     a_gated_block_is_right_frozen_and_from_its_file,
     version_1_opens_and_moves,
@@ -135,6 +137,51 @@ fn inputs_and_channels_are_their_own_at_any_size(device: &Device) {
     }
     input[0] = f32::NAN;
     assert!(forward(&layer, &input, len)[..8].iter().all(|y| y.is_nan()));
+}
+
+fn zeros_do_not_cost_huge_weights_or_a_shared_part_their_rotation(device: &Device) {
+    let ([len, channels], shared) = ([512, 200], random::<f32>(512, 7));
+    let [mut spiked, mut one_spike, mut alike] = [(); 3].map(|()| unbiased([len, channels]));
+    (0..channels).for_each(|channel| spiked.weight[channel * (2 * channels + 1)] = 60.0);
+    one_spike.weight[3] = 60.0;
+    for (index, weight) in alike.weight.iter_mut().enumerate() {
+        *weight += 30.0 * shared[index / channels];
+    }
+    let input = random(32 * len, 3);
+    let worst = |plain: &Plain| {
+        let outputs = [
+            forward(&frozen(plain, device), &input, len),
+            exact(plain, &input),
+        ];
+        let [output, expected] = outputs.map(|all| transposed(&all, channels));
+        let errors = output.chunks(32).zip(expected.chunks(32));
+        errors
+            .map(|(output, expected)| distance(output, expected))
+            .fold(0.0, f64::max)
+    };
+    for plain in [spiked, one_spike, alike] {
+        let dense = worst(&plain);
+        let pruned = worst(&masked(plain, |input, channel| input != 5 || channel > 9));
+        assert!(pruned < 1.6 * dense, "{pruned} and {dense}");
+    }
+}
+
+fn an_integer_backward_pass_keeps_the_zeros(device: &Device) {
+    let (plain, device) = (
+        masked(unbiased([64, 32]), MASKS[0]),
+        &device.clone().autodiff(),
+    );
+    let layer = QuantizedLinear::from(plain.linear(device)).with_backward(BackwardPrecision::Int8);
+    let (input, upstream) = (
+        Tensor::<2>::ones([8, 64], device).require_grad(),
+        lopsided(8, 32, MASKS[0], 1e3),
+    );
+    let loss = (layer.forward(input.clone()) * tensor(&upstream, [8, 32], device)).sum();
+    assert_within(
+        &first_channel(values(input.grad(&loss.backward()).unwrap()), 64),
+        &first_channel(product(&upstream, &plain.weight, 32), 64),
+        0.01,
+    );
 }
 
 /// Multiplies the weights.

@@ -90,7 +90,7 @@ impl PackedWeights {
         self.scales.device()
     }
 
-    fn scales(&self) -> Tensor<1> {
+    pub fn scales(&self) -> Tensor<1> {
         self.scales.clone()
     }
 

@@ -1,7 +1,7 @@
 //! Weights in which some channels skip some inputs, as after pruning or behind a mask.
 //!
 //! A rotation would fill their zeros with rounding errors, through which a huge input reaches the
-//! channels that skip it. So they are only evened out, and their inputs stay floats.
+//! channels that skip it. So they are only evened out, and their inputs stay floats, unless that costs more than it saves.
 
 use burn::backend::Dispatch;
 use burn::tensor::Tensor;
@@ -12,11 +12,14 @@ use crate::compat::device::download;
 
 /// About one dense weight in this many rounds to zero, so fewer zeros show no mask.
 const CHANCE: f32 = 64.0;
+/// The worst channel of unrotated weights may have this many times the error of that of rotated ones, whose
+/// input is rounded too and so adds as much again.
+const MOST_LOSS: f32 = 2.0;
 
 /// Whether a channel skips more inputs than by chance, or the other way round. Waits for the device.
 ///
 /// `matrix` is f32, and has no autodiff.
-pub(super) fn is_masked(matrix: &Tensor<2>) -> Result<bool> {
+pub(super) fn has_mask(matrix: &Tensor<2>) -> Result<bool> {
     let counts = download(count_nonzero(matrix))?;
     let counts: &[f32] = bytemuck::cast_slice(counts.as_bytes());
     let (of_inputs, of_channels) = counts.split_at(matrix.dims()[0]);
@@ -36,17 +39,48 @@ pub(super) fn evened(matrix: Tensor<2>) -> (Tensor<2>, Tensor<1>) {
     let ([len, _], counts) = (matrix.dims(), count_nonzero(&matrix));
     let readers = counts.clone().slice(..len).unsqueeze_dim::<2>(1);
     let read = counts.slice(len..).unsqueeze::<2>();
-    let magnitudes = matrix.clone().abs();
-    // A channel that is not finite must not spoil the others.
-    let is_finite = magnitudes.clone().lower_equal_elem(f32::MAX);
-    let magnitudes = magnitudes.mask_fill(is_finite.bool_not(), 0.0);
-
+    let magnitudes = finite_magnitudes(matrix.clone());
     let shares = magnitudes.clone() * inverse(magnitudes.max_dim(0));
     let means = shares.clone().sum_dim(0) * inverse(read);
     let typical = shares.clone().matmul(inverse(means).transpose()) * inverse(readers);
     // With a smaller spread, one large weight would swamp the rest of its channel.
     let spreads = typical.max_pair(shares.max_dim(1));
     (matrix * inverse(spreads.clone()), spreads.squeeze_dim(1))
+}
+
+/// Whether the `plain` form of `matrix` is about as exact as the `rotated` one. With huge weights or a large shared
+/// part it is not, for any input. Each form is its channels' scales and its inputs' spreads. Waits for the device.
+pub(super) fn is_as_exact(
+    matrix: Tensor<2>,
+    plain: [Tensor<1>; 2],
+    rotated: [Tensor<1>; 2],
+) -> Result<bool> {
+    let magnitudes = finite_magnitudes(matrix);
+    let to_shares = inverse(magnitudes.clone().max_dim(0));
+    let norms = (magnitudes.clone() * to_shares.clone())
+        .square()
+        .sum_dim(0)
+        .sqrt();
+    // The error of a weight goes by its channel's scale and its input's spread.
+    let worst = |scales: Tensor<1>, squares: Tensor<2>| {
+        let errors =
+            scales.unsqueeze() * to_shares.clone() * squares.sqrt() * inverse(norms.clone());
+        finite_magnitudes(errors).max()
+    };
+    let [plain_squares, rotated_squares] =
+        [&plain, &rotated].map(|[_, spreads]| spreads.clone().square().unsqueeze::<2>());
+    let ([plain, _], [rotated, _]) = (plain, rotated);
+    let plain = worst(plain, plain_squares.matmul(magnitudes.sign()));
+    let rotated = worst(rotated, rotated_squares.sum_dim(1));
+    let excess = download(plain - rotated * MOST_LOSS)?;
+    Ok(excess.iter::<f32>().all(|excess| excess <= 0.0))
+}
+
+/// A channel that is not finite must not spoil the others, so those values count as zeros.
+fn finite_magnitudes(values: Tensor<2>) -> Tensor<2> {
+    let magnitudes = values.abs();
+    let is_finite = magnitudes.clone().lower_equal_elem(f32::MAX);
+    magnitudes.mask_fill(is_finite.bool_not(), 0.0)
 }
 
 /// For each row, and then for each column.

@@ -35,30 +35,50 @@ impl RotatedWeights {
     /// `matrix` has a column for each channel, and no autodiff. Unless told whether it is masked, this
     /// waits for the device.
     pub fn encode(matrix: Tensor<2>, is_masked: Option<bool>) -> Result<Self> {
-        let [len, channels] = matrix.dims();
-        Self::check([len, channels], &matrix.device())?;
-        let (matrix, rotation) = (convert(matrix, DType::F32), Rotation { len });
-        let is_masked = is_masked.map_or_else(|| masked::is_masked(&matrix), Ok)?;
-        let (codes, terms) = if is_masked {
-            let (matrix, spreads) = masked::evened(matrix);
-            let zeros = Tensor::zeros([channels + len], (&matrix.device(), DType::F32));
-            let encoding = Encoding::PerLine(Width::I8);
-            let codes = PackedWeights::encode(matrix, encoding, Precision::F32)?;
-            (codes, Tensor::cat(vec![zeros, spreads], 0))
-        } else {
-            let matrix = matrix.into_dispatch();
-            let terms = Dispatch::weight_terms(matrix.clone());
-            let (packed, scales) = Dispatch::pack_rotated_weights(matrix, terms.clone());
-            let (packed, scales) = (Tensor::from_dispatch(packed), Tensor::from_dispatch(scales));
-            let dims = [len, channels];
-            let codes = PackedWeights::unbiased(packed, scales, dims, Width::I8, Precision::F32);
-            (codes, Tensor::from_dispatch(terms))
-        };
+        Self::check(matrix.dims(), &matrix.device())?;
+        let matrix = convert(matrix, DType::F32);
+        match is_masked {
+            Some(true) => Self::masked(matrix),
+            None if masked::has_mask(&matrix)? => {
+                let forms = [Self::masked(matrix.clone())?, Self::rotated(matrix.clone())];
+                let [plain, rotated] = forms
+                    .each_ref()
+                    .map(|form| [form.codes.scales(), form.spreads()]);
+                let [masked_form, rotated_form] = forms;
+                Ok(if masked::is_as_exact(matrix, plain, rotated)? {
+                    masked_form
+                } else {
+                    rotated_form
+                })
+            }
+            _ => Ok(Self::rotated(matrix)),
+        }
+    }
+
+    fn rotated(matrix: Tensor<2>) -> Self {
+        let ([len, channels], matrix) = (matrix.dims(), matrix.into_dispatch());
+        let (rotation, terms) = (Rotation { len }, Dispatch::weight_terms(matrix.clone()));
+        let (packed, scales) = Dispatch::pack_rotated_weights(matrix, terms.clone());
+        let (packed, scales) = (Tensor::from_dispatch(packed), Tensor::from_dispatch(scales));
+        let dims = [rotation.padded_len(), channels];
+        Self {
+            codes: PackedWeights::unbiased(packed, scales, dims, Width::I8, Precision::F32),
+            terms: Tensor::from_dispatch(terms),
+            rotation,
+            is_masked: false,
+        }
+    }
+
+    fn masked(matrix: Tensor<2>) -> Result<Self> {
+        let ([len, channels], (matrix, spreads)) = (matrix.dims(), masked::evened(matrix));
+        let zeros = Tensor::zeros([channels + len], (&matrix.device(), DType::F32));
+        let (rotation, encoding) = (Rotation { len }, Encoding::PerLine(Width::I8));
+        let codes = PackedWeights::encode(matrix, encoding, Precision::F32)?;
         Ok(Self {
             codes: codes.with_len(rotation.padded_len()),
-            terms,
+            terms: Tensor::cat(vec![zeros, spreads], 0),
             rotation,
-            is_masked,
+            is_masked: true,
         })
     }
 
@@ -100,7 +120,7 @@ impl RotatedWeights {
         let mut bits = Vec::from_iter(download_bits(self.terms.clone())?.iter::<i32>());
         // Both forms must have the same tensors, or one could not be loaded or sent into the other.
         let sign = if self.is_masked { i32::MIN } else { 0 };
-        for spread in &mut bits[self.spreads()] {
+        for spread in &mut bits[self.place_of_spreads()] {
             *spread = *spread & i32::MAX | sign;
         }
         Ok(TensorData::new(bits, [self.terms_len()]))
@@ -109,7 +129,7 @@ impl RotatedWeights {
     #[track_caller]
     pub fn with_term_bits(self, bits: TensorData) -> Self {
         let mut bits = Vec::from_iter(fitted(bits, &[self.terms_len()], DType::I32).iter::<i32>());
-        let spreads = &mut bits[self.spreads()];
+        let spreads = &mut bits[self.place_of_spreads()];
         let is_masked = spreads.iter().all(|spread| spread.is_negative());
         spreads.iter_mut().for_each(|spread| *spread &= i32::MAX);
         let bytes = bytemuck::cast_slice(&bits).to_vec();
@@ -120,8 +140,11 @@ impl RotatedWeights {
         }
     }
 
-    /// Their place among the terms.
-    fn spreads(&self) -> RangeFrom<usize> {
+    fn spreads(&self) -> Tensor<1> {
+        self.terms.clone().slice(self.place_of_spreads())
+    }
+
+    fn place_of_spreads(&self) -> RangeFrom<usize> {
         self.terms_len() - self.rotation.len..
     }
 
@@ -164,7 +187,7 @@ impl RotatedWeights {
     pub fn multiply<const D: usize>(&self, operation: &str, input: Tensor<D>) -> Result<Tensor<D>> {
         product_of(operation, input, (self.dims(), &self.terms), |input| {
             if self.is_masked {
-                let evened = input * self.terms.clone().slice(self.spreads()).unsqueeze();
+                let evened = input * self.spreads().unsqueeze();
                 let codes = self.codes.clone().with_len(self.rotation.len);
                 return codes.multiply(operation, evened, Product::FLOAT_INPUT);
             }
