@@ -57,21 +57,7 @@ where
         }
         result
     };
-    let results: Vec<Result<T, BoxError>> = thread::scope(|scope| {
-        let spawn = |communicator: ThreadCommunicator| {
-            let builder = thread::Builder::new().name(format!("rank {}", communicator.rank()));
-            builder
-                .stack_size(STACK_BYTES)
-                .spawn_scoped(scope, || run(communicator))
-        };
-        let threads: Vec<_> = communicators.into_iter().map(spawn).collect();
-        let join = |thread: std::io::Result<thread::ScopedJoinHandle<_>>| {
-            thread?
-                .join()
-                .unwrap_or_else(|panic| Err(panicked(&*panic).into()))
-        };
-        threads.into_iter().map(join).collect()
-    });
+    let results = on_threads("rank", communicators, |_, one| run(one), BoxError::from);
 
     let members = hub.members();
     let mut results: Vec<_> = (0..workers)
@@ -89,6 +75,30 @@ where
         return Err(Error::blame(rank, cause));
     }
     Ok(results.into_iter().flatten().collect())
+}
+
+/// Runs `run` with each of `ranks` and its index, on a thread of its own. `failure` takes the cause if a thread
+/// cannot start, or panics.
+pub(super) fn on_threads<R: Send, T: Send, E: Send>(
+    name: &str,
+    ranks: Vec<R>,
+    run: impl Fn(usize, R) -> Result<T, E> + Sync,
+    failure: impl Fn(String) -> E,
+) -> Vec<Result<T, E>> {
+    let run = &run;
+    thread::scope(|scope| {
+        let spawn = |(index, rank)| {
+            let builder = thread::Builder::new().name(format!("{name} {index}"));
+            (builder.stack_size(STACK_BYTES)).spawn_scoped(scope, move || run(index, rank))
+        };
+        let threads: Vec<_> = ranks.into_iter().enumerate().map(spawn).collect();
+        let join = |thread: std::io::Result<thread::ScopedJoinHandle<_>>| {
+            let thread =
+                thread.map_err(|error| failure(format!("cannot start a rank: {error}")))?;
+            (thread.join()).unwrap_or_else(|panic| Err(failure(panicked(&*panic))))
+        };
+        threads.into_iter().map(join).collect()
+    })
 }
 
 /// Runs `work` as this process's rank of an MPI job, as started by `mpirun -np N`. With no

@@ -21,14 +21,14 @@ mod ticket;
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
-use std::thread;
 
 use iroh::TransportAddr;
 
 pub use self::rendezvous::Rendezvous;
 use self::station::Station;
 use self::ticket::Ticket;
-use super::{STACK_BYTES, lock, panicked};
+use super::launch::on_threads;
+use super::lock;
 use crate::error::culprit;
 use crate::{BoxError, Error, Result, Worker};
 
@@ -73,7 +73,7 @@ where
     }
 
     let seen = Mutex::new(vec![(0, Vec::new()); stations.len()]);
-    let run = &|index: usize, station: Station| {
+    let run = |index: usize, station: Station| {
         let worker = station.worker(rendezvous.timeout)?;
         let result = worker.run_caught(&work);
         // Its results would be those of one rank, and pass for those of the job.
@@ -88,23 +88,7 @@ where
             false => Error::blame(worker.rank(), cause),
         })
     };
-    let results: Vec<Result<T>> = thread::scope(|scope| {
-        let spawn = |(index, station)| {
-            let builder = thread::Builder::new().name(format!("local rank {index}"));
-            builder
-                .stack_size(STACK_BYTES)
-                .spawn_scoped(scope, move || run(index, station))
-        };
-        let threads: Vec<_> = stations.into_iter().enumerate().map(spawn).collect();
-        let join = |thread: std::io::Result<thread::ScopedJoinHandle<_>>| {
-            let thread =
-                thread.map_err(|error| Error::launch(format!("cannot start a rank: {error}")))?;
-            thread
-                .join()
-                .unwrap_or_else(|panic| Err(Error::launch(panicked(&*panic))))
-        };
-        threads.into_iter().map(join).collect()
-    });
+    let results = on_threads("local rank", stations, run, Error::launch);
 
     let seen = lock(&seen);
     let last = results
