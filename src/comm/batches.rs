@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use rand::{SeedableRng, rngs::ChaCha8Rng, seq::SliceRandom};
 
 use super::deals::{Deal, Deals};
@@ -5,6 +7,16 @@ use crate::{Error, Result, Worker};
 
 /// A rank's pace is in how many of so many steps it gets a batch.
 pub(crate) const FULL_PACE: usize = 16;
+
+/// What `rank` gets of the `len` samples of step `number`. `paces` has one for each rank.
+pub(crate) fn paced_share(paces: &[usize], rank: usize, number: usize, len: usize) -> Range<usize> {
+    // Slow ranks rest in different steps, since each counts from its own rank.
+    let takes_part =
+        |&rank: &usize| (number + rank) % FULL_PACE * paces[rank] % FULL_PACE < paces[rank];
+    let before = |rank: usize| (0..rank).filter(takes_part).count();
+    let edge = |rank: usize| (before(rank) * len).div_ceil(before(paces.len()));
+    edge(rank)..edge(rank + 1)
+}
 
 /// One worker's batches of sample indices, from [`Worker::batches`](crate::Worker::batches).
 ///
@@ -69,13 +81,7 @@ impl Iterator for Batches {
         self.deals.note(self.deal);
         let number = self.dealt / self.step_len;
         self.dealt += step.len();
-        // Slow ranks rest in different steps, since each counts from its own rank.
-        let takes_part = |rank: &usize| {
-            (number + rank) % FULL_PACE * self.paces[*rank] % FULL_PACE < self.paces[*rank]
-        };
-        let before = |rank: usize| (0..rank).filter(takes_part).count();
-        let edge = |rank: usize| (before(rank) * step.len()).div_ceil(before(self.paces.len()));
-        Some(step[edge(self.rank)..edge(self.rank + 1)].to_vec())
+        Some(step[paced_share(&self.paces, self.rank, number, step.len())].to_vec())
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

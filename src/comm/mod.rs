@@ -37,6 +37,8 @@ pub use self::mpi::MpiCommunicator;
 pub(crate) use all_gather::Membership;
 pub use batches::Batches;
 pub(crate) use batches::FULL_PACE;
+#[cfg(feature = "train")]
+pub(crate) use batches::paced_share;
 pub(crate) use bulk::Bulk;
 pub(crate) use call::Call;
 pub use communicator::{BulkChannel, Communicator};

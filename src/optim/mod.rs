@@ -24,6 +24,8 @@ pub use config::CompressedOptimizerConfig;
 pub use extras::Extras;
 pub use optimizer::CompressedOptimizer;
 #[cfg(feature = "train")]
+pub(crate) use pacer::Pacer;
+#[cfg(feature = "train")]
 pub(crate) use pause::SIGNALLED;
 pub use step_error::StepError;
 #[cfg(feature = "train")]

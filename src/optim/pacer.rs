@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::comm::{Call, FULL_PACE};
-use crate::{Result, Worker};
+use crate::{CompressedOptimizer, Method, Result, Worker};
 
 /// A rank asks for new paces once it has waited for this share of the time, and for at least so long.
 const IDLE_SHARE: f64 = 0.05;
@@ -15,7 +15,7 @@ const FEWEST_STEPS: u64 = 8;
 /// A link that is too slow makes ranks wait too, so each vain pause doubles the steps before the next, up to so many rounds.
 const MOST_ROUNDS: u64 = 32;
 
-pub(super) struct Pacer {
+pub(crate) struct Pacer {
     round_steps: u64,
     /// How many steps must pass between two pauses.
     patience: u64,
@@ -34,8 +34,32 @@ struct Window {
     costs: Vec<f64>,
 }
 
+impl CompressedOptimizer {
+    /// Only the outer method lets a rank count by its samples over a whole round.
+    pub(crate) fn pacer(&self, is_wanted: bool) -> Option<Pacer> {
+        (is_wanted && self.settings.method == Method::Outer)
+            .then(|| Pacer::new(self.settings.local_steps))
+    }
+
+    /// A [`pause`](Self::pause) after a step of so many `samples`. `idle` is how long the loop has waited
+    /// outside its steps so far. Returns whether the paces have changed.
+    pub(crate) fn pause_for_paces(
+        &mut self,
+        pacer: Option<&mut Pacer>,
+        samples: Option<usize>,
+        idle: Duration,
+    ) -> Result<bool> {
+        let Some(pacer) = pacer else {
+            return self.pause(false).map(|_| false);
+        };
+        let waited = self.reducer.waited() + idle;
+        let wants_pause = samples.is_some_and(|samples| pacer.note_step(samples > 0, waited));
+        Ok(self.pause(wants_pause)? && pacer.agree(&self.worker.metered())?)
+    }
+}
+
 impl Pacer {
-    pub fn new(round_steps: u64) -> Self {
+    fn new(round_steps: u64) -> Self {
         Self {
             round_steps,
             patience: round_steps.min(FEWEST_STEPS),
@@ -49,7 +73,7 @@ impl Pacer {
     }
 
     /// Notes a step, with the time that this rank has `waited` in all. Returns whether it wants a pause.
-    pub fn note_step(&mut self, has_batch: bool, waited: Duration) -> bool {
+    fn note_step(&mut self, has_batch: bool, waited: Duration) -> bool {
         let (now, window) = (Instant::now(), &mut self.window);
         if let Some((then, before)) = self.last.replace((now, waited)) {
             let (time, waited) = (now - then, waited.saturating_sub(before));
@@ -72,7 +96,7 @@ impl Pacer {
     }
 
     /// Collective. Returns whether the paces have changed.
-    pub fn agree(&mut self, worker: &Worker) -> Result<bool> {
+    fn agree(&mut self, worker: &Worker) -> Result<bool> {
         let mut costs = std::mem::take(&mut self.window).costs;
         costs.sort_by(f64::total_cmp);
         // Saves and evaluations come between steps too.

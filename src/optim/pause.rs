@@ -41,7 +41,7 @@ impl CompressedOptimizer {
 
     /// Every rank calls it after each step. It returns true on all after the same step, soon after any `wants_pause`.
     /// If a rank waits to be let in, it fails as an exchange does, and the recovery lets that one in.
-    pub(crate) fn pause(&mut self, wants_pause: bool) -> Result<bool> {
+    pub(super) fn pause(&mut self, wants_pause: bool) -> Result<bool> {
         let has_callers = self.worker.door().is_some_and(Door::has_callers);
         // A lone rank may make no exchanges at all.
         let is_due = self.reducer.take_pause() || has_callers && self.worker.size() == 1;

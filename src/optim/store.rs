@@ -59,17 +59,24 @@ impl Store {
         }
     }
 
-    /// A failed rescue is only logged, so that it does not hide the loss of the rank.
+    /// A failed rescue is only logged, so that it does not hide the loss of the rank. A rank that `may_wait`
+    /// to be let in again saves with any kind of checkpoint, since that wait may never end.
     pub fn rescue(
         &mut self,
         optim: &mut CompressedOptimizer,
         model: &impl Module,
         progress: &impl Serialize,
+        may_wait: bool,
     ) {
-        if let Self::Parts(checkpoints) = self
-            && !optim.worker.is_joining()
-            && let Err(error) = checkpoints.rescue(optim, model, progress)
-        {
+        let rescued = match self {
+            _ if optim.worker.is_joining() => return,
+            Self::Parts(checkpoints) => checkpoints.rescue(optim, model, progress),
+            Self::Gathered(folder) if may_wait => {
+                Checkpoints::new(&folder).rescue(optim, model, progress)
+            }
+            _ => return,
+        };
+        if let Err(error) = rescued {
             log::warn!("cannot save the last step: {error}");
         }
     }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use burn::module::Module;
 use burn::optim::GradientsParams;
@@ -13,9 +14,7 @@ use super::pacer::Pacer;
 use super::recovery::MOST_RETURNS;
 use super::store::Store;
 use crate::comm::OpenDoor;
-use crate::{
-    BoxError, Checkpoints, CommError, CompressedOptimizer, Error, Method, Result, StepError,
-};
+use crate::{BoxError, Checkpoints, CommError, CompressedOptimizer, Error, Result, StepError};
 
 /// Runs your training loop, and keeps it going: it resumes from the last checkpoint, goes on when a
 /// rank is lost, and saves and stops on SIGTERM or SIGUSR1. Under `run_iroh` it also lets new ranks in.
@@ -61,6 +60,7 @@ impl TrainingLoop {
     }
 
     /// Rank 0 [saves](CompressedOptimizer::save_checkpoint) the checkpoints of all ranks into `folder`.
+    /// Under `run_iroh`, each also [rescues](Checkpoints::rescue) its last step there when a rank is lost.
     pub fn with_checkpoints(mut self, folder: impl Into<PathBuf>) -> Self {
         self.store = Store::Gathered(folder.into());
         self
@@ -80,7 +80,7 @@ impl TrainingLoop {
         self
     }
 
-    /// Under [`Method::Outer`], a rank whose steps take over 1.2 times as long as is usual sits some out, so that the
+    /// Under [`Method::Outer`](crate::Method::Outer), a rank whose steps take over 1.2 times as long as is usual sits some out, so that the
     /// others need not wait for it. It counts by its samples. This is on by default only under `run_iroh`.
     ///
     /// It takes a loop that deals with [`shared_batches`](crate::Worker::shared_batches) and calls
@@ -120,7 +120,6 @@ impl TrainingLoop {
         let door = (!self.fails_fast)
             .then(|| optim.open_door(&model, self.store.kind()))
             .flatten();
-        let paces = self.paces.unwrap_or(door.is_some()) && optim.settings.method == Method::Outer;
         // A rank that says goodbye spares the others a wait, even with nothing to save.
         let hears_signals =
             door.is_some() || !self.fails_fast && !matches!(self.store, Store::None);
@@ -129,7 +128,7 @@ impl TrainingLoop {
             optim.listen_for_signals(door.is_some())?;
         }
         let run = TrainingRun {
-            pacer: paces.then(|| Pacer::new(optim.settings.local_steps)),
+            pacer: optim.pacer(self.paces.unwrap_or(door.is_some())),
             door,
             optim,
             model: Some(model),
@@ -339,16 +338,7 @@ impl<M: Module, P: Serialize + DeserializeOwned> TrainingRun<'_, M, P> {
             self.is_stopped = true;
             return Err(Stopped.into());
         }
-        let (waited, noted) = (
-            self.optim.reducer.waited(),
-            self.pacer.as_mut().zip(samples),
-        );
-        let wants_pause =
-            noted.is_some_and(|(pacer, samples)| pacer.note_step(samples > 0, waited));
-        if self.optim.pause(wants_pause)?
-            && let Some(pacer) = &mut self.pacer
-            && pacer.agree(&self.optim.worker.metered())?
-        {
+        if (self.optim).pause_for_paces(self.pacer.as_mut(), samples, Duration::ZERO)? {
             self.has_new_paces = true;
             return Err(NewPaces.into());
         }
@@ -357,7 +347,7 @@ impl<M: Module, P: Serialize + DeserializeOwned> TrainingRun<'_, M, P> {
 
     fn recover(&mut self) -> Result<()> {
         let model = self.model.take().expect(MODEL_IS_BACK);
-        self.store.rescue(self.optim, &model, &self.progress);
+        (self.store).rescue(self.optim, &model, &self.progress, self.door.is_some());
         let (model, progress) = self.optim.recover(model, &self.progress)?;
         (self.model, self.progress) = (Some(model), progress);
         self.pacer.iter_mut().for_each(Pacer::restart);

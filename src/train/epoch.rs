@@ -15,7 +15,7 @@ use super::poll::{Reporter, or_fail};
 use super::position::EpochProgress;
 use super::rank::{Rank, or_return};
 use crate::collective::Share;
-use crate::comm::{Call, lock};
+use crate::comm::{Call, FULL_PACE, lock};
 use crate::method::Stepper;
 use crate::optim::{SIGNALLED, Store};
 use crate::{Error, Result, StepError, Worker};
@@ -43,6 +43,9 @@ impl Rank {
         let mut reporter = Reporter::start(self.is_first(), (epoch, deal.items()), process);
         reporter.add_items(self.position.done.place);
 
+        if !pass.pace(self.optim.worker().paces(), accumulation) {
+            self.pacer = None;
+        }
         let (mut agreed_steps, mut end) = (0, 0);
         loop {
             let batches = or_fail(pass.take(accumulation), interrupter);
@@ -61,8 +64,15 @@ impl Rank {
                     end = passed.iter().map(|one| one.place).max().unwrap_or(0);
                     break;
                 }
-                // A rank that sits out part of a round would hold the mean of the updates back.
-                if self.optim.has_local_steps() && idle_ranks != self.position.done.idle_ranks {
+                // A rank that sits out part of a round would hold the mean of the updates back, but slow ranks are meant to.
+                let is_paced = self
+                    .optim
+                    .worker()
+                    .paces()
+                    .iter()
+                    .any(|&pace| pace < FULL_PACE);
+                let is_held_back = self.optim.has_local_steps() && !is_paced;
+                if is_held_back && idle_ranks != self.position.done.idle_ranks {
                     model = self.optim.flush_with(self.stepper(), model)?;
                 }
                 self.position.done.idle_ranks = idle_ranks;
@@ -78,10 +88,10 @@ impl Rank {
 
             let (gradients, outputs) = accumulate(&model, batches, factors, self.optim.worker());
             self.move_schedule(place, &deal);
-            let share = Share::Samples(own.iter().sum());
-            model = self
-                .optim
-                .step_with(self.stepper(), model, gradients, share)?;
+            let samples = own.iter().sum();
+            model =
+                self.optim
+                    .step_with(self.stepper(), model, gradients, Share::Samples(samples))?;
             self.position.done.place =
                 place.saturating_add(deal.joined().saturating_mul(accumulation));
 
@@ -99,7 +109,13 @@ impl Rank {
                 interrupter.stop(Some("a signal"));
                 agreed_steps = 0;
             } else {
-                or_return!(self.optim.pause(false), model);
+                let (pacer, idle) = (self.pacer.as_mut(), self.polling);
+                if or_return!(
+                    self.optim.pause_for_paces(pacer, Some(samples), idle),
+                    model
+                ) {
+                    pass.pace(self.optim.worker().paces(), accumulation);
+                }
             }
         }
         reporter.tell(LearnerEvent::EndSplit(epoch));

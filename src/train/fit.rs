@@ -28,6 +28,7 @@ impl Rank {
             .flatten();
         let mut first_epoch = 1;
         loop {
+            self.pacer = self.optim.pacer(self.paces.unwrap_or(self.door.is_some()));
             let ended = match self.optim.knock(self.door.as_ref()) {
                 Ok(()) => self.run_epochs(model, first_epoch, &mut sources, parts),
                 Err(error) => Err(StepError::new(error, model)),
@@ -39,7 +40,7 @@ impl Rank {
             if matches!(self.store, Store::Parts(_)) && self.position.done.fingerprints.is_empty() {
                 self.note_fingerprints(&sources.train, &last);
             }
-            self.store.rescue(&mut self.optim, &last, &self.position);
+            (self.store).rescue(&mut self.optim, &last, &self.position, self.door.is_some());
             if !self.recovers {
                 return Err(StepError::new(error, last));
             }

@@ -172,6 +172,16 @@ impl<M: LearnerModel> CompressedLearner<M> {
         self
     }
 
+    /// Lets a slow rank sit out steps, as [`TrainingLoop::with_pacing`](crate::TrainingLoop::with_pacing) does.
+    /// It is on by default where ranks can join: under `run_iroh` and [`with_recovery`](Self::with_recovery).
+    ///
+    /// The others get that rank's items, so it takes [`launch_on`](Self::launch_on), and the same data and batch size on all.
+    #[must_use]
+    pub fn with_pacing(mut self, is_on: bool) -> Self {
+        self.rank.paces = Some(is_on);
+        self
+    }
+
     /// An unfinished epoch starts again where it cannot go on exactly, and so repeats items. By default
     /// such a resume or recovery is refused.
     ///

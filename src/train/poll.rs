@@ -1,5 +1,7 @@
 //! How the ranks keep in step between two exchanges of gradients, and how rank 0 reports.
 
+use std::time::Instant;
+
 use burn::data::dataloader::Progress;
 use burn::data::dataset::DatasetError;
 use burn::train::{Interrupter, ItemLazy, LearnerEvent, TrainingItem};
@@ -104,10 +106,12 @@ impl Rank {
             Some(cause) => Err(self.failure(cause)),
             None => Ok((own, interrupter.interruption().map(|stop| stop.reason))),
         };
+        let start = Instant::now();
         let (all, packed) =
             self.optim
                 .worker()
                 .all_gather_with_extra(Call::Learner, own, packed)?;
+        self.polling += start.elapsed();
         if let Some(reason) = all.iter().find_map(|(_, stop)| stop.as_ref()) {
             interrupter.stop(reason.as_deref());
             self.is_interrupted = true;

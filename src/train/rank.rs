@@ -1,6 +1,7 @@
 //! What one rank keeps while it trains. The loops in the other files are its methods.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 
@@ -10,7 +11,7 @@ use super::probe::Fingerprint;
 use super::schedule::Schedule;
 use crate::comm::OpenDoor;
 use crate::compat::RecordMark;
-use crate::optim::Store;
+use crate::optim::{Pacer, Store};
 use crate::{BoxError, CompressedOptimizer, Error, Stats};
 
 pub(super) struct Rank {
@@ -19,6 +20,11 @@ pub(super) struct Rank {
     pub store: Store,
     pub recovers: bool,
     pub door: Option<OpenDoor>,
+    /// Whether the user wants a pacer, if they have said.
+    pub paces: Option<bool>,
+    pub pacer: Option<Pacer>,
+    /// How long the polls have taken so far.
+    pub polling: Duration,
     pub has_own_data: bool,
     pub restarts_epoch: bool,
     pub resets_residuals: bool,
@@ -58,6 +64,9 @@ impl Rank {
             store: Store::None,
             recovers: false,
             door: None,
+            paces: None,
+            pacer: None,
+            polling: Duration::ZERO,
             has_own_data: false,
             restarts_epoch: false,
             resets_residuals: false,

@@ -185,6 +185,7 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for DefaultTrain<'_, M> {
             };
             model = fitted.unwrap_or_else(|failed| rank.note(failed));
             rank.door = None;
+            rank.optim.worker().set_paces(Vec::new());
         }
         (model, components.event_processor)
     }

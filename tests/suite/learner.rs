@@ -9,6 +9,7 @@ mod finished;
 #[cfg(feature = "iroh")]
 mod joining;
 mod metrics;
+mod pacing;
 mod programs;
 mod run;
 mod schedule;

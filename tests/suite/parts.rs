@@ -384,6 +384,31 @@ mod on_flex {
 
     /// All ranks have the same gradients, so the mean does not depend on who is left.
     #[test]
+    fn a_save_through_rank_0_deletes_older_rescues() {
+        let folder = TempDir::new().unwrap();
+        let results = run_threads(2, |worker| {
+            let mut optim = adam(&small_config("1bit"), &worker);
+            let mut model = optim.broadcast(Net::fixed(&Device::flex()))?;
+            let mut counts = Vec::new();
+            for step in 0..4 {
+                Checkpoints::new(folder.path()).rescue(&mut optim, &model, &step)?;
+                let gradients = model.gradients(worker.rank(), step);
+                model = optim.step(0.05, model, gradients)?;
+                optim.save_checkpoint(folder.path(), &model, &(step + 1))?;
+                counts.push(entries(folder.path()).len());
+                worker.barrier()?;
+            }
+            Ok((
+                counts,
+                optim.load_checkpoint::<_, usize>(folder.path(), model)?.1,
+            ))
+        });
+        for (counts, done) in results.unwrap() {
+            assert_eq!((counts[3], done), (counts[1], Some(4)));
+        }
+    }
+
+    #[test]
     fn survivors_rescue_the_last_step_and_a_restart_needs_nothing_of_the_lost_host() {
         let local = |method| {
             small_config("none")

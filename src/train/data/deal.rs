@@ -43,6 +43,12 @@ pub(crate) trait Pass<B> {
     /// Says which batches are those of `rank`, from `place` on.
     fn start(&mut self, deal: &Deal, rank: usize, place: usize);
 
+    /// From the next round on, a slow rank sits out some steps of so many `rounds`. Returns false if this
+    /// data cannot be dealt so.
+    fn pace(&mut self, _paces: Vec<usize>, _rounds: usize) -> bool {
+        false
+    }
+
     /// Works towards that place for a while. Returns whether it has got there.
     fn catch_up(&mut self) -> Result<bool, DatasetError> {
         Ok(true)
@@ -64,6 +70,12 @@ impl Deal {
     pub fn offset(&self, rank: usize) -> usize {
         let sizes = self.shards[..rank].iter().map(|shard| shard.batch_size);
         sizes.fold(0, usize::saturating_add)
+    }
+
+    /// Whether ranks can take each other's items. With unequal batches, a small one could grow manyfold.
+    pub fn is_even(&self) -> bool {
+        let is_alike = |shard: &Shard| shard.batch_size == self.shards[0].batch_size;
+        !self.has_own_data && self.shards.iter().all(is_alike)
     }
 
     /// The size of the joined batch.

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
@@ -12,6 +13,7 @@ use super::builder::DistributedLoader;
 use super::deal::{Batch, Deal, Loader, Pass, Passed, Shard};
 use super::order::{Epochs, Order};
 use super::pool::{Pool, guarded};
+use crate::comm::{FULL_PACE, paced_share};
 use crate::{Error, Result};
 
 /// So many items stand for a dataset in the checks.
@@ -64,12 +66,11 @@ impl<B> Indexed<B> {
             source: self,
             epoch,
             indices: Vec::new(),
-            next: 0,
-            stride: 0,
-            loading: VecDeque::new(),
+            deal: Deal::default(),
+            rank: 0,
+            paces: None,
             place: 0,
-            joined: 0,
-            end: 0,
+            loading: VecDeque::new(),
         }
     }
 }
@@ -78,13 +79,42 @@ pub(super) struct IndexedPass<'a, B> {
     source: &'a Indexed<B>,
     epoch: usize,
     indices: Vec<usize>,
-    /// Where in `indices` the next batch to load starts, and how far the one after it is.
-    next: usize,
-    stride: usize,
-    loading: VecDeque<Receiver<Result<Batch<B>, DatasetError>>>,
+    deal: Deal,
+    rank: usize,
+    /// If any rank is slow: each one's pace, and the rounds in a step.
+    paces: Option<(Vec<usize>, usize)>,
     place: usize,
-    joined: usize,
-    end: usize,
+    /// One for each round from `place` on, which is `None` if this rank has no batch in it.
+    loading: VecDeque<Option<Loading<B>>>,
+}
+
+type Loading<B> = Receiver<Result<Batch<B>, DatasetError>>;
+
+impl<B: Send + 'static> IndexedPass<'_, B> {
+    /// Where in `indices` this rank's batch is, in the round that starts at `place`.
+    fn share_at(&self, place: usize) -> Range<usize> {
+        let (size, joined) = (self.source.loader.batch_size, self.deal.joined());
+        let (first, own) = match &self.paces {
+            Some((paces, rounds)) => {
+                let len = joined.min(self.indices.len().saturating_sub(place));
+                let step = place / joined / rounds;
+                (place, paced_share(paces, self.rank, step, len))
+            }
+            None if self.deal.has_own_data => (place / joined * size, 0..size),
+            None => (place.saturating_add(self.deal.offset(self.rank)), 0..size),
+        };
+        let edge = |at: usize| first.saturating_add(at).min(self.indices.len());
+        edge(own.start)..edge(own.end)
+    }
+
+    fn load(&self, place: usize) -> Option<Loading<B>> {
+        let Indexed { loader, pool, .. } = self.source;
+        let indices = self.indices[self.share_at(place)].to_vec();
+        let items = Some(indices.len()).filter(|&items| items > 0)?;
+        let (data, device) = (Arc::clone(&loader.data), self.source.device.clone());
+        let load = move || guarded(|| data.batch(indices, &device));
+        Some(pool.run(move || load().map(|input| Batch { input, items })))
+    }
 }
 
 impl<B: Send + 'static> Pass<B> for IndexedPass<'_, B> {
@@ -98,33 +128,43 @@ impl<B: Send + 'static> Pass<B> for IndexedPass<'_, B> {
     }
 
     fn start(&mut self, deal: &Deal, rank: usize, place: usize) {
-        let size = self.source.loader.batch_size;
-        (self.place, self.joined, self.end) = (place, deal.joined(), deal.end());
-        (self.next, self.stride) = match deal.has_own_data {
-            true => (place / self.joined * size, size),
-            false => (place.saturating_add(deal.offset(rank)), self.joined),
-        };
+        (self.deal, self.rank, self.place) = (deal.clone(), rank, place);
+    }
+
+    fn pace(&mut self, paces: Vec<usize>, rounds: usize) -> bool {
+        if self.deal.is_even() {
+            let has_slow_rank = paces.iter().any(|&pace| pace < FULL_PACE);
+            self.paces = has_slow_rank.then_some((paces, rounds));
+            self.loading.clear();
+        }
+        self.deal.is_even()
     }
 
     fn next(&mut self) -> Result<Option<Batch<B>>, DatasetError> {
-        let Indexed { loader, pool, .. } = self.source;
-        while self.loading.len() <= 2 * loader.num_workers && self.next < self.indices.len() {
-            let own = self.indices[self.next..].iter().take(loader.batch_size);
-            let (indices, items) = (own.clone().copied().collect(), own.len());
-            let (data, device) = (Arc::clone(&loader.data), self.source.device.clone());
-            let load = move || guarded(|| data.batch(indices, &device));
-            (self.loading).push_back(pool.run(move || load().map(|input| Batch { input, items })));
-            self.next = self.next.saturating_add(self.stride);
+        let joined = self.deal.joined();
+        while self.loading.len() <= 2 * self.source.loader.num_workers {
+            let ahead = joined.saturating_mul(self.loading.len());
+            let loading = self.load(self.place.saturating_add(ahead));
+            self.loading.push_back(loading);
         }
-        self.place = self.place.saturating_add(self.joined);
-        let receive = |batch: Receiver<_>| batch.recv().map_err(DatasetError::new)?;
-        let batch = self.loading.pop_front().map(receive).transpose();
+        self.place = self.place.saturating_add(joined);
+        let receive = |batch: Loading<B>| batch.recv().map_err(DatasetError::new)?;
+        let batch = self.loading.pop_front().flatten().map(receive).transpose();
         batch.inspect_err(|_| (self.indices, self.loading) = Default::default())
+    }
+
+    /// A rank that sits out a step must still pass all its rounds.
+    fn take(&mut self, rounds: usize) -> Result<Vec<Batch<B>>, DatasetError> {
+        let left = self.deal.end().saturating_sub(self.place);
+        let rounds = rounds.min(left.div_ceil(self.deal.joined()));
+        (0..rounds)
+            .filter_map(|_| self.next().transpose())
+            .collect()
     }
 
     fn passed(&self) -> Passed {
         Passed {
-            place: self.place.min(self.end),
+            place: self.place.min(self.deal.end()),
             items: 0,
         }
     }

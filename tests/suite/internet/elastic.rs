@@ -400,15 +400,19 @@ fn a_late_rank_that_strays_after_another_has_come_is_the_one_to_leave() {
 
 #[test]
 #[cfg(unix)]
-fn a_rank_that_waits_for_a_lost_majority_ends_on_a_signal() {
+fn a_rank_that_waits_for_a_lost_majority_has_saved_and_ends_on_a_signal() {
     let config = small_config("none");
     let cast = cast!(|role: &Role| {
         let ticket = Ticket::at(role.folder.join("ticket"));
-        let before_step = |_: &Worker, _| {
-            role.report(&role.name, "");
+        let before_step = |_: &Worker, met| {
+            if met > 0 {
+                role.report(&role.name, "");
+            }
             Ok(())
         };
+        let folder = role.folder.join(&role.name).with_extension("run");
         let plan = || Plan {
+            folder: Some(&folder),
             before_step: &before_step,
             ..Plan::new(&config, &[2, 1])
         };
@@ -431,4 +435,18 @@ fn a_rank_that_waits_for_a_lost_majority_ends_on_a_signal() {
         wait_for(|| cast.take("error")),
         &["a signal has ended the wait"],
     );
+
+    // Only a run that goes on from that step has met both sizes.
+    let folder = cast.folder().join("second.run");
+    let before_step = |_: &Worker, met| match met {
+        0 => Err("it has started afresh".into()),
+        _ => Ok(()),
+    };
+    let plan = || Plan {
+        folder: Some(&folder),
+        before_step: &before_step,
+        ..Plan::new(&config, &[2, 1])
+    };
+    let (steps, weights) = (run_threads(1, |worker| plan().train(&worker)).unwrap()).remove(0);
+    assert_close(&weights, &plan().alone(steps), 1e-3);
 }
