@@ -73,6 +73,9 @@ pub(crate) fn load<M: Module, P: DeserializeOwned>(
         .iter()
         .filter(|survey| floor.is_none_or(|steps| survey.is_later_than(steps)))
     {
+        if let Some(source) = &gathered {
+            survey.refuse_other_run(root, source.manifest.run)?;
+        }
         match survey.load(root, worker, &mut verdicts, read) {
             Ok(None) => continue,
             Ok(found) => snapshot = found,

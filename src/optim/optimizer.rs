@@ -439,8 +439,7 @@ impl CompressedOptimizer {
 
 impl Drop for CompressedOptimizer {
     fn drop(&mut self) {
-        if self.algorithm.standing().is_behind && self.saved_at != Some(self.reducer.counts().steps)
-        {
+        if self.algorithm.standing().is_behind && !self.is_saved() {
             log::warn!(
                 "the last step's gradients were never applied; call `flush` when training ends"
             );

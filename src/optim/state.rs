@@ -117,6 +117,11 @@ impl CompressedOptimizer {
         self.features.widening.decide(&mut self.inner, &parameters)
     }
 
+    /// Whether there has been a save since the last step.
+    pub(super) fn is_saved(&self) -> bool {
+        self.saved_at == Some(self.reducer.counts().steps)
+    }
+
     pub(super) fn note_save(&mut self) {
         self.saved_at = Some(self.reducer.counts().steps);
     }

@@ -71,7 +71,8 @@ impl Store {
         let rescued = match self {
             _ if optim.worker.is_joining() => return,
             Self::Parts(checkpoints) => checkpoints.rescue(optim, model, progress),
-            Self::Gathered(folder) if may_wait => {
+            // A load would take the rescue, which may lack ranks, over a whole save of the same step.
+            Self::Gathered(folder) if may_wait && !optim.is_saved() => {
                 Checkpoints::new(&folder).rescue(optim, model, progress)
             }
             _ => return,

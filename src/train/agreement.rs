@@ -32,11 +32,13 @@ impl Rank {
     ) -> Result<Gathers<M>> {
         let (worker, device) = (self.optim.worker(), device_of(model).without_autodiff());
         let settings = format!(
-            "`{}` with {} epochs, an accumulation of {}, `with_own_data({})` and `with_epoch_restart({})`",
+            "`{}` with {} epochs, an accumulation of {}, `with_own_data({})`, `with_pacing({})` and \
+             `with_epoch_restart({})`",
             if is_indexed { "launch_on" } else { "launch" },
             parts.num_epochs,
             parts.grad_accumulation.unwrap_or(1),
             self.has_own_data,
+            self.pacer.is_some(),
             self.restarts_epoch,
         );
         let own = Ok((settings, format!("{device:?}")));

@@ -148,6 +148,7 @@ impl<M: LearnerModel> CompressedLearner<M> {
 
     /// Saves a checkpoint with every rank's residuals into `folder` after each epoch and at an
     /// interruption, and resumes from it if it has one. Early stopping takes its history from Burn's logs, so keep those too.
+    /// Where ranks can join, each also [rescues](Checkpoints::rescue) its last step there when a rank is lost.
     #[must_use]
     pub fn with_checkpoints(mut self, folder: impl Into<PathBuf>) -> Self {
         self.rank.store = Store::Gathered(folder.into());

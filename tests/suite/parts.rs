@@ -91,7 +91,7 @@ on_every_backend!(a_save_in_the_background_resumes_to_the_same_bits);
 
 #[cfg(feature = "flex")]
 mod on_flex {
-    use burn_compress::{Method, run_threads};
+    use burn_compress::{CompressedOptimizer, Method, run_threads};
 
     use super::*;
     use crate::cluster::Death;
@@ -384,18 +384,21 @@ mod on_flex {
 
     /// All ranks have the same gradients, so the mean does not depend on who is left.
     #[test]
-    fn a_save_through_rank_0_deletes_older_rescues() {
+    fn a_rescue_or_a_save_through_rank_0_deletes_older_rescues() {
         let folder = TempDir::new().unwrap();
         let results = run_threads(2, |worker| {
             let mut optim = adam(&small_config("1bit"), &worker);
             let mut model = optim.broadcast(Net::fixed(&Device::flex()))?;
             let mut counts = Vec::new();
-            for step in 0..4 {
+            for step in 0..5 {
                 Checkpoints::new(folder.path()).rescue(&mut optim, &model, &step)?;
                 let gradients = model.gradients(worker.rank(), step);
                 model = optim.step(0.05, model, gradients)?;
-                optim.save_checkpoint(folder.path(), &model, &(step + 1))?;
-                counts.push(entries(folder.path()).len());
+                if step > 2 {
+                    optim.save_checkpoint(folder.path(), &model, &(step + 1))?;
+                }
+                let has_parts = |path: &&PathBuf| path.join("rank-0").exists();
+                counts.push(entries(folder.path()).iter().filter(has_parts).count());
                 worker.barrier()?;
             }
             Ok((
@@ -404,7 +407,39 @@ mod on_flex {
             ))
         });
         for (counts, done) in results.unwrap() {
-            assert_eq!((counts[3], done), (counts[1], Some(4)));
+            assert_eq!((counts, done), (vec![1, 1, 1, 0, 0], Some(5)));
+        }
+    }
+
+    #[test]
+    fn a_later_rescue_of_another_run_is_not_taken_for_this_one() {
+        let disks = Disks::new();
+        let on_hosts = |steps: usize,
+                        end: &(
+                             dyn Fn(&mut CompressedOptimizer, Net, PathBuf) -> Result<()> + Sync
+                         )| {
+            Cluster::of(&[0, 1]).run(|worker, node| {
+                let mut optim = adam(&small_config("1bit"), &worker);
+                let mut model = optim.broadcast(Net::fixed(&Device::flex()))?;
+                for step in 0..steps {
+                    let gradients = model.gradients(worker.rank(), step);
+                    model = optim.step(0.05, model, gradients)?;
+                }
+                end(&mut optim, model, disks.of(node.host()))
+            })
+        };
+        let old = on_hosts(3, &|optim, model, disk| {
+            Checkpoints::new(disk).rescue(optim, &model, &3)
+        });
+        fs::remove_dir_all(disks.of(0)).unwrap();
+        let new = on_hosts(1, &|optim, model, disk| {
+            optim.save_checkpoint(disk, &model, &1)
+        });
+        assert!(old.iter().chain(&new).all(Result::is_ok));
+        for loaded in on_hosts(0, &|optim, model, disk| {
+            Ok(optim.load_checkpoint::<_, usize>(disk, model).map(drop)?)
+        }) {
+            assert_mentions(loaded.unwrap_err(), &["of another run", "delete"]);
         }
     }
 

@@ -57,17 +57,22 @@ pub(in crate::checkpoint) fn refuse_other_run(root: &Path, run: u64) -> Result<(
 
 /// After a save through rank 0. The names cannot tell which of two saves at one step came later.
 pub(in crate::checkpoint) fn supersede(root: &Path, run: u64, steps: u64) -> Result<()> {
-    for key in keys_in(root).into_iter().filter(|key| key.run == run) {
-        let folder = key.folder_in(root);
-        if key.steps == steps {
-            let path = folder.join(SUPERSEDED);
-            fs::write(&path, "").map_err(at(&path))?;
-        } else if key.steps < steps && key.number == Key::RESCUE {
-            // No load looks at it any more, and another rank on this disk may be deleting it too.
-            let _ = fs::remove_dir_all(folder);
-        }
+    delete_rescues_before(root, run, steps);
+    let is_tied = |key: &Key| (key.run, key.steps) == (run, steps);
+    for key in keys_in(root).into_iter().filter(is_tied) {
+        let path = key.folder_in(root).join(SUPERSEDED);
+        fs::write(&path, "").map_err(at(&path))?;
     }
     Ok(())
+}
+
+/// For a run that has a checkpoint at so many `steps`, so that rescues do not fill the disk.
+pub(super) fn delete_rescues_before(root: &Path, run: u64, steps: u64) {
+    let is_stale = |key: &Key| key.run == run && key.steps < steps && key.number == Key::RESCUE;
+    for key in keys_in(root).into_iter().filter(is_stale) {
+        // Another rank on this disk may be deleting it too.
+        let _ = fs::remove_dir_all(key.folder_in(root));
+    }
 }
 
 /// Begins the part `name` of a checkpoint. `None` if another rank on this disk has been first.

@@ -136,9 +136,11 @@ pub(crate) fn rescue(
     let (packer, key) = (Packer::new(job, model)?, Key::of(job, Key::RESCUE));
     check(job, &packer, root)?;
     let rank = job.reducer.policy().rank;
-    Save::copy(&packer, rank, (root, key), progress, || {
-        packer.own_uncompared(rank)
-    })
-    .write()
-    .result
+    let own = || packer.own_uncompared(rank);
+    let written = Save::copy(&packer, rank, (root, key), progress, own).write();
+    written.result?;
+    if written.is_keeper {
+        disk::delete_rescues_before(root, key.run, key.steps);
+    }
+    Ok(())
 }

@@ -104,6 +104,16 @@ impl Survey {
         }
     }
 
+    /// For a job with a checkpoint of `run`. A machine that joined it late may have kept one of an older job.
+    pub fn refuse_other_run(&self, root: &Path, run: u64) -> Result<()> {
+        if self.key.run == run || self.lacks().is_some() {
+            return Ok(());
+        }
+        let reason = "it is of another run than the one that rank 0 has saved; on each machine, delete the \
+                      one that you do not want";
+        Err(Error::checkpoint(&self.key.folder_in(root), reason))
+    }
+
     /// For a job that is about to start afresh. A save in the background has no mark until the next, but
     /// one that was cut short has left an unfinished part.
     pub fn refuse_lost_disk(&self, root: &Path) -> Result<()> {

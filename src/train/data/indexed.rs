@@ -97,7 +97,9 @@ impl<B: Send + 'static> IndexedPass<'_, B> {
         let (first, own) = match &self.paces {
             Some((paces, rounds)) => {
                 let len = joined.min(self.indices.len().saturating_sub(place));
-                let step = place / joined / rounds;
+                // The count goes on through the epochs, or short ones could leave a rank no turn at all.
+                let steps = self.indices.len().div_ceil(joined).div_ceil(*rounds);
+                let step = self.epoch * steps + place / joined / rounds;
                 (place, paced_share(paces, self.rank, step, len))
             }
             None if self.deal.has_own_data => (place / joined * size, 0..size),

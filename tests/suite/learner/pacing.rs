@@ -9,7 +9,7 @@ use burn_compress::{Method, run_threads};
 use super::counter::data;
 use super::run::{Run, all_trained, each};
 use super::seeds;
-use crate::support::{assert_alike, small_config};
+use crate::support::{assert_alike, assert_mentions, small_config};
 
 const ROUNDS: usize = 60;
 
@@ -53,4 +53,25 @@ fn a_slow_rank_sits_out_steps_and_the_others_get_its_items() {
 fn ranks_with_batches_of_their_own_size_keep_them() {
     let whole = 2 * (ROUNDS - 1);
     assert_eq!(batches_with([1, 4, 1], 1, 1), [whole + 2, whole, whole]);
+}
+
+#[test]
+fn ranks_that_differ_in_pacing_are_refused_at_the_start() {
+    let ended = run_threads(2, |worker| {
+        let run = Run {
+            config: small_config("none").with_method(Method::Outer),
+            adapt: match worker.rank() {
+                0 => |learner| learner.with_pacing(true),
+                _ => |learner| learner,
+            },
+            ..Run::new(2, 8)
+        };
+        Ok(run
+            .one_rank(&worker, data(2).build(seeds(8)).into(), || {})
+            .map(drop)?)
+    });
+    assert_mentions(
+        ended.unwrap_err(),
+        &["with_pacing(true)", "with_pacing(false)"],
+    );
 }
