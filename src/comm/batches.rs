@@ -3,7 +3,7 @@ use std::ops::Range;
 use rand::{SeedableRng, rngs::ChaCha8Rng, seq::SliceRandom};
 
 use super::deals::{Deal, Deals};
-use crate::{Error, Result, Worker};
+use crate::{Error, Result};
 
 /// A rank's pace is in how many of so many steps it gets a batch.
 pub(crate) const FULL_PACE: usize = 16;
@@ -38,7 +38,7 @@ pub struct Batches {
 impl Batches {
     /// `batch_size` is as the user gave it.
     pub(super) fn new(
-        worker: &Worker,
+        (rank, deals): (usize, Deals),
         [samples, batch_size]: [usize; 2],
         step_len: usize,
         paces: Vec<usize>,
@@ -50,14 +50,14 @@ impl Batches {
             order: (0..samples).collect(),
             dealt: 0,
             step_len,
-            rank: worker.rank(),
+            rank,
             paces,
             deal: Deal {
                 samples,
                 batch_size,
                 seed: None,
             },
-            deals: worker.link.deals.clone(),
+            deals,
         })
     }
 

@@ -141,7 +141,8 @@ impl Worker {
     pub fn batches(&self, samples: usize, batch_size: usize) -> Result<Batches> {
         let paces = vec![FULL_PACE; self.size()];
         let step_len = batch_size.saturating_mul(self.size());
-        Batches::new(self, [samples, batch_size], step_len, paces)
+        let dealer = (self.rank(), self.link.deals.clone());
+        Batches::new(dealer, [samples, batch_size], step_len, paces)
     }
 
     /// Like [`batches`](Self::batches), where `total_size` is the batch of all workers together. Each
@@ -155,7 +156,8 @@ impl Worker {
     /// # Ok::<(), burn_compress::Error>(())
     /// ```
     pub fn shared_batches(&self, samples: usize, total_size: usize) -> Result<Batches> {
-        Batches::new(self, [samples, total_size], total_size, self.paces())
+        let dealer = (self.rank(), self.link.deals.clone());
+        Batches::new(dealer, [samples, total_size], total_size, self.paces())
     }
 
     pub(crate) fn deals(&self) -> Vec<super::Deal> {
