@@ -4,9 +4,8 @@
 //! channels that skip it. So they are only evened out, and their inputs stay floats, unless that costs more than it saves.
 
 use burn::backend::Dispatch;
-use burn::tensor::Tensor;
+use burn::tensor::{Tensor, TensorData};
 
-use crate::Result;
 use crate::backends::RotatedOps;
 use crate::compat::device::download;
 
@@ -16,11 +15,18 @@ const CHANCE: f32 = 64.0;
 /// input is rounded too and so adds as much again.
 const MOST_LOSS: f32 = 2.0;
 
+/// A tensor that the device has failed to make. Whatever is computed from it fails too.
+pub(super) struct Spoilt(pub Box<Tensor<1>>);
+
+fn look_at(tensor: Tensor<1>) -> Result<TensorData, Spoilt> {
+    download(tensor.clone()).map_err(|_| Spoilt(tensor.into()))
+}
+
 /// Whether a channel skips more inputs than by chance, or the other way round. Waits for the device.
 ///
 /// `matrix` is f32, and has no autodiff.
-pub(super) fn has_mask(matrix: &Tensor<2>) -> Result<bool> {
-    let counts = download(count_nonzero(matrix))?;
+pub(super) fn has_mask(matrix: &Tensor<2>) -> Result<bool, Spoilt> {
+    let counts = look_at(count_nonzero(matrix))?;
     let counts: &[f32] = bytemuck::cast_slice(counts.as_bytes());
     let (of_inputs, of_channels) = counts.split_at(matrix.dims()[0]);
     // A line of zeros stays one in the rotation, so it does not count.
@@ -54,7 +60,7 @@ pub(super) fn is_as_exact(
     matrix: Tensor<2>,
     plain: [Tensor<1>; 2],
     rotated: [Tensor<1>; 2],
-) -> Result<bool> {
+) -> Result<bool, Spoilt> {
     let magnitudes = finite_magnitudes(matrix);
     let to_shares = inverse(magnitudes.clone().max_dim(0));
     let norms = (magnitudes.clone() * to_shares.clone())
@@ -72,7 +78,7 @@ pub(super) fn is_as_exact(
     let ([plain, _], [rotated, _]) = (plain, rotated);
     let plain = worst(plain, plain_squares.matmul(magnitudes.sign()));
     let rotated = worst(rotated, rotated_squares.sum_dim(1));
-    let excess = download(plain - rotated * MOST_LOSS)?;
+    let excess = look_at((plain - rotated * MOST_LOSS).reshape([-1]))?;
     Ok(excess.iter::<f32>().all(|excess| excess <= 0.0))
 }
 

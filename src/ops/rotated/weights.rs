@@ -3,7 +3,7 @@ use std::ops::RangeFrom;
 use burn::backend::{Dispatch, DispatchTensor};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
-use super::masked;
+use super::masked::{self, Spoilt};
 use crate::Result;
 use crate::backends::{RotatedOps, check_support, len_limit};
 use crate::compat::device::moved;
@@ -37,22 +37,27 @@ impl RotatedWeights {
     pub fn encode(matrix: Tensor<2>, is_masked: Option<bool>) -> Result<Self> {
         Self::check(matrix.dims(), &matrix.device())?;
         let matrix = convert(matrix, DType::F32);
+        // As after any op, a failure then shows where the result is read, so a step or a save can report it.
+        // Should the device recover, NaN is safer than a guess at the form.
+        let failing =
+            |Spoilt(spoilt)| Self::rotated(matrix.clone() + (spoilt.sum() * f32::NAN).unsqueeze());
         match is_masked {
-            Some(true) => Self::masked(matrix),
-            None if masked::has_mask(&matrix)? => {
-                let forms = [Self::masked(matrix.clone())?, Self::rotated(matrix.clone())];
-                let [plain, rotated] = forms
-                    .each_ref()
-                    .map(|form| [form.codes.scales(), form.spreads()]);
-                let [masked_form, rotated_form] = forms;
-                Ok(if masked::is_as_exact(matrix, plain, rotated)? {
-                    masked_form
-                } else {
-                    rotated_form
-                })
-            }
-            _ => Ok(Self::rotated(matrix)),
+            Some(true) => return Self::masked(matrix),
+            Some(false) => return Ok(Self::rotated(matrix)),
+            None => match masked::has_mask(&matrix) {
+                Ok(true) => {}
+                Ok(false) => return Ok(Self::rotated(matrix)),
+                Err(spoilt) => return Ok(failing(spoilt)),
+            },
         }
+        let forms = [Self::masked(matrix.clone())?, Self::rotated(matrix.clone())];
+        let [plain, rotated] = (forms.each_ref()).map(|form| [form.codes.scales(), form.spreads()]);
+        let [masked_form, rotated_form] = forms;
+        Ok(match masked::is_as_exact(matrix.clone(), plain, rotated) {
+            Ok(true) => masked_form,
+            Ok(false) => rotated_form,
+            Err(spoilt) => failing(spoilt),
+        })
     }
 
     fn rotated(matrix: Tensor<2>) -> Self {
