@@ -9,6 +9,7 @@ encoder-decoder the second half of a window from the first. An encoder fills in 
 import math
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
@@ -33,16 +34,18 @@ class Ours:
         self.child = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.numbers = count()
 
-    def send(self, number: int, matrix: Tensor) -> None:
+    def send(self, number: int, matrix: Tensor, more: int = 0) -> None:
         assert self.child.stdin
-        self.child.stdin.write(np.array([number, *matrix.shape], dtype=np.uint64).tobytes())
+        header = np.array([number, more, *matrix.shape], dtype=np.uint64)
+        self.child.stdin.write(header.tobytes())
         self.child.stdin.write(matrix.contiguous().numpy().tobytes())
         self.child.stdin.flush()
 
-    def layer(self, module: torch.nn.Module) -> Layer:
+    def layer(self, module: torch.nn.Module, more: int) -> Layer:
+        """The next `more` layers share its input."""
         weight = module.weight if isinstance(module, Conv1D) else module.weight.T
         number = next(self.numbers)
-        self.send(number, weight.detach())
+        self.send(number, weight.detach(), more)
 
         def forward(x: Tensor) -> Tensor:
             assert self.child.stdout
@@ -85,18 +88,39 @@ def load(name: str) -> tuple[torch.nn.Module, Callable[[Tensor], tuple[Tensor, T
     return model, predict
 
 
+def siblings(model: torch.nn.Module, run: Callable[[], object]) -> list[list[torch.nn.Module]]:
+    """The linear layers, in groups of one parent that `run` gives one input, as in the twins."""
+    inputs: dict[torch.nn.Module, Tensor] = {}
+    kinds = (torch.nn.Linear, Conv1D)
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, kinds)}
+    hooks = [
+        layer.register_forward_pre_hook(lambda layer, args: inputs.update({layer: args[0]}))
+        for layer in layers.values()
+    ]
+    run()
+    for hook in hooks:
+        hook.remove()
+    groups = defaultdict(list)
+    for name, layer in layers.items():
+        groups[name.rpartition(".")[0], id(inputs.get(layer, layer))].append(layer)
+    return list(groups.values())
+
+
 def measure(program: str, text: str, name: str) -> None:
     model, predict = load(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = torch.tensor(tokenizer(text, add_special_tokens=False).input_ids)
     ours = Ours(program)
-    modules = [each for each in model.modules() if isinstance(each, torch.nn.Linear | Conv1D)]
-    forwards = [(module.forward, ours.layer(module)) for module in modules]
+    forwards = {
+        module: (module.forward, ours.layer(module, len(group) - 1 - place))
+        for group in siblings(model, lambda: predict(ids[:WINDOW]))
+        for place, module in enumerate(group)
+    }
     scored, divergence, loss = 0, 0.0, 0.0
     for window in ids.split(WINDOW):
         results = []
         for choice in range(2):
-            for module, pair in zip(modules, forwards, strict=True):
+            for module, pair in forwards.items():
                 module.forward = pair[choice]
             logits, targets = predict(window)
             results.append(logits.log_softmax(-1))

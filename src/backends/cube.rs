@@ -193,7 +193,24 @@ impl RotatedOps for CubeBackend {
         terms: CubeTensor,
         bias: CubeTensor,
     ) -> CubeTensor {
-        matmul::multiply_rotated(input, [packed, scales, bias], terms)
+        let (words, row_scales, offsets) = Self::round_input(input, terms.clone());
+        Self::multiply_rounded(words, row_scales, offsets, packed, scales, terms, bias)
+    }
+
+    fn round_input(input: CubeTensor, terms: CubeTensor) -> (CubeTensor, CubeTensor, CubeTensor) {
+        matmul::round_input(input, terms).into()
+    }
+
+    fn multiply_rounded(
+        words: CubeTensor,
+        row_scales: CubeTensor,
+        offsets: CubeTensor,
+        packed: CubeTensor,
+        scales: CubeTensor,
+        terms: CubeTensor,
+        bias: CubeTensor,
+    ) -> CubeTensor {
+        matmul::multiply_rounded([words, row_scales, offsets], [packed, scales, bias], terms)
     }
 
     fn decode_rotated(

@@ -61,7 +61,9 @@ impl TransformerOps for Flex {
     }
 
     fn multiply_and_gate(
-        input: FlexTensor,
+        words: FlexTensor,
+        row_scales: FlexTensor,
+        offsets: FlexTensor,
         packed: FlexTensor,
         scales: FlexTensor,
         terms: FlexTensor,
@@ -71,7 +73,8 @@ impl TransformerOps for Flex {
     ) -> FlexTensor {
         let factors = Self::read(&factors);
         let activation = transformer::activation(Level::new(), Some(&factors), curve);
-        host_rotated::multiply::<Self>(input, [packed, scales, terms, bias], Some(&activation))
+        let (rows, weights) = ([words, row_scales, offsets], [packed, scales, terms, bias]);
+        host_rotated::multiply_rounded::<Self>(rows, weights, Some(&activation))
     }
 
     fn normalise_rms(mut values: FlexTensor, gains: FlexTensor, epsilon: f32) -> FlexTensor {

@@ -25,24 +25,53 @@ fn with_matrix<B: HostBackend, T>(matrix: B::Tensor, work: impl FnOnce(Matrix) -
     })
 }
 
-pub(super) fn multiply<B: HostBackend>(
-    input: B::Tensor,
+/// What `multiply` makes of the weights. It has `shape`, but with the channels as its last dimension.
+fn output_of<B: HostBackend>(
+    mut shape: Shape,
     [packed, scales, terms, bias]: [B::Tensor; 4],
-    activation: Option<Activation>,
+    multiply: impl FnOnce(&Weights<f32>, WeightTerms) -> Vec<f32>,
 ) -> B::Tensor {
-    let (mut shape, terms) = (input.shape(), B::read(&terms));
-    let last = shape.num_dims() - 1;
-    let len = std::mem::replace(&mut shape[last], scales.shape()[0]);
-    let terms = WeightTerms::new(&terms, len);
+    let (last, channels, terms) = (shape.num_dims() - 1, scales.shape()[0], B::read(&terms));
+    shape[last] = channels;
+    let terms = WeightTerms::new(&terms, (terms.len() - channels) / 2);
     let weights = Weights {
         panels: &B::read(&packed),
         scales: &B::read(&scales),
         bias: &B::read(&bias),
         parts: Some(terms.parts),
     };
-    let values = B::read(&input);
-    let output = rotated::multiply(Cpu::detect(), &values, (&weights, terms), activation);
-    B::from_product(output, shape)
+    B::from_product(multiply(&weights, terms), shape)
+}
+
+pub(super) fn multiply<B: HostBackend>(
+    input: B::Tensor,
+    weights: [B::Tensor; 4],
+    activation: Option<Activation>,
+) -> B::Tensor {
+    output_of::<B>(input.shape(), weights, |weights, terms| {
+        rotated::multiply(
+            Cpu::detect(),
+            &B::read(&input),
+            (weights, terms),
+            activation,
+        )
+    })
+}
+
+pub(super) fn multiply_rounded<B: HostBackend>(
+    [words, row_scales, offsets]: [B::Tensor; 3],
+    weights: [B::Tensor; 4],
+    activation: Option<Activation>,
+) -> B::Tensor {
+    let codes = Codes {
+        words: &B::read(&words),
+        scales: &B::read(&row_scales),
+        offsets: &B::read(&offsets),
+        sums: &[],
+    };
+    output_of::<B>(row_scales.shape(), weights, |weights, _| {
+        rotated::multiply_rounded(Cpu::detect(), codes, weights, activation)
+    })
 }
 
 impl<B: HostBackend> RotatedOps for B {
@@ -80,6 +109,35 @@ impl<B: HostBackend> RotatedOps for B {
         bias: B::Tensor,
     ) -> B::Tensor {
         multiply::<B>(input, [packed, scales, terms, bias], None)
+    }
+
+    fn round_input(input: B::Tensor, terms: B::Tensor) -> (B::Tensor, B::Tensor, B::Tensor) {
+        let (mut shape, terms) = (input.shape(), B::read(&terms));
+        let last = shape.num_dims() - 1;
+        let terms = WeightTerms::new(&terms, std::mem::replace(&mut shape[last], 1));
+        let rows = rotated::encode_input(Level::new(), &B::read(&input), terms);
+        let row_scales = B::shaped(rows.scales, shape);
+        (
+            B::from_vec(rows.words),
+            row_scales,
+            B::from_vec(rows.offsets),
+        )
+    }
+
+    fn multiply_rounded(
+        words: B::Tensor,
+        row_scales: B::Tensor,
+        offsets: B::Tensor,
+        packed: B::Tensor,
+        scales: B::Tensor,
+        terms: B::Tensor,
+        bias: B::Tensor,
+    ) -> B::Tensor {
+        multiply_rounded::<B>(
+            [words, row_scales, offsets],
+            [packed, scales, terms, bias],
+            None,
+        )
     }
 
     fn decode_rotated(

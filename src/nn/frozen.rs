@@ -11,6 +11,7 @@ use super::weights::Weights;
 use super::{LinearPrecision, or_panic};
 use crate::Result;
 use crate::ops::flat::cast;
+use crate::ops::{RotatedWeights, SharedInput};
 
 const NAME: &str = "FrozenLinear";
 const CONTAINER: &str = "Struct:FrozenLinear";
@@ -90,6 +91,17 @@ impl FrozenLinear {
         self.weights.with_gradient(output, input)
     }
 
+    /// The same bits, with no second rounding of an input that a sibling has rounded.
+    #[track_caller]
+    pub(crate) fn forward_shared<const D: usize>(&self, input: &SharedInput<D>) -> Tensor<D> {
+        let floats = input.floats().clone();
+        match self.rotated().and_then(|weights| input.times(weights)) {
+            Some(output) if floats.is_autodiff() => self.weights.with_gradient(output, floats),
+            Some(output) => output,
+            None => self.forward(floats),
+        }
+    }
+
     #[track_caller]
     pub(crate) fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         self.weights.look_up(ids)
@@ -100,8 +112,7 @@ impl FrozenLinear {
         self.weights.dims()
     }
 
-    #[cfg(feature = "flex")]
-    pub(crate) fn rotated(&self) -> Option<&crate::ops::RotatedWeights> {
+    pub(crate) fn rotated(&self) -> Option<&RotatedWeights> {
         match &self.weights {
             Weights::Rotated(weights) if !weights.is_masked() => Some(weights),
             _ => None,

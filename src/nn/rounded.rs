@@ -14,7 +14,7 @@ use crate::Result;
 use crate::backends::is_gpu;
 use crate::compat::weight_dims;
 use crate::ops::flat::cast;
-use crate::ops::with_linear_gradients;
+use crate::ops::{RotatedWeights, with_linear_gradients};
 
 const NAME: &str = "QuantizedLinear";
 /// A look at whether weights are masked waits for the device. While they train on a GPU, one look serves
@@ -205,6 +205,34 @@ impl Rounded {
         Ok(FrozenLinear::new(weights, has_bias, self.precision))
     }
 
+    /// Rounds layers that share an input so that they can round it once. That holds until their floats change.
+    /// Those that have another precision, size or device stay apart.
+    pub fn round_together(layers: &[Self]) -> Result<()> {
+        let kind = |layer: &Self| {
+            (
+                layer.dims()[0],
+                layer.floats.weight.lazy_device().without_autodiff(),
+            )
+        };
+        let mut layers = Vec::from_iter(
+            layers
+                .iter()
+                .filter(|layer| layer.precision == LinearPrecision::Int8Rotated),
+        );
+        let first = layers.first().map(|layer| kind(layer));
+        layers.retain(|layer| Some(kind(layer)) == first);
+        let matrices = layers
+            .iter()
+            .map(|layer| layer.matrix().without_autodiff().dequantize());
+        for (weights, layer) in RotatedWeights::encode_together(matrices.collect())?
+            .into_iter()
+            .zip(layers)
+        {
+            layer.keep(Weights::Rotated(weights));
+        }
+        Ok(())
+    }
+
     fn assumed_mask(&self) -> Option<bool> {
         let (is_masked, _) = self.last_look?;
         let weight = &self.floats.weight;
@@ -217,11 +245,19 @@ impl Rounded {
             return Ok(integers);
         }
         // Packing takes no lock: while one of Burn's ops waits for Rayon, its thread may run another `forward`.
-        let mut integers = Weights::encode(self.matrix(), self.precision, self.assumed_mask())?;
+        Ok(self.keep(Weights::encode(
+            self.matrix(),
+            self.precision,
+            self.assumed_mask(),
+        )?))
+    }
+
+    #[track_caller]
+    fn keep(&self, mut integers: Weights) -> &Weights {
         if let Some(bias) = &self.floats.bias {
             integers = integers.with_bias(bias.val());
         }
-        Ok(self.cache.integers.get_or_init(|| integers))
+        self.cache.integers.get_or_init(|| integers)
     }
 }
 

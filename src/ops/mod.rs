@@ -26,7 +26,7 @@ pub use integer::{SymmetricQuantizer, SymmetricTensor};
 pub use matrix::QuantizedMatrix;
 pub use quantize::{quantize, unquantize, unquantize_add, unquantize_into};
 pub use quantizer::Quantizer;
-pub(crate) use rotated::{RotatedWeights, TransposedWeights, weight_product};
+pub(crate) use rotated::{RotatedWeights, SharedInput, TransposedWeights, weight_product};
 pub use sparse::SparseTensor;
 pub use sparsifier::Sparsifier;
 pub use top_k::{scatter, scatter_add, scatter_into, top_k};

@@ -6,6 +6,7 @@ use burn::tensor::{Bool, Tensor};
 use super::Linear;
 use super::past::Past;
 use crate::layout::Scoring;
+use crate::ops::SharedInput;
 use crate::ops::transformer::{Attention, Masks};
 
 /// The twin of [`attention::MultiHeadAttention`].
@@ -33,26 +34,40 @@ twin_of!(attention::MultiHeadAttention => MultiHeadAttention:
 #[derive(Clone, Debug)]
 pub struct MhaInput {
     query: Tensor<3>,
-    key: Tensor<3>,
-    value: Tensor<3>,
+    /// `None` in self-attention.
+    keys: Option<[Tensor<3>; 2]>,
     masks: Masks,
 }
 
 impl MhaInput {
     /// Each is `[batch, len, d_model]`.
     pub fn new(query: Tensor<3>, key: Tensor<3>, value: Tensor<3>) -> Self {
-        let masks = Masks::default();
         Self {
-            query,
-            key,
-            value,
-            masks,
+            keys: Some([key, value]),
+            ..Self::self_attn(query)
         }
     }
 
     /// One tensor as all three.
     pub fn self_attn(tensor: Tensor<3>) -> Self {
-        Self::new(tensor.clone(), tensor.clone(), tensor)
+        Self {
+            query: tensor,
+            keys: None,
+            masks: Masks::default(),
+        }
+    }
+
+    /// The positions that `cache` lacks of the query, the key and the value.
+    #[track_caller]
+    fn unseen(&self, cache: &MhaCache) -> (SharedInput<3>, [SharedInput<3>; 2]) {
+        let query = SharedInput::new(cache.queries.unseen(self.query.clone()));
+        let keys = match (self.keys.clone(), cache.is_cross) {
+            (None, false) => [query.clone(), query.clone()],
+            (None, true) => both(self.query.clone()),
+            (Some(keys), false) => keys.map(|all| SharedInput::new(cache.keys.keys.unseen(all))),
+            (Some(keys), true) => keys.map(SharedInput::new),
+        };
+        (query, keys)
     }
 
     /// Hides the keys where `mask`, `[batch, keys]`, is true.
@@ -115,13 +130,11 @@ impl MultiHeadAttention {
 
     /// Takes the whole sequence so far, and projects only the positions that `cache` lacks.
     pub fn forward_cache(&self, input: MhaInput, cache: &mut MhaCache) -> MhaOutput {
-        let queries = self.project(&self.query, cache.queries.unseen(input.query));
+        let (query, keys) = input.unseen(cache);
+        let queries = self.project(&self.query, &query);
         let keys = match cache.is_cross {
-            true => self.fixed_keys(input.key, input.value, &mut cache.keys),
-            false => {
-                let [key, value] = [input.key, input.value].map(|all| cache.keys.keys.unseen(all));
-                self.grown_keys(key, value, &mut cache.keys)
-            }
+            true => self.fixed_keys(keys, &mut cache.keys),
+            false => self.grown_keys(keys, &mut cache.keys),
         };
         let queries = cache.queries.append(queries);
         let (contexts, weights) = self.attention().with_weights(queries, keys, &input.masks);
@@ -134,8 +147,9 @@ impl MultiHeadAttention {
 
     /// The context of [`forward`](Self::forward). It is faster, since it need not hold all the weights.
     pub fn forward_context(&self, input: MhaInput) -> Tensor<3> {
-        let keys = self.grown_keys(input.key, input.value, &mut Keys::default());
-        self.context(input.query, keys, &input.masks)
+        let (query, keys) = input.unseen(&MhaCache::autoregressive());
+        let keys = self.grown_keys(keys, &mut Keys::default());
+        self.context(&query, keys, &input.masks)
     }
 
     /// Self-attention of `new` positions, to themselves and to `past`.
@@ -145,8 +159,9 @@ impl MultiHeadAttention {
         masks: &Masks,
         past: &mut Keys,
     ) -> Tensor<3> {
-        let keys = self.grown_keys(new.clone(), new.clone(), past);
-        self.context(new, keys, masks)
+        let new = SharedInput::new(new);
+        let keys = self.grown_keys([new.clone(), new.clone()], past);
+        self.context(&new, keys, masks)
     }
 
     pub(super) fn attend_to_memory(
@@ -156,40 +171,43 @@ impl MultiHeadAttention {
         masks: &Masks,
         kept: &mut Keys,
     ) -> Tensor<3> {
-        self.context(
-            query,
-            self.fixed_keys(memory.clone(), memory.clone(), kept),
-            masks,
-        )
+        let keys = self.fixed_keys(both(memory.clone()), kept);
+        self.context(&SharedInput::new(query), keys, masks)
     }
 
-    fn context(&self, query: Tensor<3>, keys: [Tensor<4>; 2], masks: &Masks) -> Tensor<3> {
+    fn context(&self, query: &SharedInput<3>, keys: [Tensor<4>; 2], masks: &Masks) -> Tensor<3> {
         let queries = self.project(&self.query, query);
         self.output
             .forward(self.attention().context(queries, keys, masks))
     }
 
-    fn grown_keys(&self, key: Tensor<3>, value: Tensor<3>, past: &mut Keys) -> [Tensor<4>; 2] {
+    fn grown_keys(&self, [key, value]: [SharedInput<3>; 2], past: &mut Keys) -> [Tensor<4>; 2] {
         [
-            past.keys.append(self.project(&self.key, key)),
-            past.values.append(self.project(&self.value, value)),
+            past.keys.append(self.project(&self.key, &key)),
+            past.values.append(self.project(&self.value, &value)),
         ]
     }
 
-    fn fixed_keys(&self, key: Tensor<3>, value: Tensor<3>, kept: &mut Keys) -> [Tensor<4>; 2] {
+    fn fixed_keys(&self, [key, value]: [SharedInput<3>; 2], kept: &mut Keys) -> [Tensor<4>; 2] {
         [
-            kept.keys.get_or(|| self.project(&self.key, key)),
-            kept.values.get_or(|| self.project(&self.value, value)),
+            kept.keys.get_or(|| self.project(&self.key, &key)),
+            kept.values.get_or(|| self.project(&self.value, &value)),
         ]
     }
 
-    fn project(&self, layer: &Linear, input: Tensor<3>) -> Tensor<4> {
-        into_heads(layer.forward(input), self.n_heads)
+    fn project(&self, layer: &Linear, input: &SharedInput<3>) -> Tensor<4> {
+        into_heads(layer.0.forward_shared(input), self.n_heads)
     }
 
     fn attention(&self) -> Attention<'_> {
         attention_of(&self.dropout, self.min_float, self.quiet_softmax)
     }
+}
+
+/// One tensor as the key and the value.
+fn both(tensor: Tensor<3>) -> [SharedInput<3>; 2] {
+    let input = SharedInput::new(tensor);
+    [input.clone(), input]
 }
 
 pub(super) fn attention_of(dropout: &Dropout, min_float: f64, is_quiet: bool) -> Attention<'_> {

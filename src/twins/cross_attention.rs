@@ -3,8 +3,9 @@ use burn::nn::attention::CrossAttentionConfig;
 use burn::nn::{Dropout, DropoutConfig, Initializer, LinearConfig};
 use burn::tensor::{Bool, Device, Tensor};
 
-use super::Linear;
 use super::attention::{Keys, attention_of, into_heads};
+use super::{Linear, share_input};
+use crate::ops::SharedInput;
 use crate::ops::transformer::Masks;
 
 /// The twin of Burn's [`CrossAttention`](burn::nn::attention::CrossAttention).
@@ -57,10 +58,12 @@ impl CrossAttention {
                 .into()
         };
         let [width, shared_width] = [n_heads, n_heads_kv].map(|heads| heads * config.d_head);
+        let [mut key, mut value] = [(); 2].map(|()| layer(config.d_context, shared_width));
+        share_input([&mut key, &mut value]);
         Self {
             query: layer(config.d_model, width),
-            key: layer(config.d_context, shared_width),
-            value: layer(config.d_context, shared_width),
+            key,
+            value,
             output: layer(width, config.d_model),
             dropout: DropoutConfig::new(config.dropout).init(),
             n_heads,
@@ -88,7 +91,9 @@ impl CrossAttention {
         mask: Option<Tensor<2, Bool>>,
         cache: &mut CrossAttentionCache,
     ) -> Tensor<3> {
-        let project = |layer: &Linear| into_heads(layer.forward(context.clone()), self.n_heads_kv);
+        let context = SharedInput::new(context);
+        let project =
+            |layer: &Linear| into_heads(layer.0.forward_shared(&context), self.n_heads_kv);
         let keys = [
             cache.0.keys.get_or(|| project(&self.key)),
             cache.0.values.get_or(|| project(&self.value)),

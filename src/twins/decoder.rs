@@ -5,7 +5,7 @@ use burn::tensor::{Bool, Tensor};
 use super::attention::Keys;
 use super::encoder::Residual;
 use super::past::Past;
-use super::{MultiHeadAttention, PositionWiseFeedForward};
+use super::{MultiHeadAttention, PositionWiseFeedForward, share_input};
 use crate::ops::transformer::Masks;
 
 /// The twin of [`transformer::TransformerDecoder`].
@@ -42,7 +42,7 @@ pub struct TransformerDecoderLayer {
 }
 
 twin_of!(transformer::TransformerDecoderLayer => TransformerDecoderLayer:
-    cross_attn, self_attn, pwff, norm_1, norm_2, norm_3, dropout, norm_first);
+    cross_attn, self_attn, pwff, norm_1, norm_2, norm_3, dropout, norm_first => then with_siblings);
 
 /// The twin of [`transformer::TransformerDecoderInput`], whose fields are private.
 #[derive(Clone, Debug)]
@@ -145,6 +145,13 @@ impl TransformerDecoder {
 }
 
 impl TransformerDecoderLayer {
+    fn with_siblings(mut self) -> Self {
+        let (own, cross) = (&mut self.self_attn, &mut self.cross_attn);
+        share_input([&mut own.query, &mut own.key, &mut own.value]);
+        share_input([&mut cross.key, &mut cross.value]);
+        self
+    }
+
     /// As Burn's.
     pub fn forward(&self, input: TransformerDecoderInput) -> TransformerDecoderInput {
         self.forward_autoregressive_inference(input, &mut Default::default())

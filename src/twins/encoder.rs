@@ -5,7 +5,7 @@ use burn::tensor::{Bool, Tensor};
 
 use super::attention::Keys;
 use super::past::Past;
-use super::{MultiHeadAttention, PositionWiseFeedForward};
+use super::{MultiHeadAttention, PositionWiseFeedForward, share_input};
 use crate::ops::transformer::{Masks, in_groups_of_sequences};
 
 /// The twin of [`transformer::TransformerEncoder`].
@@ -40,7 +40,7 @@ pub struct TransformerEncoderLayer {
 }
 
 twin_of!(transformer::TransformerEncoderLayer => TransformerEncoderLayer:
-    mha, pwff, norm_1, norm_2, dropout, norm_first);
+    mha, pwff, norm_1, norm_2, dropout, norm_first => then with_siblings);
 
 /// The twin of [`transformer::TransformerEncoderInput`], whose fields are private.
 #[derive(Clone, Debug)]
@@ -126,6 +126,12 @@ impl TransformerEncoder {
 }
 
 impl TransformerEncoderLayer {
+    fn with_siblings(mut self) -> Self {
+        let own = &mut self.mha;
+        share_input([&mut own.query, &mut own.key, &mut own.value]);
+        self
+    }
+
     /// As Burn's.
     pub fn forward(
         &self,

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use burn::module::Module;
 
-use super::Plan;
 use super::layer::{Form, Mode, field_path};
 use super::meter::Meters;
+use super::{Plan, siblings};
 use crate::compat::with_layers;
 use crate::{Error, LinearPrecision, Result};
 
@@ -40,7 +40,7 @@ impl fmt::Display for LayerError {
 }
 
 impl Plan {
-    /// Each integer layer's error on sample inputs, the worst first.
+    /// Each integer layer's error on sample inputs once it is frozen, the worst first.
     ///
     /// `run` gets a copy of the model, and calls it on the samples. That copy computes in floats, so
     /// a layer's error is its own alone. Layers that `run` does not reach are left out.
@@ -72,11 +72,12 @@ impl Plan {
         })?;
         if let Some((path, _)) = layers
             .iter()
-            .find(|(_, layer)| matches!(layer.form, Form::Frozen(..)))
+            .find(|(_, layer)| matches!(*layer.form, Form::Frozen(..)))
         {
             let reason = "is frozen, and has no floats to compare with; measure before freezing";
             return Err(Error::parameter(&field_path(path, "weight"), reason));
         }
+        siblings::round_together(&layers)?;
         run(&with_layers(model, layers));
 
         let mut errors = Vec::new();

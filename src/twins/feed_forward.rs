@@ -3,9 +3,9 @@ use burn::nn::activation::Activation;
 use burn::nn::{self, Dropout, transformer};
 use burn::tensor::Tensor;
 
-use super::{Gelu, Linear};
+use super::{Gelu, Linear, share_input};
 use crate::layout::Curve;
-use crate::ops;
+use crate::ops::{self, SharedInput};
 
 /// The twin of [`transformer::PositionWiseFeedForward`].
 #[derive(Module, Debug)]
@@ -42,12 +42,18 @@ pub struct SwiGlu {
     pub linear_outer: Linear,
 }
 
-twin_of!(nn::SwiGlu => SwiGlu: linear_inner, linear_outer);
+twin_of!(nn::SwiGlu => SwiGlu: linear_inner, linear_outer => then with_siblings);
 
 impl SwiGlu {
+    fn with_siblings(mut self) -> Self {
+        share_input([&mut self.linear_inner, &mut self.linear_outer]);
+        self
+    }
+
     /// As Burn's.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let (curve, factors) = (Curve::Silu, Some(self.linear_outer.forward(input.clone())));
+        let input = &SharedInput::new(input);
+        let (curve, factors) = (Curve::Silu, Some(self.linear_outer.0.forward_shared(input)));
         (self.linear_inner.0).forward_into(input, ops::transformer::Activation { curve, factors })
     }
 }

@@ -76,9 +76,9 @@ pub fn load_frozen(model: &mut impl Module, file: impl AsRef<Path>) -> Result<()
             let has_type = layer.is_table && dtypes.contains_key(&field_path(path, FLOAT_TYPE[0]));
             // The load gives it the file's type.
             let float_type = has_type.then(|| float_type(DType::F32, &device));
-            (layer.form, is_any_frozen) =
+            (*layer.form, is_any_frozen) =
                 (Form::Frozen(blank.with_codes_name(field), float_type), true);
-        } else if let Form::Floats(_, mode) = &mut layer.form {
+        } else if let Form::Floats(_, mode) = &mut *layer.form {
             *mode = Mode::Exact;
         }
     }

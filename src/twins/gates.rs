@@ -4,7 +4,8 @@ use burn::module::Module;
 use burn::nn;
 use burn::tensor::Tensor;
 
-use super::Linear;
+use super::{Linear, share_input};
+use crate::ops::SharedInput;
 
 /// The twin of [`nn::GateController`].
 #[derive(Module, Debug)]
@@ -24,12 +25,24 @@ impl GateController {
     }
 
     /// Multiplies the inputs of all steps at once, which reads the weights only once.
-    pub(super) fn over(&self, sequence: &Tensor<3>) -> Gate<'_> {
+    pub(super) fn over(&self, sequence: &SharedInput<3>) -> Gate<'_> {
         Gate {
-            inputs: self.input_transform.forward(sequence.clone()),
+            inputs: self.input_transform.0.forward_shared(sequence),
             hidden: &self.hidden_transform,
         }
     }
+}
+
+/// All `gates` share their input, and the first `recalling` their hidden state too.
+pub(super) fn share_among<'a>(
+    gates: impl IntoIterator<Item = &'a mut GateController>,
+    recalling: usize,
+) {
+    let layers =
+        |gate: &'a mut GateController| (&mut gate.input_transform, &mut gate.hidden_transform);
+    let (inputs, hidden): (Vec<_>, Vec<_>) = gates.into_iter().map(layers).unzip();
+    share_input(inputs);
+    share_input(hidden.into_iter().take(recalling));
 }
 
 /// A gate whose input products are ready for a whole sequence.
@@ -43,8 +56,8 @@ impl Gate<'_> {
         self.inputs.clone().narrow(1, step, 1).squeeze_dim(1)
     }
 
-    pub fn sum(&self, step: usize, hidden: &Tensor<2>) -> Tensor<2> {
-        self.input(step) + self.hidden.forward(hidden.clone())
+    pub fn sum(&self, step: usize, hidden: &SharedInput<2>) -> Tensor<2> {
+        self.input(step) + self.hidden.0.forward_shared(hidden)
     }
 }
 

@@ -4,7 +4,8 @@ use burn::nn::activation::Activation;
 use burn::tensor::Tensor;
 
 use super::GateController;
-use super::gates::{batch_first, clipped, direction, joined, unroll, zero_state};
+use super::gates::{batch_first, clipped, direction, joined, share_among, unroll, zero_state};
+use crate::ops::SharedInput;
 
 /// The twin of [`nn::Gru`].
 #[derive(Module, Debug)]
@@ -23,9 +24,22 @@ pub struct Gru {
 
 twin_of!(nn::Gru => Gru:
     update_gate, reset_gate, new_gate, d_hidden, reset_after, gate_activation, hidden_activation,
-    clip);
+    clip => then with_siblings);
 
 impl Gru {
+    fn with_siblings(mut self) -> Self {
+        let recalling = if self.reset_after { 3 } else { 2 };
+        share_among(
+            [
+                &mut self.update_gate,
+                &mut self.reset_gate,
+                &mut self.new_gate,
+            ],
+            recalling,
+        );
+        self
+    }
+
     /// As Burn's.
     pub fn forward(&self, batched_input: Tensor<3>, state: Option<Tensor<2>>) -> Tensor<3> {
         self.run(&batched_input, false, state).0
@@ -39,12 +53,14 @@ impl Gru {
     ) -> (Tensor<3>, Tensor<2>) {
         let hidden = state.unwrap_or_else(|| zero_state(sequence, self.d_hidden));
         let gates = [&self.update_gate, &self.reset_gate, &self.new_gate];
-        let [update, reset, new] = gates.map(|gate| gate.over(sequence));
+        let shared = SharedInput::new(sequence.clone());
+        let [update, reset, new] = gates.map(|gate| gate.over(&shared));
         unroll(sequence, is_reversed, hidden, |step, hidden| {
+            let shared = SharedInput::new(hidden.clone());
             let [kept, reset] =
-                [&update, &reset].map(|gate| self.gate_activation.forward(gate.sum(step, &hidden)));
+                [&update, &reset].map(|gate| self.gate_activation.forward(gate.sum(step, &shared)));
             let recalled = match self.reset_after {
-                true => reset * new.hidden.forward(hidden.clone()),
+                true => reset * new.hidden.0.forward_shared(&shared),
                 false => new.hidden.forward(reset * hidden.clone()),
             };
             let candidate = self.hidden_activation.forward(new.input(step) + recalled);

@@ -7,9 +7,12 @@ use burn::tensor::{DType, Device, Int, Tensor};
 
 use super::adapter;
 use super::meter::Meters;
+use super::siblings::Seat;
+use super::slot::Slot;
 use crate::compat::{address_of, find_layers, is_column_major, register_layer, replacement_layer};
 use crate::nn::modules::{map_field, visit_field};
 use crate::nn::{Rounded, or_panic};
+use crate::ops::SharedInput;
 use crate::ops::flat::cast;
 use crate::ops::transformer::Activation;
 use crate::{Error, FrozenLinear, LinearPrecision, Result};
@@ -21,7 +24,9 @@ pub(super) const FLOAT_TYPE: [&str; 2] = ["float_type_v1", "Struct:FrozenLinear"
 
 #[derive(Clone, Debug)]
 pub(super) struct Layer {
-    pub form: Form,
+    pub form: Slot,
+    /// Its place among the layers that share its input.
+    pub seat: Option<Seat>,
     /// Whether the layer is an embedding table, which frozen weights do not record.
     pub is_table: bool,
     /// A device with the model's autodiff mode, which frozen weights lack and an adapter needs.
@@ -117,12 +122,12 @@ pub(super) fn field_path(layer: &str, field: &str) -> String {
 macro_rules! to_each_part {
     ($layer:ident, $part:ident => $changed:expr) => {
         Layer {
-            form: match $layer.form {
+            form: Slot::from(match $layer.form.into_form() {
                 Form::Floats($part, mode) => Form::Floats($changed, mode),
                 Form::Frozen($part, float_type) => {
                     Form::Frozen($changed, float_type.map(|$part| $changed))
                 }
-            },
+            }),
             adapter: $layer.adapter.map(|$part| $changed),
             ..$layer
         }
@@ -136,20 +141,21 @@ impl Layer {
             is_table: weights.is_table(),
             is_column_major: is_column_major(&weights.floats().weight),
             is_random: !weights.floats().weight.is_initialized(),
-            form: Form::Floats(weights, Mode::Rounded),
+            form: Form::Floats(weights, Mode::Rounded).into(),
+            seat: None,
             adapter: None,
         }
     }
 
     /// No later load will freeze it.
     pub fn stop_waiting(&mut self) {
-        if let Form::Floats(_, mode @ Mode::Awaited) = &mut self.form {
+        if let Form::Floats(_, mode @ Mode::Awaited) = &mut *self.form {
             *mode = Mode::Rounded;
         }
     }
 
     pub fn precision(&self) -> Option<LinearPrecision> {
-        match &self.form {
+        match &*self.form {
             Form::Floats(_, Mode::Exact | Mode::Measured(_)) => None,
             Form::Floats(weights, _) => Some(weights.precision()),
             Form::Frozen(weights, _) => Some(weights.precision()),
@@ -158,7 +164,7 @@ impl Layer {
 
     /// Returns `[d_input, d_output]`.
     pub fn dims(&self) -> [usize; 2] {
-        match &self.form {
+        match &*self.form {
             Form::Floats(weights, _) => weights.dims(),
             Form::Frozen(weights, _) => weights.dims(),
         }
@@ -180,14 +186,14 @@ impl Layer {
     }
 
     pub fn float_weight(&self) -> Option<&Param<Tensor<2>>> {
-        match &self.form {
+        match &*self.form {
             Form::Floats(weights, _) => Some(&weights.floats().weight),
             Form::Frozen(..) => None,
         }
     }
 
     pub fn has_bias(&self) -> bool {
-        match &self.form {
+        match &*self.form {
             Form::Floats(weights, _) => weights.floats().bias.is_some(),
             Form::Frozen(weights, _) => weights.has_bias(),
         }
@@ -195,7 +201,7 @@ impl Layer {
 
     /// The id and the device of the weights.
     pub fn identity(&self) -> (ParamId, Device) {
-        match &self.form {
+        match &*self.form {
             Form::Floats(weights, _) => {
                 let weight = &weights.floats().weight;
                 (weight.id, weight.lazy_device())
@@ -209,10 +215,27 @@ impl Layer {
 
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        match &self.adapter {
+            Some(_) => self.adapted(self.multiply(input.clone()), input),
+            None => self.multiply(input),
+        }
+    }
+
+    #[track_caller]
+    pub fn forward_shared<const D: usize>(&self, input: &SharedInput<D>) -> Tensor<D> {
+        match &*self.form {
+            Form::Frozen(weights, _) => {
+                self.adapted(weights.forward_shared(input), input.floats().clone())
+            }
+            Form::Floats(..) => self.forward(input.floats().clone()),
+        }
+    }
+
+    #[track_caller]
+    fn adapted<const D: usize>(&self, output: Tensor<D>, input: Tensor<D>) -> Tensor<D> {
         let Some(adapter) = &self.adapter else {
-            return self.multiply(input);
+            return output;
         };
-        let output = self.multiply(input.clone());
         cast(
             adapter::multiply(adapter, input, self.is_table),
             output.dtype(),
@@ -222,23 +245,23 @@ impl Layer {
     #[track_caller]
     pub fn forward_into<const D: usize>(
         &self,
-        input: Tensor<D>,
+        input: &SharedInput<D>,
         activation: Activation<D>,
     ) -> Tensor<D> {
         #[cfg(feature = "flex")]
-        if let (Form::Frozen(frozen, _), None) = (&self.form, &self.adapter)
+        if let (Form::Frozen(frozen, _), None) = (&*self.form, &self.adapter)
             && let Some(output) = frozen
                 .rotated()
-                .and_then(|weights| activation.of_product(&input, weights))
+                .and_then(|weights| activation.of_product(input, weights))
         {
             return output;
         }
-        activation.of(self.forward(input))
+        activation.of(self.forward_shared(input))
     }
 
     #[track_caller]
     fn multiply<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        match &self.form {
+        match &*self.form {
             Form::Frozen(weights, _) => weights.forward(input),
             Form::Floats(weights, Mode::Rounded | Mode::Awaited) => weights.forward(input),
             Form::Floats(weights, Mode::Exact) => weights.forward_exactly(input),
@@ -262,7 +285,7 @@ impl Layer {
 
     #[track_caller]
     fn own_rows(&self, ids: Tensor<2, Int>) -> Tensor<3> {
-        match &self.form {
+        match &*self.form {
             Form::Frozen(weights, float_type) => {
                 let dtype = float_type
                     .as_ref()
@@ -283,7 +306,7 @@ impl Layer {
 
 impl Module for Layer {
     fn collect_devices(&self, devices: Devices) -> Devices {
-        self.adapter.collect_devices(match &self.form {
+        self.adapter.collect_devices(match &*self.form {
             Form::Floats(weights, _) => weights.collect_devices(devices),
             Form::Frozen(weights, _) => weights.collect_devices(devices),
         })
@@ -311,7 +334,7 @@ impl Module for Layer {
     fn materialize(self) -> Self {
         let mut layer = to_each_part!(self, part => part.materialize());
         if let Some(delta) = layer.adapter.take().map(|adapter| adapter.valid().delta()) {
-            layer.form = match layer.form {
+            layer.form = Slot::from(match layer.form.into_form() {
                 Form::Floats(weights, mode) => Form::Floats(weights.plus(delta), mode),
                 Form::Frozen(weights, float_type) => {
                     let delta = if layer.is_table {
@@ -321,13 +344,13 @@ impl Module for Layer {
                     };
                     Form::Frozen(or_panic("materialize", weights.plus(delta)), float_type)
                 }
-            };
+            });
         }
         layer
     }
 
     fn num_params(&self) -> usize {
-        let weights = match &self.form {
+        let weights = match &*self.form {
             Form::Floats(weights, _) => weights.num_params(),
             Form::Frozen(weights, _) => weights.num_params(),
         };
@@ -336,7 +359,7 @@ impl Module for Layer {
 
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
         register_layer(self);
-        match &self.form {
+        match &*self.form {
             Form::Floats(weights, _) => weights.visit(visitor),
             Form::Frozen(weights, float_type) => {
                 weights.visit(visitor);
@@ -356,16 +379,17 @@ impl Module for Layer {
         if let Some(replacement) = replacement_layer() {
             return replacement;
         }
-        let random = self.float_weight().filter(|_| self.is_random).cloned();
-        self.form = match self.form {
-            Form::Floats(weights, Mode::Awaited) => map_awaited(weights, mapper),
-            Form::Floats(weights, mode) => Form::Floats(weights.map(mapper), mode),
-            Form::Frozen(weights, float_type) => Form::Frozen(
-                weights.map(mapper),
-                float_type.map(|zero| map_field(mapper, FLOAT_TYPE, zero)),
-            ),
+        self = match self.form.waiting_floats() {
+            Some(floats) => Self {
+                form: Slot::filled(floats.map(mapper)),
+                ..self
+            },
+            None => self.map_form(mapper),
         };
-        self.is_random = (self.float_weight()).is_some_and(|after| is_still_random(random, after));
+        match self.seat {
+            Some(seat) => self.form.arrive(seat, mapper),
+            None => self.form = self.form.into_form().into(),
+        }
         if let Some(adapter) = self.adapter {
             mapper.enter_module(WEIGHT[0], WEIGHT[1]);
             mapper.enter_module(ADAPTER[0], ADAPTER[1]);
@@ -377,22 +401,44 @@ impl Module for Layer {
     }
 }
 
+impl Layer {
+    fn map_form(mut self, mapper: &mut impl ModuleMapper) -> Self {
+        let random = self.float_weight().filter(|_| self.is_random).cloned();
+        self.form = match self.form.into_form() {
+            Form::Floats(weights, Mode::Awaited) => map_awaited(weights, mapper),
+            Form::Floats(weights, mode) => Form::Floats(weights.map(mapper), mode).into(),
+            Form::Frozen(weights, float_type) => {
+                let weights = weights.map(mapper);
+                Form::Frozen(
+                    weights,
+                    float_type.map(|zero| map_field(mapper, FLOAT_TYPE, zero)),
+                )
+                .into()
+            }
+        };
+        // A look at the weights would end the wait.
+        let waits = self.form.waiting_floats().is_some();
+        self.is_random =
+            !waits && (self.float_weight()).is_some_and(|after| is_still_random(random, after));
+        self
+    }
+}
+
 /// A load replaces a lazy tensor. Other mappers draw it, and then a later load must still find floats.
-fn map_awaited(weights: Rounded, mapper: &mut impl ModuleMapper) -> Form {
+fn map_awaited(weights: Rounded, mapper: &mut impl ModuleMapper) -> Slot {
     let is_filled = |weights: &Rounded| {
         let floats = weights.floats();
         floats.weight.is_initialized() && floats.bias.iter().all(Param::is_initialized)
     };
     if is_filled(&weights) {
-        return Form::Floats(weights.map(mapper), Mode::Rounded);
+        return Form::Floats(weights.map(mapper), Mode::Rounded).into();
     }
     let before = weights.clone();
     let weights = weights.map(mapper);
     if is_filled(&weights) && !is_filled(&before) {
-        drop(before);
-        return or_panic("Plan", Form::frozen(&weights));
+        return Slot::filled(weights);
     }
-    Form::Floats(weights, Mode::Awaited)
+    Form::Floats(weights, Mode::Awaited).into()
 }
 
 /// Whether a mapper has left weights lazy, or as they were drawn. `random` has them from before, if they were

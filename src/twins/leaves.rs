@@ -7,6 +7,7 @@ use burn::tensor::{Int, Tensor};
 use super::layer::Layer;
 use crate::nn::Rounded;
 use crate::nn::modules::{display_on_one_line, module_like_its_field};
+use crate::ops::SharedInput;
 use crate::{LinearPrecision, QuantizedLinear};
 
 /// The twin of [`nn::Linear`]. It starts as a default [`QuantizedLinear`], and a
@@ -23,6 +24,20 @@ impl Linear {
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         self.0.forward(input)
+    }
+
+    /// What each of `layers` makes of `input`. Frozen layers that [share an input](super::share_input) round it once.
+    ///
+    /// # Panics
+    ///
+    /// As [`forward`](Self::forward) does.
+    #[track_caller]
+    pub fn forward_all<const D: usize, const N: usize>(
+        layers: [&Self; N],
+        input: Tensor<D>,
+    ) -> [Tensor<D>; N] {
+        let input = SharedInput::new(input);
+        layers.map(|layer| layer.0.forward_shared(&input))
     }
 
     /// What the layer multiplies, or `None` for floats.

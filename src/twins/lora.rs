@@ -87,7 +87,7 @@ pub(super) fn check_trained(model: &impl Module, trained: &ParamGroup) -> Result
     let (layers, mut new) = (layers_of(model)?, Vec::new());
     for (path, layer) in &layers {
         let (id, path) = (layer.identity().0, field_path(path, "weight"));
-        if matches!(layer.form, Form::Frozen(..)) && trained.matches(&id, Some(&path)) {
+        if matches!(*layer.form, Form::Frozen(..)) && trained.matches(&id, Some(&path)) {
             let reason = "is frozen, and cannot train in full; give it `None` in the plan";
             return Err(Error::parameter(&path, reason));
         }

@@ -4,7 +4,8 @@ use burn::nn::{self, LstmState};
 use burn::tensor::Tensor;
 
 use super::GateController;
-use super::gates::{batch_first, clipped, direction, unroll, zero_state};
+use super::gates::{batch_first, clipped, direction, share_among, unroll, zero_state};
+use crate::ops::SharedInput;
 
 /// The twin of [`nn::Lstm`].
 #[derive(Module, Debug)]
@@ -27,9 +28,19 @@ pub struct Lstm {
 
 twin_of!(nn::Lstm => Lstm:
     input_gate, output_gate, cell_gate, d_hidden, batch_first, reverse, clip, input_forget,
-    gate_activation, cell_activation, hidden_activation; each forget_gate);
+    gate_activation, cell_activation, hidden_activation; each forget_gate => then with_siblings);
 
 impl Lstm {
+    fn with_siblings(mut self) -> Self {
+        let gates = [
+            &mut self.input_gate,
+            &mut self.output_gate,
+            &mut self.cell_gate,
+        ];
+        share_among(gates.into_iter().chain(&mut self.forget_gate), 4);
+        self
+    }
+
     /// As Burn's.
     pub fn forward(
         &self,
@@ -50,13 +61,15 @@ impl Lstm {
         let zeros = || zero_state(sequence, self.d_hidden);
         let (mut cell, hidden) = state.map_or_else(|| (zeros(), zeros()), LstmState::unpack);
         let gates = [&self.input_gate, &self.output_gate, &self.cell_gate];
-        let [input, output, candidate] = gates.map(|gate| gate.over(sequence));
+        let shared = SharedInput::new(sequence.clone());
+        let [input, output, candidate] = gates.map(|gate| gate.over(&shared));
         let forget = (!self.input_forget).then(|| {
             let gate = self.forget_gate.as_ref();
             gate.expect("Lstm: without `input_forget`, it needs a `forget_gate`")
-                .over(sequence)
+                .over(&shared)
         });
         let (outputs, hidden) = unroll(sequence, is_reversed, hidden, |step, hidden| {
+            let hidden = SharedInput::new(hidden);
             let admitted = self.gate_activation.forward(input.sum(step, &hidden));
             let kept = match &forget {
                 Some(forget) => self.gate_activation.forward(forget.sum(step, &hidden)),

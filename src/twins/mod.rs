@@ -19,14 +19,16 @@
 //! ```
 
 /// Converts Burn's module field by field. `each` names fields that hold several modules, or none.
+/// `then` is a method that finishes the twin.
 macro_rules! twin_of {
-    ($float:ty => $twin:ty: $($field:ident),+ $(; each $many:ident)?) => {
+    ($float:ty => $twin:ty: $($field:ident),+ $(; each $many:ident)? $(=> then $finish:ident)?) => {
         impl From<$float> for $twin {
             fn from(float: $float) -> Self {
                 Self {
                     $($field: float.$field.into(),)+
                     $($many: super::Twinned::twinned(float.$many),)?
                 }
+                $(.$finish())?
             }
         }
     };
@@ -53,6 +55,8 @@ mod peft;
 mod plan;
 mod pointwise;
 mod rnn;
+mod siblings;
+mod slot;
 mod tensors;
 mod thaw;
 pub(crate) mod waiting;
@@ -81,6 +85,7 @@ pub use peft::Peft;
 pub use plan::Plan;
 pub use pointwise::{Gelu, RmsNorm};
 pub use rnn::{BiRnn, Rnn};
+pub use siblings::share_input;
 pub use thaw::thaw;
 pub use waiting::mark_loaded;
 

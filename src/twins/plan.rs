@@ -4,7 +4,7 @@ use burn::module::{Module, ParamGroup};
 
 use super::layer::{Form, Layer, Layers, Mode, field_path, layers_of};
 use super::tensors::floats_of;
-use super::waiting;
+use super::{siblings, waiting};
 use crate::compat::with_layers;
 use crate::nn::Rounded;
 use crate::{BackwardPrecision, Error, LinearPrecision, Result};
@@ -82,7 +82,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Sets the precisions, and drops the float weights of the integer layers.
+    /// Sets the precisions, and drops the float weights of the integer layers. Those that
+    /// [share an input](super::share_input) are rounded together, so their outputs change by about a rounding error.
     ///
     /// It is also an error if such a layer has no weights yet while others have, as a new head has none after a load.
     pub fn freeze(&self, model: &mut impl Module) -> Result<()> {
@@ -96,9 +97,13 @@ impl Plan {
             if is_loaded && new.contains(path) {
                 return Err(waiting::would_freeze(path, "give it `None`"));
             }
-            Form::frozen(&weights)
+            Ok(Form::Floats(weights, Mode::Rounded))
         })?;
+        siblings::round_together(&layers)?;
         for (path, layer) in &mut layers {
+            if let Form::Floats(weights, Mode::Rounded) = &*layer.form {
+                *layer.form = Form::frozen(weights)?;
+            }
             layer.is_random = new.contains(&field_path(path, "weight"));
         }
         *model = with_layers(model, layers);
@@ -132,7 +137,7 @@ impl Plan {
         let mut layers = layers_of(model)?;
         let precisions = self.precisions(model, &layers)?;
         for ((path, layer), precision) in layers.iter_mut().zip(precisions) {
-            layer.form = match (layer.form.clone(), precision) {
+            *layer.form = match (Form::clone(&layer.form), precision) {
                 (Form::Floats(weights, _), None) => Form::Floats(weights, Mode::Exact),
                 (Form::Floats(weights, _), Some(precision)) => {
                     let backward = self.backward.unwrap_or(weights.backward());
@@ -188,7 +193,7 @@ impl Plan {
             return Err(Error::setting("plan", reason));
         }
         for (((_, layer), path), &precision) in layers.iter().zip(&paths).zip(&precisions) {
-            if matches!(layer.form, Form::Frozen(..)) && layer.precision() != precision {
+            if matches!(*layer.form, Form::Frozen(..)) && layer.precision() != precision {
                 return Err(Error::parameter(
                     path,
                     "is frozen, so its precision cannot change before a `thaw`",

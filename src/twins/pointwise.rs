@@ -6,6 +6,7 @@ use burn::tensor::Tensor;
 
 use super::Linear;
 use crate::layout::Curve;
+use crate::ops::SharedInput;
 use crate::ops::transformer::{Activation, normalise_rms};
 
 /// The twin of [`nn::Gelu`].
@@ -27,7 +28,9 @@ impl Gelu {
     /// Of what `layer` makes of `input`. A frozen layer then activates its outputs while they are in the cache.
     #[track_caller]
     pub fn after<const D: usize>(&self, layer: &Linear, input: Tensor<D>) -> Tensor<D> {
-        layer.0.forward_into(input, self.activation())
+        layer
+            .0
+            .forward_into(&SharedInput::new(input), self.activation())
     }
 
     fn activation<const D: usize>(&self) -> Activation<D> {

@@ -5,6 +5,7 @@ use burn::tensor::Tensor;
 
 use super::GateController;
 use super::gates::{batch_first, clipped, direction, joined, unroll, zero_state};
+use crate::ops::SharedInput;
 
 /// The twin of [`nn::Rnn`].
 #[derive(Module, Debug)]
@@ -41,10 +42,11 @@ impl Rnn {
         state: Option<Tensor<2>>,
     ) -> (Tensor<3>, Tensor<2>) {
         let hidden = state.unwrap_or_else(|| zero_state(sequence, self.d_hidden));
-        let gate = self.gate.over(sequence);
+        let gate = self.gate.over(&SharedInput::new(sequence.clone()));
         unroll(sequence, is_reversed, hidden, |step, hidden| {
             clipped(
-                self.hidden_activation.forward(gate.sum(step, &hidden)),
+                self.hidden_activation
+                    .forward(gate.sum(step, &SharedInput::new(hidden))),
                 self.clip,
             )
         })

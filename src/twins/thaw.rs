@@ -29,7 +29,7 @@ use crate::nn::Rounded;
 pub fn thaw(model: &mut impl Module, dtype: FloatDType) -> Result<()> {
     let mut layers = layers_of(model)?;
     for (_, layer) in &mut layers {
-        if let Form::Frozen(frozen, _) = &layer.form {
+        if let Form::Frozen(frozen, _) = &*layer.form {
             let mut floats = frozen.to_floats(layer.is_table, dtype.into());
             if layer.is_column_major {
                 floats.weight = floats
@@ -41,7 +41,7 @@ pub fn thaw(model: &mut impl Module, dtype: FloatDType) -> Result<()> {
             if layer.context.is_autodiff() {
                 floats = floats.train();
             }
-            layer.form = Form::Floats(
+            *layer.form = Form::Floats(
                 floats.set_require_grad(layer.adapter.is_none()),
                 Mode::Exact,
             );

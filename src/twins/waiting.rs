@@ -15,11 +15,11 @@ pub(super) fn is_new(layer: &Layer) -> bool {
 pub(super) fn is_loaded(layers: &Layers) -> bool {
     let mut layers = layers.iter().map(|(_, layer)| layer);
     let waits = layers.clone().any(is_awaited);
-    layers.any(|layer| !is_new(layer) && (!waits || matches!(layer.form, Form::Frozen(..))))
+    layers.any(|layer| !is_new(layer) && (!waits || matches!(*layer.form, Form::Frozen(..))))
 }
 
 fn is_awaited(layer: &Layer) -> bool {
-    matches!(layer.form, Form::Floats(_, Mode::Awaited))
+    matches!(*layer.form, Form::Floats(_, Mode::Awaited))
 }
 
 /// A layer that the load has passed over, such as a new head, must not take a broadcast or a checkpoint for
@@ -111,7 +111,7 @@ pub fn mark_loaded(model: &mut impl Module, group: &ParamGroup) -> Result<()> {
     }
     for (_, layer) in &mut layers {
         layer.stop_waiting();
-        if let Form::Floats(weights, _) = &layer.form {
+        if let Form::Floats(weights, _) = &*layer.form {
             // What stays lazy would count as random again after the next mapper.
             weights.valid();
         }

@@ -1,4 +1,4 @@
-//! What a step asks of a GPU: kernel launches, waits and uploads of tables.
+//! What a step or a model asks of a GPU: kernel launches, waits and uploads of tables.
 
 #![cfg(all(unix, feature = "flex", feature = "wgpu"))]
 
@@ -7,13 +7,19 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use burn::module::Param;
+use burn::nn::transformer::{TransformerDecoderConfig, TransformerEncoderConfig};
+use burn::nn::{self, attention::CrossAttentionConfig};
 use burn::optim::GradientsParams;
 use burn::prelude::*;
+use burn_compress::twins::{
+    CrossAttention, Gru, Lstm, Plan, SwiGlu, TransformerDecoder, TransformerDecoderInput,
+    TransformerEncoder, TransformerEncoderInput,
+};
 use burn_compress::{CommError, Communicator, CompressedOptimizerConfig, Worker};
 use cubecl::logging::{LaunchObservation, LaunchObserver};
 
 use crate::process::cast;
-use crate::support::sgd;
+use crate::support::{filled, sgd};
 
 /// The counts depend on the ratio of tensors to buckets alone. So 100 million values, and the default
 /// bucket, are this many times smaller here.
@@ -152,6 +158,60 @@ fn a_step_takes_few_launches_and_waits() {
                 "{codec}: {events:#?}"
             );
         }
+    });
+    cast.succeed(&[], "count");
+}
+
+#[test]
+fn frozen_twins_round_a_shared_input_once() {
+    fn roundings<M: Module>(model: M, run: impl Fn(&M) -> Tensor<3>) -> usize {
+        let mut model = filled(model);
+        Plan::default().freeze(&mut model).unwrap();
+        // A model that comes from a file must find its equal terms again.
+        let model = model.clone().load_record(model.into_record());
+        model.devices()[0].sync().unwrap();
+        EVENTS.lock().unwrap().clear();
+        run(&model).into_data();
+        let events = std::mem::take(&mut *EVENTS.lock().unwrap());
+        let is_rounding = |event: &str| event.to_lowercase().replace('_', "").contains("encoderow");
+        events
+            .iter()
+            .filter(|(event, _)| is_rounding(event))
+            .map(|(_, count)| count)
+            .sum()
+    }
+    let cast = cast!(|_| {
+        let _observation = LaunchObservation::new(Arc::new(Counter));
+        let device = &Device::wgpu(Default::default());
+        let x = || Tensor::<3>::ones([1, 2, 64], device);
+        let counts = [
+            roundings(
+                SwiGlu::from(nn::SwiGluConfig::new(64, 64).init(device)),
+                |model| model.forward(x()),
+            ),
+            roundings(
+                TransformerEncoder::from(TransformerEncoderConfig::new(64, 64, 2, 1).init(device)),
+                |model| model.forward(TransformerEncoderInput::new(x())),
+            ),
+            roundings(
+                TransformerDecoder::from(TransformerDecoderConfig::new(64, 64, 2, 1).init(device)),
+                |model| model.forward(TransformerDecoderInput::new(x(), x())),
+            ),
+            roundings(
+                CrossAttention::new(&CrossAttentionConfig::new(64, 64, 2, 2, 32), device),
+                |model| model.forward(x(), x(), None),
+            ),
+            roundings(
+                Lstm::from(nn::LstmConfig::new(64, 64, true).init(device)),
+                |model| model.forward(x(), None).0,
+            ),
+            roundings(
+                Gru::from(nn::GruConfig::new(64, 64, true).init(device)),
+                |model| model.forward(x(), None),
+            ),
+        ];
+        // They have 2, 6, 10, 4, 12 and 9 products.
+        assert_eq!(counts, [1, 4, 7, 3, 3, 3]);
     });
     cast.succeed(&[], "count");
 }

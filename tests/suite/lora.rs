@@ -12,8 +12,8 @@ use burn_compress::twins::{Embedding, Linear, Plan, add_lora, load_frozen, thaw}
 use burn_compress::{QuantizedLinear, run_threads};
 
 use crate::block_reference::{assert_within, distance, tensors_of};
-use crate::plans::{MIXED, Model, Shift, frozen};
-use crate::support::{adam, assert_mentions, fixture, random, small_config, tensor, values};
+use crate::plans::{MIXED, Model, frozen};
+use crate::support::{Shift, adam, assert_mentions, fixture, random, small_config, tensor, values};
 
 on_every_backend!(adapters_get_burns_gradients_and_merge);
 

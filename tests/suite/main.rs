@@ -93,6 +93,7 @@ mod scaling;
 mod seeds;
 mod settings;
 mod sharding;
+mod siblings;
 mod signs;
 mod skipping;
 mod sparse_training;

@@ -11,8 +11,8 @@ use burn::store::{BurnpackStore, ModuleSnapshot};
 use burn_compress::run_threads;
 use burn_compress::twins::{Linear, Peft, Plan, add_lora, add_lora_with, mark_loaded};
 
-use crate::plans::{Model, Shift, frozen, mixed};
-use crate::support::{adam, assert_mentions, small_config, values};
+use crate::plans::{Model, frozen, mixed};
+use crate::support::{Shift, adam, assert_mentions, small_config, values};
 
 #[derive(Module, Debug)]
 pub struct Headed {

@@ -16,7 +16,7 @@ use burn_compress::LinearPrecision::{self, Int4Blocks, Int8, Int8Blocks, Int8Wei
 use burn_compress::twins::{Embedding, Linear, Plan, add_lora, load_frozen};
 
 use crate::block_reference::{assert_within, distance, tensors_of};
-use crate::support::{assert_mentions, fixture, random, tensor, values};
+use crate::support::{Shift, assert_mentions, fixture, random, tensor, values};
 
 #[derive(Module, Debug)]
 pub struct Model {
@@ -302,13 +302,6 @@ fn the_report_has_each_layers_own_error_and_the_worst_first() {
     assert_eq!(seen, model.output());
     assert_eq!(errors.len(), 1);
     assert!((errors[0].error / distance(&rounded, &run(&model)) - 1.0).abs() < 1e-3);
-}
-
-pub struct Shift;
-impl burn::module::ModuleMapper for Shift {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        param.map(|values| values + 0.3)
-    }
 }
 
 /// In a process of its own, so that the heap holds nothing else.

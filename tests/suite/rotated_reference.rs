@@ -9,8 +9,8 @@ pub struct Stored {
     codes: Vec<Vec<f64>>,
     scales: Vec<f64>,
     parts: Vec<f64>,
-    direction: Vec<f64>,
-    spreads: Vec<f64>,
+    pub direction: Vec<f64>,
+    pub spreads: Vec<f64>,
     pub is_masked: bool,
 }
 

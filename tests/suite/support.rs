@@ -313,3 +313,10 @@ pub fn filled<M: Module>(model: M) -> M {
     }
     model.map(&mut Filler(0, false))
 }
+
+pub struct Shift;
+impl ModuleMapper for Shift {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.map(|values| values + 0.3)
+    }
+}

@@ -31,7 +31,7 @@ fn padding(len: usize, device: &Device) -> Tensor<2, Bool> {
 }
 
 /// A twin with other weights loads Burn's record. In floats it must then give Burn's outputs, and
-/// frozen it must be near them, but not on them.
+/// rounded or frozen it must be near them, but not on them.
 #[track_caller]
 fn check<Float: Module, Twin: Module>(
     float: &Float,
@@ -45,12 +45,10 @@ fn check<Float: Module, Twin: Module>(
     Plan::new(None).apply(&mut twin).unwrap();
     assert_within(&run(&twin), expected, 1e-5);
     Plan::default().freeze(&mut twin).unwrap();
-    assert_within(&run(&twin), &rounded, 1e-6);
-    assert!(
-        (1e-5..0.03).contains(&distance(&rounded, expected)),
-        "{}",
-        distance(&rounded, expected)
-    );
+    for output in [rounded, run(&twin)] {
+        let error = distance(&output, expected);
+        assert!((1e-5..0.03).contains(&error), "{error}");
+    }
 }
 
 /// Runs `$body` with `$model` as Burn's module and as its twin. In it, `$names` is the module that

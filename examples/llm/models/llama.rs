@@ -8,7 +8,7 @@ use burn::module::ParamGroup;
 use burn::nn::{EmbeddingConfig, LinearConfig, RmsNormConfig, SwiGluConfig};
 use burn::prelude::*;
 use burn_compress::LinearPrecision::{Int4Blocks, Int8Rotated};
-use burn_compress::twins::{Embedding, Linear, Plan, RmsNorm, RotaryHalves, SwiGlu};
+use burn_compress::twins::{Embedding, Linear, Plan, RmsNorm, RotaryHalves, SwiGlu, share_input};
 use serde::Deserialize;
 
 use super::attention::{Cache, into_heads};
@@ -123,7 +123,7 @@ impl LlamaConfig {
                 .init(device)
                 .into()
         };
-        let layer = |_| Layer {
+        let layer = || Layer {
             input_layernorm: norm(),
             q_proj: linear(width, heads * head_width, self.attention_bias),
             k_proj: linear(width, shared_heads * head_width, self.attention_bias),
@@ -136,9 +136,13 @@ impl LlamaConfig {
                 .into(),
             down_proj: linear(self.intermediate_size, width, self.mlp_bias),
         };
+        let mut layers = Vec::from_iter((0..self.num_hidden_layers).map(|_| layer()));
+        for layer in &mut layers {
+            share_input([&mut layer.q_proj, &mut layer.k_proj, &mut layer.v_proj]);
+        }
         Ok(Llama {
             embed_tokens: EmbeddingConfig::new(vocabulary, width).init(device).into(),
-            layers: (0..self.num_hidden_layers).map(layer).collect(),
+            layers,
             norm: norm(),
             lm_head: (!self.tie_word_embeddings).then(|| linear(width, vocabulary, false)),
             frequencies: self.frequencies(head_width),
@@ -201,8 +205,9 @@ impl Llama {
         let mut x = self.embed_tokens.forward(ids);
         for (layer, cache) in self.layers.iter().zip(cache.layers(self.layers.len())) {
             let input = layer.input_layernorm.forward(x.clone());
-            let [queries, keys, values] = [&layer.q_proj, &layer.k_proj, &layer.v_proj]
-                .map(|projection| into_heads(projection.forward(input.clone()), width));
+            let projected =
+                Linear::forward_all([&layer.q_proj, &layer.k_proj, &layer.v_proj], input);
+            let [queries, keys, values] = projected.map(|all| into_heads(all, width));
             let context = cache.attend(rotary.apply(queries), rotary.apply(keys), values);
             x = layer.o_proj.forward(context) + x;
             let hidden = layer

@@ -61,6 +61,30 @@ pub(crate) trait RotatedOps: Backend {
         bias: FloatTensor<Self>,
     ) -> FloatTensor<Self>;
 
+    /// The first half of that: each row's words, its scale, and its product with the direction. The scales
+    /// have the input's shape, with 1 as its last dimension.
+    #[fusion(meta = |input, _| rounded(input))]
+    fn round_input(
+        input: FloatTensor<Self>,
+        terms: FloatTensor<Self>,
+    ) -> (IntTensor<Self>, FloatTensor<Self>, FloatTensor<Self>);
+
+    /// The second half, for any weights that have that direction and those spreads.
+    #[fusion(dtype = row_scales, shape = {
+        let (mut shape, last) = (row_scales.clone(), row_scales.num_dims() - 1);
+        shape[last] = scales.num_elements();
+        shape
+    })]
+    fn multiply_rounded(
+        words: IntTensor<Self>,
+        row_scales: FloatTensor<Self>,
+        offsets: FloatTensor<Self>,
+        packed: IntTensor<Self>,
+        scales: FloatTensor<Self>,
+        terms: FloatTensor<Self>,
+        bias: FloatTensor<Self>,
+    ) -> FloatTensor<Self>;
+
     /// A row of weights for each of `wanted`, which are flat i32. The codes of masked weights are not rotated.
     #[fusion(meta = |wanted, _, scales, terms, _| decoded(wanted, scales, terms))]
     fn decode_rotated(
@@ -96,6 +120,18 @@ fn encoded(matrix: &TensorSpec) -> (TensorSpec, TensorSpec) {
     (
         flat(lines * Rotation { len }.row_words(), DType::I32),
         flat(lines, DType::F32),
+    )
+}
+
+#[cfg(feature = "_cube")]
+fn rounded(input: &TensorSpec) -> (TensorSpec, TensorSpec, TensorSpec) {
+    let (mut shape, last) = (input.shape.clone(), input.shape.num_dims() - 1);
+    let len = std::mem::replace(&mut shape[last], 1);
+    let rows = shape.num_elements();
+    (
+        flat(rows * Rotation { len }.row_words(), DType::I32),
+        TensorSpec::new(shape, DType::F32),
+        flat(rows, DType::F32),
     )
 }
 

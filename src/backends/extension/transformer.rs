@@ -27,9 +27,15 @@ pub(crate) trait TransformerOps: Backend {
         curve: Curve,
     ) -> FloatTensor<Self>;
 
-    /// The same with a [`gate`](Self::gate).
+    /// [`multiply_rounded`](super::RotatedOps::multiply_rounded), and then [`gate`](Self::gate).
+    #[allow(
+        clippy::too_many_arguments,
+        reason = "an op takes each tensor by itself"
+    )]
     fn multiply_and_gate(
-        input: FloatTensor<Self>,
+        words: IntTensor<Self>,
+        row_scales: FloatTensor<Self>,
+        offsets: FloatTensor<Self>,
         packed: IntTensor<Self>,
         scales: FloatTensor<Self>,
         terms: FloatTensor<Self>,

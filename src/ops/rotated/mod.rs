@@ -2,7 +2,10 @@
 
 mod backward;
 mod masked;
+mod shared;
+mod together;
 mod weights;
 
 pub(crate) use backward::{TransposedWeights, weight_product};
+pub(crate) use shared::SharedInput;
 pub(crate) use weights::RotatedWeights;

@@ -1,3 +1,4 @@
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::RangeFrom;
 
 use burn::backend::{Dispatch, DispatchTensor};
@@ -22,6 +23,8 @@ pub(crate) struct RotatedWeights {
     rotation: Rotation,
     /// [Masked](masked) weights are not rotated, and of their terms only the spreads are not zero.
     is_masked: bool,
+    /// A hash of the direction and the spreads, if the host has seen them. Weights with equal keys round an input alike.
+    input_key: Option<u64>,
 }
 
 impl RotatedWeights {
@@ -61,16 +64,24 @@ impl RotatedWeights {
     }
 
     fn rotated(matrix: Tensor<2>) -> Self {
+        let terms = Dispatch::weight_terms(matrix.clone().into_dispatch());
+        Self::under(Tensor::from_dispatch(terms), matrix)
+    }
+
+    /// Rounds what `terms` leave of `matrix`.
+    pub(super) fn under(terms: Tensor<1>, matrix: Tensor<2>) -> Self {
         let ([len, channels], matrix) = (matrix.dims(), matrix.into_dispatch());
-        let (rotation, terms) = (Rotation { len }, Dispatch::weight_terms(matrix.clone()));
-        let (packed, scales) = Dispatch::pack_rotated_weights(matrix, terms.clone());
+        let rotation = Rotation { len };
+        let (packed, scales) =
+            Dispatch::pack_rotated_weights(matrix, terms.clone().into_dispatch());
         let (packed, scales) = (Tensor::from_dispatch(packed), Tensor::from_dispatch(scales));
         let dims = [rotation.padded_len(), channels];
         Self {
             codes: PackedWeights::unbiased(packed, scales, dims, Width::I8, Precision::F32),
-            terms: Tensor::from_dispatch(terms),
+            terms,
             rotation,
             is_masked: false,
+            input_key: None,
         }
     }
 
@@ -84,6 +95,7 @@ impl RotatedWeights {
             terms: Tensor::cat(vec![zeros, spreads], 0),
             rotation,
             is_masked: true,
+            input_key: None,
         })
     }
 
@@ -95,6 +107,7 @@ impl RotatedWeights {
             terms: Tensor::zeros([channels + 2 * len], (device, DType::F32)),
             rotation,
             is_masked: false,
+            input_key: None,
         })
     }
 
@@ -138,11 +151,18 @@ impl RotatedWeights {
         let is_masked = spreads.iter().all(|spread| spread.is_negative());
         spreads.iter_mut().for_each(|spread| *spread &= i32::MAX);
         let bytes = bytemuck::cast_slice(&bits).to_vec();
+        let of_inputs = &bits[self.dims()[1]..];
         Self {
             terms: upload(bytes, DType::F32, &self.codes.device()),
             is_masked,
+            input_key: (!is_masked)
+                .then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(of_inputs)),
             ..self
         }
+    }
+
+    pub(super) fn input_key(&self) -> Option<u64> {
+        self.input_key
     }
 
     fn spreads(&self) -> Tensor<1> {

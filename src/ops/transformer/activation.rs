@@ -8,10 +8,10 @@ use burn::tensor::activation::{gelu, gelu_approximate, silu};
 #[cfg(feature = "flex")]
 use super::has_kernels;
 #[cfg(feature = "flex")]
-use crate::backends::TransformerOps;
+use crate::backends::{RotatedOps, TransformerOps};
 use crate::layout::Curve;
 #[cfg(feature = "flex")]
-use crate::ops::RotatedWeights;
+use crate::ops::{RotatedWeights, SharedInput};
 
 pub(crate) struct Activation<const D: usize> {
     pub curve: Curve,
@@ -48,22 +48,31 @@ impl<const D: usize> Activation<D> {
 
     /// Of the product of `input` and `weights`, if one kernel can do both.
     #[cfg(feature = "flex")]
-    pub fn of_product(&self, input: &Tensor<D>, weights: &RotatedWeights) -> Option<Tensor<D>> {
-        let (mut dims, [len, channels]) = (input.dims(), weights.dims());
+    pub fn of_product(
+        &self,
+        input: &SharedInput<D>,
+        weights: &RotatedWeights,
+    ) -> Option<Tensor<D>> {
+        let (mut dims, [len, channels]) = (input.floats().dims(), weights.dims());
         let fits =
             std::mem::replace(&mut dims[D - 1], channels) == len && self.has_kernel_for(dims);
-        if !(fits && has_kernels(input) && has_kernels(&weights.packed().bias())) {
+        if !(fits && has_kernels(input.floats()) && has_kernels(&weights.packed().bias())) {
             return None;
         }
-        let (input, [packed, scales, terms, bias]) =
-            (input.clone().into_dispatch(), weights.dispatched());
+        let [packed, scales, terms, bias] = weights.dispatched();
+        let floats = input.floats().clone().into_dispatch();
         Some(Tensor::from_dispatch(
             match self.factors.clone().map(Tensor::into_dispatch) {
-                Some(factors) => Dispatch::multiply_and_gate(
-                    input, packed, scales, terms, bias, factors, self.curve,
-                ),
+                Some(factors) => {
+                    let [words, row_scales, offsets] = (input.rounded_for(weights))
+                        .unwrap_or_else(|| Dispatch::round_input(floats, terms.clone()).into());
+                    Dispatch::multiply_and_gate(
+                        words, row_scales, offsets, packed, scales, terms, bias, factors,
+                        self.curve,
+                    )
+                }
                 None => {
-                    Dispatch::multiply_and_activate(input, packed, scales, terms, bias, self.curve)
+                    Dispatch::multiply_and_activate(floats, packed, scales, terms, bias, self.curve)
                 }
             },
         ))

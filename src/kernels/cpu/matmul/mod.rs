@@ -15,6 +15,7 @@ mod winograd;
 mod x86;
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use fearless_simd::{Level, dispatch};
 use num_traits::AsPrimitive;
@@ -40,6 +41,18 @@ pub(crate) struct Codes<'a, T> {
     pub sums: &'a [i32],
 }
 
+impl<T> Codes<'_, T> {
+    pub(super) fn select(self, rows: Range<usize>) -> Self {
+        let row_words = self.words.len() / self.scales.len();
+        Self {
+            words: &self.words[rows.start * row_words..rows.end * row_words],
+            scales: &self.scales[rows.clone()],
+            offsets: self.offsets.get(rows.clone()).unwrap_or_default(),
+            sums: self.sums.get(rows).unwrap_or_default(),
+        }
+    }
+}
+
 pub(crate) fn multiply_codes<T: Real>(
     cpu: Cpu,
     codes: Codes<T>,
@@ -50,15 +63,8 @@ where
     i32: AsPrimitive<T>,
     i64: AsPrimitive<T>,
 {
-    let row_words = codes.words.len() / codes.scales.len();
     in_blocks(Cuts::wide(codes.scales.len(), weights), |block| {
-        let rows = block.rows.clone();
-        let own = Codes {
-            words: &codes.words[rows.start * row_words..rows.end * row_words],
-            scales: &codes.scales[rows.clone()],
-            offsets: codes.offsets.get(rows.clone()).unwrap_or_default(),
-            sums: codes.sums.get(rows).unwrap_or_default(),
-        };
+        let own = codes.select(block.rows.clone());
         multiply_block(cpu, block, own, weights, product)
     })
 }

@@ -15,7 +15,7 @@ mod zeros;
 
 use fearless_simd::Level;
 
-pub(crate) use self::product::{Activation, multiply};
+pub(crate) use self::product::{Activation, multiply, multiply_rounded};
 use self::rows::Rows;
 pub(crate) use self::rows::decode;
 pub(crate) use self::strip::Matrix;
@@ -25,7 +25,7 @@ use super::panels::{self, Panels};
 use crate::layout::{WeightTerms, Width};
 
 /// Rounds a layer's input, whose rows have a value for each spread.
-fn encode_input(level: Level, values: &[f32], terms: WeightTerms) -> Rows {
+pub(crate) fn encode_input(level: Level, values: &[f32], terms: WeightTerms) -> Rows {
     rows::encode(level, values, terms.spreads, Some(terms.direction))
 }
 

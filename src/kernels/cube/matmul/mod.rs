@@ -15,6 +15,7 @@ use self::operands::FEW_ROWS;
 pub(super) use self::operands::Operands;
 use self::sums::Terms;
 use super::launch::{cube_units, zeros};
+use super::rotated::{self, Role};
 use crate::layout::{Precision, Product};
 
 /// Maps the last dimension of `input` to the channels. `weights` are the words, scales and bias.
@@ -30,15 +31,22 @@ pub(crate) fn multiply(
     )
 }
 
-/// The same for rotated weights.
-pub(crate) fn multiply_rotated(
-    input: CubeTensor,
+/// Rotates and encodes the rows of `input`. Returns their words, their scales and their offsets.
+pub(crate) fn round_input(input: CubeTensor, terms: CubeTensor) -> [CubeTensor; 3] {
+    let shape = input.meta.shape().clone();
+    let [words, scales, offsets] = rotated::encode(input, terms, Role::Input);
+    [words, in_rows_of(shape, 1, scales), offsets]
+}
+
+/// Multiplies those with rotated weights.
+pub(crate) fn multiply_rounded(
+    rows: [CubeTensor; 3],
     weights: [CubeTensor; 3],
     terms: CubeTensor,
 ) -> CubeTensor {
     output_of(
-        input.meta.shape().clone(),
-        Operands::rotated(input, weights, terms),
+        rows[1].meta.shape().clone(),
+        Operands::rotated(rows, weights, terms),
     )
 }
 
@@ -53,17 +61,21 @@ pub(crate) fn multiply_encoded(
 }
 
 /// The output has `shape`, but with the channels as its last dimension.
-fn output_of(mut shape: Shape, operands: Operands) -> CubeTensor {
+fn output_of(shape: Shape, operands: Operands) -> CubeTensor {
     launch(&operands);
+    in_rows_of(shape, operands.channels, operands.output)
+}
+
+/// Gives flat `values` that shape, but with `len` as its last dimension.
+fn in_rows_of(mut shape: Shape, len: usize, values: CubeTensor) -> CubeTensor {
     let last = shape.num_dims() - 1;
-    shape[last] = operands.channels;
-    let output = operands.output;
+    shape[last] = len;
     CubeTensor::new_contiguous(
-        output.client,
-        output.device,
+        values.client,
+        values.device,
         shape,
-        output.handle,
-        output.dtype,
+        values.handle,
+        values.dtype,
     )
 }
 

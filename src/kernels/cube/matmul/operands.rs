@@ -7,7 +7,6 @@ use cubecl::prelude::*;
 
 use super::sums::{Finish, Terms};
 use crate::kernels::cube::launch::{Grid, allocate, buffer};
-use crate::kernels::cube::rotated::{self, Role};
 use crate::kernels::cube::symmetric::encode_rows;
 use crate::layout::{Precision, Product, Width};
 
@@ -53,10 +52,9 @@ impl Operands {
         Self::of_encoded([input, row_scales], weights, product)
     }
 
-    /// Rotates and encodes the input.
-    pub fn rotated(input: CubeTensor, weights: [CubeTensor; 3], terms: CubeTensor) -> Self {
-        let terms = into_contiguous(terms);
-        let [words, row_scales, offsets] = rotated::encode(input, terms.clone(), Role::Input);
+    /// `rows` are what [`round_input`](super::round_input) returns.
+    pub fn rotated(rows: [CubeTensor; 3], weights: [CubeTensor; 3], terms: CubeTensor) -> Self {
+        let ([words, row_scales, offsets], terms) = (rows, into_contiguous(terms));
         let mut operands = Self::of_encoded([words, row_scales], weights, Product::INT8);
         // The parts are the first of the terms.
         (operands.offsets, operands.parts, operands.finish.has_parts) = (offsets, terms, true);

@@ -238,7 +238,7 @@ impl<F: FnMut(&str)> Calls<'_, F> {
                 rotated::decode(self.tensor([3], DType::I32), weights, is_rotated);
             }
             matmul::launch_every_kernel(&Operands::rotated(
-                rows,
+                matmul::round_input(rows, terms.clone()),
                 [words, scales.clone(), scales],
                 terms,
             ));
