@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use burn::module::Module;
 
-use super::layer::{Form, Mode, field_path};
+use super::form::{Form, Mode};
+use super::layer::field_path;
 use super::meter::Meters;
 use super::{Plan, siblings};
 use crate::compat::with_layers;

@@ -8,7 +8,8 @@ use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Tensor};
 use burn_pack::Reader;
 
-use super::layer::{FLOAT_TYPE, Form, Mode, codes_name, field_path, float_type, layers_of};
+use super::form::{FLOAT_TYPE, Form, Mode, codes_name, float_type};
+use super::layer::{field_path, layers_of};
 use super::plan::check;
 use crate::compat::with_layers;
 use crate::model::walk::{Kind, Visit, walk};

@@ -1,26 +1,22 @@
-//! The weights of a linear layer or a table, in whichever form a plan has given them.
-
-use std::sync::Arc;
+//! A linear layer or a table, in whichever form a plan has given it.
 
 use burn::module::{Devices, LoraAdapter, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::{DType, Device, Int, Tensor};
+use burn::tensor::{Device, Int, Tensor};
 
 use super::adapter;
-use super::meter::Meters;
-use super::siblings::Seat;
-use super::slot::Slot;
+use super::form::{FLOAT_TYPE, Form, Mode, default_type};
+use super::slot::{Seat, Slot};
 use crate::compat::{address_of, find_layers, is_column_major, register_layer, replacement_layer};
 use crate::nn::modules::{map_field, visit_field};
 use crate::nn::{Rounded, or_panic};
 use crate::ops::SharedInput;
 use crate::ops::flat::cast;
 use crate::ops::transformer::Activation;
-use crate::{Error, FrozenLinear, LinearPrecision, Result};
+use crate::{Error, LinearPrecision, Result};
 
 /// Where Burn's own LoRA keeps its adapter, so that each loads the other's.
 const WEIGHT: [&str; 2] = ["weight", "Struct:Linear"];
 const ADAPTER: [&str; 2] = ["lora", "Reparameterization"];
-pub(super) const FLOAT_TYPE: [&str; 2] = ["float_type_v1", "Struct:FrozenLinear"];
 
 #[derive(Clone, Debug)]
 pub(super) struct Layer {
@@ -37,64 +33,6 @@ pub(super) struct Layer {
     /// Whether the weights are lazy, or were drawn for want of a load. A mapper that gives them other
     /// values, as a loader or an optimizer does, ends that.
     pub is_random: bool,
-}
-
-#[derive(Clone, Debug)]
-#[allow(
-    clippy::large_enum_variant,
-    reason = "a layer has one, beside its weights"
-)]
-pub(super) enum Form {
-    Floats(Rounded, Mode),
-    /// A table has its float type with it, unless that is the default of its device.
-    Frozen(FrozenLinear, Option<FloatType>),
-}
-
-#[derive(Clone, Debug)]
-pub(super) enum Mode {
-    Exact,
-    Rounded,
-    /// The layer rounds, and freezes once a load has given it all its tensors.
-    Awaited,
-    /// The layer multiplies floats, and notes how far off the rounded result would be.
-    Measured(Arc<Meters>),
-}
-
-impl Form {
-    pub fn frozen(weights: &Rounded) -> Result<Self> {
-        let layer = weights
-            .frozen()?
-            .with_codes_name(codes_name(weights.precision()));
-        let (dtype, device) = (
-            weights.floats().weight.dtype(),
-            weights.floats().weight.lazy_device(),
-        );
-        let is_noted = weights.is_table() && dtype.is_float() && dtype != default_type(&device);
-        Ok(Self::Frozen(
-            layer,
-            is_noted.then(|| float_type(dtype, &device)),
-        ))
-    }
-}
-
-/// One zero of a frozen table's type. As a tensor, it is saved with its model, and a mapper can cast it.
-pub(super) type FloatType = Param<Tensor<1>>;
-
-pub(super) fn float_type(dtype: DType, device: &Device) -> FloatType {
-    let device = device.clone().without_autodiff();
-    Param::initialized(ParamId::new(), Tensor::zeros([1], (&device, dtype))).no_grad()
-}
-
-fn default_type(device: &Device) -> DType {
-    device.settings().float_dtype.into()
-}
-
-/// In a twin, the name of the codes tells every precision from the others.
-pub(super) fn codes_name(precision: LinearPrecision) -> &'static str {
-    match precision {
-        LinearPrecision::Int8Weights => "int8_weights_v1",
-        _ => precision.codes_name(),
-    }
 }
 
 /// Layers with their paths.
@@ -379,13 +317,7 @@ impl Module for Layer {
         if let Some(replacement) = replacement_layer() {
             return replacement;
         }
-        self = match self.form.waiting_floats() {
-            Some(floats) => Self {
-                form: Slot::filled(floats.map(mapper)),
-                ..self
-            },
-            None => self.map_form(mapper),
-        };
+        self = self.map_form(mapper);
         match self.seat {
             Some(seat) => self.form.arrive(seat, mapper),
             None => self.form = self.form.into_form().into(),
@@ -417,7 +349,7 @@ impl Layer {
             }
         };
         // A look at the weights would end the wait.
-        let waits = self.form.waiting_floats().is_some();
+        let waits = matches!(self.form, Slot::Filled(_));
         self.is_random =
             !waits && (self.float_weight()).is_some_and(|after| is_still_random(random, after));
         self

@@ -3,7 +3,8 @@ use std::collections::BTreeMap;
 use burn::module::{Lora, Module, ParamGroup, ParamId};
 use burn::tensor::{DType, Distribution, Tensor};
 
-use super::layer::{Form, Layer, Layers, field_path, layers_of};
+use super::form::Form;
+use super::layer::{Layer, Layers, field_path, layers_of};
 use super::tensors::{Found, floats_of};
 use super::{adapter, waiting};
 use crate::compat::{find_layers, with_layers};

@@ -43,6 +43,7 @@ mod encoder;
 mod errors;
 mod feed_forward;
 mod files;
+mod form;
 mod gates;
 mod gru;
 mod layer;

@@ -2,7 +2,8 @@ use std::collections::HashSet;
 
 use burn::module::{Module, ParamGroup};
 
-use super::layer::{Form, Layer, Layers, Mode, field_path, layers_of};
+use super::form::{Form, Mode};
+use super::layer::{Layer, Layers, field_path, layers_of};
 use super::tensors::floats_of;
 use super::{siblings, waiting};
 use crate::compat::with_layers;
@@ -111,18 +112,20 @@ impl Plan {
     }
 
     /// Makes each integer layer of a new model freeze as soon as a load has given it its floats. So
-    /// with Burn's `load_from`, the float model never exists. It can come in several files.
+    /// with Burn's `load_from`, the float model never exists. It can come in several files, though layers
+    /// [share an input](super::share_input) only with those that the same load fills.
     /// Load before anything else, since a layer that has drawn its weights keeps its floats.
     ///
     /// It is also an error if a layer has drawn its weights already.
     pub fn freeze_on_load(&self, model: &mut impl Module) -> Result<()> {
-        let layers = self.layers(model, |path, weights| {
+        let mut layers = self.layers(model, |path, weights| {
             if weights.floats().weight.is_initialized() {
                 let reason = "has its values already; call `freeze`, or start from a new model";
                 return Err(Error::parameter(path, reason));
             }
             Ok(Form::Floats(weights, Mode::Awaited))
         })?;
+        siblings::reseat(&mut layers);
         *model = with_layers(model, layers);
         Ok(())
     }

@@ -1,27 +1,21 @@
 //! Finds the layers that share an input, so that they freeze together.
 
 use std::collections::HashMap;
-use std::hash::Hash;
 
-use burn::module::ParamId;
+use burn::module::Module;
 
 use super::Linear;
-use super::layer::{Form, Layers, Mode};
+use super::form::{Form, Mode};
+use super::layer::Layers;
+use super::slot::Seat;
 use crate::Result;
 use crate::nn::Rounded;
-
-/// A layer's place among those that share its input. A clone has the same.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Seat {
-    pub group: ParamId,
-    index: usize,
-    count: usize,
-}
 
 /// Declares that `layers` always get the same input, as queries, keys and values do in self-attention.
 ///
 /// Call it before a [`Plan`](super::Plan) freezes them. At the default precision they are then rounded as one wide layer
 /// would be, so that [`Linear::forward_all`] rounds their input once. A layer that this would cost accuracy stays apart.
+/// A new call for a layer takes it out of its old group.
 /// The twins do this for their own layers, but a lone [`MultiHeadAttention`](super::MultiHeadAttention) cannot know its use.
 ///
 /// ```
@@ -40,53 +34,45 @@ pub(super) struct Seat {
 /// ```
 pub fn share_input<'a>(layers: impl IntoIterator<Item = &'a mut Linear>) {
     let layers = Vec::from_iter(layers);
-    let (group, count) = (ParamId::new(), layers.len());
-    for (index, layer) in layers.into_iter().enumerate() {
-        layer.0.seat = Some(Seat {
-            group,
-            index,
-            count,
-        });
+    for (seat, layer) in Seat::group_of(layers.len()).zip(layers) {
+        layer.0.seat = Some(seat);
     }
 }
 
-/// What the layers of each group have brought so far, in a walk over a model.
-pub(super) struct Gathering<Key, T>(HashMap<Key, Vec<Option<T>>>);
-
-impl<Key: Copy + Eq + Hash, T> Gathering<Key, T> {
-    pub fn new() -> Self {
-        Self(HashMap::new())
+/// The places of each group's layers, in order. A group may lack a layer that was replaced.
+fn groups_of(layers: &Layers) -> Vec<Vec<usize>> {
+    let (mut groups, mut seen) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
+    for (place, (_, layer)) in layers.iter().enumerate() {
+        let Some(seat) = layer.seat else { continue };
+        // A block that was cloned has the same seats again.
+        let copy = seen.entry((seat.group, seat.index)).or_insert(0);
+        groups.entry((seat.group, *copy)).or_default().push(place);
+        *copy += 1;
     }
+    groups.into_values().collect()
+}
 
-    /// The last of a group gets what all have brought.
-    pub fn arrive(&mut self, key: Key, seat: Seat, brought: T) -> Option<Vec<T>> {
-        // A seat that is taken shows a group of which a layer has been replaced, and which will never be whole.
-        let open = self
-            .0
-            .remove(&key)
-            .filter(|seats| seats[seat.index].is_none());
-        let mut seats = open.unwrap_or_else(|| (0..seat.count).map(|_| None).collect());
-        seats[seat.index] = Some(brought);
-        if seats.iter().all(Option::is_some) {
-            return seats.into_iter().collect();
+/// Makes each group whole and seats it in the model's order, so that a load can tell which of its layers is the last.
+pub(super) fn reseat(layers: &mut Layers) {
+    for group in groups_of(layers) {
+        for (seat, place) in Seat::group_of(group.len()).zip(group) {
+            layers[place].1.seat = Some(seat);
         }
-        self.0.insert(key, seats);
-        None
     }
 }
 
 /// Rounds each group's integer layers that still have their floats.
 pub(super) fn round_together(layers: &Layers) -> Result<()> {
-    let mut gathering = Gathering::new();
-    for (_, layer) in layers {
-        let Some(seat) = layer.seat else { continue };
-        let weights = match &*layer.form {
-            Form::Floats(_, Mode::Exact) | Form::Frozen(..) => None,
-            Form::Floats(weights, _) => Some(weights.clone()),
-        };
-        if let Some(group) = gathering.arrive(seat.group, seat, weights) {
-            Rounded::round_together(&Vec::from_iter(group.into_iter().flatten()))?;
-        }
+    let floats = |place: usize| match &*layers[place].1.form {
+        Form::Floats(_, Mode::Exact) | Form::Frozen(..) => None,
+        Form::Floats(weights, _) => Some(weights.clone()),
+    };
+    // Lazy weights are drawn in the model's order, so that a seed gives the same model whatever the groups are.
+    for weights in (0..layers.len()).filter_map(floats) {
+        weights.valid();
+    }
+    for group in groups_of(layers) {
+        Rounded::round_together(&Vec::from_iter(group.into_iter().filter_map(floats)))?;
     }
     Ok(())
 }

@@ -1,17 +1,37 @@
 //! Lets a layer that a load has filled wait for those that share its input.
 //!
 //! A mapper meets one layer at a time, and cannot go back. So such a layer leaves with a cell, which the last of its
-//! group fills. To all but a mapper it is frozen already, since a look at it freezes it by itself.
+//! group fills. If the mapper never gets that far, whatever next needs the layer freezes it by itself.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use burn::module::{ModuleMapper, ParamId};
 
-use super::layer::{Form, Mode};
-use super::siblings::{Gathering, Seat};
+use super::form::Form;
 use crate::nn::{Rounded, or_panic};
+
+/// A layer's place among those that share its input. A clone has the same.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Seat {
+    pub group: ParamId,
+    pub index: usize,
+    count: usize,
+}
+
+impl Seat {
+    /// The seats of a new group.
+    pub fn group_of(count: usize) -> impl Iterator<Item = Self> {
+        let group = ParamId::new();
+        (0..count).map(move |index| Self {
+            group,
+            index,
+            count,
+        })
+    }
+}
 
 #[derive(Clone, Debug)]
 #[allow(clippy::large_enum_variant, reason = "nearly all are settled")]
@@ -27,16 +47,11 @@ pub(super) struct Cell {
     frozen: OnceLock<Form>,
 }
 
-enum Arrival {
-    Filled(Weak<Cell>),
-    /// A later file may fill it.
-    Awaited,
-    Apart,
-}
+/// By group and mapper, since a thread that waits for Rayon may load a clone meanwhile.
+type Loads = HashMap<(ParamId, usize), Vec<Weak<Cell>>>;
 
 thread_local! {
-    /// By group and mapper, since a thread that waits for Rayon may load a clone meanwhile.
-    static LOADS: RefCell<Gathering<(ParamId, usize), Arrival>> = RefCell::new(Gathering::new());
+    static LOADS: RefCell<Loads> = RefCell::default();
 }
 
 impl Cell {
@@ -67,14 +82,6 @@ impl Slot {
         }))
     }
 
-    /// The floats of a layer that still waits for its group.
-    pub fn waiting_floats(&self) -> Option<Rounded> {
-        match self {
-            Self::Filled(cell) => cell.floats().clone(),
-            Self::Settled(_) => None,
-        }
-    }
-
     pub fn into_form(self) -> Form {
         match self {
             Self::Settled(form) => form,
@@ -82,23 +89,20 @@ impl Slot {
         }
     }
 
-    /// Every layer of a group calls this after it is mapped. The last freezes them, unless one is still awaited.
+    /// Each layer of a group calls this after it is mapped, in the order of their seats. The last freezes those that were filled.
     pub fn arrive(&self, seat: Seat, mapper: &impl ModuleMapper) {
-        let arrival = match self {
-            Self::Filled(cell) => Arrival::Filled(Arc::downgrade(cell)),
-            Self::Settled(Form::Floats(_, Mode::Awaited)) => Arrival::Awaited,
-            Self::Settled(_) => Arrival::Apart,
-        };
         let key = (seat.group, std::ptr::from_ref(mapper).addr());
-        let group = LOADS.with_borrow_mut(|loads| loads.arrive(key, seat, arrival));
-        let mut cells = Vec::new();
-        for arrival in group.into_iter().flatten() {
-            match arrival {
-                Arrival::Filled(cell) => cells.extend(cell.upgrade()),
-                Arrival::Awaited => return,
-                Arrival::Apart => {}
+        let group = LOADS.with_borrow_mut(|loads| {
+            if seat.index == 0 {
+                loads.remove(&key);
             }
-        }
+            if let Self::Filled(cell) = self {
+                loads.entry(key).or_default().push(Arc::downgrade(cell));
+            }
+            (seat.index + 1 == seat.count).then(|| loads.remove(&key))?
+        });
+        let Some(group) = group else { return };
+        let cells = Vec::from_iter(group.iter().filter_map(Weak::upgrade));
         let floats = Vec::from_iter(cells.iter().filter_map(|cell| cell.floats().clone()));
         or_panic("Plan", Rounded::round_together(&floats));
         cells.iter().for_each(|cell| _ = cell.frozen());

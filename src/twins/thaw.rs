@@ -1,7 +1,8 @@
 use burn::module::Module;
 use burn::tensor::{FloatDType, Tensor};
 
-use super::layer::{Form, Mode, layers_of};
+use super::form::{Form, Mode};
+use super::layer::layers_of;
 use crate::Result;
 use crate::compat::with_layers;
 use crate::nn::Rounded;

@@ -2,7 +2,8 @@
 
 use burn::module::{Module, ParamGroup};
 
-use super::layer::{Form, Layer, Layers, Mode, field_path, layers_of};
+use super::form::{Form, Mode};
+use super::layer::{Layer, Layers, field_path, layers_of};
 use crate::compat::{find_layers, with_layers};
 use crate::{Error, Result};
 

@@ -134,19 +134,58 @@ fn file_of(layers: &Three, keeps: impl Fn(usize) -> bool) -> SafetensorsStore {
 }
 
 #[test]
-fn a_load_gives_the_bits_of_a_freeze_however_its_files_are_cut() {
+fn a_load_freezes_together_the_layers_that_it_completes() {
     let floats = filled(new_layers());
-    let expected = frozen(floats.clone());
-    assert!(round_alike(&expected[0], &expected[2]));
-    check(24, proptest::array::uniform6(0..3usize), |file_of_tensor| {
-        let mut layers = awaiting();
+    assert!(round_alike(
+        &frozen(floats.clone())[0],
+        &frozen(floats.clone())[2]
+    ));
+    let draws = (proptest::array::uniform6(0..3usize), any::<bool>());
+    check(32, draws, |(file_of_tensor, looks)| {
+        let (mut layers, mut expected) = (awaiting(), floats.clone());
         for file in 0..3 {
             layers
                 .load_from(&mut file_of(&floats, |index| file_of_tensor[index] == file))
                 .unwrap();
+            if looks {
+                layers.num_params();
+            }
+            let completed = (expected.iter_mut().zip(file_of_tensor.chunks(2)))
+                .filter(|(_, files)| files[0].max(files[1]) == file);
+            share_input(completed.map(|(layer, _)| layer));
         }
-        assert_eq!(tensors_of(layers), tensors_of(expected.clone()));
+        assert_eq!(tensors_of(layers), tensors_of(frozen(expected)));
     });
+}
+
+#[test]
+fn cloned_blocks_and_those_with_a_replaced_layer_still_share() {
+    let blocks = || {
+        let (whole, mut broken) = (filled(new_layers()), filled(new_layers()));
+        broken[1] = filled(Linear::from(
+            LinearConfig::new(LEN, 33).init(&Device::default()),
+        ));
+        [whole.clone(), Module::map(whole, &mut Shift), broken]
+    };
+    let (mut expected, mut store) = (blocks(), SafetensorsStore::from_bytes(None));
+    expected.save_into(&mut store).unwrap();
+    Plan::default().freeze(&mut expected).unwrap();
+    for block in &expected {
+        assert!(round_alike(&block[0], &block[2]));
+    }
+    assert!(!round_alike(&expected[2][0], &expected[2][1]));
+
+    let mut loaded = [new_layers(), new_layers(), new_layers()];
+    loaded[2][1] = LinearConfig::new(LEN, 33).init(&Device::default()).into();
+    Plan::default().freeze_on_load(&mut loaded).unwrap();
+    let mut file = SafetensorsStore::from_bytes(Some(store.get_bytes().unwrap()));
+    loaded.load_from(&mut file).unwrap();
+    // A frozen record fits only if no layer is left in floats.
+    loaded
+        .clone()
+        .try_load_record(expected.clone().into_record())
+        .unwrap();
+    assert_eq!(tensors_of(loaded), tensors_of(expected));
 }
 
 #[test]
@@ -158,7 +197,7 @@ fn clones_that_load_in_turns_keep_their_own_weights() {
     for is_early in [true, false] {
         for (clone, floats) in clones.iter_mut().zip(&floats) {
             clone
-                .load_from(&mut file_of(floats, |index| (index >= 4) == is_early))
+                .load_from(&mut file_of(floats, |index| (index % 2 == 0) == is_early))
                 .unwrap();
         }
     }
@@ -229,6 +268,8 @@ enum Oddity {
     None,
     /// It has small weights for some inputs, which are as much larger.
     LargeInputs(f32),
+    /// It has weights this much smaller for one input, which is huge.
+    OneHugeInput(f32),
     /// It reads no eighth input, and those are huge.
     SkippedInputs,
     /// Its channels share a part of this size.
@@ -242,13 +283,14 @@ fn sharing_never_costs_a_layer_much_accuracy() {
     let oddity = prop_oneof![
         Just(Oddity::None),
         (2f32..200.0).prop_map(Oddity::LargeInputs),
+        (2f32..50.0).prop_map(Oddity::OneHugeInput),
         Just(Oddity::SkippedInputs),
         (0.1f32..30.0).prop_map(Oddity::CommonPart),
         Just(Oddity::Triangular),
     ];
     check(
-        40,
-        (oddity, 40..130usize, 0..1000u64),
+        60,
+        (oddity, 40..300usize, 0..1000u64),
         |(oddity, len, seed)| {
             let (mut floats, mut x) = (weights(len, seed), random::<f32>(32 * len, seed + 5));
             let common = random::<f32>(len, seed + 6);
@@ -256,6 +298,7 @@ fn sharing_never_costs_a_layer_much_accuracy() {
                 let (row, column) = (place / WIDTHS[2], place % WIDTHS[2]);
                 match oddity {
                     Oddity::LargeInputs(size) if row % 8 == 0 => *weight /= size,
+                    Oddity::OneHugeInput(size) if row == 7 => *weight /= size,
                     Oddity::SkippedInputs if row % 8 == 0 => *weight = 0.0,
                     Oddity::CommonPart(size) => *weight += size * common[row],
                     Oddity::Triangular if row < column => *weight = 0.0,
@@ -268,6 +311,9 @@ fn sharing_never_costs_a_layer_much_accuracy() {
                     Oddity::SkippedInputs => *value *= 1e3,
                     _ => {}
                 }
+            }
+            if let Oddity::OneHugeInput(_) = oddity {
+                x.chunks_mut(len).for_each(|row| row[7] = 300.0);
             }
             let (layers, x) = (
                 floats.each_ref().map(|own| layer_of(own, len, device)),
@@ -282,7 +328,12 @@ fn sharing_never_costs_a_layer_much_accuracy() {
                 let [.., last] = Linear::forward_all(layers.each_ref(), x.clone());
                 distance(&values::<f32, 2>(last), &exact)
             });
-            assert!(joint < 1.5 * own, "{joint} against {own}");
+            let most = if matches!(oddity, Oddity::OneHugeInput(_)) {
+                2.5
+            } else {
+                1.5
+            };
+            assert!(joint < most * own, "{joint} against {own}");
             // A short layer can fit its own terms by chance, and then rightly keeps them.
             if len >= 64 && matches!(oddity, Oddity::None | Oddity::Triangular) {
                 assert!(round_alike(&together[0], &together[1]));
