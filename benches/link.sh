@@ -25,8 +25,8 @@ some gigabytes in a scratch folder, which PEERS_DIR can name.
   --pacing BOOL   Give the time that the others compute beside a slow rank, for one case.
 
 With a delay, a case may start with iroh_ to go over iroh and not MPI. RANKS then sets another number of ranks
-than 2, MTU the size of a packet, LOSS the percentage that is lost, and STOCK_TCP=1 keeps the kernel's TCP settings.
-FEATURES can name Cargo features that are built already.
+than 2, MTU the size of a packet, LOSS the percentage that is lost, and QUEUE_MS the length of the link's queue.
+STOCK_TCP=1 keeps the kernel's TCP settings, and FEATURES can name Cargo features that are built already.
 END
     exit 2
 }

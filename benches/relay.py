@@ -5,7 +5,7 @@ usage: relay.py WIRE MEGABITS DELAY_MS HOSTS COMMAND...
 It must run in a network namespace of its own, as `link.sh` arranges. Each host is a TUN device with
 an address, and INTERFACES and ADDRESSES name them for the command. Packets between those addresses
 come through the program WIRE, which holds each for as long as the link would. MTU sets their size,
-and LOSS the percentage that is lost.
+LOSS the percentage that is lost, and QUEUE_MS how long a sender's queue is.
 """
 
 import fcntl
@@ -73,8 +73,8 @@ def main() -> int:
             configure(setting, value)
     addresses = (f"{SUBNET}.{host + 1}" for host in range(len(names)))
     environment = os.environ | {"INTERFACES": " ".join(names), "ADDRESSES": " ".join(addresses)}
-    loss = os.environ.get("LOSS", "0")
-    with subprocess.Popen([wire, megabits, delay_ms, loss], stdin=devices[0]) as link:
+    losses = [os.environ.get("LOSS", "0"), os.environ.get("QUEUE_MS", "inf")]
+    with subprocess.Popen([wire, megabits, delay_ms, *losses], stdin=devices[0]) as link:
         try:
             return subprocess.run(command, env=environment, check=False).returncode
         finally:

@@ -1,7 +1,8 @@
 //! A link with a rate, a delay and losses, for kernels without netem. `relay.py` starts it.
 //!
 //! Its standard input is a TUN device, whose packets it holds for as long as the link would and then writes back.
-//! Its arguments are the megabits of each host's cable, the delay in milliseconds, and the percentage that is lost.
+//! Its arguments are the megabits of each host's cable, the delay in milliseconds, the percentage that is lost,
+//! and the milliseconds that a packet may wait for a cable before it is dropped.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
@@ -37,7 +38,7 @@ fn deliver(packets: Receiver<Packet>, mut device: File) {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let numbers = std::env::args().skip(1).map(|text| text.parse());
-    let [megabits, delay_ms, loss]: [f64; 3] =
+    let [megabits, delay_ms, loss, queue_ms]: [f64; 4] =
         numbers.collect::<Result<Vec<_>, _>>()?[..].try_into()?;
     let mut device = File::from(stdin().as_fd().try_clone_to_owned()?);
     let ((queue, packets), copy) = (channel(), device.try_clone()?);
@@ -46,6 +47,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     // By address, when each host's cable is free to send and to receive.
     let (mut sent_by, mut received_by) = (HashMap::new(), HashMap::new());
     let (mut buffer, mut dice) = (vec![0; 1 << 16], 1u64);
+    let overflows = |wait: Duration| wait.as_secs_f64() * 1e3 > queue_ms;
     for number in 0.. {
         let len = device.read(&mut buffer)?;
         let (now, duration) = (
@@ -55,6 +57,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         let [source, destination] = [12, 16].map(|start| buffer[start..start + 4].to_vec());
         let sender = sent_by.entry(source).or_insert(now);
         let start = now.max(*sender);
+        if overflows(start - now) {
+            continue;
+        }
         *sender = start + duration;
         dice = dice.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         if (dice >> 32) as f64 >= loss / 100.0 * f64::from(u32::MAX) {
