@@ -1,5 +1,6 @@
 //! What a transport offers if ranks can join its job after the start.
 
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -37,7 +38,7 @@ impl Terms {
 }
 
 /// With a door, [`Communicator::shrink`](crate::Communicator::shrink) also adds the callers, after the old ranks.
-pub(crate) trait Door: Send + Sync {
+pub(crate) trait Door: Send + Sync + RefUnwindSafe {
     /// Without terms, this rank lets nobody in, and is not let in itself.
     fn set_terms(&self, terms: Option<Terms>);
 

@@ -18,9 +18,9 @@ pub(crate) struct JobQueue {
     unfinished: Arc<()>,
 }
 
-/// The result of a job, once it has run.
+/// The result of a job, once it has run. The lock makes its holders `Sync`.
 #[derive(Debug)]
-pub(crate) struct Pending<T>(Receiver<thread::Result<T>>);
+pub(crate) struct Pending<T>(Mutex<Receiver<thread::Result<T>>>);
 
 impl JobQueue {
     pub fn new(name: String) -> Self {
@@ -48,7 +48,7 @@ impl JobQueue {
             let _ = sender.send(result);
         };
         jobs.send(Box::new(job)).map_err(CommError::transport)?;
-        Ok(Pending(receiver))
+        Ok(Pending(Mutex::new(receiver)))
     }
 
     /// Waits for every job submitted so far.
@@ -89,6 +89,6 @@ impl<T> Pending<T> {
 
     /// Like [`wait`](Self::wait), and the job's panic is an error.
     pub fn join(self) -> thread::Result<T> {
-        self.0.recv().expect("a queue runs all its jobs")
+        lock(&self.0).recv().expect("a queue runs all its jobs")
     }
 }

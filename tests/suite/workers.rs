@@ -183,3 +183,12 @@ fn bad_arguments_are_named() {
         assert_eq!(codec.parse::<Compression>().unwrap().to_string(), codec);
     }
 }
+
+/// Programs that share these between threads, or catch panics around them, must go on compiling.
+const _: () = {
+    const fn is_sync<T: Send + Sync>() {}
+    const fn is_unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
+    is_sync::<burn_compress::Checkpoints>();
+    is_unwind_safe::<burn_compress::Worker>();
+    is_unwind_safe::<burn_compress::AllReduce>();
+};

@@ -1,5 +1,6 @@
 //! The calls that a worker makes on its node.
 
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -264,6 +265,9 @@ impl Communicator for IrohCommunicator {
         Ok(())
     }
 }
+
+// A node shares its state with its tasks already, so a caller's panic exposes nothing new.
+impl RefUnwindSafe for Node {}
 
 impl Door for Node {
     fn set_terms(&self, terms: Option<Terms>) {
